@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.22)
+project(penstock VERSION 0.1.0 LANGUAGES C)
+
+option(PENSTOCK_TESTS "Build the tests" OFF)
+option(PENSTOCK_WERROR "Treat compiler warnings as errors" OFF)
+option(PENSTOCK_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_FLAGS_RELEASE "-O2")
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# No contraction: where a sum rounds is part of the promise of the same tokens, so it is the
+# source's choice and never the optimiser's.
+set(host_flags -Wall -Wextra -Wshadow -Wvla -ffp-contract=off -fno-math-errno)
+if(PENSTOCK_WERROR)
+  list(APPEND host_flags -Werror)
+endif()
+if(PENSTOCK_SANITIZE)
+  list(APPEND host_flags -g -fno-omit-frame-pointer -fsanitize=address,undefined
+       -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${host_flags}>"
+                    "$<$<COMPILE_LANGUAGE:C>:-Wstrict-prototypes;-Wmissing-prototypes>")
+add_compile_definitions(_GNU_SOURCE)
+include_directories(include src)
+
+include(cmake/dependencies.cmake)
+
+file(GLOB library_sources CONFIGURE_DEPENDS
+     src/base/*.c src/format/*.c src/text/*.c src/text/*/*.c src/plan/*.c src/models/*.c
+     src/backends/*.c src/backends/ref/*.c src/backends/cpu/*.c src/cache/*.c src/engine/*.c
+     src/measure/*.c)
+add_library(penstock_objects OBJECT ${library_sources})
+target_link_libraries(penstock_objects PUBLIC ${library_dependencies})
+
+# The program and the tests link the archive, which also has the internal functions.
+add_library(penstock_static STATIC)
+target_link_libraries(penstock_static PUBLIC penstock_objects)
+add_library(penstock_shared SHARED)
+target_link_libraries(penstock_shared PRIVATE penstock_objects)
+set_target_properties(penstock_static penstock_shared PROPERTIES OUTPUT_NAME penstock)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
+if(cli_sources)
+  add_executable(penstock ${cli_sources})
+  target_link_libraries(penstock PRIVATE penstock_static ${cli_dependencies})
+endif()
+
+if(PENSTOCK_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

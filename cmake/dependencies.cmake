@@ -1,0 +1,18 @@
+# Sets library_dependencies and cli_dependencies.
+option(PENSTOCK_STATIC_DEPENDENCIES
+       "Link json-c, PCRE2, utf8proc and libedit statically, for a machine that lacks them" OFF)
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(NETWORK REQUIRED IMPORTED_TARGET libcurl libcrypto)
+pkg_check_modules(TEXT REQUIRED IMPORTED_TARGET json-c libpcre2-8 libutf8proc)
+pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
+
+if(PENSTOCK_STATIC_DEPENDENCIES)
+  set(library_dependencies -l:libjson-c.a -l:libpcre2-8.a -l:libutf8proc.a)
+  set(cli_dependencies -l:libedit.a -l:libtinfo.a -l:libbsd.a -l:libmd.a)
+else()
+  set(library_dependencies PkgConfig::TEXT)
+  set(cli_dependencies PkgConfig::EDIT)
+endif()
+list(APPEND library_dependencies PkgConfig::NETWORK Threads::Threads m ${CMAKE_DL_LIBS})

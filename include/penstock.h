@@ -1,0 +1,135 @@
+/* Penstock's public C API. */
+#ifndef PENSTOCK_H
+#define PENSTOCK_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define PS_API __attribute__((visibility("default")))
+
+/* ---- Errors ---- */
+
+typedef enum {
+    PS_OK = 0,
+    PS_ERROR_ARGUMENT,    /* a setting or request is invalid */
+    PS_ERROR_FILE,        /* a file can't be read or written */
+    PS_ERROR_FORMAT,      /* a file's content is malformed or inconsistent */
+    PS_ERROR_UNSUPPORTED, /* valid, but not implemented */
+    PS_ERROR_MEMORY,
+    PS_ERROR_NETWORK,
+    PS_ERROR_DEVICE,
+    PS_ERROR_CONTEXT, /* the prompt doesn't fit the context */
+} ps_status;
+
+/* Filled in by a call that fails. The message is one line that names the cause. */
+typedef struct {
+    ps_status code;
+    char message[1024];
+} ps_error;
+
+/* ---- Settings ---- */
+
+typedef struct ps_settings ps_settings;
+
+/* Every setting at its default, or NULL without memory. docs/settings.md lists the names. */
+PS_API ps_settings *ps_settings_create(void);
+PS_API void ps_settings_destroy(ps_settings *settings);
+/* Sets one setting from text, as its flag would: ps_settings_set(s, "device", "cpu", &error). */
+PS_API ps_status ps_settings_set(ps_settings *settings, const char *name, const char *value,
+                                 ps_error *error);
+
+/* Receives one line, without a newline. The library itself never prints. */
+typedef void ps_log_fn(void *user, const char *line);
+
+/* Sends notices (the device chosen, an ignored variable) to `log`. By default they are dropped. */
+PS_API void ps_settings_set_log(ps_settings *settings, ps_log_fn *log, void *user);
+/* Applies PENSTOCK_* and HF_* variables. An invalid one is logged and ignored. */
+PS_API ps_status ps_settings_read_environment(ps_settings *settings, ps_error *error);
+
+/* ---- The engine ---- */
+
+/* One loaded model with its cache and scheduler. Use it from one thread at a time. */
+typedef struct ps_engine ps_engine;
+
+/* Loads the "model" setting: a folder, or a hub name that is downloaded on first use. */
+PS_API ps_status ps_engine_create(const ps_settings *settings, ps_engine **engine, ps_error *error);
+PS_API void ps_engine_destroy(ps_engine *engine);
+
+/* The device in words, such as "cuda (NVIDIA H100 80GB HBM3)". */
+PS_API const char *ps_engine_device(const ps_engine *engine);
+/* The most tokens that one request may hold, prompt and reply together. */
+PS_API int32_t ps_engine_context_size(const ps_engine *engine);
+
+/* Turns text into ids, with the tokens that the tokenizer adds by itself (BOS). free() the ids. */
+PS_API ps_status ps_engine_encode(const ps_engine *engine, const char *text, size_t size,
+                                  int32_t **ids, size_t *n_ids, ps_error *error);
+/* Renders a JSON array of {"role", "content"} objects with the model's chat template, opens the
+ * assistant's turn and returns the ids. free() them. */
+PS_API ps_status ps_engine_encode_chat(const ps_engine *engine, const char *messages_json,
+                                       int32_t **ids, size_t *n_ids, ps_error *error);
+
+typedef struct {
+    float temperature; /* 0 is greedy */
+    int32_t top_k;     /* off at 0 or below, and at or above the vocabulary */
+    float top_p;       /* off at 1 */
+    float min_p;       /* off at 0 */
+    uint64_t seed;
+} ps_sampling;
+
+typedef struct {
+    const int32_t *prompt; /* copied by ps_engine_submit */
+    size_t n_prompt;
+    int32_t max_tokens; /* negative: until the context is full */
+    bool ignore_eos;
+    bool use_prefix_cache;
+    ps_sampling sampling;
+    void *user; /* returned with the request's events */
+} ps_request;
+
+/* A request with the engine's defaults: its settings, else the model's generation_config.json,
+ * else llama.cpp's values. Without a "seed" setting the seed is random. */
+PS_API ps_request ps_engine_default_request(const ps_engine *engine);
+
+typedef uint64_t ps_request_id;
+
+/* Validates the request and queues it. */
+PS_API ps_status ps_engine_submit(ps_engine *engine, const ps_request *request, ps_request_id *id,
+                                  ps_error *error);
+/* Ends a request without another event. An id that has finished is ignored. */
+PS_API void ps_engine_cancel(ps_engine *engine, ps_request_id id);
+
+typedef enum {
+    PS_FINISH_NONE = 0,
+    PS_FINISH_STOP,   /* an end-of-sequence token */
+    PS_FINISH_LENGTH, /* max_tokens, or a full context */
+    PS_FINISH_ERROR,  /* the model gave logits that aren't finite */
+} ps_finish;
+
+typedef struct {
+    ps_request_id request;
+    void *user;
+    int32_t token;    /* -1 in a last event that carries no token */
+    float logprob;    /* the model's own, before any sampler stage */
+    const char *text; /* whole UTF-8 characters, possibly none; not terminated */
+    size_t text_size;
+    int32_t n_cached; /* prompt tokens that came from the prefix cache */
+    ps_finish finish; /* set in the request's last event */
+} ps_event;
+
+/* True while any request is unfinished. */
+PS_API bool ps_engine_busy(const ps_engine *engine);
+/* Advances every request that fits in one step. The events, at most one a request, stay valid
+ * until the next call. A failure here is the device's, and lasts. */
+PS_API ps_status ps_engine_step(ps_engine *engine, const ps_event **events, size_t *n_events,
+                                ps_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

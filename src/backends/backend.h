@@ -1,0 +1,65 @@
+/* What the engine needs from a device. */
+#ifndef PS_BACKENDS_BACKEND_H
+#define PS_BACKENDS_BACKEND_H
+
+#include "base/settings.h"
+#include "plan/plan.h"
+#include "plan/step.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Memory that loading a plan takes on the device, in bytes. */
+typedef struct {
+    size_t weights;
+    size_t cache; /* proportional to ps_limits.n_pages */
+    size_t scratch;
+} ps_footprint;
+
+typedef struct ps_backend ps_backend;
+
+typedef struct {
+    void (*destroy)(ps_backend *backend);
+    /* Bytes that the device could still give. */
+    size_t (*free_bytes)(const ps_backend *backend);
+    ps_footprint (*footprint)(const ps_backend *backend, const ps_plan *plan,
+                              const ps_limits *limits);
+    /* Called once. Repacks the weights and allocates all that a step needs. The plan is borrowed
+     * until the back end is destroyed. */
+    ps_status (*load)(ps_backend *backend, const ps_plan *plan, const ps_limits *limits,
+                      ps_error *error);
+    /* Starts a step. Nothing of `step` is used after the call. Steps run in order. */
+    ps_status (*submit)(ps_backend *backend, const ps_step *step, ps_error *error);
+    /* Waits for the oldest step that is not yet collected and writes one entry for each output. */
+    ps_status (*collect)(ps_backend *backend, ps_sampled *sampled, ps_error *error);
+    /* Copies [vocab_size] logits of one output of the last step, once all steps are collected. */
+    ps_status (*read_logits)(ps_backend *backend, int32_t output, float *logits, ps_error *error);
+    /* Times reading the device's memory. Called before `load`; it keeps nothing allocated. */
+    ps_status (*measure_bandwidth)(ps_backend *backend, double *bytes_per_second, ps_error *error);
+} ps_backend_ops;
+
+/* The first member of each back end's own struct. One thread at a time may use it. */
+struct ps_backend {
+    const ps_backend_ops *ops;
+    char description[320];   /* "cpu (AVX-512, 8 threads)" */
+    int32_t steps_in_flight; /* 1 or 2: how many steps may be submitted and not yet collected */
+    int32_t step_rows;       /* a good budget of rows for a step */
+    bool kinds_agree;        /* prompt rows and generated rows give the same bits */
+};
+
+/* Opens the device that the settings ask for, or the best one present. Logs its description, and
+ * why a GPU that is present went unused. */
+ps_status ps_backend_open(const ps_settings *settings, ps_backend **backend, ps_error *error);
+void ps_backend_destroy(ps_backend *backend);
+
+ps_status ps_ref_open(const ps_settings *settings, ps_backend **backend, ps_error *error);
+ps_status ps_cpu_open(const ps_settings *settings, ps_backend **backend, ps_error *error);
+/* Only in a build with a GPU tree (PS_HAVE_GPU). */
+ps_status ps_gpu_open(const ps_settings *settings, ps_backend **backend, ps_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

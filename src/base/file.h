@@ -1,0 +1,27 @@
+/* Reading small files. */
+#ifndef PS_BASE_FILE_H
+#define PS_BASE_FILE_H
+
+#include <limits.h>
+#include <stdio.h>
+
+#include "base/memory.h"
+
+enum { PS_TEXT_FILE_MAX_BYTES = 256 << 20 };
+
+typedef struct {
+    char text[PATH_MAX];
+} ps_path;
+
+/* FOLDER/NAME. One that is too long is cut at a length that the system refuses. */
+ps_path ps_path_join(const char *folder, const char *name);
+/* Also true of a link that leads nowhere, so that reading it reports the fault. */
+bool ps_path_exists(const char *path);
+bool ps_path_is_folder(const char *path);
+
+/* Reads a text file, without its UTF-8 byte-order mark, into an empty buffer. Messages name the
+ * file. The caller frees the buffer, whatever the result. */
+ps_status ps_file_read_text(const char *path, ps_buffer *text, ps_error *error);
+ps_status ps_stream_read_text(FILE *stream, const char *name, ps_buffer *text, ps_error *error);
+
+#endif

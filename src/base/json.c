@@ -1,0 +1,80 @@
+#include "base/json.h"
+
+#include "base/file.h"
+
+ps_status ps_json_parse(const char *text, size_t size, json_object **value, ps_error *error)
+{
+    *value = NULL;
+    if (size >= INT_MAX)
+        return PS_FAIL(error, PS_ERROR_FORMAT, "JSON text of 2 GiB or more");
+    json_tokener *parser = json_tokener_new_ex(PS_JSON_MAX_DEPTH);
+    if (!parser)
+        return PS_FAIL_MEMORY(error);
+    json_tokener_set_flags(parser, JSON_TOKENER_STRICT);
+    json_object *parsed = json_tokener_parse_ex(parser, text, (int)size);
+    const size_t end = json_tokener_get_parse_end(parser);
+    if (json_tokener_get_error(parser) == json_tokener_continue)
+        parsed = json_tokener_parse_ex(parser, "", 1); /* the terminator ends a bare number */
+    enum json_tokener_error fault = json_tokener_get_error(parser);
+    json_tokener_free(parser);
+    if (fault == json_tokener_success && end < size)
+        fault = json_tokener_error_parse_unexpected;
+    if (fault != json_tokener_success) {
+        json_object_put(parsed);
+        size_t line = 1;
+        for (size_t i = 0; i < end; i++)
+            line += text[i] == '\n';
+        return PS_FAIL(error, PS_ERROR_FORMAT, "invalid JSON at line %zu: %s", line,
+                       json_tokener_error_desc(fault));
+    }
+    *value = parsed;
+    return PS_OK;
+}
+
+ps_status ps_json_read_file(const char *path, json_object **object, ps_error *error)
+{
+    *object = NULL;
+    ps_buffer text = {0};
+    ps_status status = ps_file_read_text(path, &text, error);
+    if (status == PS_OK && ps_json_parse(text.data, text.size, object, error) != PS_OK)
+        status = ps_error_prefix(error, "%s", path);
+    ps_buffer_free(&text);
+    if (status == PS_OK && !json_object_is_type(*object, json_type_object)) {
+        json_object_put(*object);
+        *object = NULL;
+        return PS_FAIL(error, PS_ERROR_FORMAT, "%s: expected a JSON object", path);
+    }
+    return status;
+}
+
+ps_status ps_json_read_optional(const char *folder, const char *name, json_object **object,
+                                ps_error *error)
+{
+    const ps_path path = ps_path_join(folder, name);
+    *object = NULL;
+    return ps_path_exists(path.text) ? ps_json_read_file(path.text, object, error) : PS_OK;
+}
+
+json_object *ps_json_get(const json_object *object, const char *key)
+{
+    json_object *member = NULL;
+    json_object_object_get_ex(object, key, &member);
+    return member;
+}
+
+const char *ps_json_get_string(const json_object *object, const char *key)
+{
+    json_object *member = ps_json_get(object, key);
+    return json_object_is_type(member, json_type_string) ? json_object_get_string(member) : NULL;
+}
+
+size_t ps_json_length(const json_object *array)
+{
+    return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
+}
+
+const char *ps_json_text(json_object *value)
+{
+    const char *text = json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
+    return text ? text : "";
+}

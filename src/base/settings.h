@@ -1,0 +1,74 @@
+/* The settings table: flags, variables, --help and docs/settings.md all come from it. */
+#ifndef PS_BASE_SETTINGS_H
+#define PS_BASE_SETTINGS_H
+
+#include "base/memory.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum { PS_DEVICE_AUTO, PS_DEVICE_CPU, PS_DEVICE_CUDA, PS_DEVICE_REF } ps_device;
+/* "portable" is AVX-free C on a CPU, and on a GPU what an sm_80 card with 99 KB would run. */
+typedef enum { PS_KERNELS_BEST, PS_KERNELS_AVX2, PS_KERNELS_PORTABLE } ps_kernels;
+
+enum { PS_SETTING_LIST_MAX = 16 };
+
+typedef struct {
+    int32_t count;
+    int32_t values[PS_SETTING_LIST_MAX];
+} ps_integer_list;
+
+/* For a setting whose default comes from somewhere else, such as the model's files. */
+typedef struct {
+    bool is_set;
+    int64_t value;
+} ps_optional_integer;
+
+typedef struct {
+    bool is_set;
+    double value;
+} ps_optional_real;
+
+/* Integers are int64_t, choices are int, and text that is not set is NULL. A copy by assignment
+ * borrows the text of its original. */
+struct ps_settings {
+    /* The model: a folder or hub name, or a config.json whose shape gets random weights. */
+    const char *model;
+    const char *config;
+    int64_t bits; /* 16: not quantised */
+    int64_t group_size;
+
+    /* The engine */
+    int device;           /* ps_device */
+    int kernels;          /* ps_kernels */
+    int64_t threads;      /* 0: one for each physical core that the process may use */
+    int64_t ctx_size;     /* 0: the model's, or as much of it as fits in memory */
+    int64_t parallel;     /* sequences that run at once */
+    int64_t cache_tokens; /* 0: ctx_size for each of them, or as much as fits */
+    int64_t step_tokens;  /* the scheduler's budget of rows for a step; 0: the back end's choice */
+
+    /* A request's defaults */
+    int64_t max_tokens; /* negative: until the context is full */
+    ps_optional_real temperature, top_p, min_p;
+    ps_optional_integer top_k, seed;
+    bool ignore_eos;
+
+    /* The command line alone */
+    const char *prompt, *prompt_file, *system_prompt, *output;
+    bool raw, json;
+    int64_t bench_prompt_tokens, bench_decode_tokens, bench_depth, bench_repeats;
+    ps_integer_list bench_batch;
+
+    ps_log_fn *log;
+    void *log_user;
+};
+
+/* Passes one line to the settings' log, if it has one. */
+void ps_log(const ps_settings *settings, const char *format, ...) PS_PRINTF(2);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

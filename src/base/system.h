@@ -1,0 +1,25 @@
+/* Facts about the machine. The calls that only Linux has are all in system.c. */
+#ifndef PS_BASE_SYSTEM_H
+#define PS_BASE_SYSTEM_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A monotonic clock. */
+double ps_system_seconds(void);
+/* RAM that the process could still take, within its container's limit. */
+size_t ps_system_free_bytes(void);
+uint64_t ps_system_random(void);
+/* True when the PCI bus has a display or compute device of this vendor, driver or no driver. */
+bool ps_system_has_gpu(unsigned pci_vendor);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,16 @@
+/* The subcommands. main() parses flags into the settings, and prints the error of one that fails.
+ */
+#ifndef PS_CLI_CLI_H
+#define PS_CLI_CLI_H
+
+#include "base/settings.h"
+
+ps_status ps_cli_run(const ps_settings *settings, ps_error *error);
+ps_status ps_cli_generate(const ps_settings *settings, ps_error *error);
+ps_status ps_cli_bench(const ps_settings *settings, ps_error *error);
+ps_status ps_cli_quantize(const ps_settings *settings, ps_error *error);
+ps_status ps_cli_download(const ps_settings *settings, ps_error *error);
+ps_status ps_cli_list(const ps_settings *settings, ps_error *error);
+ps_status ps_cli_rm(const ps_settings *settings, ps_error *error);
+
+#endif

@@ -1,0 +1,73 @@
+/* A weight matrix, whatever file it is in. Back ends read it a few rows at a time and repack. */
+#ifndef PS_FORMAT_WEIGHT_H
+#define PS_FORMAT_WEIGHT_H
+
+#include "base/error.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum { PS_F32, PS_F16, PS_BF16 } ps_float_type;
+
+/* Plain floats, or affine codes: weight = scale * code + bias, with a scale and a bias for each
+ * group of a row. Codes are unsigned, scales may be negative, and groups divide the row. */
+typedef struct {
+    int32_t bits;       /* 2, 3, 4, 5, 6 or 8; 0 for floats */
+    int32_t group_size; /* 32, 64 or 128; 0 for floats */
+    ps_float_type type; /* of the floats, or of the scales and biases */
+} ps_weight_format;
+
+typedef struct ps_tensor ps_tensor;
+
+/* One module of a checkpoint. */
+typedef struct {
+    int32_t rows;
+    ps_weight_format format;
+    const ps_tensor *values, *scales, *biases; /* all NULL for random weights */
+    bool transposed;                           /* floats that are stored [columns, rows] */
+    uint64_t seed;                             /* of random weights */
+} ps_weight_part;
+
+enum { PS_WEIGHT_MAX_PARTS = 3 };
+
+/* [rows, columns], a row for each output: the rows of its parts, one part after another. Where
+ * the parts' formats differ, `format` holds the values of them all without loss. */
+typedef struct {
+    int32_t rows, columns;
+    ps_weight_format format;
+    int32_t n_parts;
+    ps_weight_part parts[PS_WEIGHT_MAX_PARTS];
+} ps_weight;
+
+/* Rows in the weight's format, in the caller's memory. */
+typedef struct {
+    void *values;  /* [n_rows, row bytes]: floats, or codes as a stream of bits, lowest first */
+    float *scales; /* [n_rows, columns / group_size]; unused for floats */
+    float *biases;
+} ps_weight_rows;
+
+/* Bytes of `values` in one row. */
+size_t ps_weight_row_bytes(const ps_weight *weight);
+/* Bytes of the whole matrix in its format, scales and biases included. */
+size_t ps_weight_bytes(const ps_weight *weight);
+
+/* Random weights have a mean of 0 and a deviation near 1 / sqrt(columns), and each row depends
+ * only on the seed and its index. A back end may make its own instead of reading them. */
+static inline bool ps_weight_is_random(const ps_weight *weight)
+{
+    return !weight->parts[0].values;
+}
+
+/* Both read from the file without mapping it, from any number of threads at once. */
+ps_status ps_weight_read(const ps_weight *weight, int32_t first_row, int32_t n_rows,
+                         const ps_weight_rows *rows, ps_error *error);
+/* `floats` is [n_rows, columns], dequantised. */
+ps_status ps_weight_read_floats(const ps_weight *weight, int32_t first_row, int32_t n_rows,
+                                float *floats, ps_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

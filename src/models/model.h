@@ -1,0 +1,28 @@
+/* From a checkpoint's config and tensors to a plan. */
+#ifndef PS_MODELS_MODEL_H
+#define PS_MODELS_MODEL_H
+
+#include "plan/plan.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A plan with the open files that its weights are in. */
+typedef struct ps_model ps_model;
+
+/* Checks the config and every tensor's presence, type and shape. It reads no matrix. */
+ps_status ps_model_open(const char *folder, ps_model **model, ps_error *error);
+/* The shape in a config.json, with random weights of one format. As in MLX, a matrix whose width
+ * the group size doesn't divide stays in floats. */
+ps_status ps_model_open_random(const char *config_path, ps_weight_format format, ps_model **model,
+                               ps_error *error);
+void ps_model_destroy(ps_model *model);
+
+const ps_plan *ps_model_plan(const ps_model *model);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,45 @@
+/* One step of work: a ragged batch of spans, as the scheduler hands it to a back end. */
+#ifndef PS_PLAN_STEP_H
+#define PS_PLAN_STEP_H
+
+#include "penstock.h"
+
+enum { PS_PAGE_TOKENS = 32 };
+/* In place of a token id: the id last sampled for this slot, which the host has yet to see. */
+enum { PS_TOKEN_LAST_SAMPLED = -1 };
+
+/* A row's bits may depend on its kind, and on nothing else about the step that holds it. */
+typedef enum { PS_ROWS_GENERATED, PS_ROWS_PROMPT } ps_row_kind;
+
+/* Consecutive positions of one sequence. */
+typedef struct {
+    int32_t slot; /* below ps_limits.max_sequences; a slot has at most one span in a step */
+    ps_row_kind kind;
+    int32_t first_position, n_rows;
+    int32_t n_outputs;     /* how many of the last rows get logits and a sampled token */
+    const int32_t *tokens; /* [n_rows] */
+    const int32_t *pages;  /* the sequence's page for each PS_PAGE_TOKENS positions, from 0 */
+    ps_sampling sampling;  /* valid; top_k is 0 when off and else below the vocabulary */
+} ps_span;
+
+/* Generated spans come first. Rows and outputs are numbered through the spans in order. */
+typedef struct {
+    const ps_span *spans;
+    int32_t n_spans;
+} ps_step;
+
+typedef struct {
+    int32_t token; /* -1 when the row's logits aren't all finite */
+    float logprob; /* of that token under the unfiltered logits */
+} ps_sampled;
+
+/* The most that a back end must hold. All memory is sized from these at load. */
+typedef struct {
+    int32_t max_rows;      /* in a step */
+    int32_t max_outputs;   /* in a step; also the most generated rows */
+    int32_t max_sequences; /* slots */
+    int32_t max_positions; /* of one sequence */
+    int32_t n_pages;
+} ps_limits;
+
+#endif

@@ -1,0 +1,21 @@
+/* A model's chat template: messages in, prompt text out. */
+#ifndef PS_TEXT_CHAT_H
+#define PS_TEXT_CHAT_H
+
+#include "base/json.h"
+#include "base/memory.h"
+
+/* Immutable once loaded: any number of threads may share one. */
+typedef struct ps_chat_template ps_chat_template;
+
+/* Reads chat_template.jinja, else the template in tokenizer_config.json, with the special tokens
+ * that templates print. A model that has no template gives NULL and PS_OK. */
+ps_status ps_chat_template_load(const char *folder, ps_chat_template **chat, ps_error *error);
+void ps_chat_template_destroy(ps_chat_template *chat);
+
+/* `variables` is an object: messages, add_generation_prompt, and optionally tools, documents and
+ * the template's own switches. Appends to `prompt`. */
+ps_status ps_chat_template_render(const ps_chat_template *chat, json_object *variables,
+                                  ps_buffer *prompt, ps_error *error);
+
+#endif

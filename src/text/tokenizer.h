@@ -1,0 +1,36 @@
+/* Text to token ids and back, driven by a model's tokenizer.json. */
+#ifndef PS_TEXT_TOKENIZER_H
+#define PS_TEXT_TOKENIZER_H
+
+#include "base/memory.h"
+
+/* Immutable once loaded: any number of threads may share one. */
+typedef struct ps_tokenizer ps_tokenizer;
+
+ps_status ps_tokenizer_load(const char *folder, ps_tokenizer **tokenizer, ps_error *error);
+void ps_tokenizer_destroy(ps_tokenizer *tokenizer);
+
+/* One more than the largest id. A model's vocab_size is often larger. */
+int32_t ps_tokenizer_size(const ps_tokenizer *tokenizer);
+/* The id of the token spelled exactly so, or -1. */
+int32_t ps_tokenizer_find(const ps_tokenizer *tokenizer, const char *token);
+
+/* `add_special` adds the post-processor's tokens (BOS). Invalid UTF-8 is refused. free() the ids.
+ */
+ps_status ps_tokenizer_encode(const ps_tokenizer *tokenizer, const char *text, size_t size,
+                              bool add_special, int32_t **ids, size_t *n_ids, ps_error *error);
+
+/* Turns one sequence's ids into text as they arrive. */
+typedef struct ps_detokenizer ps_detokenizer;
+
+/* `continues_text` is set when the ids follow a prompt's text, so that the first token keeps the
+ * leading space that the start of a text loses. NULL without memory. */
+ps_detokenizer *ps_detokenizer_create(const ps_tokenizer *tokenizer, bool continues_text,
+                                      bool skip_special);
+void ps_detokenizer_destroy(ps_detokenizer *detokenizer);
+/* Appends the whole characters that `id` completes. An id that has no token adds nothing. */
+void ps_detokenizer_push(ps_detokenizer *detokenizer, int32_t id, ps_buffer *text);
+/* Appends what was held back, with U+FFFD for an unfinished character. */
+void ps_detokenizer_finish(ps_detokenizer *detokenizer, ps_buffer *text);
+
+#endif
