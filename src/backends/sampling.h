@@ -105,11 +105,17 @@ PS_SAMPLE_FN uint64_t ps_sample_stream(uint64_t seed, int32_t choice, int32_t po
     return ps_sample_mix(ps_sample_mix(seed + 0x9e3779b97f4a7c15u) ^ draw);
 }
 
+/* A token's noise is below (n + 1) ln 2 when these bits start with n zeros. */
+PS_SAMPLE_FN uint64_t ps_sample_random(uint64_t stream, int32_t token)
+{
+    return ps_sample_mix(stream + 0x9e3779b97f4a7c15u * (uint64_t)(token + 1));
+}
+
 /* The tempered logit plus Gumbel noise. */
 PS_SAMPLE_FN float ps_sample_score(float logit, float max_logit, float temperature, uint64_t stream,
                                    int32_t token)
 {
-    const uint64_t random = ps_sample_mix(stream + 0x9e3779b97f4a7c15u * (uint64_t)(token + 1));
+    const uint64_t random = ps_sample_random(stream, token);
     /* An unlikely token wins only when its exponential variate -ln(1 - u) is tiny, so u keeps 48
      * bits near 0, where a series stands in for the logarithm. */
     const float u = fminf((float)(int64_t)(random >> 16 | 1) * 0x1p-48f, 1 - 0x1p-24f);
