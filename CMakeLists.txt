@@ -50,6 +50,7 @@ file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 if(cli_sources)
   add_executable(penstock ${cli_sources})
   target_link_libraries(penstock PRIVATE penstock_static ${cli_dependencies})
+  target_compile_definitions(penstock PRIVATE PS_VERSION="${PROJECT_VERSION}")
 endif()
 
 if(PENSTOCK_TESTS)

@@ -30,6 +30,15 @@ typedef struct {
     double value;
 } ps_optional_real;
 
+/* Called as a file downloads, and once with `ended` set when the transfer stops for any reason. */
+typedef struct {
+    const char *name;
+    uint64_t done_bytes, total_bytes;
+    bool ended;
+} ps_progress;
+
+typedef void ps_progress_fn(void *user, const ps_progress *progress);
+
 /* Integers are int64_t, choices are int, and text that is not set is NULL. A copy by assignment
  * borrows the text of its original. */
 struct ps_settings {
@@ -51,7 +60,7 @@ struct ps_settings {
     /* A request's defaults */
     int64_t max_tokens; /* negative: until the context is full */
     ps_optional_real temperature, top_p, min_p;
-    ps_optional_integer top_k, seed;
+    ps_optional_integer top_k, seed; /* the seed is a uint64_t's bits */
     bool ignore_eos;
 
     /* The command line alone */
@@ -60,8 +69,17 @@ struct ps_settings {
     int64_t bench_prompt_tokens, bench_decode_tokens, bench_depth, bench_repeats;
     ps_integer_list bench_batch;
 
+    /* The model hub */
+    const char *hub_endpoint, *hub_cache, *hub_home, *hub_token, *hub_token_path;
+    bool hub_offline;
+    int64_t hub_timeout_seconds;
+    const char *user_home, *user_cache; /* HOME and XDG_CACHE_HOME */
+
     ps_log_fn *log;
     void *log_user;
+    ps_progress_fn *progress;
+    void *progress_user;
+    ps_arena *text; /* holds what ps_settings_set has copied */
 };
 
 /* Passes one line to the settings' log, if it has one. */

@@ -1,0 +1,61 @@
+/* One row of the settings table, and reading its value from text. */
+#ifndef PS_BASE_SETTING_H
+#define PS_BASE_SETTING_H
+
+#include "base/settings.h"
+
+/* The comments give the type of the member of ps_settings. */
+typedef enum {
+    PS_SETTING_TEXT,             /* const char *, not empty */
+    PS_SETTING_ANY_TEXT,         /* const char * */
+    PS_SETTING_BOOLEAN,          /* bool */
+    PS_SETTING_CHOICE,           /* int: the word's place in `choices` */
+    PS_SETTING_INTEGER,          /* int64_t: one of `choices`, or else within the range */
+    PS_SETTING_INTEGER_LIST,     /* ps_integer_list */
+    PS_SETTING_OPTIONAL_INTEGER, /* ps_optional_integer */
+    PS_SETTING_OPTIONAL_REAL,    /* ps_optional_real */
+    PS_SETTING_SEED,             /* ps_optional_integer: any uint64_t, or -1 for none */
+} ps_setting_type;
+
+/* `choices` and `commands` are words separated by ", ". */
+typedef struct {
+    const char *name; /* of the flag, without its dashes */
+    ps_setting_type type;
+    char short_flag;
+    size_t offset;
+    const char *alias;
+    const char *variable, *older_variable;
+    int64_t min, max;
+    const char *choices;
+    const char *default_value; /* read like a flag's; without one the member is zero */
+    const char *default_words; /* what applies when there is no default_value */
+    const char *commands;      /* those that take the flag */
+    const char *placeholder;   /* the value's name in --help */
+    const char *help;
+} ps_setting;
+
+/* Ends with a row that has no name. */
+extern const ps_setting ps_setting_table[];
+
+/* By name or alias, where "_" is as good as "-". NULL when there is none. */
+const ps_setting *ps_setting_find(const char *name);
+/* The row that `name` is most likely a misspelling of, or NULL. With a command, only its flags. */
+const ps_setting *ps_setting_nearest(const char *name, const char *command);
+bool ps_setting_is_flag_of(const ps_setting *setting, const char *command);
+
+/* Stores the value, or leaves the settings as they were. An invalid one is PS_ERROR_ARGUMENT, with
+ * a message that calls the setting `label`. */
+ps_status ps_setting_read(const ps_setting *setting, const char *label, const char *value,
+                          ps_settings *settings, ps_error *error);
+
+typedef struct {
+    char text[128];
+} ps_setting_words;
+
+/* The valid values, such as "a whole number from 0 to 1024". */
+ps_setting_words ps_setting_expected(const ps_setting *setting);
+
+/* Edits between two names, or INT_MAX when they are too different for one to be a slip. */
+int ps_name_distance(const char *typed, const char *name);
+
+#endif

@@ -1,0 +1,117 @@
+/* Every setting. After a change, `make docs` rewrites the tables in docs/settings.md. */
+#include "base/setting.h"
+
+#define ROW(flag, kind, member)                                                                    \
+    .name = (flag), .type = PS_SETTING_##kind, .offset = offsetof(ps_settings, member)
+
+#define ENGINE_COMMANDS "run, generate, bench"
+#define TEXT_COMMANDS "run, generate"
+#define MODEL_DEFAULT "the model's"
+
+const ps_setting ps_setting_table[] = {
+    /* The model */
+    {ROW("model", TEXT, model), .short_flag = 'm', .placeholder = "MODEL",
+     .commands = "run, generate, bench, quantize, download, rm",
+     .help = "A folder, or a hub name: OWNER/NAME or OWNER/NAME@REVISION"},
+    {ROW("config", TEXT, config), .placeholder = "FILE", .commands = "bench",
+     .help = "A config.json whose shape gets random weights, in place of a model"},
+    {ROW("bits", INTEGER, bits), .choices = "2, 3, 4, 5, 6, 8, 16", .default_value = "4",
+     .placeholder = "B", .commands = "bench, quantize",
+     .help = "Bits for each weight; 16, for bench, is not quantised"},
+    {ROW("group-size", INTEGER, group_size), .choices = "32, 64, 128", .default_value = "64",
+     .placeholder = "G", .commands = "bench, quantize", .help = "Weights that share one scale"},
+    {ROW("output", TEXT, output), .short_flag = 'o', .placeholder = "DIR", .commands = "quantize",
+     .help = "The folder to write"},
+
+    /* The prompt and the reply */
+    {ROW("prompt", ANY_TEXT, prompt), .short_flag = 'p', .placeholder = "TEXT",
+     .default_words = "standard input", .commands = "generate", .help = "The prompt"},
+    {ROW("prompt-file", TEXT, prompt_file), .short_flag = 'f', .placeholder = "FILE",
+     .commands = "generate", .help = "A file that holds the prompt"},
+    {ROW("system", ANY_TEXT, system_prompt), .placeholder = "TEXT", .commands = TEXT_COMMANDS,
+     .help = "The system message"},
+    {ROW("raw", BOOLEAN, raw), .commands = "generate", .help = "Skip the chat template"},
+    {ROW("max-tokens", INTEGER, max_tokens), .short_flag = 'n', .variable = "PENSTOCK_MAX_TOKENS",
+     .min = -1, .max = INT32_MAX, .default_value = "-1", .placeholder = "N",
+     .commands = TEXT_COMMANDS, .help = "The longest reply; -1 runs until the context is full"},
+    {ROW("temperature", OPTIONAL_REAL, temperature), .alias = "temp",
+     .variable = "PENSTOCK_TEMPERATURE", .max = 1000000, .default_words = MODEL_DEFAULT,
+     .placeholder = "T", .commands = TEXT_COMMANDS,
+     .help = "Higher is more varied; 0 always takes the likeliest token"},
+    {ROW("top-k", OPTIONAL_INTEGER, top_k), .variable = "PENSTOCK_TOP_K", .min = INT64_MIN,
+     .max = INT64_MAX, .default_words = MODEL_DEFAULT, .placeholder = "K",
+     .commands = TEXT_COMMANDS, .help = "Keep the K likeliest tokens; 0 or less keeps all"},
+    {ROW("top-p", OPTIONAL_REAL, top_p), .variable = "PENSTOCK_TOP_P", .max = 1,
+     .default_words = MODEL_DEFAULT, .placeholder = "P", .commands = TEXT_COMMANDS,
+     .help = "Keep the likeliest tokens that add up to P; 1 keeps all"},
+    {ROW("min-p", OPTIONAL_REAL, min_p), .variable = "PENSTOCK_MIN_P", .max = 1,
+     .default_words = MODEL_DEFAULT, .placeholder = "P", .commands = TEXT_COMMANDS,
+     .help = "Keep tokens at least P times as likely as the best; 0 keeps all"},
+    {ROW("seed", SEED, seed), .variable = "PENSTOCK_SEED", .default_words = "random",
+     .placeholder = "S", .commands = TEXT_COMMANDS, .help = "The same seed gives the same reply"},
+    {ROW("ignore-eos", BOOLEAN, ignore_eos), .commands = TEXT_COMMANDS,
+     .help = "Go on past the end-of-sequence token"},
+
+    /* The benchmark */
+    {ROW("prompt-tokens", INTEGER, bench_prompt_tokens), .short_flag = 'p', .max = 1 << 24,
+     .default_value = "512", .placeholder = "N", .commands = "bench",
+     .help = "Length of the prefill test; 0 skips it"},
+    {ROW("decode-tokens", INTEGER, bench_decode_tokens), .short_flag = 'n', .max = 1 << 24,
+     .default_value = "128", .placeholder = "N", .commands = "bench",
+     .help = "Length of the decode test; 0 skips it"},
+    {ROW("depth", INTEGER, bench_depth), .max = 1 << 24, .default_value = "0", .placeholder = "D",
+     .commands = "bench", .help = "Tokens already in the context when timing starts"},
+    {ROW("batch", INTEGER_LIST, bench_batch), .min = 1, .max = 4096, .default_value = "1",
+     .placeholder = "N,N", .commands = "bench", .help = "Numbers of sequences to run at once"},
+    {ROW("repeats", INTEGER, bench_repeats), .min = 1, .max = 1000, .default_value = "3",
+     .placeholder = "N", .commands = "bench", .help = "Timed runs of each test"},
+
+    /* The engine */
+    {ROW("device", CHOICE, device), .variable = "PENSTOCK_DEVICE",
+     .choices = "auto, cpu, cuda, ref", .default_value = "auto", .placeholder = "DEVICE",
+     .commands = ENGINE_COMMANDS, .help = "Where the model runs; ref is the slow, plain reference"},
+    {ROW("kernels", CHOICE, kernels), .variable = "PENSTOCK_KERNELS",
+     .choices = "best, avx2, portable", .default_value = "best", .placeholder = "SET",
+     .commands = ENGINE_COMMANDS, .help = "The newest instructions that kernels may use"},
+    {ROW("threads", INTEGER, threads), .short_flag = 't', .variable = "PENSTOCK_THREADS",
+     .max = 1024, .default_value = "0", .placeholder = "N", .commands = ENGINE_COMMANDS,
+     .help = "CPU threads; 0 is one for each physical core"},
+    {ROW("ctx-size", INTEGER, ctx_size), .short_flag = 'c', .variable = "PENSTOCK_CTX_SIZE",
+     .max = 1 << 30, .default_value = "0", .placeholder = "N", .commands = TEXT_COMMANDS,
+     .help = "Tokens of prompt and reply; 0 is the model's limit, or what fits"},
+    {ROW("step-tokens", INTEGER, step_tokens), .variable = "PENSTOCK_STEP_TOKENS", .max = 1 << 16,
+     .default_value = "0", .placeholder = "N", .commands = ENGINE_COMMANDS,
+     .help = "Tokens computed in one step; 0 lets the device choose"},
+    {ROW("parallel", INTEGER, parallel), .variable = "PENSTOCK_PARALLEL", .min = 1, .max = 4096,
+     .default_value = "1", .help = "Requests that the library runs at once"},
+    {ROW("cache-tokens", INTEGER, cache_tokens), .variable = "PENSTOCK_CACHE_TOKENS",
+     .max = 1 << 30, .default_value = "0",
+     .help = "Tokens in the KV cache; 0 is a context for each request, or what fits"},
+
+    {ROW("json", BOOLEAN, json), .commands = "generate, bench, list",
+     .help = "Print the result as JSON"},
+
+    /* The model hub, under the variables that Hugging Face's own tools read */
+    {ROW("hub-endpoint", TEXT, hub_endpoint), .variable = "HF_ENDPOINT",
+     .default_value = "https://huggingface.co", .help = "The hub's address"},
+    {ROW("hub-cache", TEXT, hub_cache), .variable = "HF_HUB_CACHE",
+     .older_variable = "HUGGINGFACE_HUB_CACHE", .default_words = "HF_HOME/hub",
+     .help = "The folder of downloaded models"},
+    {ROW("hub-home", TEXT, hub_home), .variable = "HF_HOME",
+     .default_words = "XDG_CACHE_HOME/huggingface", .help = "The folder of the cache and token"},
+    {ROW("hub-token", TEXT, hub_token), .variable = "HF_TOKEN",
+     .older_variable = "HUGGING_FACE_HUB_TOKEN", .default_words = "read from HF_TOKEN_PATH",
+     .help = "An access token, for gated and private models"},
+    {ROW("hub-token-path", TEXT, hub_token_path), .variable = "HF_TOKEN_PATH",
+     .default_words = "HF_HOME/token", .help = "A file that holds the token"},
+    {ROW("hub-offline", BOOLEAN, hub_offline), .variable = "HF_HUB_OFFLINE", .default_value = "off",
+     .help = "Never use the network"},
+    {ROW("hub-timeout", INTEGER, hub_timeout_seconds), .variable = "HF_HUB_DOWNLOAD_TIMEOUT",
+     .min = 1, .max = 86400, .default_value = "30",
+     .help = "Seconds to wait for a silent server before trying again"},
+    {ROW("user-cache", TEXT, user_cache), .variable = "XDG_CACHE_HOME",
+     .default_words = "HOME/.cache", .help = "The user's cache folder"},
+    {ROW("user-home", TEXT, user_home), .variable = "HOME", .default_words = "the account's",
+     .help = "The user's home folder"},
+    {0},
+};

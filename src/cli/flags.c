@@ -1,0 +1,136 @@
+#include "cli/flags.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/setting.h"
+
+/* One argument that starts with a dash: --name, --name=value, -n, -n=5 or -n5. */
+typedef struct {
+    char label[80];    /* as typed, without the value */
+    const char *value; /* NULL when it isn't attached */
+} typed_flag;
+
+static typed_flag split_flag(const char *argument)
+{
+    const bool has_number = argument[1] != '-' && strspn(argument + 2, "-0123456789");
+    const size_t size = has_number ? 2 : strcspn(argument, "=");
+    typed_flag flag = {.value = argument[size] ? argument + size + !has_number : NULL};
+    snprintf(flag.label, sizeof flag.label, "%.*s", (int)size, argument);
+    return flag;
+}
+
+static ps_status find_flag(const ps_command *command, const char *label, const ps_setting **found,
+                           ps_error *error)
+{
+    const char *name = label + strspn(label, "-");
+    const ps_setting *named = name == label + 2 ? ps_setting_find(name) : NULL;
+    for (const ps_setting *row = ps_setting_table; row->name; row++) {
+        const bool is_short = row->short_flag && label[1] == row->short_flag && !label[2];
+        if ((row == named || is_short) && ps_setting_is_flag_of(row, command->name)) {
+            *found = row;
+            return PS_OK;
+        }
+    }
+    if (named && named->commands)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "%s doesn't take %s, which is for: %s",
+                       command->name, label, named->commands);
+    const ps_setting *nearest = ps_setting_nearest(name, command->name);
+    if (nearest)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown flag %s; did you mean --%s?", label,
+                       nearest->name);
+    return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown flag %s; see 'penstock %s --help'", label,
+                   command->name);
+}
+
+/* Reads the flag at **cursor, and moves the cursor on to its value when that is separate. */
+static ps_status read_flag(const ps_command *command, char ***cursor, ps_settings *settings,
+                           ps_error *error)
+{
+    typed_flag flag = split_flag(**cursor);
+    const ps_setting *setting;
+    PS_TRY(find_flag(command, flag.label, &setting, error));
+    if (!flag.value && setting->type == PS_SETTING_BOOLEAN)
+        flag.value = "on";
+    if (!flag.value) {
+        flag.value = *++*cursor;
+        /* `-m --json` has lost its value. A prompt, though, may be any text. */
+        const bool is_flag =
+            flag.value && !strncmp(flag.value, "--", 2) && setting->type != PS_SETTING_ANY_TEXT;
+        if (!flag.value || is_flag)
+            return PS_FAIL(error, PS_ERROR_ARGUMENT, "%s needs a value (%s)", flag.label,
+                           setting->placeholder);
+    }
+    return ps_setting_read(setting, flag.label, flag.value, settings, error);
+}
+
+static bool takes_positional_model(const ps_command *command)
+{
+    return !strncmp(command->usage + (*command->usage == '['), "MODEL", strlen("MODEL"));
+}
+
+bool ps_flags_is_help(const char *argument)
+{
+    return !strcmp(argument, "--help") || !strcmp(argument, "-h");
+}
+
+ps_status ps_flags_read(const ps_command *command, char **arguments, ps_settings *settings,
+                        bool *wants_help, ps_error *error)
+{
+    const char *model = NULL;
+    bool flags_ended = false;
+    *wants_help = false;
+    for (char **cursor = arguments; *cursor; cursor++) {
+        const char *argument = *cursor;
+        if (flags_ended || argument[0] != '-' || !argument[1]) {
+            if (model || !takes_positional_model(command))
+                return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                               "unexpected argument \"%.200s\"; usage: penstock %s %s", argument,
+                               command->name, command->usage);
+            model = argument;
+        } else if (!strcmp(argument, "--")) {
+            flags_ended = true;
+        } else if (ps_flags_is_help(argument)) {
+            *wants_help = true;
+            return PS_OK;
+        } else {
+            PS_TRY(read_flag(command, &cursor, settings, error));
+        }
+    }
+    if (model && settings->model)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "two models given: %s and %s", model,
+                       settings->model);
+    return model ? ps_settings_set(settings, "model", model, error) : PS_OK;
+}
+
+static void print_flag(const ps_setting *setting)
+{
+    enum { HELP_COLUMN = 28 };
+    int width = setting->short_flag ? printf("  -%c, ", setting->short_flag) : printf("      ");
+    width += printf("--%s %s", setting->name, setting->placeholder ? setting->placeholder : "");
+    printf("%*s%s\n", PS_MAX(HELP_COLUMN - width, 1), "", setting->help);
+
+    ps_buffer details = {0};
+    const char *usual = setting->default_value ? setting->default_value : setting->default_words;
+    if (setting->choices)
+        ps_buffer_printf(&details, "; one of %s", setting->choices);
+    if (usual)
+        ps_buffer_printf(&details, "; default: %s", usual);
+    if (setting->alias)
+        ps_buffer_printf(&details, "; also --%s", setting->alias);
+    if (setting->variable)
+        ps_buffer_printf(&details, "; %s", setting->variable);
+    if (details.size)
+        printf("%*s(%s)\n", HELP_COLUMN, "", details.data + strlen("; "));
+    ps_buffer_free(&details);
+}
+
+void ps_flags_print_help(const ps_command *command)
+{
+    printf("Usage: penstock %s %s\n\n%s.\n\nFlags:\n", command->name, command->usage,
+           command->summary);
+    for (const ps_setting *setting = ps_setting_table; setting->name; setting++)
+        if (ps_setting_is_flag_of(setting, command->name))
+            print_flag(setting);
+    printf("  -h, --help                Show this text\n");
+}

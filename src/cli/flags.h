@@ -1,0 +1,20 @@
+/* A command's flags: reading them, and listing them for --help. */
+#ifndef PS_CLI_FLAGS_H
+#define PS_CLI_FLAGS_H
+
+#include "base/settings.h"
+
+typedef struct {
+    const char *name;
+    ps_status (*run)(const ps_settings *settings, ps_error *error);
+    const char *usage; /* what follows the name; a leading MODEL or [MODEL] is positional */
+    const char *summary;
+} ps_command;
+
+bool ps_flags_is_help(const char *argument);
+/* Reads the arguments after the command's name, up to the NULL or to a request for help. */
+ps_status ps_flags_read(const ps_command *command, char **arguments, ps_settings *settings,
+                        bool *wants_help, ps_error *error);
+void ps_flags_print_help(const ps_command *command);
+
+#endif

@@ -1,0 +1,137 @@
+/* Picks the command, reads its settings, and turns its result into an exit status. */
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/setting.h"
+#include "cli/cli.h"
+#include "cli/flags.h"
+
+#define DEFAULT_CHAT_MODEL "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+enum { EXIT_USAGE = 2 };
+
+/* Name, function, usage, summary. */
+static const ps_command commands[] = {
+    {0},
+};
+
+ps_status ps_cli_flush(ps_error *error)
+{
+    if (fflush(stdout) != 0)
+        return PS_FAIL(error, PS_ERROR_FILE, "standard output: %s", strerror(errno));
+    if (ferror(stdout))
+        return PS_FAIL(error, PS_ERROR_FILE, "standard output: a write failed");
+    return PS_OK;
+}
+
+static void print_notice(void *user, const char *line)
+{
+    (void)user;
+    fprintf(stderr, "%s\n", line);
+}
+
+static void print_overview(FILE *stream)
+{
+    fprintf(stream, "Penstock runs language models on CPUs and GPUs.\n\n"
+                    "Usage: penstock COMMAND [FLAGS]\n\nCommands:\n");
+    for (const ps_command *command = commands; command->name; command++)
+        fprintf(stream, "  %-10s %s\n", command->name, command->summary);
+    fprintf(stream, "\n'penstock COMMAND --help' lists a command's flags, and "
+                    "'penstock --version' gives the version.\n");
+}
+
+static ps_status find_command(const char *name, const ps_command **found, ps_error *error)
+{
+    const ps_command *nearest = NULL;
+    int least = INT_MAX;
+    for (const ps_command *command = commands; command->name; command++) {
+        const int distance = ps_name_distance(name, command->name);
+        if (distance < least) {
+            least = distance;
+            nearest = command;
+        }
+    }
+    if (!nearest)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown command %s; see 'penstock --help'", name);
+    if (least > 0)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown command %s; did you mean %s?", name,
+                       nearest->name);
+    *found = nearest;
+    return PS_OK;
+}
+
+/* Gives `run` its default, and refuses any other command that takes a model and has none. */
+static ps_status settle_model(const ps_command *command, ps_settings *settings, ps_error *error)
+{
+    if (settings->model || settings->config ||
+        !ps_setting_is_flag_of(ps_setting_find("model"), command->name))
+        return PS_OK;
+    if (!strcmp(command->name, "run"))
+        return ps_settings_set(settings, "model", DEFAULT_CHAT_MODEL, error);
+    return PS_FAIL(error, PS_ERROR_ARGUMENT, "no model given; usage: penstock %s %s", command->name,
+                   command->usage);
+}
+
+/* `arguments` are those after the program's name: at least one, then NULL. */
+static ps_status dispatch(char **arguments, ps_settings *settings, ps_error *error)
+{
+    if (!strcmp(arguments[0], "--version")) {
+        printf("penstock %s\n", PS_VERSION);
+        return PS_OK;
+    }
+    const bool is_help = ps_flags_is_help(arguments[0]) || !strcmp(arguments[0], "help");
+    if (is_help && !arguments[1]) {
+        print_overview(stdout);
+        return PS_OK;
+    }
+    const ps_command *command;
+    bool wants_help = is_help;
+    PS_TRY(find_command(arguments[is_help], &command, error));
+    ps_settings_set_log(settings, print_notice, NULL);
+    if (!is_help) {
+        PS_TRY(ps_settings_read_environment(settings, error));
+        PS_TRY(ps_flags_read(command, arguments + 1, settings, &wants_help, error));
+    }
+    if (wants_help) {
+        ps_flags_print_help(command);
+        return PS_OK;
+    }
+    PS_TRY(settle_model(command, settings, error));
+    return command->run(settings, error);
+}
+
+/* Makes every kind of failed write an error that can be reported, not a signal. */
+static void prepare_process(void)
+{
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    /* Otherwise the next file to be opened would take a closed stream's place, and its text. */
+    for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; stream++)
+        if (fcntl(stream, F_GETFD) < 0)
+            open("/dev/null", O_RDONLY);
+}
+
+int main(int argc, char **argv)
+{
+    prepare_process();
+    if (argc < 2) {
+        print_overview(stderr);
+        return EXIT_USAGE;
+    }
+    ps_error error;
+    ps_settings *settings = ps_settings_create();
+    ps_status status = settings ? dispatch(argv + 1, settings, &error) : PS_FAIL_MEMORY(&error);
+    ps_settings_destroy(settings);
+    if (status == PS_OK)
+        status = ps_cli_flush(&error);
+    if (status == PS_OK)
+        return EXIT_SUCCESS;
+    fprintf(stderr, "penstock: %s\n", error.message);
+    return status == PS_ERROR_ARGUMENT ? EXIT_USAGE : EXIT_FAILURE;
+}
