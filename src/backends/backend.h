@@ -46,6 +46,7 @@ struct ps_backend {
     int32_t steps_in_flight; /* 1 or 2: how many steps may be submitted and not yet collected */
     int32_t step_rows;       /* a good budget of rows for a step */
     bool kinds_agree;        /* prompt rows and generated rows give the same bits */
+    bool is_gpu;             /* set by ps_backend_open */
 };
 
 /* Opens the device that the settings ask for, or the best one present. Logs its description, and
