@@ -68,6 +68,8 @@ PS_API int32_t ps_engine_context_size(const ps_engine *engine);
 /* Turns text into ids, with the tokens that the tokenizer adds by itself (BOS). free() the ids. */
 PS_API ps_status ps_engine_encode(const ps_engine *engine, const char *text, size_t size,
                                   int32_t **ids, size_t *n_ids, ps_error *error);
+/* Also true of a template that is broken: ps_engine_encode_chat then says how. */
+PS_API bool ps_engine_has_chat_template(const ps_engine *engine);
 /* Renders a JSON array of {"role", "content"} objects with the model's chat template, opens the
  * assistant's turn and returns the ids. free() them. */
 PS_API ps_status ps_engine_encode_chat(const ps_engine *engine, const char *messages_json,
@@ -87,6 +89,7 @@ typedef struct {
     int32_t max_tokens; /* negative: until the context is full */
     bool ignore_eos;
     bool use_prefix_cache;
+    bool starts_text; /* the reply is a text of its own, as in a chat, not the prompt continued */
     ps_sampling sampling;
     void *user; /* returned with the request's events */
 } ps_request;
@@ -123,8 +126,8 @@ typedef struct {
 
 /* True while any request is unfinished. */
 PS_API bool ps_engine_busy(const ps_engine *engine);
-/* Advances every request that fits in one step. The events, at most one a request, stay valid
- * until the next call. A failure here is the device's, and lasts. */
+/* Advances every request that fits in one step. The events, possibly none and at most one a
+ * request, stay valid until the next step. A failure here is the device's, and lasts. */
 PS_API ps_status ps_engine_step(ps_engine *engine, const ps_event **events, size_t *n_events,
                                 ps_error *error);
 

@@ -20,6 +20,7 @@ typedef struct {
 typedef struct ps_backend ps_backend;
 
 typedef struct {
+    /* Steps may still be in flight. */
     void (*destroy)(ps_backend *backend);
     /* Bytes that the device could still give. */
     size_t (*free_bytes)(const ps_backend *backend);

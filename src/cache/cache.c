@@ -1,0 +1,205 @@
+/* The published pages form a tree: each is known by its tokens and the page before it. Whoever
+ * holds a page also holds its parent, and releases the child first. So a parent is always more
+ * recently used than its children, and eviction only ever takes a leaf. */
+#include "cache/cache.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/queue.h>
+
+#include "base/memory.h"
+
+typedef struct cache_page {
+    int32_t n_holders;
+    TAILQ_ENTRY(cache_page) free_link; /* in `blank` or `idle`, while it has no holder */
+
+    bool published; /* the members below count only when it is */
+    LIST_ENTRY(cache_page) bucket_link;
+    const struct cache_page *parent; /* NULL at position 0 */
+    uint64_t hash;                   /* of every token from position 0 to the page's end */
+    int32_t tokens[PS_PAGE_TOKENS];
+} cache_page;
+
+TAILQ_HEAD(page_queue, cache_page);
+LIST_HEAD(page_bucket, cache_page);
+
+struct ps_cache {
+    cache_page *pages;           /* [n_pages] */
+    struct page_bucket *buckets; /* [n_pages]: the prefix index, by hash */
+    int32_t n_pages, n_free;
+
+    /* Free pages, in the order in which they are handed out. Blank pages go before untouched ones
+     * because a CPU's cache takes no memory until it is written. */
+    struct page_queue blank; /* used before, with nothing worth keeping */
+    int32_t first_untouched;
+    struct page_queue idle; /* published; the least recently used is first */
+};
+
+ps_cache *ps_cache_create(int32_t n_pages)
+{
+    ps_cache *cache = calloc(1, sizeof *cache);
+    if (!cache)
+        return NULL;
+    cache->pages = calloc(n_pages, sizeof *cache->pages);
+    cache->buckets = calloc(n_pages, sizeof *cache->buckets);
+    if (!cache->pages || !cache->buckets) {
+        ps_cache_destroy(cache);
+        return NULL;
+    }
+    cache->n_pages = cache->n_free = n_pages;
+    TAILQ_INIT(&cache->blank);
+    TAILQ_INIT(&cache->idle);
+    return cache;
+}
+
+void ps_cache_destroy(ps_cache *cache)
+{
+    if (!cache)
+        return;
+    free(cache->pages);
+    free(cache->buckets);
+    free(cache);
+}
+
+int32_t ps_cache_free_pages(const ps_cache *cache)
+{
+    return cache->n_free;
+}
+
+/* ---- The prefix index ---- */
+
+static uint64_t chain_hash(const cache_page *parent, const int32_t *tokens)
+{
+    uint64_t hash = parent ? parent->hash : 1;
+    for (int i = 0; i < PS_PAGE_TOKENS; i++) {
+        hash = (hash ^ (uint32_t)tokens[i]) * 0x9e3779b97f4a7c15u;
+        hash ^= hash >> 32;
+    }
+    return hash;
+}
+
+/* The hash only picks the bucket. A hit is exact, so a collision can't serve the wrong page. */
+static cache_page *index_find(const ps_cache *cache, const cache_page *parent,
+                              const int32_t *tokens)
+{
+    cache_page *page;
+    LIST_FOREACH (page, &cache->buckets[chain_hash(parent, tokens) % cache->n_pages], bucket_link)
+        if (page->parent == parent && !memcmp(page->tokens, tokens, sizeof page->tokens))
+            return page;
+    return NULL;
+}
+
+static void index_add(ps_cache *cache, cache_page *page, const cache_page *parent,
+                      const int32_t *tokens)
+{
+    page->published = true;
+    page->parent = parent;
+    page->hash = chain_hash(parent, tokens);
+    memcpy(page->tokens, tokens, sizeof page->tokens);
+    LIST_INSERT_HEAD(&cache->buckets[page->hash % cache->n_pages], page, bucket_link);
+}
+
+static const cache_page *last_published(const ps_cache *cache, const ps_page_table *table)
+{
+    return table->n_published ? &cache->pages[table->pages[table->n_published - 1]] : NULL;
+}
+
+/* ---- Holding pages ---- */
+
+static int32_t hold_published(ps_cache *cache, cache_page *page)
+{
+    if (page->n_holders++ == 0) {
+        TAILQ_REMOVE(&cache->idle, page, free_link);
+        cache->n_free--;
+    }
+    return (int32_t)(page - cache->pages);
+}
+
+static int32_t hold_free(ps_cache *cache)
+{
+    cache_page *page = TAILQ_FIRST(&cache->blank);
+    if (page) {
+        TAILQ_REMOVE(&cache->blank, page, free_link);
+    } else if (cache->first_untouched < cache->n_pages) {
+        page = &cache->pages[cache->first_untouched++];
+    } else {
+        page = TAILQ_FIRST(&cache->idle);
+        assert(page);
+        TAILQ_REMOVE(&cache->idle, page, free_link);
+        LIST_REMOVE(page, bucket_link);
+        page->published = false;
+    }
+    page->n_holders = 1;
+    cache->n_free--;
+    return (int32_t)(page - cache->pages);
+}
+
+static void let_go(ps_cache *cache, cache_page *page)
+{
+    assert(page->n_holders > 0);
+    if (--page->n_holders > 0)
+        return;
+    if (page->published)
+        TAILQ_INSERT_TAIL(&cache->idle, page, free_link);
+    else
+        TAILQ_INSERT_HEAD(&cache->blank, page, free_link);
+    cache->n_free++;
+}
+
+/* ---- A sequence's table ---- */
+
+void ps_cache_match(ps_cache *cache, ps_page_table *table, const int32_t *tokens, int32_t n_tokens)
+{
+    assert(table->n_pages == 0);
+    while (table->n_committed + PS_PAGE_TOKENS <= n_tokens) {
+        cache_page *page =
+            index_find(cache, last_published(cache, table), tokens + table->n_committed);
+        if (!page)
+            return;
+        table->pages[table->n_pages++] = hold_published(cache, page);
+        table->n_published++;
+        table->n_committed += PS_PAGE_TOKENS;
+    }
+}
+
+bool ps_cache_reserve(ps_cache *cache, ps_page_table *table, int32_t n_positions)
+{
+    const int32_t n_pages = PS_CEIL_DIV(n_positions, PS_PAGE_TOKENS);
+    if (n_pages - table->n_pages > cache->n_free)
+        return false;
+    while (table->n_pages < n_pages)
+        table->pages[table->n_pages++] = hold_free(cache);
+    return true;
+}
+
+void ps_cache_commit(ps_page_table *table, int32_t n_rows)
+{
+    table->n_committed += n_rows;
+    assert(table->n_committed <= table->n_pages * PS_PAGE_TOKENS);
+}
+
+void ps_cache_publish(ps_cache *cache, ps_page_table *table, const int32_t *tokens,
+                      int32_t n_tokens)
+{
+    const int32_t n_whole_pages = PS_MIN(n_tokens, table->n_committed) / PS_PAGE_TOKENS;
+    for (; table->n_published < n_whole_pages; table->n_published++) {
+        const int32_t *page_tokens = tokens + table->n_published * PS_PAGE_TOKENS;
+        const cache_page *parent = last_published(cache, table);
+        cache_page *own = &cache->pages[table->pages[table->n_published]];
+        cache_page *twin = index_find(cache, parent, page_tokens);
+        if (twin) {
+            table->pages[table->n_published] = hold_published(cache, twin);
+            let_go(cache, own);
+        } else {
+            index_add(cache, own, parent, page_tokens);
+        }
+    }
+}
+
+void ps_cache_release(ps_cache *cache, ps_page_table *table)
+{
+    while (table->n_pages > 0)
+        let_go(cache, &cache->pages[table->pages[--table->n_pages]]);
+    table->n_committed = table->n_published = 0;
+}

@@ -1,0 +1,42 @@
+/* The engine behind penstock.h, for the parts of Penstock that need more than the public API. */
+#ifndef PS_ENGINE_ENGINE_H
+#define PS_ENGINE_ENGINE_H
+
+#include "backends/backend.h"
+#include "engine/scheduler.h"
+#include "models/model.h"
+#include "text/chat.h"
+
+/* One thread at a time may use it. Code outside src/engine only reads it. */
+struct ps_engine {
+    /* Set by ps_engine_open */
+    ps_model *model;
+    const ps_plan *plan;
+    ps_tokenizer *tokenizer; /* NULL for random weights */
+    ps_chat_template *chat;  /* NULL when the model has none, or it is broken */
+    ps_error chat_error;     /* why it is broken, kept until somebody wants to chat */
+    ps_defaults defaults;
+    ps_backend *backend;
+
+    /* Set by ps_engine_load */
+    ps_limits limits;
+    ps_scheduler *scheduler;
+
+    /* The last step's results: [limits.max_sequences] each, and the events' text end to end */
+    ps_sampled *sampled;
+    ps_advance *advances;
+    ps_event *events;
+    ps_buffer text;
+
+    ps_request_id last_id;
+    ps_error failure; /* of a step; it lasts */
+};
+
+/* ps_engine_create is these two in turn. Between them the plan and the device are known, and the
+ * device is still empty. `backend` is NULL to open the one that the settings ask for; any other
+ * becomes the engine's, whatever the result. */
+ps_status ps_engine_open(const ps_settings *settings, ps_backend *backend, ps_engine **engine,
+                         ps_error *error);
+ps_status ps_engine_load(ps_engine *engine, const ps_settings *settings, ps_error *error);
+
+#endif

@@ -1,0 +1,116 @@
+/* Creating and destroying an engine. */
+#include <stdlib.h>
+
+#include "engine/engine.h"
+#include "engine/sizing.h"
+#include "format/hub.h"
+
+static ps_status open_checkpoint(ps_engine *engine, const ps_settings *settings, ps_error *error)
+{
+    ps_path folder;
+    PS_TRY(ps_hub_resolve(settings, settings->model, &folder, error));
+    PS_TRY(ps_model_open(folder.text, &engine->model, error));
+    /* Parsing a tokenizer briefly takes much memory, so it comes before the weights. */
+    PS_TRY(ps_tokenizer_load(folder.text, &engine->tokenizer, error));
+    ps_error chat_error;
+    if (ps_chat_template_load(folder.text, &engine->chat, &chat_error) != PS_OK)
+        engine->chat_error = chat_error;
+    return ps_defaults_read(settings, folder.text, engine->tokenizer, &engine->defaults, error);
+}
+
+static ps_status open_random(ps_engine *engine, const ps_settings *settings, ps_error *error)
+{
+    ps_weight_format format = {.type = PS_BF16};
+    if (settings->bits != 16) {
+        format.bits = (int32_t)settings->bits;
+        format.group_size = (int32_t)settings->group_size;
+    }
+    PS_TRY(ps_model_open_random(settings->config, format, &engine->model, error));
+    return ps_defaults_read(settings, NULL, NULL, &engine->defaults, error);
+}
+
+static ps_status open_parts(ps_engine *engine, const ps_settings *settings, ps_error *error)
+{
+    if (settings->model && settings->config)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "give a model or a config, not both");
+    if (!settings->model && !settings->config)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "no model given: name a folder or a hub model with -m");
+    PS_TRY(settings->model ? open_checkpoint(engine, settings, error)
+                           : open_random(engine, settings, error));
+    engine->plan = ps_model_plan(engine->model);
+    return engine->backend ? PS_OK : ps_backend_open(settings, &engine->backend, error);
+}
+
+ps_status ps_engine_open(const ps_settings *settings, ps_backend *backend, ps_engine **engine,
+                         ps_error *error)
+{
+    *engine = calloc(1, sizeof **engine);
+    if (!*engine) {
+        ps_backend_destroy(backend);
+        return PS_FAIL_MEMORY(error);
+    }
+    (*engine)->backend = backend;
+    const ps_status status = open_parts(*engine, settings, error);
+    if (status != PS_OK) {
+        ps_engine_destroy(*engine);
+        *engine = NULL;
+    }
+    return status;
+}
+
+ps_status ps_engine_load(ps_engine *engine, const ps_settings *settings, ps_error *error)
+{
+    ps_backend *backend = engine->backend;
+    PS_TRY(ps_sizing_choose(settings, backend, engine->plan, &engine->limits, error));
+
+    const int32_t n_slots = engine->limits.max_sequences;
+    engine->scheduler = ps_scheduler_create(&engine->limits, backend->kinds_agree);
+    engine->sampled = calloc(n_slots, sizeof *engine->sampled);
+    engine->advances = calloc(n_slots, sizeof *engine->advances);
+    engine->events = calloc(n_slots, sizeof *engine->events);
+    ps_buffer_append(&engine->text, "", 0); /* so that no event's text is NULL */
+    if (!engine->scheduler || !engine->sampled || !engine->advances || !engine->events ||
+        engine->text.failed)
+        return PS_FAIL_MEMORY(error);
+    return backend->ops->load(backend, engine->plan, &engine->limits, error);
+}
+
+ps_status ps_engine_create(const ps_settings *settings, ps_engine **engine, ps_error *error)
+{
+    PS_TRY(ps_engine_open(settings, NULL, engine, error));
+    const ps_status status = ps_engine_load(*engine, settings, error);
+    if (status != PS_OK) {
+        ps_engine_destroy(*engine);
+        *engine = NULL;
+    }
+    return status;
+}
+
+void ps_engine_destroy(ps_engine *engine)
+{
+    if (!engine)
+        return;
+    /* Each part goes before those that it borrows from. */
+    ps_backend_destroy(engine->backend);
+    ps_scheduler_destroy(engine->scheduler);
+    ps_defaults_free(&engine->defaults);
+    ps_chat_template_destroy(engine->chat);
+    ps_tokenizer_destroy(engine->tokenizer);
+    ps_model_destroy(engine->model);
+    free(engine->sampled);
+    free(engine->advances);
+    free(engine->events);
+    ps_buffer_free(&engine->text);
+    free(engine);
+}
+
+const char *ps_engine_device(const ps_engine *engine)
+{
+    return engine->backend->description;
+}
+
+int32_t ps_engine_context_size(const ps_engine *engine)
+{
+    return engine->limits.max_positions;
+}

@@ -1,0 +1,15 @@
+/* Checking a request where it enters. Nothing behind these checks can refuse one. */
+#ifndef PS_ENGINE_REQUEST_H
+#define PS_ENGINE_REQUEST_H
+
+#include "base/error.h"
+
+/* Refuses a value out of range by its name. */
+ps_status ps_sampling_check(const ps_sampling *sampling, ps_error *error);
+
+/* Checks the whole request and puts it in the form that the scheduler and back ends expect:
+ * max_tokens is from 0 to what the context leaves, and a top_k that can't bind is 0. */
+ps_status ps_request_normalise(ps_request *request, int32_t vocab_size, int32_t context_size,
+                               ps_error *error);
+
+#endif

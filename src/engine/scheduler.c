@@ -1,0 +1,321 @@
+/* Sequences run in the order of their arrival, and only an older one pre-empts a younger. The
+ * oldest therefore always advances, since the cache can hold any one sequence. */
+#include "engine/scheduler.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+TAILQ_HEAD(sequence_queue, ps_sequence);
+
+/* A step, from its planning to its completion. */
+typedef struct {
+    ps_span *spans;       /* [max_sequences] */
+    ps_sequence **owners; /* of each span; NULL once its result is no longer wanted */
+    int32_t n_spans, n_rows;
+} step_record;
+
+struct ps_scheduler {
+    ps_limits limits;
+    bool kinds_agree;
+    ps_cache *cache;
+
+    /* Oldest first. Every running sequence is older than every waiting one. */
+    struct sequence_queue running, waiting;
+    /* The first that waits found too few pages. Matching its prompt again at every step would be
+     * wasted until some sequence leaves. */
+    bool admission_paused;
+
+    int32_t *free_slots; /* a stack */
+    int32_t n_free_slots;
+
+    step_record steps[PS_MAX_STEPS_IN_FLIGHT]; /* a ring */
+    int32_t oldest_step, n_in_flight;
+
+    ps_arena memory;
+};
+
+static bool allocate_arrays(ps_scheduler *scheduler)
+{
+    const int32_t n_slots = scheduler->limits.max_sequences;
+    for (int i = 0; i < PS_MAX_STEPS_IN_FLIGHT; i++) {
+        step_record *step = &scheduler->steps[i];
+        step->spans = ps_arena_alloc(&scheduler->memory, n_slots, sizeof(ps_span));
+        step->owners = ps_arena_alloc(&scheduler->memory, n_slots, sizeof(ps_sequence *));
+        if (!step->spans || !step->owners)
+            return false;
+    }
+    scheduler->free_slots = ps_arena_alloc(&scheduler->memory, n_slots, sizeof(int32_t));
+    return scheduler->free_slots != NULL;
+}
+
+ps_scheduler *ps_scheduler_create(const ps_limits *limits, bool kinds_agree)
+{
+    ps_scheduler *scheduler = calloc(1, sizeof *scheduler);
+    if (!scheduler)
+        return NULL;
+    scheduler->limits = *limits;
+    scheduler->kinds_agree = kinds_agree;
+    TAILQ_INIT(&scheduler->running);
+    TAILQ_INIT(&scheduler->waiting);
+    scheduler->cache = ps_cache_create(limits->n_pages);
+    if (!scheduler->cache || !allocate_arrays(scheduler)) {
+        ps_scheduler_destroy(scheduler);
+        return NULL;
+    }
+    for (int32_t slot = limits->max_sequences - 1; slot >= 0; slot--)
+        scheduler->free_slots[scheduler->n_free_slots++] = slot;
+    return scheduler;
+}
+
+static void destroy_sequences(struct sequence_queue *queue)
+{
+    for (ps_sequence *sequence = TAILQ_FIRST(queue), *next; sequence; sequence = next) {
+        next = TAILQ_NEXT(sequence, link);
+        ps_sequence_destroy(sequence);
+    }
+}
+
+void ps_scheduler_destroy(ps_scheduler *scheduler)
+{
+    if (!scheduler)
+        return;
+    destroy_sequences(&scheduler->running);
+    destroy_sequences(&scheduler->waiting);
+    ps_cache_destroy(scheduler->cache);
+    ps_arena_free(&scheduler->memory);
+    free(scheduler);
+}
+
+bool ps_scheduler_busy(const ps_scheduler *scheduler)
+{
+    return !TAILQ_EMPTY(&scheduler->running) || !TAILQ_EMPTY(&scheduler->waiting);
+}
+
+int32_t ps_scheduler_steps_in_flight(const ps_scheduler *scheduler)
+{
+    return scheduler->n_in_flight;
+}
+
+int32_t ps_scheduler_free_pages(const ps_scheduler *scheduler)
+{
+    return ps_cache_free_pages(scheduler->cache);
+}
+
+/* ---- Starting and stopping sequences ---- */
+
+/* How many leading tokens may share pages with other sequences. Where the kinds of row differ, a
+ * page with a generated row would give a later prompt other bits than it gets from a cold start. */
+static int32_t shareable_tokens(const ps_scheduler *scheduler, const ps_sequence *sequence)
+{
+    if (!sequence->use_prefix_cache)
+        return 0;
+    return scheduler->kinds_agree ? sequence->n_known : sequence->n_prompt;
+}
+
+/* Starts the first waiting sequence if there is a slot, and pages for all its known tokens. */
+static ps_sequence *admit(ps_scheduler *scheduler)
+{
+    ps_sequence *sequence = TAILQ_FIRST(&scheduler->waiting);
+    if (!sequence || scheduler->n_free_slots == 0 || scheduler->admission_paused)
+        return NULL;
+
+    /* The last row is always computed, since its logits are needed. */
+    const int32_t n_matchable =
+        PS_MIN(shareable_tokens(scheduler, sequence), sequence->n_known - 1);
+    ps_cache_match(scheduler->cache, &sequence->table, sequence->tokens, n_matchable);
+    if (!ps_cache_reserve(scheduler->cache, &sequence->table, sequence->n_known)) {
+        ps_cache_release(scheduler->cache, &sequence->table);
+        scheduler->admission_paused = true;
+        return NULL;
+    }
+    sequence->slot = scheduler->free_slots[--scheduler->n_free_slots];
+    sequence->n_scheduled = sequence->table.n_committed;
+    if (!sequence->was_preempted)
+        sequence->n_cached = sequence->table.n_committed;
+    TAILQ_REMOVE(&scheduler->waiting, sequence, link);
+    TAILQ_INSERT_TAIL(&scheduler->running, sequence, link);
+    return sequence;
+}
+
+/* Takes a running sequence's slot and pages, and discards the rows that it has in flight. */
+static void stop_running(ps_scheduler *scheduler, ps_sequence *sequence)
+{
+    for (int i = 0; i < PS_MAX_STEPS_IN_FLIGHT; i++) {
+        step_record *step = &scheduler->steps[i];
+        for (int32_t span = 0; span < step->n_spans; span++)
+            if (step->owners[span] == sequence)
+                step->owners[span] = NULL;
+    }
+    TAILQ_REMOVE(&scheduler->running, sequence, link);
+    ps_cache_release(scheduler->cache, &sequence->table);
+    scheduler->free_slots[scheduler->n_free_slots++] = sequence->slot;
+    sequence->slot = PS_NO_SLOT;
+    scheduler->admission_paused = false;
+}
+
+/* The sequence keeps its tokens, and later computes again the rows that the cache has lost. */
+static void preempt(ps_scheduler *scheduler, ps_sequence *sequence)
+{
+    stop_running(scheduler, sequence);
+    sequence->was_preempted = true;
+    if (scheduler->kinds_agree)
+        sequence->n_prompt_rows = sequence->n_known; /* a step has room for more of that kind */
+    TAILQ_INSERT_HEAD(&scheduler->waiting, sequence, link);
+}
+
+void ps_scheduler_add(ps_scheduler *scheduler, ps_sequence *sequence)
+{
+    TAILQ_INSERT_TAIL(&scheduler->waiting, sequence, link);
+}
+
+static ps_sequence *find(const struct sequence_queue *queue, ps_request_id id)
+{
+    ps_sequence *sequence;
+    TAILQ_FOREACH (sequence, queue, link)
+        if (sequence->id == id)
+            return sequence;
+    return NULL;
+}
+
+void ps_scheduler_cancel(ps_scheduler *scheduler, ps_request_id id)
+{
+    ps_sequence *running = find(&scheduler->running, id);
+    ps_sequence *waiting = find(&scheduler->waiting, id);
+    if (running) {
+        stop_running(scheduler, running);
+        ps_sequence_destroy(running);
+    } else if (waiting) {
+        TAILQ_REMOVE(&scheduler->waiting, waiting, link);
+        ps_sequence_destroy(waiting);
+        scheduler->admission_paused = false;
+    }
+}
+
+/* ---- Planning a step ---- */
+
+static void add_span(step_record *step, ps_sequence *sequence, ps_row_kind kind, int32_t n_rows)
+{
+    static const int32_t last_sampled = PS_TOKEN_LAST_SAMPLED;
+    const int32_t first = sequence->n_scheduled;
+    const int32_t end = first + n_rows;
+    step->owners[step->n_spans] = sequence;
+    step->spans[step->n_spans++] = (ps_span){
+        .slot = sequence->slot,
+        .kind = kind,
+        .first_position = first,
+        .n_rows = n_rows,
+        .n_outputs = end >= sequence->n_known && end < sequence->max_length,
+        .tokens = first < sequence->n_known ? sequence->tokens + first : &last_sampled,
+        .pages = sequence->table.pages,
+        .sampling = sequence->sampling,
+    };
+    step->n_rows += n_rows;
+    sequence->n_scheduled = end;
+}
+
+/* Generated rows that the sequence could run now: one when it decodes, more when it replays. */
+static int32_t generated_rows_ready(const ps_sequence *sequence)
+{
+    if (sequence->n_scheduled < sequence->n_prompt_rows)
+        return 0;
+    if (sequence->n_scheduled < sequence->n_known)
+        return sequence->n_known - sequence->n_scheduled;
+    /* Its next token is in flight. A row may take that on the device, unless it is the last. */
+    return sequence->n_known + 1 < sequence->max_length;
+}
+
+/* Finds pages for `n_rows` more, at the cost of younger sequences. The youngest just waits. */
+static bool make_room(ps_scheduler *scheduler, ps_sequence *sequence, int32_t n_rows)
+{
+    while (!ps_cache_reserve(scheduler->cache, &sequence->table, sequence->n_scheduled + n_rows)) {
+        ps_sequence *youngest = TAILQ_LAST(&scheduler->running, sequence_queue);
+        if (youngest == sequence)
+            return false;
+        preempt(scheduler, youngest);
+    }
+    return true;
+}
+
+static void plan_generated_rows(ps_scheduler *scheduler, step_record *step)
+{
+    ps_sequence *sequence;
+    TAILQ_FOREACH (sequence, &scheduler->running, link) {
+        const int32_t budget = scheduler->limits.max_outputs - step->n_rows;
+        const int32_t n_rows = PS_MIN(generated_rows_ready(sequence), budget);
+        if (n_rows > 0 && make_room(scheduler, sequence, n_rows))
+            add_span(step, sequence, PS_ROWS_GENERATED, n_rows);
+    }
+}
+
+/* Prompt rows got their pages on admission. */
+static void plan_prompt_chunk(const ps_scheduler *scheduler, step_record *step,
+                              ps_sequence *sequence)
+{
+    const int32_t budget = scheduler->limits.max_rows - step->n_rows;
+    const int32_t n_rows = PS_MIN(sequence->n_prompt_rows - sequence->n_scheduled, budget);
+    if (n_rows > 0)
+        add_span(step, sequence, PS_ROWS_PROMPT, n_rows);
+}
+
+/* A sequence is admitted only once there are rows for it. The later that is, the more of its
+ * prompt the ones before it may have put in the cache. */
+static void plan_prompt_rows(ps_scheduler *scheduler, step_record *step)
+{
+    ps_sequence *sequence;
+    TAILQ_FOREACH (sequence, &scheduler->running, link)
+        plan_prompt_chunk(scheduler, step, sequence);
+    while (step->n_rows < scheduler->limits.max_rows) {
+        sequence = admit(scheduler);
+        if (!sequence)
+            return;
+        plan_prompt_chunk(scheduler, step, sequence);
+    }
+}
+
+bool ps_scheduler_plan(ps_scheduler *scheduler, ps_step *planned)
+{
+    assert(scheduler->n_in_flight < PS_MAX_STEPS_IN_FLIGHT);
+    const int32_t next = (scheduler->oldest_step + scheduler->n_in_flight) % PS_MAX_STEPS_IN_FLIGHT;
+    step_record *step = &scheduler->steps[next];
+    plan_generated_rows(scheduler, step);
+    plan_prompt_rows(scheduler, step);
+    if (step->n_spans == 0)
+        return false;
+    scheduler->n_in_flight++;
+    *planned = (ps_step){step->spans, step->n_spans};
+    return true;
+}
+
+/* ---- Completing a step ---- */
+
+static void commit_rows(ps_scheduler *scheduler, ps_sequence *sequence, int32_t n_rows)
+{
+    ps_cache_commit(&sequence->table, n_rows);
+    ps_cache_publish(scheduler->cache, &sequence->table, sequence->tokens,
+                     shareable_tokens(scheduler, sequence));
+}
+
+int32_t ps_scheduler_complete(ps_scheduler *scheduler, const ps_sampled *sampled,
+                              ps_advance *advances)
+{
+    assert(scheduler->n_in_flight > 0);
+    step_record *step = &scheduler->steps[scheduler->oldest_step];
+    int32_t n_advances = 0;
+    for (int32_t i = 0; i < step->n_spans; i++) {
+        const ps_sampled *output = step->spans[i].n_outputs ? sampled++ : NULL;
+        ps_sequence *sequence = step->owners[i];
+        if (!sequence)
+            continue;
+        commit_rows(scheduler, sequence, step->spans[i].n_rows);
+        if (sequence->table.n_committed < sequence->n_known)
+            continue;
+        const ps_event event = ps_sequence_advance(sequence, output);
+        advances[n_advances++] = (ps_advance){sequence, event};
+        if (event.finish != PS_FINISH_NONE)
+            stop_running(scheduler, sequence);
+    }
+    step->n_spans = step->n_rows = 0;
+    scheduler->oldest_step = (scheduler->oldest_step + 1) % PS_MAX_STEPS_IN_FLIGHT;
+    scheduler->n_in_flight--;
+    return n_advances;
+}

@@ -1,0 +1,45 @@
+/* Decides what each step computes. It knows neither a device nor text.
+ *
+ * A step spends one budget of rows on closing the gap between each sequence's known tokens and its
+ * scheduled rows, oldest sequence first. Decoding, chunked prefill and the replay after a
+ * pre-emption all follow from that. Nothing here allocates after ps_scheduler_create. */
+#ifndef PS_ENGINE_SCHEDULER_H
+#define PS_ENGINE_SCHEDULER_H
+
+#include "engine/sequence.h"
+
+enum { PS_MAX_STEPS_IN_FLIGHT = 2 };
+
+/* One thread at a time may use it. */
+typedef struct ps_scheduler ps_scheduler;
+
+/* What a completed step did for one sequence. */
+typedef struct {
+    ps_sequence *sequence; /* once the event has a finish, it is the caller's to destroy */
+    ps_event event;
+} ps_advance;
+
+/* The cache must hold max_positions, and max_rows and max_outputs must be at least max_sequences.
+ * `kinds_agree` is the back end's. NULL without memory. */
+ps_scheduler *ps_scheduler_create(const ps_limits *limits, bool kinds_agree);
+/* Also destroys the unfinished sequences. */
+void ps_scheduler_destroy(ps_scheduler *scheduler);
+
+/* Takes the sequence and queues it behind the others. */
+void ps_scheduler_add(ps_scheduler *scheduler, ps_sequence *sequence);
+/* Destroys the sequence with this id, if there is one. Its finished pages stay in the cache. */
+void ps_scheduler_cancel(ps_scheduler *scheduler, ps_request_id id);
+
+/* Plans the next step, which is then in flight. False when there is nothing to do until a step
+ * completes. The step is valid until the next call of any function here. */
+bool ps_scheduler_plan(ps_scheduler *scheduler, ps_step *step);
+/* Completes the oldest step in flight, given its outputs. Returns how many entries of `advances`
+ * it wrote: at most one for each slot. */
+int32_t ps_scheduler_complete(ps_scheduler *scheduler, const ps_sampled *sampled,
+                              ps_advance *advances);
+
+bool ps_scheduler_busy(const ps_scheduler *scheduler);
+int32_t ps_scheduler_steps_in_flight(const ps_scheduler *scheduler);
+int32_t ps_scheduler_free_pages(const ps_scheduler *scheduler);
+
+#endif

@@ -1,0 +1,95 @@
+/* Requests in, events out: the loop that joins the scheduler to the back end. */
+#include "base/system.h"
+#include "engine/engine.h"
+#include "engine/request.h"
+
+ps_request ps_engine_default_request(const ps_engine *engine)
+{
+    ps_request request = engine->defaults.request;
+    if (!engine->defaults.has_seed)
+        request.sampling.seed = ps_system_random() >> 11; /* exact in any reader of JSON */
+    return request;
+}
+
+ps_status ps_engine_submit(ps_engine *engine, const ps_request *request, ps_request_id *id,
+                           ps_error *error)
+{
+    ps_request normal = *request;
+    PS_TRY(ps_request_normalise(&normal, engine->plan->vocab_size, engine->limits.max_positions,
+                                error));
+    ps_sequence *sequence = ps_sequence_create(&normal, engine->last_id + 1,
+                                               &engine->defaults.stop_ids, engine->tokenizer);
+    if (!sequence)
+        return PS_FAIL_MEMORY(error);
+    ps_scheduler_add(engine->scheduler, sequence);
+    *id = ++engine->last_id;
+    return PS_OK;
+}
+
+void ps_engine_cancel(ps_engine *engine, ps_request_id id)
+{
+    ps_scheduler_cancel(engine->scheduler, id);
+}
+
+bool ps_engine_busy(const ps_engine *engine)
+{
+    return ps_scheduler_busy(engine->scheduler);
+}
+
+/* With room for two steps, a GPU runs the second while the host handles the first's results. */
+static ps_status submit_steps(ps_engine *engine, ps_error *error)
+{
+    ps_backend *backend = engine->backend;
+    ps_step step;
+    while (ps_scheduler_steps_in_flight(engine->scheduler) < backend->steps_in_flight &&
+           ps_scheduler_plan(engine->scheduler, &step))
+        PS_TRY(backend->ops->submit(backend, &step, error));
+    return PS_OK;
+}
+
+/* Gives each event its text, and destroys the sequences that have finished. */
+static ps_status write_events(ps_engine *engine, int32_t n_events, ps_error *error)
+{
+    ps_buffer_truncate(&engine->text, 0);
+    for (int32_t i = 0; i < n_events; i++) {
+        ps_sequence *sequence = engine->advances[i].sequence;
+        ps_event *event = &engine->events[i];
+        const size_t start = engine->text.size;
+        *event = engine->advances[i].event;
+        ps_sequence_append_text(sequence, event, &engine->text);
+        event->text_size = engine->text.size - start;
+        if (event->finish != PS_FINISH_NONE)
+            ps_sequence_destroy(sequence);
+    }
+    /* Only now has the buffer stopped moving. */
+    const char *text = engine->text.data;
+    for (int32_t i = 0; i < n_events; i++) {
+        engine->events[i].text = text;
+        text += engine->events[i].text_size;
+    }
+    return engine->text.failed ? PS_FAIL_MEMORY(error) : PS_OK;
+}
+
+static ps_status run_step(ps_engine *engine, size_t *n_events, ps_error *error)
+{
+    PS_TRY(submit_steps(engine, error));
+    if (ps_scheduler_steps_in_flight(engine->scheduler) == 0)
+        return PS_OK;
+    PS_TRY(engine->backend->ops->collect(engine->backend, engine->sampled, error));
+    const int32_t n = ps_scheduler_complete(engine->scheduler, engine->sampled, engine->advances);
+    PS_TRY(write_events(engine, n, error));
+    *n_events = (size_t)n;
+    return PS_OK;
+}
+
+ps_status ps_engine_step(ps_engine *engine, const ps_event **events, size_t *n_events,
+                         ps_error *error)
+{
+    *events = engine->events;
+    *n_events = 0;
+    if (engine->failure.code == PS_OK && run_step(engine, n_events, error) != PS_OK)
+        engine->failure = *error;
+    if (engine->failure.code != PS_OK)
+        *error = engine->failure;
+    return engine->failure.code;
+}
