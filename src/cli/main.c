@@ -11,6 +11,7 @@
 #include "base/setting.h"
 #include "cli/cli.h"
 #include "cli/flags.h"
+#include "cli/progress.h"
 
 #define DEFAULT_CHAT_MODEL "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -18,6 +19,9 @@ enum { EXIT_USAGE = 2 };
 
 /* Name, function, usage, summary. */
 static const ps_command commands[] = {
+    {"download", ps_cli_download, "MODEL", "Download a model from the hub, or update it"},
+    {"list", ps_cli_list, "[--json]", "List the downloaded models"},
+    {"rm", ps_cli_rm, "MODEL", "Delete a downloaded model"},
     {0},
 };
 
@@ -78,6 +82,16 @@ static ps_status settle_model(const ps_command *command, ps_settings *settings, 
                    command->usage);
 }
 
+static ps_status run_command(const ps_command *command, ps_settings settings, ps_error *error)
+{
+    ps_progress_bar bar = {0};
+    if (isatty(STDERR_FILENO)) {
+        settings.progress = ps_progress_bar_update;
+        settings.progress_user = &bar;
+    }
+    return command->run(&settings, error);
+}
+
 /* `arguments` are those after the program's name: at least one, then NULL. */
 static ps_status dispatch(char **arguments, ps_settings *settings, ps_error *error)
 {
@@ -103,7 +117,7 @@ static ps_status dispatch(char **arguments, ps_settings *settings, ps_error *err
         return PS_OK;
     }
     PS_TRY(settle_model(command, settings, error));
-    return command->run(settings, error);
+    return run_command(command, *settings, error);
 }
 
 /* Makes every kind of failed write an error that can be reported, not a signal. */

@@ -1,0 +1,258 @@
+#include "format/hub/cache.h"
+
+#include <inttypes.h>
+#include <pwd.h>
+#include <unistd.h>
+
+#include "base/system.h"
+#include "format/hub/disk.h"
+
+#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
+
+const ps_hub_small_file ps_hub_small_files[] = {
+    {"config.json", true},
+    {"generation_config.json", false},
+    {"tokenizer.json", true},
+    {"tokenizer_config.json", false},
+    {"special_tokens_map.json", false},
+    {"chat_template.jinja", false},
+    {0},
+};
+
+ps_size_words ps_hub_size_words(uint64_t bytes)
+{
+    static const char *const units[] = {"kB", "MB", "GB", "TB", "PB", "EB"};
+    double size = (double)bytes / 1000;
+    size_t unit = 0;
+    for (; size >= 999.95; unit++)
+        size /= 1000;
+    ps_size_words words;
+    snprintf(words.text, sizeof words.text, "%.1f %s", size, units[unit]);
+    return words;
+}
+
+/* A setting's path, where a leading ~ is the home folder as it is for huggingface_hub. */
+static ps_status expand_home(const ps_settings *settings, const char *text, ps_path *path,
+                             ps_error *error)
+{
+    const char *home = "";
+    struct passwd account, *found = NULL;
+    char account_text[4096];
+    if (text[0] == '~' && (text[1] == '/' || !text[1])) {
+        if (!settings->user_home)
+            getpwuid_r(getuid(), &account, account_text, sizeof account_text, &found);
+        home = found ? found->pw_dir : settings->user_home;
+        text++;
+    }
+    if (!home)
+        return PS_FAIL(error, PS_ERROR_FILE, "no home folder for the model cache; set HF_HOME");
+    if (snprintf(path->text, sizeof path->text, "%s%s", home, text) >= PATH_MAX / 2)
+        return PS_FAIL(error, PS_ERROR_FILE, "%.100s...: the path is too long", path->text);
+    return PS_OK;
+}
+
+/* The path that a setting has `chosen`, or else HF_HOME/NAME. */
+static ps_status path_in_hub_home(const ps_settings *settings, const char *chosen, const char *name,
+                                  ps_path *path, ps_error *error)
+{
+    if (chosen)
+        return expand_home(settings, chosen, path, error);
+    const ps_path usual =
+        ps_path_join(settings->user_cache ? settings->user_cache : "~/.cache", "huggingface");
+    const char *hub_home = settings->hub_home ? settings->hub_home : usual.text;
+    return expand_home(settings, ps_path_join(hub_home, name).text, path, error);
+}
+
+ps_status ps_hub_cache_folder(const ps_settings *settings, ps_path *folder, ps_error *error)
+{
+    return path_in_hub_home(settings, settings->hub_cache, "hub", folder, error);
+}
+
+ps_status ps_hub_token_path(const ps_settings *settings, ps_path *path, ps_error *error)
+{
+    return path_in_hub_home(settings, settings->hub_token_path, "token", path, error);
+}
+
+/* The number of parts between slashes, or 0 unless each is safe as a file name and in a URL. */
+static int count_safe_parts(const char *text)
+{
+    for (int count = 1;; count++) {
+        const size_t size = strspn(text, NAME_CHARACTERS);
+        if (size == 0 || text[0] == '.' || (text[size] && text[size] != '/'))
+            return 0;
+        if (!text[size])
+            return count;
+        text += size + 1;
+    }
+}
+
+/* Fills in the name and the revision. */
+static bool parse_name(const char *text, ps_hub_repository *repository)
+{
+    size_t size = strcspn(text, "@");
+    repository->has_revision = text[size] == '@';
+    const char *revision = repository->has_revision ? text + size + 1 : "main";
+    size -= size > 0 && text[size - 1] == '/';
+    if (size >= sizeof repository->name || strlen(revision) >= sizeof repository->revision)
+        return false;
+    snprintf(repository->name, sizeof repository->name, "%.*s", (int)size, text);
+    snprintf(repository->revision, sizeof repository->revision, "%s", revision);
+    /* "--" stands for the slash in the folder's name, so the hub allows it in no name. */
+    return count_safe_parts(repository->name) == 2 && count_safe_parts(revision) > 0 &&
+           !strstr(repository->name, "--") && !strstr(repository->name, "-/") &&
+           !strstr(repository->name, "/-");
+}
+
+bool ps_hub_is_name(const char *text)
+{
+    ps_hub_repository repository;
+    return parse_name(text, &repository);
+}
+
+bool ps_hub_is_hash(const char *text, size_t n_digits)
+{
+    return text && strspn(text, "0123456789abcdef") == n_digits && !text[n_digits];
+}
+
+ps_status ps_hub_locate(const ps_settings *settings, const char *text,
+                        ps_hub_repository *repository, ps_error *error)
+{
+    if (!parse_name(text, repository))
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "%.300s: not a hub name (OWNER/NAME or OWNER/NAME@REVISION)", text);
+    PS_TRY(ps_hub_cache_folder(settings, &repository->cache, error));
+    const int owner_size = (int)strcspn(repository->name, "/");
+    char folder[2 * sizeof repository->name + sizeof PS_HUB_REPOSITORY_PREFIX];
+    snprintf(folder, sizeof folder, PS_HUB_REPOSITORY_PREFIX "%.*s--%s", owner_size,
+             repository->name, repository->name + owner_size + 1);
+    repository->folder = ps_path_join(repository->cache.text, folder);
+    repository->locks = ps_path_join(ps_path_join(repository->cache.text, ".locks").text, folder);
+    return PS_OK;
+}
+
+ps_path ps_hub_path(const ps_hub_repository *repository, const char *area, const char *name)
+{
+    return ps_path_join(ps_path_join(repository->folder.text, area).text, name);
+}
+
+bool ps_hub_read_ref(const ps_hub_repository *repository, const char *revision,
+                     ps_hub_commit *commit)
+{
+    ps_buffer ref = {0};
+    ps_error ignored;
+    const char *text = revision;
+    if (!ps_hub_is_hash(revision, PS_HUB_SHA1_DIGITS)) {
+        if (ps_file_read_text(ps_hub_path(repository, "refs", revision).text, &ref, &ignored) ==
+            PS_OK)
+            ps_buffer_truncate(&ref, strcspn(ref.data, "\r\n"));
+        text = ref.data;
+    }
+    const bool found = ps_hub_is_hash(text, PS_HUB_SHA1_DIGITS);
+    if (found)
+        memcpy(commit->text, text, sizeof commit->text);
+    ps_buffer_free(&ref);
+    return found;
+}
+
+ps_status ps_hub_write_ref(const ps_hub_repository *repository, const char *commit, ps_error *error)
+{
+    ps_hub_commit known;
+    if (ps_hub_read_ref(repository, repository->revision, &known) && !strcmp(known.text, commit))
+        return PS_OK;
+    /* Written aside and renamed, so that a full disk leaves the old ref standing. */
+    char name[32];
+    snprintf(name, sizeof name, ".ref-%016" PRIx64, ps_system_random());
+    const ps_path draft = ps_path_join(repository->folder.text, name);
+    const ps_path ref = ps_hub_path(repository, "refs", repository->revision);
+    PS_TRY(ps_disk_make_parents(ref.text, error));
+    ps_status status = ps_disk_write(draft.text, commit, error);
+    if (status == PS_OK && rename(draft.text, ref.text) != 0)
+        status = PS_FAIL_ERRNO(error, ref.text);
+    if (status != PS_OK)
+        unlink(draft.text);
+    return status;
+}
+
+static ps_status collect_shards(json_object *weight_map, json_object *shards, ps_error *error)
+{
+    if (!json_object_is_type(weight_map, json_type_object) ||
+        json_object_object_length(weight_map) == 0)
+        return PS_FAIL(error, PS_ERROR_FORMAT, PS_HUB_WEIGHTS_INDEX " has no weight_map");
+    json_object_iter entry;
+    json_object_object_foreachC(weight_map, entry)
+    {
+        const char *file = ps_json_get_string(weight_map, entry.key);
+        if (!file || count_safe_parts(file) != 1)
+            return PS_FAIL(error, PS_ERROR_FORMAT,
+                           PS_HUB_WEIGHTS_INDEX " names %s, which is not a plain file name",
+                           ps_json_text(entry.val));
+        if (json_object_object_add(shards, file, NULL) != 0)
+            return PS_FAIL_MEMORY(error);
+    }
+    return PS_OK;
+}
+
+ps_status ps_hub_read_shards(const char *snapshot, json_object **shards, ps_error *error)
+{
+    json_object *index;
+    PS_TRY(ps_json_read_file(ps_path_join(snapshot, PS_HUB_WEIGHTS_INDEX).text, &index, error));
+    *shards = json_object_new_object();
+    const ps_status status = *shards
+                                 ? collect_shards(ps_json_get(index, "weight_map"), *shards, error)
+                                 : PS_FAIL_MEMORY(error);
+    json_object_put(index);
+    if (status != PS_OK)
+        json_object_put(*shards);
+    return status;
+}
+
+static bool has_file(const char *folder, const char *name)
+{
+    return ps_disk_file_size(ps_path_join(folder, name).text) >= 0;
+}
+
+static bool has_weights(const char *snapshot)
+{
+    if (!ps_path_exists(ps_path_join(snapshot, PS_HUB_WEIGHTS_INDEX).text))
+        return has_file(snapshot, PS_HUB_WEIGHTS);
+    json_object *shards;
+    ps_error ignored;
+    if (ps_hub_read_shards(snapshot, &shards, &ignored) != PS_OK)
+        return false;
+    bool has_all = true;
+    json_object_iter shard;
+    json_object_object_foreachC(shards, shard)
+    {
+        has_all = has_all && has_file(snapshot, shard.key);
+    }
+    json_object_put(shards);
+    return has_all;
+}
+
+ps_snapshot_state ps_hub_snapshot_state(const ps_hub_repository *repository, const char *commit)
+{
+    const ps_path snapshot = ps_hub_path(repository, "snapshots", commit);
+    const ps_path absences = ps_hub_path(repository, ".no_exist", commit);
+    if (!has_weights(snapshot.text))
+        return PS_SNAPSHOT_INCOMPLETE;
+
+    char tree_name[NAME_MAX + 1];
+    snprintf(tree_name, sizeof tree_name, "%s.json", commit);
+    json_object *tree;
+    ps_error ignored;
+    ps_json_read_file(ps_hub_path(repository, "trees", tree_name).text, &tree, &ignored);
+    json_object *listed = ps_json_get(tree, "files");
+
+    ps_snapshot_state state = PS_SNAPSHOT_COMPLETE;
+    for (const ps_hub_small_file *file = ps_hub_small_files; file->name; file++) {
+        if (has_file(snapshot.text, file->name))
+            continue;
+        const bool is_broken_link = ps_path_exists(ps_path_join(snapshot.text, file->name).text);
+        if (file->required || is_broken_link || ps_json_get(listed, file->name))
+            state = PS_SNAPSHOT_INCOMPLETE;
+        else if (!listed && !has_file(absences.text, file->name))
+            state = PS_MIN(state, PS_SNAPSHOT_UNCONFIRMED);
+    }
+    json_object_put(tree);
+    return state;
+}

@@ -1,0 +1,78 @@
+#include "format/hub/disk.h"
+
+#include <fcntl.h>
+#include <ftw.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+int64_t ps_disk_file_size(const char *path)
+{
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISREG(status.st_mode) ? status.st_size : -1;
+}
+
+ps_status ps_disk_make_parents(const char *path, ps_error *error)
+{
+    for (const char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+        ps_path parent;
+        snprintf(parent.text, sizeof parent.text, "%.*s", (int)(slash - path), path);
+        if (!ps_path_exists(parent.text) && mkdir(parent.text, 0777) != 0 && errno != EEXIST)
+            return PS_FAIL_ERRNO(error, parent.text);
+    }
+    return PS_OK;
+}
+
+ps_status ps_disk_write(const char *path, const char *text, ps_error *error)
+{
+    PS_TRY(ps_disk_make_parents(path, error));
+    FILE *stream = fopen(path, "we");
+    if (!stream)
+        return PS_FAIL_ERRNO(error, path);
+    const bool written = fputs(text, stream) != EOF;
+    return fclose(stream) == 0 && written ? PS_OK : PS_FAIL_ERRNO(error, path);
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk)
+{
+    (void)status, (void)kind, (void)walk;
+    return remove(path);
+}
+
+ps_status ps_disk_remove_tree(const char *path, ps_error *error)
+{
+    enum { OPEN_FOLDERS = 8 };
+    if (nftw(path, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS) != 0)
+        return PS_FAIL_ERRNO(error, path);
+    return PS_OK;
+}
+
+static bool wait_for_lock(const ps_settings *settings, const char *path, int file)
+{
+    if (flock(file, LOCK_EX | LOCK_NB) == 0)
+        return true;
+    if (errno != EWOULDBLOCK)
+        return false;
+    ps_log(settings, "waiting for another download, which holds %s", path);
+    return flock(file, LOCK_EX) == 0;
+}
+
+ps_status ps_disk_lock(const ps_settings *settings, const char *path, int *file, ps_error *error)
+{
+    PS_TRY(ps_disk_make_parents(path, error));
+    for (;;) {
+        *file = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0664);
+        if (*file < 0)
+            return PS_FAIL_ERRNO(error, path);
+        struct stat status;
+        if (!wait_for_lock(settings, path, *file) || fstat(*file, &status) != 0)
+            break;
+        /* Some versions of Python's filelock delete the file as they release it. */
+        if (status.st_nlink > 0)
+            return PS_OK;
+        close(*file);
+    }
+    const ps_status failure = PS_FAIL_ERRNO(error, path);
+    close(*file);
+    return failure;
+}
