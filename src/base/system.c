@@ -1,8 +1,10 @@
 #include "base/system.h"
 
 #include <glob.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/random.h>
 #include <time.h>
 
@@ -51,6 +53,57 @@ size_t ps_system_free_bytes(void)
     const uint64_t version_1_group =
         group_free_bytes("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes");
     return PS_MIN(machine, PS_MIN(group, version_1_group));
+}
+
+/* Cores' worth of time that a control group grants, rounded up. No quota reads as "max" or -1. */
+static uint64_t quota_cores(uint64_t quota_us, uint64_t period_us)
+{
+    return quota_us == UINT64_MAX || !period_us ? UINT64_MAX : PS_CEIL_DIV(quota_us, period_us);
+}
+
+static uint64_t affinity_cores(void)
+{
+    cpu_set_t allowed, cores;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return CPU_SETSIZE; /* the machine has more processors than a set holds */
+    CPU_ZERO(&cores);
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+        if (!CPU_ISSET(cpu, &allowed))
+            continue;
+        char folder[64];
+        snprintf(folder, sizeof folder, "/sys/devices/system/cpu/cpu%d/topology", cpu);
+        const uint64_t first_sibling = read_number(folder, "thread_siblings_list", "", cpu);
+        CPU_SET(first_sibling, &cores);
+    }
+    return CPU_COUNT(&cores);
+}
+
+int32_t ps_system_cores(void)
+{
+    const uint64_t machine = affinity_cores();
+    const uint64_t group = quota_cores(read_number("/sys/fs/cgroup", "cpu.max", "", UINT64_MAX),
+                                       read_number("/sys/fs/cgroup", "cpu.max", " ", 0));
+    const uint64_t version_1_group =
+        quota_cores(read_number("/sys/fs/cgroup/cpu", "cpu.cfs_quota_us", "", UINT64_MAX),
+                    read_number("/sys/fs/cgroup/cpu", "cpu.cfs_period_us", "", 0));
+    const uint64_t cores = PS_MIN(machine, PS_MIN(group, version_1_group));
+    return (int32_t)PS_MAX(cores, 1);
+}
+
+void *ps_system_map(size_t size)
+{
+    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED)
+        return NULL;
+    madvise(memory, size, MADV_HUGEPAGE);
+    return memory;
+}
+
+void ps_system_unmap(void *memory, size_t size)
+{
+    if (memory)
+        munmap(memory, size);
 }
 
 uint64_t ps_system_random(void)

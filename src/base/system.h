@@ -14,6 +14,11 @@ extern "C" {
 double ps_system_seconds(void);
 /* RAM that the process could still take, within its container's limit. */
 size_t ps_system_free_bytes(void);
+/* Physical cores that the process may use, within its affinity mask and its container's quota. */
+int32_t ps_system_cores(void);
+/* Zeroed memory, in huge pages if possible, that takes no RAM until touched. NULL on failure. */
+void *ps_system_map(size_t size);
+void ps_system_unmap(void *memory, size_t size);
 uint64_t ps_system_random(void);
 /* True when the PCI bus has a display or compute device of this vendor, driver or no driver. */
 bool ps_system_has_gpu(unsigned pci_vendor);

@@ -1,0 +1,152 @@
+/* Choosing the instruction set, and the back end's table of functions. */
+#include "backends/cpu/cpu.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/system.h"
+
+enum {
+    /* Products gain nothing from more rows, and other sequences would wait longer for a token. */
+    STEP_ROWS = 256,
+    BANDWIDTH_BYTES = 1 << 30, /* more than any processor's caches */
+    BANDWIDTH_TASK_BYTES = 1 << 20,
+    BANDWIDTH_PASSES = 4,
+};
+
+/* Best first. */
+static const ps_cpu_kernels *const instruction_sets[] = {
+#ifdef __x86_64__
+    &ps_cpu_avx512_vnni,
+    &ps_cpu_avx512,
+    &ps_cpu_avx2,
+#endif
+    &ps_cpu_portable,
+};
+
+static void destroy(ps_backend *backend)
+{
+    ps_cpu *cpu = (ps_cpu *)backend;
+    ps_pool_destroy(cpu->pool);
+    ps_cpu_unload(cpu);
+    free(cpu);
+}
+
+static size_t free_bytes(const ps_backend *backend)
+{
+    (void)backend;
+    return ps_system_free_bytes();
+}
+
+static ps_status submit(ps_backend *backend, const ps_step *step, ps_error *error)
+{
+    (void)error;
+    ps_cpu_run_step((ps_cpu *)backend, step);
+    return PS_OK;
+}
+
+static ps_status collect(ps_backend *backend, ps_sampled *sampled, ps_error *error)
+{
+    (void)error;
+    const ps_cpu *cpu = (ps_cpu *)backend;
+    for (int32_t i = 0; i < cpu->n_outputs; i++)
+        sampled[i] = cpu->memory.sampled[i];
+    return PS_OK;
+}
+
+static ps_status read_logits(ps_backend *backend, int32_t output, float *logits, ps_error *error)
+{
+    const ps_cpu *cpu = (ps_cpu *)backend;
+    if (output < 0 || output >= cpu->n_outputs)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "the last step has no output %d", output);
+    const size_t size = cpu->plan->vocab_size;
+    memcpy(logits, cpu->memory.logits + output * size, size * sizeof *logits);
+    return PS_OK;
+}
+
+typedef struct {
+    const ps_cpu_kernels *kernels;
+    uint8_t *bytes;
+} bandwidth_job;
+
+static void fill_task(void *context, int32_t task, int32_t thread)
+{
+    (void)thread;
+    const bandwidth_job *job = context;
+    memset(job->bytes + (size_t)task * BANDWIDTH_TASK_BYTES, 1, BANDWIDTH_TASK_BYTES);
+}
+
+static void stream_task(void *context, int32_t task, int32_t thread)
+{
+    (void)thread;
+    const bandwidth_job *job = context;
+    job->kernels->stream(job->bytes + (size_t)task * BANDWIDTH_TASK_BYTES, BANDWIDTH_TASK_BYTES);
+}
+
+static ps_status measure_bandwidth(ps_backend *backend, double *bytes_per_second, ps_error *error)
+{
+    const ps_cpu *cpu = (ps_cpu *)backend;
+    const size_t room = ps_system_free_bytes() / 2;
+    const int32_t n_tasks = PS_MIN(room, BANDWIDTH_BYTES) / BANDWIDTH_TASK_BYTES;
+    const size_t size = (size_t)n_tasks * BANDWIDTH_TASK_BYTES;
+    bandwidth_job job = {cpu->kernels, ps_system_map(size)};
+    if (!job.bytes)
+        return PS_FAIL_MEMORY(error);
+    ps_pool_run(cpu->pool, fill_task, &job, n_tasks);
+    *bytes_per_second = 0;
+    for (int pass = 0; pass < BANDWIDTH_PASSES; pass++) {
+        const double start = ps_system_seconds();
+        ps_pool_run(cpu->pool, stream_task, &job, n_tasks);
+        *bytes_per_second = fmax(*bytes_per_second, (double)size / (ps_system_seconds() - start));
+    }
+    ps_system_unmap(job.bytes, size);
+    return PS_OK;
+}
+
+static const ps_backend_ops cpu_ops = {
+    .destroy = destroy,
+    .free_bytes = free_bytes,
+    .footprint = ps_cpu_footprint,
+    .load = ps_cpu_load,
+    .submit = submit,
+    .collect = collect,
+    .read_logits = read_logits,
+    .measure_bandwidth = measure_bandwidth,
+};
+
+ps_status ps_cpu_open_with(const ps_cpu_kernels *kernels, int32_t n_threads, ps_backend **backend,
+                           ps_error *error)
+{
+    ps_cpu *cpu = malloc(sizeof *cpu);
+    if (!cpu)
+        return PS_FAIL_MEMORY(error);
+    *cpu = (ps_cpu){
+        .base = {.ops = &cpu_ops,
+                 .steps_in_flight = 1,
+                 .step_rows = STEP_ROWS,
+                 .kinds_agree = true},
+        .kernels = kernels,
+        .n_threads = n_threads,
+    };
+    snprintf(cpu->base.description, sizeof cpu->base.description, "cpu (%s, %d thread%s)",
+             kernels->name, n_threads, n_threads == 1 ? "" : "s");
+    const ps_status status = ps_pool_create(n_threads, &cpu->pool, error);
+    if (status != PS_OK) {
+        free(cpu);
+        return status;
+    }
+    *backend = &cpu->base;
+    return PS_OK;
+}
+
+ps_status ps_cpu_open(const ps_settings *settings, ps_backend **backend, ps_error *error)
+{
+    const ps_cpu_kernels *const *kernels = instruction_sets;
+    while (*kernels != &ps_cpu_portable &&
+           ((int)(*kernels)->level < settings->kernels || !(*kernels)->is_supported()))
+        kernels++;
+    const int32_t n_threads = settings->threads ? (int32_t)settings->threads : ps_system_cores();
+    return ps_cpu_open_with(*kernels, n_threads, backend, error);
+}

@@ -1,0 +1,106 @@
+/* The kernels of one instruction set, and what they work on. Each call is one thread's work. */
+#ifndef PS_BACKENDS_CPU_KERNELS_H
+#define PS_BACKENDS_CPU_KERNELS_H
+
+#include "backends/cpu/matrix.h"
+#include "base/settings.h"
+#include "plan/plan.h"
+#include "plan/step.h"
+
+/* The form in which a product takes its inputs. */
+typedef enum { PS_CPU_INT8, PS_CPU_INT16, PS_CPU_FLOAT } ps_cpu_input_type;
+
+/* A block of a row's inputs as integers, which follow this header. */
+typedef struct {
+    float scale;
+    float sum; /* of the rounded inputs, from the start of the weight's group to this block's end */
+} ps_cpu_block_header;
+
+static inline size_t ps_cpu_block_bytes(ps_cpu_input_type type)
+{
+    if (type == PS_CPU_FLOAT)
+        return PS_CPU_BLOCK * sizeof(float);
+    return sizeof(ps_cpu_block_header) + (type == PS_CPU_INT8 ? PS_CPU_BLOCK : 2 * PS_CPU_BLOCK);
+}
+
+static inline size_t ps_cpu_input_row_bytes(ps_cpu_input_type type, int32_t columns)
+{
+    return PS_CEIL_DIV(columns, PS_CPU_BLOCK) * ps_cpu_block_bytes(type);
+}
+
+/* Rows are multiplied in runs that fit the registers: as many of the longest as there are, then
+ * powers of two. A row's arithmetic is the same in a run of any length. */
+enum { PS_CPU_MAX_RUN = 8 };
+
+typedef struct {
+    const ps_plan *plan;
+    const ps_product_op *op;
+    const ps_cpu_matrix *matrix;
+    ps_cpu_input_type input_type;
+    int32_t n_rows;
+    float *const *inputs, *const *outputs; /* [n_rows] */
+    uint8_t *prepared;                     /* the inputs: [run][block][row of the run] */
+} ps_cpu_product;
+
+/* One row of a step. */
+typedef struct {
+    int32_t token, position;
+    const int32_t *pages;
+} ps_cpu_row;
+
+/* For each key-value head, a page holds float16 keys, [head_size, PS_PAGE_TOKENS], then values,
+ * [PS_PAGE_TOKENS, value_width]. */
+typedef struct {
+    const ps_plan *plan;
+    const ps_attention_op *op;
+    const ps_cpu_row *rows;
+    float *const *inputs, *const *outputs; /* for each row */
+    const float *turns;                    /* [rows, cosines | sines] of the op's rope */
+    uint16_t *cache;                       /* the op's part of page 0 */
+    size_t page_stride;                    /* in elements */
+} ps_cpu_attention;
+
+/* Values are read a tile at a time. */
+static inline int32_t ps_cpu_value_width(int32_t head_size, int32_t lanes)
+{
+    return PS_ROUND_UP(head_size, 2 * lanes);
+}
+
+static inline size_t ps_cpu_head_elements(int32_t head_size, int32_t lanes)
+{
+    return (size_t)PS_PAGE_TOKENS * (head_size + ps_cpu_value_width(head_size, lanes));
+}
+
+/* Queries of one sequence that read the same key-value head. With g query heads to each of those,
+ * query i is head i % g of the group, in row i / g of the step. */
+typedef struct {
+    int32_t kv_head;
+    int32_t first, count; /* at most PS_CPU_MAX_QUERIES */
+} ps_cpu_queries;
+
+enum { PS_CPU_MAX_QUERIES = 16 };
+
+typedef struct {
+    const char *name;
+    ps_kernels level; /* the lowest setting that allows it */
+    bool (*is_supported)(void);
+    int32_t lanes;
+
+    /* Norms and converts one row's inputs. `scratch` holds the columns, rounded up to a block. */
+    void (*prepare)(const ps_cpu_product *product, int32_t row, float *scratch);
+    /* One tile's outputs for some prepared rows; `first_row` is a multiple of PS_CPU_MAX_RUN. */
+    void (*multiply)(const ps_cpu_product *product, int32_t tile, int32_t first_row,
+                     int32_t end_row);
+    /* Puts one row's key and value in the cache. */
+    void (*store)(const ps_cpu_attention *attention, int32_t row, int32_t kv_head);
+    void (*attend)(const ps_cpu_attention *attention, ps_cpu_queries queries);
+    /* Reads memory as a product does. The size is a multiple of 256 bytes. */
+    uint32_t (*stream)(const uint8_t *bytes, size_t size);
+} ps_cpu_kernels;
+
+extern const ps_cpu_kernels ps_cpu_portable;
+#ifdef __x86_64__
+extern const ps_cpu_kernels ps_cpu_avx2, ps_cpu_avx512, ps_cpu_avx512_vnni;
+#endif
+
+#endif

@@ -1,0 +1,184 @@
+/* Laying out the back end's memory, and filling it with the weights. */
+#include <sanitizer/asan_interface.h>
+#include <stdatomic.h>
+
+#include "backends/cpu/cpu.h"
+#include "base/system.h"
+
+enum {
+    CACHE_LINE_BYTES = 64,
+    MIN_STAGING_BYTES = 256 << 10, /* so that a read is worth its system call */
+};
+
+/* The line that follows each piece is there for AddressSanitizer to guard. */
+static void *take(ps_cpu_region *region, size_t count, size_t item_size)
+{
+    const size_t start = region->size, size = count * item_size;
+    region->size += PS_ROUND_UP(size, CACHE_LINE_BYTES) + CACHE_LINE_BYTES;
+    if (!region->base)
+        return NULL;
+    ASAN_POISON_MEMORY_REGION(region->base + start + size, region->size - start - size);
+    return region->base + start;
+}
+
+static bool is_product(const ps_op *op)
+{
+    return op->kind == PS_OP_PRODUCT || op->kind == PS_OP_LOGITS;
+}
+
+static bool is_gated(const ps_plan *plan, int32_t weight)
+{
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        if (is_product(op) && op->product.weight == weight)
+            return op->product.gated;
+    return false;
+}
+
+/* Returns the most working memory that a thread needs for any weight. */
+static size_t lay_out_weights(const ps_cpu *cpu, const ps_plan *plan, ps_cpu_memory *memory)
+{
+    size_t thread_bytes = MIN_STAGING_BYTES;
+    memory->matrices = take(&memory->weights, plan->n_weights, sizeof(ps_cpu_matrix));
+    for (int32_t i = 0; i < plan->n_weights; i++) {
+        const ps_weight *weight = &plan->weights[i];
+        ps_cpu_matrix matrix = ps_cpu_matrix_shape(weight, is_gated(plan, i), cpu->kernels->lanes);
+        matrix.tiles = take(&memory->weights, matrix.n_tiles, matrix.tile_bytes);
+        if (memory->matrices)
+            memory->matrices[i] = matrix;
+        thread_bytes = PS_MAX(thread_bytes, ps_cpu_matrix_staging_bytes(&matrix, weight));
+        thread_bytes = PS_MAX(thread_bytes, ps_cpu_input_row_bytes(PS_CPU_FLOAT, weight->columns));
+    }
+    return thread_bytes;
+}
+
+static void lay_out_rows(const ps_plan *plan, size_t n_rows, ps_cpu_memory *memory)
+{
+    size_t prepared_bytes = 0, n_turns = 0, n_queries = 0;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (is_product(op)) {
+            const size_t row_bytes = ps_cpu_input_row_bytes(
+                ps_cpu_input_type_of(plan, op), plan->weights[op->product.weight].columns);
+            prepared_bytes = PS_MAX(prepared_bytes, row_bytes);
+        } else if (op->kind == PS_OP_ATTENTION) {
+            const ps_attention_op *attention = &op->attention;
+            n_queries = PS_MAX(n_queries, (size_t)attention->n_heads / attention->n_kv_heads);
+            if (attention->rope != PS_NONE)
+                n_turns = PS_MAX(n_turns, (size_t)plan->vectors[attention->rope].size);
+        }
+    }
+    ps_cpu_region *scratch = &memory->scratch;
+    memory->rows = take(scratch, n_rows, sizeof(ps_cpu_row));
+    memory->inputs = take(scratch, n_rows, sizeof(float *));
+    memory->outputs = take(scratch, n_rows, sizeof(float *));
+    memory->prepared = take(scratch, n_rows, prepared_bytes);
+    memory->turns = take(scratch, n_rows * 2 * n_turns, sizeof(float));
+    memory->queries = take(scratch, n_rows * n_queries, sizeof(ps_cpu_queries));
+    memory->buffers = take(scratch, plan->n_buffers, sizeof(float *));
+    for (int32_t i = 0; i < plan->n_buffers; i++) {
+        float *rows =
+            take(scratch, n_rows * ps_cpu_row_stride(plan->buffers[i].width), sizeof *rows);
+        if (memory->buffers)
+            memory->buffers[i] = rows;
+    }
+}
+
+/* Runs twice: first on unmapped regions, to find their sizes. */
+static void lay_out(const ps_cpu *cpu, const ps_plan *plan, const ps_limits *limits,
+                    ps_cpu_memory *memory)
+{
+    memory->weights.size = memory->scratch.size = memory->page_elements = 0;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        if (op->kind == PS_OP_ATTENTION)
+            memory->page_elements += ps_cpu_part_elements(cpu, &op->attention);
+    memory->cache.size = limits->n_pages * memory->page_elements * sizeof(uint16_t);
+
+    const size_t weight_bytes = lay_out_weights(cpu, plan, memory);
+    const size_t sampler_bytes = plan->vocab_size * sizeof(uint64_t);
+    memory->thread_bytes = PS_ROUND_UP(PS_MAX(weight_bytes, sampler_bytes), CACHE_LINE_BYTES);
+    lay_out_rows(plan, limits->max_rows, memory);
+
+    ps_cpu_region *scratch = &memory->scratch;
+    memory->output_rows = take(scratch, limits->max_outputs, sizeof(int32_t));
+    memory->output_spans = take(scratch, limits->max_outputs, sizeof(int32_t));
+    memory->sampled = take(scratch, limits->max_outputs, sizeof(ps_sampled));
+    memory->last_sampled = take(scratch, limits->max_sequences, sizeof(int32_t));
+    memory->thread_scratch = take(scratch, cpu->n_threads, memory->thread_bytes);
+    memory->logits = take(scratch, limits->max_outputs, plan->vocab_size * sizeof(float));
+}
+
+ps_footprint ps_cpu_footprint(const ps_backend *backend, const ps_plan *plan,
+                              const ps_limits *limits)
+{
+    ps_cpu_memory memory = {0};
+    lay_out((const ps_cpu *)backend, plan, limits, &memory);
+    return (ps_footprint){memory.weights.size, memory.cache.size, memory.scratch.size};
+}
+
+typedef struct {
+    const ps_cpu *cpu;
+    const ps_cpu_matrix *matrix;
+    const ps_weight *weight;
+    int32_t tiles_per_task;
+    atomic_bool failed;
+    ps_error *error; /* written by the first task that fails */
+} pack_job;
+
+static void pack_task(void *context, int32_t task, int32_t thread)
+{
+    pack_job *job = context;
+    const int32_t first = task * job->tiles_per_task;
+    const int32_t n_tiles = PS_MIN(job->tiles_per_task, job->matrix->n_tiles - first);
+    ps_error error;
+    if (!atomic_load(&job->failed) &&
+        ps_cpu_matrix_pack(job->matrix, job->weight, first, n_tiles,
+                           ps_cpu_thread_scratch(job->cpu, thread), &error) != PS_OK &&
+        !atomic_exchange(&job->failed, true))
+        *job->error = error;
+}
+
+static ps_status pack_weight(const ps_cpu *cpu, int32_t index, ps_error *error)
+{
+    pack_job job = {cpu, &cpu->memory.matrices[index], &cpu->plan->weights[index], .error = error};
+    job.tiles_per_task =
+        PS_MAX(1, MIN_STAGING_BYTES / ps_cpu_matrix_staging_bytes(job.matrix, job.weight));
+    ps_pool_run(cpu->pool, pack_task, &job, PS_CEIL_DIV(job.matrix->n_tiles, job.tiles_per_task));
+    return job.failed ? error->code : PS_OK;
+}
+
+static ps_status map_region(ps_cpu_region *region, const char *purpose, ps_error *error)
+{
+    region->base = ps_system_map(region->size);
+    if (!region->base && region->size)
+        return PS_FAIL(error, PS_ERROR_MEMORY, "out of memory: cannot map %zu MiB for the %s",
+                       region->size >> 20, purpose);
+    return PS_OK;
+}
+
+ps_status ps_cpu_load(ps_backend *backend, const ps_plan *plan, const ps_limits *limits,
+                      ps_error *error)
+{
+    ps_cpu *cpu = (ps_cpu *)backend;
+    cpu->plan = plan;
+    lay_out(cpu, plan, limits, &cpu->memory);
+    PS_TRY(map_region(&cpu->memory.weights, "weights", error));
+    PS_TRY(map_region(&cpu->memory.cache, "cache", error));
+    PS_TRY(map_region(&cpu->memory.scratch, "activations", error));
+    lay_out(cpu, plan, limits, &cpu->memory);
+    for (int32_t i = 0; i < plan->n_weights; i++)
+        PS_TRY(pack_weight(cpu, i, error));
+    return PS_OK;
+}
+
+static void unmap_pieces(ps_cpu_region region)
+{
+    if (region.base)
+        ASAN_UNPOISON_MEMORY_REGION(region.base, region.size);
+    ps_system_unmap(region.base, region.size);
+}
+
+void ps_cpu_unload(ps_cpu *cpu)
+{
+    unmap_pieces(cpu->memory.weights);
+    unmap_pieces(cpu->memory.scratch);
+    ps_system_unmap(cpu->memory.cache.base, cpu->memory.cache.size);
+}

@@ -1,0 +1,240 @@
+#include "backends/cpu/matrix.h"
+
+#include "base/half.h"
+#include "base/memory.h"
+
+/* Floats are packed in runs of columns that stay in the first-level cache while each row of the
+ * tile visits them. */
+enum { PACK_COLUMNS = 128 };
+
+/* Where one row of the weight lies. */
+typedef struct {
+    uint8_t *tile;
+    int32_t vector, lane;
+} row_place;
+
+static row_place place_output(const ps_cpu_matrix *matrix, int32_t output, int32_t gated_half)
+{
+    const int32_t outputs = ps_cpu_tile_outputs(matrix), index = output % outputs;
+    return (row_place){matrix->tiles + output / outputs * matrix->tile_bytes,
+                       gated_half + index / matrix->lanes, index % matrix->lanes};
+}
+
+/* A row's float in a tile's first column. Two bfloat16s share a lane: a shift and a mask are the
+ * cheapest way to widen them. */
+static uint8_t *first_float(const ps_cpu_matrix *matrix, row_place place)
+{
+    const int32_t index = place.vector * matrix->lanes + place.lane;
+    if (matrix->format.type == PS_BF16)
+        return place.tile + 4 * place.lane + 2 * place.vector;
+    return place.tile + index * (matrix->format.type == PS_F32 ? 4 : 2);
+}
+
+static size_t column_bytes(const ps_cpu_matrix *matrix)
+{
+    return ps_cpu_column_bytes(matrix->format.type, matrix->lanes);
+}
+
+/* A group is its scales, its biases, then its blocks. */
+static size_t group_bytes(const ps_cpu_matrix *matrix)
+{
+    const ps_weight_format format = matrix->format;
+    return 2 * column_bytes(matrix) +
+           (size_t)2 * matrix->lanes * format.group_size * format.bits / 8;
+}
+
+/* A row's codes in a block are `bits` words, each 2 * lanes words after the one before. */
+static uint32_t *block_words(const ps_cpu_matrix *matrix, row_place place, uint8_t *group,
+                             int32_t block)
+{
+    uint32_t *words = (uint32_t *)(group + 2 * column_bytes(matrix));
+    return words + (2 * block * matrix->format.bits + place.vector) * matrix->lanes + place.lane;
+}
+
+static void store_float(uint8_t *to, ps_float_type type, float value)
+{
+    if (type == PS_F32)
+        *(float *)to = value;
+    else
+        *(uint16_t *)to = type == PS_F16 ? ps_float_to_f16(value) : ps_float_to_bf16(value);
+}
+
+static float load_float(const uint8_t *from, ps_float_type type)
+{
+    if (type == PS_F32)
+        return *(const float *)from;
+    const uint16_t half = *(const uint16_t *)from;
+    return type == PS_F16 ? ps_f16_to_float(half) : ps_bf16_to_float(half);
+}
+
+ps_cpu_matrix ps_cpu_matrix_shape(const ps_weight *weight, bool gated, int32_t lanes)
+{
+    ps_cpu_matrix matrix = {.format = weight->format,
+                            .n_outputs = gated ? weight->rows / 2 : weight->rows,
+                            .columns = weight->columns,
+                            .lanes = lanes,
+                            .gated = gated};
+    matrix.n_tiles = PS_CEIL_DIV(matrix.n_outputs, ps_cpu_tile_outputs(&matrix));
+    matrix.tile_bytes = matrix.format.bits
+                            ? matrix.columns / matrix.format.group_size * group_bytes(&matrix)
+                            : matrix.columns * column_bytes(&matrix);
+    return matrix;
+}
+
+static int32_t groups_in_row(const ps_cpu_matrix *matrix)
+{
+    return matrix->format.bits ? matrix->columns / matrix->format.group_size : 0;
+}
+
+size_t ps_cpu_matrix_staging_bytes(const ps_cpu_matrix *matrix, const ps_weight *weight)
+{
+    const size_t row_bytes =
+        ps_weight_row_bytes(weight) + 2 * sizeof(float) * groups_in_row(matrix);
+    return ps_cpu_tile_outputs(matrix) * row_bytes;
+}
+
+/* Eight codes from a stream of bits, each in a byte of its own. */
+static inline uint64_t spread_codes(const uint8_t *stream, int bits)
+{
+    uint64_t codes = 0;
+#pragma GCC unroll 8
+    for (int i = 0; i < bits; i++)
+        codes |= (uint64_t)stream[i] << 8 * i;
+    const uint64_t four = (1ull << 4 * bits) - 1;
+    const uint64_t twos = ((1ull << 2 * bits) - 1) * 0x0000000100000001;
+    const uint64_t ones = ((1ull << bits) - 1) * 0x0001000100010001;
+    codes = (codes & four) | (codes >> 4 * bits & four) << 32;
+    codes = (codes & twos) | (codes >> 2 * bits & twos) << 16;
+    return (codes & ones) | (codes >> bits & ones) << 8;
+}
+
+/* A plane of `width` bits a code is `width` words. Quad q starts at bit q * width of a run of
+ * bytes that goes through the same byte of each word. */
+static inline void put_quad(uint32_t *plane, int width, int quad, uint32_t codes)
+{
+    if (width)
+        plane[quad * width / 8] |= (codes & 0x01010101u * ((1u << width) - 1)) << quad * width % 8;
+}
+
+static uint32_t get_quad(const uint32_t *plane, size_t stride, int width, int quad)
+{
+    if (!width)
+        return 0;
+    return plane[quad * width / 8 * stride] >> quad * width % 8 & 0x01010101u * ((1u << width) - 1);
+}
+
+static inline __attribute__((always_inline)) void pack_block_of(int bits, const uint8_t *stream,
+                                                                uint32_t *to, size_t stride)
+{
+    const int low = ps_cpu_low_bits(bits);
+    uint32_t words[8] = {0};
+#pragma GCC unroll 8
+    for (int quad = 0; quad < PS_CPU_QUADS; quad++) {
+        const uint32_t codes = spread_codes(stream + quad / 2 * bits, bits) >> quad % 2 * 32;
+        put_quad(words, low, quad, codes);
+        put_quad(words + low, bits - low, quad, codes >> low);
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < bits; i++)
+        to[i * stride] = words[i];
+}
+
+/* The common width gets a copy with constant shifts. */
+static void pack_block(int bits, const uint8_t *stream, uint32_t *to, size_t stride)
+{
+    if (bits == 4)
+        pack_block_of(4, stream, to, stride);
+    else if (bits == 8)
+        pack_block_of(8, stream, to, stride);
+    else
+        pack_block_of(bits, stream, to, stride);
+}
+
+static void pack_codes(const ps_cpu_matrix *matrix, row_place place, const uint8_t *stream,
+                       const float *scales, const float *biases)
+{
+    const ps_weight_format format = matrix->format;
+    const size_t float_offset = first_float(matrix, place) - place.tile, size = group_bytes(matrix);
+    uint8_t *group = place.tile;
+    for (int32_t i = 0, n_groups = groups_in_row(matrix); i < n_groups; i++, group += size) {
+        store_float(group + float_offset, format.type, scales[i]);
+        store_float(group + float_offset + column_bytes(matrix), format.type, biases[i]);
+        for (int32_t block = 0; block < format.group_size / PS_CPU_BLOCK; block++) {
+            pack_block(format.bits, stream, block_words(matrix, place, group, block),
+                       2 * matrix->lanes);
+            stream += PS_CPU_BLOCK * format.bits / 8;
+        }
+    }
+}
+
+static void pack_floats(const ps_cpu_matrix *matrix, row_place place, const void *row,
+                        int32_t first, int32_t end)
+{
+    const size_t stride = column_bytes(matrix);
+    uint8_t *to = first_float(matrix, place);
+    if (matrix->format.type == PS_F32)
+        for (int32_t i = first; i < end; i++)
+            memcpy(to + i * stride, (const float *)row + i, sizeof(float));
+    else
+        for (int32_t i = first; i < end; i++)
+            memcpy(to + i * stride, (const uint16_t *)row + i, sizeof(uint16_t));
+}
+
+ps_status ps_cpu_matrix_pack(const ps_cpu_matrix *matrix, const ps_weight *weight,
+                             int32_t first_tile, int32_t n_tiles, void *staging, ps_error *error)
+{
+    const int32_t first = first_tile * ps_cpu_tile_outputs(matrix);
+    const int32_t n_rows = PS_MIN(n_tiles * ps_cpu_tile_outputs(matrix), matrix->n_outputs - first);
+    const size_t n_groups = groups_in_row(matrix), row_bytes = ps_weight_row_bytes(weight);
+    float *scales = staging, *biases = scales + n_rows * n_groups;
+    uint8_t *values = (uint8_t *)(biases + n_rows * n_groups);
+    const ps_weight_rows rows = {values, scales, biases};
+
+    for (int32_t half = 0; half <= matrix->gated; half++) {
+        PS_TRY(ps_weight_read(weight, half * matrix->n_outputs + first, n_rows, &rows, error));
+        if (matrix->format.bits) {
+            for (int32_t i = 0; i < n_rows; i++)
+                pack_codes(matrix, place_output(matrix, first + i, half), values + i * row_bytes,
+                           scales + i * n_groups, biases + i * n_groups);
+            continue;
+        }
+        for (int32_t column = 0; column < matrix->columns; column += PACK_COLUMNS)
+            for (int32_t i = 0; i < n_rows; i++)
+                pack_floats(matrix, place_output(matrix, first + i, half), values + i * row_bytes,
+                            column, PS_MIN(column + PACK_COLUMNS, matrix->columns));
+    }
+    return PS_OK;
+}
+
+static void add_block(int bits, const uint32_t *words, size_t stride, float scale, float bias,
+                      float *sums)
+{
+    const int low = ps_cpu_low_bits(bits);
+    for (int quad = 0; quad < PS_CPU_QUADS; quad++) {
+        const uint32_t codes = get_quad(words, stride, low, quad) |
+                               get_quad(words + low * stride, stride, bits - low, quad) << low;
+        for (int i = 0; i < 4; i++)
+            sums[4 * quad + i] += scale * (float)(codes >> 8 * i & 0xff) + bias;
+    }
+}
+
+void ps_cpu_matrix_add_row(const ps_cpu_matrix *matrix, int32_t row, float *sums)
+{
+    const ps_weight_format format = matrix->format;
+    const row_place place = place_output(matrix, row, 0);
+    const uint8_t *floats = first_float(matrix, place);
+    if (!format.bits) {
+        for (int32_t i = 0; i < matrix->columns; i++)
+            sums[i] += load_float(floats + i * column_bytes(matrix), format.type);
+        return;
+    }
+    for (int32_t i = 0; i < groups_in_row(matrix); i++) {
+        const size_t offset = i * group_bytes(matrix);
+        const float scale = load_float(floats + offset, format.type);
+        const float bias = load_float(floats + offset + column_bytes(matrix), format.type);
+        for (int32_t block = 0; block < format.group_size / PS_CPU_BLOCK; block++)
+            add_block(format.bits, block_words(matrix, place, place.tile + offset, block),
+                      2 * matrix->lanes, scale, bias,
+                      sums + i * format.group_size + block * PS_CPU_BLOCK);
+    }
+}

@@ -1,0 +1,104 @@
+/* The kernels for any little-endian processor, in whatever 16-byte vectors it has. */
+#define LANES 4
+#define RUN 4
+#define TARGET
+#include "backends/cpu/simd/vector.h"
+#include "base/half.h"
+
+typedef int16_t vshorts __attribute__((vector_size(VECTOR_BYTES)));
+
+static bool always(void)
+{
+    return true;
+}
+
+/* Rounds twice: where the processor has no fused instruction, fmaf is very slow. */
+INLINE vfloat v_fma(vfloat a, vfloat b, vfloat c)
+{
+    return a * b + c;
+}
+
+INLINE vfloat v_max(vfloat a, vfloat b)
+{
+    return v_select(a > b, a, b);
+}
+
+INLINE vword v_max_words(vword a, vword b)
+{
+    return (vword)v_select(a > b, (vfloat)a, (vfloat)b);
+}
+
+INLINE vfloat v_load_f16(const void *halves)
+{
+    const uint16_t *from = halves;
+    const vword bits = {from[0], from[1], from[2], from[3]}, magnitude = bits & 0x7fff;
+    const vword normal = (magnitude << 13) + ((127 - 15) << 23);
+    const vword not_finite = (vword)((vint)magnitude >= 0x7c00) & 0x7f800000;
+    const vfloat values = v_select((vint)magnitude < 0x400, v_from_int(magnitude) * 0x1p-24f,
+                                   (vfloat)(normal | not_finite));
+    return (vfloat)((vword)values | (bits & 0x8000) << 16);
+}
+
+INLINE void v_store_f16(uint16_t *halves, vfloat values)
+{
+    for (int i = 0; i < LANES; i++)
+        halves[i] = ps_float_to_f16(values[i]);
+}
+
+INLINE void v_store_int8(void *to, vword values)
+{
+    const uint8_t bytes[LANES] = {values[0], values[1], values[2], values[3]};
+    memcpy(to, bytes, sizeof bytes);
+}
+
+INLINE void v_store_int16(void *to, vword values)
+{
+    const uint16_t halves[LANES] = {values[0], values[2], values[1], values[3]};
+    memcpy(to, halves, sizeof halves);
+}
+
+INLINE vword v_dot4(vword partial, vword codes, vword inputs)
+{
+    const vhalves even = (vhalves)((vshorts)((vhalves)inputs << 8) >> 8);
+    const vhalves odd = (vhalves)((vshorts)inputs >> 8);
+    return (vword)((vhalves)partial + ((vhalves)codes & 0xff) * even + ((vhalves)codes >> 8) * odd);
+}
+
+INLINE vword low_int16(vword pairs)
+{
+    return (vword)((vint)(pairs << 16) >> 16);
+}
+
+INLINE vword high_int16(vword pairs)
+{
+    return (vword)((vint)pairs >> 16);
+}
+
+INLINE vword v_dot4_total(vword partial)
+{
+    return low_int16(partial) + high_int16(partial);
+}
+
+INLINE vword v_dot2(vword sums, vword codes, vword inputs)
+{
+    return sums + (codes & 0xffff) * low_int16(inputs) + (codes >> 16) * high_int16(inputs);
+}
+
+INLINE float v_sum(vfloat values)
+{
+    return (values[0] + values[2]) + (values[1] + values[3]);
+}
+
+INLINE float v_largest(vfloat values)
+{
+    return fmaxf(fmaxf(values[0], values[2]), fmaxf(values[1], values[3]));
+}
+
+INLINE uint32_t v_largest_word(vword words)
+{
+    return PS_MAX(PS_MAX(words[0], words[2]), PS_MAX(words[1], words[3]));
+}
+
+#include "backends/cpu/simd/kernel_table.h"
+
+const ps_cpu_kernels ps_cpu_portable = KERNEL_TABLE("portable C", PS_KERNELS_PORTABLE, always);

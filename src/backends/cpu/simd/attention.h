@@ -1,0 +1,234 @@
+/* Attention over the paged cache. The softmax is taken a chunk of positions at a time. Chunks lie
+ * at fixed positions, and a query takes nothing from a position that it doesn't see, so its result
+ * depends neither on the queries beside it nor on what else a page holds. */
+#ifndef PS_BACKENDS_CPU_SIMD_ATTENTION_H
+#define PS_BACKENDS_CPU_SIMD_ATTENTION_H
+
+#include "backends/cpu/simd/product.h"
+
+/* Queries, scores and sums all have rows of this many floats. */
+enum { CHUNK = PS_MAX_HEAD_SIZE };
+
+typedef struct {
+    int32_t first, end;
+} range;
+
+/* What a thread keeps of its queries. They are in the order of their positions. */
+typedef struct {
+    _Alignas(VECTOR_BYTES) float queries[PS_CPU_MAX_QUERIES][CHUNK];
+    float scores[PS_CPU_MAX_QUERIES][CHUNK]; /* then their exponentials */
+    float sums[PS_CPU_MAX_QUERIES][CHUNK];   /* of weighted values */
+    float largest[PS_CPU_MAX_QUERIES], mass[PS_CPU_MAX_QUERIES];
+    range seen[PS_CPU_MAX_QUERIES];
+    const ps_cpu_attention *attention;
+    const int32_t *pages;
+    int32_t kv_head;
+    int32_t chunk; /* its first position */
+} attention_state;
+
+/* Norms a query or key head of a row, then turns it. */
+KERNEL void load_head(const ps_cpu_attention *attention, const ps_norm *norm, int32_t row,
+                      int32_t head, float *to)
+{
+    const ps_attention_op *op = attention->op;
+    norm_row(attention->plan, norm, attention->inputs[row] + head * op->head_size, op->head_size,
+             to);
+    if (op->rope == PS_NONE)
+        return;
+    const int32_t n = attention->plan->vectors[op->rope].size;
+    const float *cosines = attention->turns + (size_t)row * 2 * n, *sines = cosines + n;
+    for (int32_t i = 0; i < n; i += LANES) {
+        const vfloat cosine = v_load_some(cosines + i, n - i), sine = v_load_some(sines + i, n - i);
+        const vfloat x = v_load_some(to + i, n - i), y = v_load_some(to + n + i, n - i);
+        v_store_some(to + i, x * cosine - y * sine, n - i);
+        v_store_some(to + n + i, y * cosine + x * sine, n - i);
+    }
+}
+
+/* The keys of the page that holds a position. Its values follow them. */
+INLINE uint16_t *page_keys(const ps_cpu_attention *attention, const int32_t *pages,
+                           int32_t position, int32_t kv_head)
+{
+    return attention->cache + pages[position / PS_PAGE_TOKENS] * attention->page_stride +
+           kv_head * ps_cpu_head_elements(attention->op->head_size, LANES);
+}
+
+KERNEL void store(const ps_cpu_attention *attention, int32_t row, int32_t kv_head)
+{
+    const ps_attention_op *op = attention->op;
+    const int32_t size = op->head_size, position = attention->rows[row].position;
+    const int32_t slot = position % PS_PAGE_TOKENS;
+    uint16_t *keys = page_keys(attention, attention->rows[row].pages, position, kv_head);
+    uint16_t *values = keys + PS_PAGE_TOKENS * size + slot * ps_cpu_value_width(size, LANES);
+    const float *value = attention->inputs[row] + (op->n_heads + op->n_kv_heads + kv_head) * size;
+
+    float key[PS_MAX_HEAD_SIZE];
+    uint16_t halves[PS_MAX_HEAD_SIZE];
+    load_head(attention, &op->key_norm, row, op->n_heads + kv_head, key);
+    for (int32_t i = 0; i < size; i += LANES) {
+        v_store_f16(halves + i, v_load_some(key + i, size - i));
+        v_store_f16(values + i, v_load_some(value + i, size - i));
+    }
+    for (int32_t i = 0; i < size; i++)
+        keys[i * PS_PAGE_TOKENS + slot] = halves[i];
+}
+
+INLINE void add_cached_run(int n_rows, const float *inputs, const uint16_t *columns,
+                           int32_t column_stride, int32_t n_columns, bool from_zero, float *tiles)
+{
+    tile_sums sums[RUN];
+    UNROLL
+    for (int r = 0; r < n_rows; r++) {
+        sums[r][0] = from_zero ? v_splat(0) : v_load(tiles + r * CHUNK);
+        sums[r][1] = from_zero ? v_splat(0) : v_load(tiles + r * CHUNK + LANES);
+    }
+    add_columns(PS_F16, n_rows, CHUNK, inputs, (const uint8_t *)columns,
+                column_stride * sizeof *columns, n_columns, sums);
+    UNROLL
+    for (int r = 0; r < n_rows; r++) {
+        v_store(tiles + r * CHUNK, sums[r][0]);
+        v_store(tiles + r * CHUNK + LANES, sums[r][1]);
+    }
+}
+
+/* Multiplies a tile of keys or values, as a float16 weight, with rows of queries or scores. */
+KERNEL void add_cached(int32_t n_rows, const float *inputs, const uint16_t *columns,
+                       int32_t column_stride, int32_t n_columns, bool from_zero, float *tiles)
+{
+    for (int32_t length; n_rows > 0; n_rows -= length) {
+        length = run_length(n_rows);
+        if (length == 1)
+            add_cached_run(1, inputs, columns, column_stride, n_columns, from_zero, tiles);
+        else if (length == 2)
+            add_cached_run(2, inputs, columns, column_stride, n_columns, from_zero, tiles);
+        else if (length < RUN && RUN > 4)
+            add_cached_run(RUN / 2, inputs, columns, column_stride, n_columns, from_zero, tiles);
+        else
+            add_cached_run(RUN, inputs, columns, column_stride, n_columns, from_zero, tiles);
+        inputs += length * CHUNK;
+        tiles += length * CHUNK;
+    }
+}
+
+INLINE range within_chunk(const attention_state *state, int32_t first, int32_t end)
+{
+    return (range){PS_MAX(first, state->chunk), PS_MIN(end, state->chunk + CHUNK)};
+}
+
+KERNEL void score_chunk(attention_state *state, int32_t n_queries)
+{
+    const range any = within_chunk(state, state->seen[0].first, state->seen[n_queries - 1].end);
+    for (int32_t position = any.first / TILE * TILE; position < any.end; position += TILE) {
+        const uint16_t *keys = page_keys(state->attention, state->pages, position, state->kv_head);
+        add_cached(n_queries, state->queries[0], keys + position % PS_PAGE_TOKENS, PS_PAGE_TOKENS,
+                   state->attention->op->head_size, true,
+                   &state->scores[0][position - state->chunk]);
+    }
+}
+
+/* Turns a query's scores into weights, and rescales what it has summed to their new largest. */
+KERNEL void weigh_scores(attention_state *state, int32_t query)
+{
+    const range seen = within_chunk(state, state->seen[query].first, state->seen[query].end);
+    if (seen.first >= seen.end)
+        return;
+    float *scores = state->scores[query];
+    const int32_t first = seen.first - state->chunk, end = seen.end - state->chunk;
+    const int32_t first_lane = first / LANES * LANES, end_lane = PS_ROUND_UP(end, LANES);
+    for (int32_t i = first_lane; i < first; i++)
+        scores[i] = -INFINITY;
+    for (int32_t i = end; i < end_lane; i++)
+        scores[i] = -INFINITY;
+
+    vfloat largest_lanes = v_splat(state->largest[query]), mass = {0};
+    for (int32_t i = first_lane; i < end_lane; i += LANES)
+        largest_lanes = v_max(v_load(scores + i), largest_lanes);
+    const float largest = v_largest(largest_lanes);
+    for (int32_t i = first_lane; i < end_lane; i += LANES) {
+        const vfloat weights = v_exp(v_load(scores + i) - largest);
+        v_store(scores + i, weights);
+        mass += weights;
+    }
+    const vfloat rescale = v_exp(v_splat(state->largest[query] - largest));
+    for (int32_t i = 0; i < state->attention->op->head_size; i += LANES)
+        v_store(state->sums[query] + i, v_load(state->sums[query] + i) * rescale);
+    state->mass[query] = state->mass[query] * rescale[0] + v_sum(mass);
+    state->largest[query] = largest;
+}
+
+KERNEL void add_values(attention_state *state, int32_t query, int32_t n_queries, int32_t first,
+                       int32_t end)
+{
+    const int32_t size = state->attention->op->head_size, width = ps_cpu_value_width(size, LANES);
+    const range seen = within_chunk(state, first, end);
+    for (int32_t position = seen.first, count; position < seen.end; position += count) {
+        const int32_t slot = position % PS_PAGE_TOKENS;
+        const uint16_t *values =
+            page_keys(state->attention, state->pages, position, state->kv_head) +
+            PS_PAGE_TOKENS * size + slot * width;
+        count = PS_MIN(PS_PAGE_TOKENS - slot, seen.end - position);
+        for (int32_t i = 0; i < size; i += TILE)
+            add_cached(n_queries, &state->scores[query][position - state->chunk], values + i, width,
+                       count, false, &state->sums[query][i]);
+    }
+}
+
+/* Queries share the values that all of them see, and take those on either side alone. */
+KERNEL void add_chunk_values(attention_state *state, int32_t n_queries)
+{
+    const range *seen = state->seen;
+    const int32_t first_shared = seen[n_queries - 1].first;
+    const int32_t end_shared = PS_MAX(first_shared, seen[0].end);
+    for (int32_t i = 0; i < n_queries; i++)
+        add_values(state, i, 1, seen[i].first, PS_MIN(seen[i].end, first_shared));
+    add_values(state, 0, n_queries, first_shared, end_shared);
+    for (int32_t i = 0; i < n_queries; i++)
+        add_values(state, i, 1, end_shared, seen[i].end);
+}
+
+KERNEL void begin_query(attention_state *state, int32_t query, int32_t row, int32_t head)
+{
+    const ps_attention_op *op = state->attention->op;
+    const int32_t size = op->head_size, end = state->attention->rows[row].position + 1;
+    float *values = state->queries[query];
+    load_head(state->attention, &op->query_norm, row, head, values);
+    for (int32_t i = 0; i < size; i += LANES)
+        v_store(values + i, v_load_some(values + i, size - i) * op->scale);
+    memset(state->sums[query], 0, ps_cpu_value_width(size, LANES) * sizeof(float));
+    state->largest[query] = -INFINITY;
+    state->mass[query] = 0;
+    state->seen[query] = (range){op->window ? PS_MAX(0, end - op->window) : 0, end};
+}
+
+KERNEL void attend(const ps_cpu_attention *attention, ps_cpu_queries queries)
+{
+    const int32_t size = attention->op->head_size;
+    const int32_t group = attention->op->n_heads / attention->op->n_kv_heads;
+    float *outputs[PS_CPU_MAX_QUERIES];
+    attention_state state;
+    if (queries.count < 1)
+        return;
+    state.attention = attention;
+    state.pages = attention->rows[queries.first / group].pages;
+    state.kv_head = queries.kv_head;
+    for (int32_t i = 0; i < queries.count; i++) {
+        const int32_t row = (queries.first + i) / group;
+        const int32_t head = queries.kv_head * group + (queries.first + i) % group;
+        begin_query(&state, i, row, head);
+        outputs[i] = attention->outputs[row] + head * size;
+    }
+    const int32_t first = state.seen[0].first, end = state.seen[queries.count - 1].end;
+    for (state.chunk = first / CHUNK * CHUNK; state.chunk < end; state.chunk += CHUNK) {
+        score_chunk(&state, queries.count);
+        for (int32_t i = 0; i < queries.count; i++)
+            weigh_scores(&state, i);
+        add_chunk_values(&state, queries.count);
+    }
+    for (int32_t i = 0; i < queries.count; i++) {
+        const float factor = 1 / state.mass[i];
+        for (int32_t j = 0; j < size; j += LANES)
+            v_store_some(outputs[i] + j, v_load(state.sums[i] + j) * factor, size - j);
+    }
+}
+
+#endif

@@ -1,0 +1,14 @@
+/* Compiles every kernel for the instruction set of the file that includes it. */
+#ifndef PS_BACKENDS_CPU_SIMD_KERNEL_TABLE_H
+#define PS_BACKENDS_CPU_SIMD_KERNEL_TABLE_H
+
+#include "backends/cpu/simd/attention.h"
+
+#define KERNEL_TABLE(set_name, setting, supported)                                                 \
+    {                                                                                              \
+        .name = (set_name), .level = (setting), .is_supported = (supported), .lanes = LANES,       \
+        .prepare = prepare, .multiply = multiply, .store = store, .attend = attend,                \
+        .stream = stream,                                                                          \
+    }
+
+#endif

@@ -1,0 +1,148 @@
+/* Kernels over one row: norms, activations, and converting a product's inputs. */
+#ifndef PS_BACKENDS_CPU_SIMD_ROWS_H
+#define PS_BACKENDS_CPU_SIMD_ROWS_H
+
+#include "backends/cpu/simd/vector.h"
+#include "base/half.h"
+
+/* The length of the next run when `n_left` rows remain. */
+INLINE int32_t run_length(int32_t n_left)
+{
+    return n_left >= RUN ? RUN : n_left >= 4 ? 4 : n_left >= 2 ? 2 : 1;
+}
+
+KERNEL float row_mean(const float *row, int32_t size)
+{
+    vfloat sums = {0};
+    for (int32_t i = 0; i < size; i += LANES)
+        sums += v_load_some(row + i, size - i);
+    return v_sum(sums) / (float)size;
+}
+
+KERNEL float row_variance(const float *row, int32_t size, float mean)
+{
+    vfloat sums = {0};
+    int32_t i = 0;
+    for (; i + LANES <= size; i += LANES) {
+        const vfloat centred = v_load(row + i) - mean;
+        sums = v_fma(centred, centred, sums);
+    }
+    float sum = v_sum(sums);
+    for (; i < size; i++)
+        sum += (row[i] - mean) * (row[i] - mean);
+    return sum / (float)size;
+}
+
+KERNEL void norm_row(const ps_plan *plan, const ps_norm *norm, const float *row, int32_t size,
+                     float *normed)
+{
+    if (norm->kind == PS_NORM_NONE) {
+        memcpy(normed, row, size * sizeof *row);
+        return;
+    }
+    const float mean = norm->kind == PS_NORM_LAYER ? row_mean(row, size) : 0;
+    const float factor = 1 / sqrtf(row_variance(row, size, mean) + norm->epsilon);
+    const float *weight = plan->vectors[norm->weight].values;
+    const float *bias = norm->bias == PS_NONE ? NULL : plan->vectors[norm->bias].values;
+    for (int32_t i = 0; i < size; i += LANES) {
+        vfloat values = (v_load_some(row + i, size - i) - mean) * factor;
+        values *= v_load_some(weight + i, size - i);
+        if (bias)
+            values += v_load_some(bias + i, size - i);
+        v_store_some(normed + i, values, size - i);
+    }
+}
+
+INLINE vfloat sigmoid(vfloat x)
+{
+    const vfloat small = v_exp(-v_abs(x));
+    return v_select(x < 0, small, v_splat(1)) / (1 + small);
+}
+
+/* The normal distribution's, from formula 7.1.26 of Abramowitz and Stegun: within 1e-7. */
+INLINE vfloat normal_cdf(vfloat x)
+{
+    const vfloat z = v_abs(x) * 0.707106781f, t = 1 / v_fma(z, v_splat(0.3275911f), v_splat(1));
+    vfloat series = v_fma(v_splat(1.061405429f), t, v_splat(-1.453152027f));
+    series = v_fma(v_fma(series, t, v_splat(1.421413741f)), t, v_splat(-0.284496736f));
+    const vfloat tail = 0.5f * t * v_fma(series, t, v_splat(0.254829592f)) * v_exp(-z * z);
+    return v_select(x < 0, tail, 1 - tail);
+}
+
+INLINE vfloat activate(ps_activation activation, vfloat x)
+{
+    switch (activation) {
+    case PS_ACTIVATION_SILU:
+        return x * sigmoid(x);
+    case PS_ACTIVATION_GELU_TANH: /* (1 + tanh(u)) / 2 is sigmoid(2u) */
+        return x * sigmoid(1.59576912f * x * v_fma(x * x, v_splat(0.044715f), v_splat(1)));
+    case PS_ACTIVATION_GELU_ERF:
+        return x * normal_cdf(x);
+    default:
+        return x;
+    }
+}
+
+/* Rounds a block to integers and returns its header, with the sum of this block alone. */
+INLINE ps_cpu_block_header round_block(ps_cpu_input_type type, const float *values, uint8_t *to)
+{
+    /* Compared as words, a NaN is the largest, so that it reaches the scale and the result. */
+    vword magnitudes = {0};
+    UNROLL
+    for (int i = 0; i < PS_CPU_BLOCK; i += LANES)
+        magnitudes = v_max_words(magnitudes, (vword)v_abs(v_load(values + i)));
+    const float largest = ps_bits_float(v_largest_word(magnitudes));
+    const float limit = type == PS_CPU_INT8 ? INT8_MAX : INT16_MAX;
+    const float factor = largest > 1e-30f ? limit / largest : 0, scale = largest * (1 / limit);
+
+    vword sums = {0};
+    UNROLL
+    for (int i = 0; i < PS_CPU_BLOCK; i += LANES) {
+        const vword rounded = v_round(v_load(values + i) * factor);
+        sums += rounded;
+        if (type == PS_CPU_INT8)
+            v_store_int8(to + i, rounded);
+        else
+            v_store_int16(to + 2 * i, rounded);
+    }
+    return (ps_cpu_block_header){scale, scale * v_sum(v_from_int(sums))};
+}
+
+/* A group's bias multiplies the sum of the rounded inputs. With the exact sum, rounding errors
+ * would be weighed by the unsigned codes rather than by the much smaller weights. */
+INLINE void round_row(ps_cpu_input_type type, const ps_cpu_matrix *matrix, const float *values,
+                      uint8_t *to, size_t stride)
+{
+    const int32_t columns = matrix->columns, group_size = matrix->format.group_size;
+    for (int32_t group = 0; group < columns; group += group_size) {
+        float sum = 0;
+        for (int32_t i = group; i < group + group_size; i += PS_CPU_BLOCK, to += stride) {
+            ps_cpu_block_header header = round_block(type, values + i, to + sizeof header);
+            header.sum = sum += header.sum;
+            *(ps_cpu_block_header *)to = header;
+        }
+    }
+}
+
+KERNEL void prepare(const ps_cpu_product *product, int32_t row, float *scratch)
+{
+    const ps_cpu_input_type type = product->input_type;
+    const int32_t columns = product->matrix->columns;
+    int32_t first = row - row % RUN;
+    while (first + run_length(product->n_rows - first) <= row)
+        first += run_length(product->n_rows - first);
+    const size_t stride = run_length(product->n_rows - first) * ps_cpu_block_bytes(type);
+    uint8_t *to = product->prepared + first * ps_cpu_input_row_bytes(type, columns) +
+                  (row - first) * ps_cpu_block_bytes(type);
+
+    norm_row(product->plan, &product->op->norm, product->inputs[row], columns, scratch);
+    if (type == PS_CPU_INT8)
+        round_row(PS_CPU_INT8, product->matrix, scratch, to, stride);
+    else if (type == PS_CPU_INT16)
+        round_row(PS_CPU_INT16, product->matrix, scratch, to, stride);
+    else
+        for (int32_t i = 0; i < columns; i += PS_CPU_BLOCK, to += stride)
+            memcpy(to, scratch + i, PS_CPU_BLOCK * sizeof(float));
+}
+
+#endif
