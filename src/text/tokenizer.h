@@ -28,7 +28,8 @@ typedef struct ps_detokenizer ps_detokenizer;
 ps_detokenizer *ps_detokenizer_create(const ps_tokenizer *tokenizer, bool continues_text,
                                       bool skip_special);
 void ps_detokenizer_destroy(ps_detokenizer *detokenizer);
-/* Appends the whole characters that `id` completes. An id that has no token adds nothing. */
+/* Appends the whole characters that `id` completes. An id that has no token adds nothing. A run of
+ * <0xNN> tokens is complete when another token follows it. */
 void ps_detokenizer_push(ps_detokenizer *detokenizer, int32_t id, ps_buffer *text);
 /* Appends what was held back, with U+FFFD for an unfinished character. */
 void ps_detokenizer_finish(ps_detokenizer *detokenizer, ps_buffer *text);

@@ -1,0 +1,191 @@
+/* Byte-pair encoding: from single characters, merge the pair of lowest rank, leftmost first. A heap
+ * of candidates over a linked list makes that O(n log n) in a piece's length. */
+#include <stdlib.h>
+#include <utf8proc.h>
+
+#include "text/tokenizer/pipeline.h"
+
+ps_status ps_bpe_add_merge(ps_tokenizer *tokenizer, ps_slice joined, size_t left_size,
+                           ps_error *error)
+{
+    const ps_slice tokens[] = {ps_slice_cut(joined, 0, left_size),
+                               ps_slice_cut(joined, left_size, joined.size), joined};
+    int32_t ids[PS_COUNT(tokens)];
+    for (size_t i = 0; i < PS_COUNT(tokens); i++) {
+        ids[i] = ps_vocabulary_find(&tokenizer->vocabulary, tokens[i]);
+        if (ids[i] < 0)
+            return PS_FAIL(error, PS_ERROR_FORMAT, "\"%.*s\" is not in the vocabulary",
+                           PS_SLICE_SHOWN(tokens[i]));
+    }
+    ps_bpe *bpe = &tokenizer->bpe;
+    if (!ps_array_reserve(&bpe->merges, &bpe->capacity, bpe->n_merges + 1, sizeof *bpe->merges))
+        return PS_FAIL_MEMORY(error);
+    bpe->merges[bpe->n_merges++] = (ps_merge){ids[0], ids[1], ids[2]};
+    return PS_OK;
+}
+
+/* The slot that holds the pair, or the empty one where it belongs. */
+static uint32_t *find_slot(const ps_bpe *bpe, int32_t left, int32_t right)
+{
+    const uint64_t hash = ((uint64_t)left << 22 ^ (uint64_t)right) * 0x9E3779B97F4A7C15;
+    for (size_t at = (hash >> 32) * bpe->n_slots >> 32;; at = at + 1 < bpe->n_slots ? at + 1 : 0) {
+        uint32_t *slot = &bpe->slots[at];
+        if (!*slot ||
+            (bpe->merges[*slot - 1].left == left && bpe->merges[*slot - 1].right == right))
+            return slot;
+    }
+}
+
+ps_status ps_bpe_prepare(ps_tokenizer *tokenizer, ps_error *error)
+{
+    ps_bpe *bpe = &tokenizer->bpe;
+    bpe->n_slots = 3 * bpe->n_merges + 1; /* sparse, since many look-ups find nothing */
+    bpe->slots = calloc(bpe->n_slots, sizeof *bpe->slots);
+    if (!bpe->slots)
+        return PS_FAIL_MEMORY(error);
+    for (size_t rank = 0; rank < bpe->n_merges; rank++)
+        *find_slot(bpe, bpe->merges[rank].left, bpe->merges[rank].right) = rank + 1;
+    for (int32_t code = 0; code < PS_BYTE_LEVEL_CODES; code++) {
+        char bytes[4];
+        const ps_slice character = {bytes, utf8proc_encode_char(code, (utf8proc_uint8_t *)bytes)};
+        bpe->character_ids[code] = ps_vocabulary_find(&tokenizer->vocabulary, character);
+    }
+    return PS_OK;
+}
+
+typedef struct {
+    int32_t id;             /* -1 once merged into the symbol before it */
+    int32_t previous, next; /* -1 and n_symbols at the ends */
+} symbol;
+
+typedef struct {
+    const ps_bpe *bpe;
+    symbol *symbols;
+    int32_t n_symbols;
+    uint64_t *heap; /* candidates, as rank << 32 | left symbol; some are out of date */
+    size_t heap_size;
+} merger;
+
+static void add_symbol(merger *word, int32_t id)
+{
+    word->symbols[word->n_symbols] = (symbol){id, word->n_symbols - 1, word->n_symbols + 1};
+    word->n_symbols++;
+}
+
+/* As in tokenizers, an unknown token is written when the next known or unknown character comes,
+ * and so after any byte tokens between. */
+static ps_status add_characters(ps_encoding *encoding, merger *word, ps_slice text)
+{
+    const ps_tokenizer *tokenizer = encoding->tokenizer;
+    bool owes_unknown = false;
+    for (size_t at = 0; at < text.size;) {
+        const size_t start = at;
+        const int32_t code = ps_utf8_next(text, &at);
+        const ps_slice character = ps_slice_cut(text, start, at);
+        const int32_t id = code < PS_BYTE_LEVEL_CODES
+                               ? word->bpe->character_ids[code]
+                               : ps_vocabulary_find(&tokenizer->vocabulary, character);
+        if (id >= 0) {
+            if (owes_unknown)
+                add_symbol(word, tokenizer->unknown_id);
+            owes_unknown = false;
+            add_symbol(word, id);
+        } else if (ps_tokenizer_has_bytes(tokenizer, character)) {
+            for (size_t i = start; i < at; i++)
+                add_symbol(word, tokenizer->byte_ids[(unsigned char)text.data[i]]);
+        } else if (tokenizer->unknown_id >= 0) {
+            if (owes_unknown && !word->bpe->fuse_unknown)
+                add_symbol(word, tokenizer->unknown_id);
+            owes_unknown = true;
+        } else if (!tokenizer->drop_unknown) {
+            return ps_encoding_refuse(encoding, character);
+        }
+    }
+    if (owes_unknown)
+        add_symbol(word, tokenizer->unknown_id);
+    return PS_OK;
+}
+
+/* The rank of the merge of the symbol at `left` with the next, or -1. */
+static int64_t rank_at(const merger *word, int32_t left)
+{
+    if (left < 0 || word->symbols[left].id < 0 || word->symbols[left].next == word->n_symbols)
+        return -1;
+    const symbol *first = &word->symbols[left];
+    return (int64_t)*find_slot(word->bpe, first->id, word->symbols[first->next].id) - 1;
+}
+
+/* Puts `candidate` in the heap's free place `at`, or above it. */
+static void sift_up(uint64_t *heap, size_t at, uint64_t candidate)
+{
+    for (; at && heap[(at - 1) / 2] > candidate; at = (at - 1) / 2)
+        heap[at] = heap[(at - 1) / 2];
+    heap[at] = candidate;
+}
+
+static void offer(merger *word, int32_t left)
+{
+    const int64_t rank = rank_at(word, left);
+    if (rank >= 0)
+        sift_up(word->heap, word->heap_size++, (uint64_t)rank << 32 | (uint32_t)left);
+}
+
+static uint64_t take_best(merger *word)
+{
+    uint64_t *heap = word->heap;
+    const uint64_t best = heap[0];
+    const size_t size = --word->heap_size;
+    size_t at = 0;
+    for (size_t child; (child = 2 * at + 1) < size; at = child) {
+        child += heap[child + 1] < heap[child] && child + 1 < size;
+        heap[at] = heap[child];
+    }
+    sift_up(heap, at, heap[size]);
+    return best;
+}
+
+static void merge_all(merger *word)
+{
+    const ps_merge *merges = word->bpe->merges;
+    for (int32_t left = 0; left < word->n_symbols; left++)
+        offer(word, left);
+    while (word->heap_size) {
+        const uint64_t best = take_best(word);
+        const int32_t left = (int32_t)(best & UINT32_MAX);
+        const int64_t rank = rank_at(word, left);
+        if (rank < 0 || merges[rank].merged != merges[best >> 32].merged)
+            continue;
+        symbol *first = &word->symbols[left], *second = &word->symbols[first->next];
+        first->id = merges[rank].merged;
+        first->next = second->next;
+        second->id = -1;
+        if (first->next < word->n_symbols)
+            word->symbols[first->next].previous = left;
+        offer(word, first->previous);
+        offer(word, left);
+    }
+}
+
+ps_status ps_bpe_encode(ps_encoding *encoding, ps_slice text)
+{
+    const ps_tokenizer *tokenizer = encoding->tokenizer;
+    const int32_t whole =
+        tokenizer->bpe.ignore_merges ? ps_vocabulary_find(&tokenizer->vocabulary, text) : -1;
+    if (whole >= 0) {
+        ps_encoding_emit(encoding, whole);
+        return PS_OK;
+    }
+    /* At most one symbol a byte. Each merge takes one candidate and offers up to two. */
+    const size_t heap_bytes = 2 * text.size * sizeof(uint64_t);
+    if (!ps_array_reserve(&encoding->scratch, &encoding->scratch_capacity,
+                          heap_bytes + text.size * sizeof(symbol), 1))
+        return PS_FAIL_MEMORY(encoding->error);
+    merger word = {.bpe = &tokenizer->bpe,
+                   .heap = (uint64_t *)encoding->scratch,
+                   .symbols = (symbol *)(encoding->scratch + heap_bytes)};
+    PS_TRY(add_characters(encoding, &word, text));
+    merge_all(&word);
+    for (int32_t at = 0; at < word.n_symbols; at = word.symbols[at].next)
+        ps_encoding_emit(encoding, word.symbols[at].id);
+    return PS_OK;
+}

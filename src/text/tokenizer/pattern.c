@@ -1,0 +1,155 @@
+#include "text/tokenizer/pattern.h"
+
+#include <utf8proc.h>
+
+static bool is_one_of(char character, const char *set)
+{
+    return character && strchr(set, character);
+}
+
+/* The first two bytes of the first construct that the two dialects read differently, or NULL. */
+static const char *find_foreign_syntax(ps_slice expression)
+{
+    bool in_class = false, in_property = false;
+    for (size_t i = 0; i + 1 < expression.size; i++) {
+        const char *at = expression.data + i;
+        if (at[0] == '\\') {
+            if (is_one_of(at[1], "wWbBhHvVKQ"))
+                return at;
+            i++;
+            in_property = is_one_of(at[1], "pPx") && i + 1 < expression.size && at[2] == '{';
+        } else if (in_property) {
+            in_property = at[0] != '}';
+        } else if (in_class) {
+            if (at[0] == '[' || !memcmp(at, "&&", 2))
+                return at;
+            in_class = at[0] != ']';
+        } else if (!memcmp(at, "}+", 2) || !memcmp(at, "{,", 2) ||
+                   (i && at[-1] == '(' && !memcmp(at, "?m", 2))) {
+            return at;
+        } else {
+            in_class = at[0] == '[';
+        }
+    }
+    return NULL;
+}
+
+ps_status ps_pattern_compile(ps_pattern *pattern, ps_slice expression, ps_error *error)
+{
+    const char *foreign = find_foreign_syntax(expression);
+    if (foreign)
+        return PS_FAIL(error, PS_ERROR_UNSUPPORTED,
+                       "the pattern's \"%.2s\" at byte %td is not supported", foreign,
+                       foreign - expression.data);
+    int fault;
+    size_t offset;
+    const uint32_t options = PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C;
+    pattern->regex =
+        pcre2_compile((PCRE2_SPTR)expression.data, expression.size, options, &fault, &offset, NULL);
+    if (!pattern->regex) {
+        PCRE2_UCHAR reason[128];
+        pcre2_get_error_message(fault, reason, sizeof reason);
+        return PS_FAIL(error, PS_ERROR_FORMAT, "invalid pattern at byte %zu: %s", offset, reason);
+    }
+    pcre2_jit_compile(pattern->regex, PCRE2_JIT_COMPLETE); /* without it, PCRE2 interprets */
+    return PS_OK;
+}
+
+void ps_pattern_free(ps_pattern *pattern)
+{
+    pcre2_code_free(pattern->regex);
+    pattern->regex = NULL;
+}
+
+/* `text`, or a copy with stand-ins for the characters that PCRE2 would classify wrongly. */
+static ps_slice with_stand_ins(ps_slice text, ps_buffer *copy)
+{
+    ps_buffer_truncate(copy, 0);
+    for (size_t at = 0; at < text.size;) {
+        const size_t start = at;
+        const int32_t code = ps_utf8_next(text, &at);
+        if (code < 0x80 || ps_unicode_stand_in(code) == code)
+            continue;
+        if (!copy->size)
+            ps_slice_append(copy, text);
+        if (copy->failed)
+            break;
+        utf8proc_encode_char(ps_unicode_stand_in(code), (utf8proc_uint8_t *)copy->data + start);
+    }
+    return copy->size ? ps_slice_of_buffer(copy) : text;
+}
+
+ps_status ps_matcher_start(ps_matcher *matcher, const ps_pattern *pattern, ps_slice text,
+                           ps_error *error)
+{
+    matcher->found = false;
+    matcher->start = matcher->end = 0;
+    matcher->pattern = pattern;
+    matcher->subject = text;
+    if (!pattern->regex)
+        return PS_OK;
+    matcher->subject = with_stand_ins(text, &matcher->with_stand_ins);
+    if (!matcher->match)
+        matcher->match = pcre2_match_data_create(1, NULL);
+    if (!matcher->limits)
+        matcher->limits = pcre2_match_context_create(NULL);
+    if (!matcher->match || !matcher->limits || matcher->with_stand_ins.failed)
+        return PS_FAIL_MEMORY(error);
+    /* Room to backtrack over a long text a few times, but not for a pattern that runs away. */
+    pcre2_set_match_limit(matcher->limits, PS_MIN(1000000 + 16 * text.size, UINT32_MAX));
+    return PS_OK;
+}
+
+static ps_status find_regex(ps_matcher *matcher, size_t from, ps_error *error)
+{
+    const pcre2_code *regex = matcher->pattern->regex;
+    const PCRE2_SPTR subject = (PCRE2_SPTR)matcher->subject.data;
+    const size_t size = matcher->subject.size;
+    int result = pcre2_match(regex, subject, size, from, PCRE2_NO_UTF_CHECK, matcher->match,
+                             matcher->limits);
+    if (result == PCRE2_ERROR_JIT_STACKLIMIT) /* a group repeated thousands of times */
+        result = pcre2_match(regex, subject, size, from, PCRE2_NO_UTF_CHECK | PCRE2_NO_JIT,
+                             matcher->match, matcher->limits);
+    if (result < 0 && result != PCRE2_ERROR_NOMATCH) {
+        PCRE2_UCHAR reason[128];
+        pcre2_get_error_message(result, reason, sizeof reason);
+        return PS_FAIL(error, PS_ERROR_FORMAT, "the tokenizer's pattern fails on this text: %s",
+                       reason);
+    }
+    const size_t *bounds = pcre2_get_ovector_pointer(matcher->match);
+    matcher->found = result >= 0;
+    matcher->start = matcher->found ? bounds[0] : size;
+    matcher->end = matcher->found ? bounds[1] : size;
+    return PS_OK;
+}
+
+ps_status ps_matcher_next(ps_matcher *matcher, ps_error *error)
+{
+    const ps_slice text = matcher->subject, literal = matcher->pattern->literal;
+    size_t from = matcher->end;
+    if (!matcher->pattern->regex) {
+        const char *at = memmem(text.data + from, text.size - from, literal.data, literal.size);
+        matcher->found = at != NULL;
+        matcher->start = at ? (size_t)(at - text.data) : text.size;
+        matcher->end = at ? matcher->start + literal.size : text.size;
+        return PS_OK;
+    }
+    const bool follows_match = matcher->found;
+    PS_TRY(find_regex(matcher, from, error));
+    if (!follows_match || matcher->end > from)
+        return PS_OK;
+    /* An empty match doesn't count where the last match ended. */
+    matcher->found = false;
+    if (from == text.size)
+        return PS_OK;
+    ps_utf8_next(text, &from);
+    return find_regex(matcher, from, error);
+}
+
+void ps_matcher_free(ps_matcher *matcher)
+{
+    ps_buffer_free(&matcher->with_stand_ins);
+    pcre2_match_data_free(matcher->match);
+    pcre2_match_context_free(matcher->limits);
+    *matcher = (ps_matcher){0};
+}

@@ -1,0 +1,42 @@
+/* Finding a literal string or a regular expression in UTF-8 text. */
+#ifndef PS_TEXT_TOKENIZER_PATTERN_H
+#define PS_TEXT_TOKENIZER_PATTERN_H
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+#include "text/tokenizer/unicode.h"
+
+/* The members of a character class that holds Unicode's word characters. */
+#define PS_WORD_CLASS "\\p{Alphabetic}\\p{M}\\p{Nd}\\p{Pc}\\x{200C}\\x{200D}"
+
+/* A regular expression, or else a literal that is borrowed and not empty. Immutable. */
+typedef struct {
+    pcre2_code *regex;
+    ps_slice literal;
+} ps_pattern;
+
+/* Tokenizers' expressions are written for Oniguruma. Syntax that PCRE2 would take to mean
+ * something else is refused. */
+ps_status ps_pattern_compile(ps_pattern *pattern, ps_slice expression, ps_error *error);
+void ps_pattern_free(ps_pattern *pattern);
+
+/* One thread's walk over the matches in a text. Starts as {0} and can be started many times. */
+typedef struct {
+    bool found;
+    size_t start, end; /* of the match; both the text's size when none was found */
+
+    const ps_pattern *pattern;
+    ps_slice subject;
+    ps_buffer with_stand_ins;
+    pcre2_match_data *match;
+    pcre2_match_context *limits;
+} ps_matcher;
+
+ps_status ps_matcher_start(ps_matcher *matcher, const ps_pattern *pattern, ps_slice text,
+                           ps_error *error);
+/* Moves to the next match, from the left and without overlaps. */
+ps_status ps_matcher_next(ps_matcher *matcher, ps_error *error);
+void ps_matcher_free(ps_matcher *matcher);
+
+#endif

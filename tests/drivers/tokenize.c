@@ -1,0 +1,105 @@
+/* Runs the tokenizer for test_tokenizer.py. Each line of input is a JSON request, and gets one
+ * line of JSON in reply, which is {"error": MESSAGE} on a failure. Text travels as hex.
+ *
+ *   {"load": FOLDER}                                             the tokenizer's size
+ *   {"find": TOKEN}                                              its id
+ *   {"encode": TEXT, "add_special": B}                           the ids
+ *   {"decode": IDS, "continues_text": B, "skip_special": B}      the text of each id, then the rest
+ */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/json.h"
+#include "text/tokenizer.h"
+
+static bool flag(const json_object *request, const char *key)
+{
+    return json_object_get_boolean(ps_json_get(request, key));
+}
+
+static ps_status encode(const ps_tokenizer *tokenizer, const json_object *request, ps_error *error)
+{
+    const char *hex = ps_json_get_string(request, "encode");
+    const size_t size = strlen(hex) / 2;
+    char *text = malloc(PS_MAX(size, 1)); /* no terminator, so that the sanitizers see overreads */
+    if (!text)
+        return PS_FAIL_MEMORY(error);
+    for (size_t i = 0; i < size; i++)
+        text[i] = (char)strtol((char[]){hex[2 * i], hex[2 * i + 1], '\0'}, NULL, 16);
+    int32_t *ids;
+    size_t n_ids;
+    const ps_status status = ps_tokenizer_encode(tokenizer, text, size,
+                                                 flag(request, "add_special"), &ids, &n_ids, error);
+    free(text);
+    PS_TRY(status);
+    printf("[");
+    for (size_t i = 0; i < n_ids; i++)
+        printf("%s%d", i ? "," : "", ids[i]);
+    puts("]");
+    free(ids);
+    return PS_OK;
+}
+
+static ps_status decode(const ps_tokenizer *tokenizer, const json_object *request, ps_error *error)
+{
+    ps_detokenizer *detokenizer = ps_detokenizer_create(tokenizer, flag(request, "continues_text"),
+                                                        flag(request, "skip_special"));
+    if (!detokenizer)
+        return PS_FAIL_MEMORY(error);
+    const json_object *ids = ps_json_get(request, "decode");
+    ps_buffer text = {0};
+    for (size_t i = 0, shown = 0; i <= ps_json_length(ids); i++) {
+        if (i < ps_json_length(ids))
+            ps_detokenizer_push(detokenizer, json_object_get_int(json_object_array_get_idx(ids, i)),
+                                &text);
+        else
+            ps_detokenizer_finish(detokenizer, &text);
+        printf(i ? "\",\"" : "[\"");
+        for (; shown < text.size; shown++)
+            printf("%02x", (unsigned char)text.data[shown]);
+    }
+    puts("\"]");
+    ps_buffer_free(&text);
+    ps_detokenizer_destroy(detokenizer);
+    return PS_OK;
+}
+
+static ps_status answer(ps_tokenizer **tokenizer, const json_object *request, ps_error *error)
+{
+    if (ps_json_get(request, "load")) {
+        ps_tokenizer_destroy(*tokenizer);
+        PS_TRY(ps_tokenizer_load(ps_json_get_string(request, "load"), tokenizer, error));
+        printf("%d\n", ps_tokenizer_size(*tokenizer));
+        return PS_OK;
+    }
+    if (!*tokenizer)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "no tokenizer is loaded");
+    if (ps_json_get(request, "encode"))
+        return encode(*tokenizer, request, error);
+    if (ps_json_get(request, "decode"))
+        return decode(*tokenizer, request, error);
+    printf("%d\n", ps_tokenizer_find(*tokenizer, ps_json_get_string(request, "find")));
+    return PS_OK;
+}
+
+int main(void)
+{
+    ps_tokenizer *tokenizer = NULL;
+    char *line = NULL;
+    size_t capacity = 0;
+    for (ssize_t size; (size = getline(&line, &capacity, stdin)) > 0;) {
+        ps_error error;
+        json_object *request;
+        if (ps_json_parse(line, size, &request, &error) != PS_OK ||
+            answer(&tokenizer, request, &error) != PS_OK) {
+            json_object *message = json_object_new_string(error.message);
+            printf("{\"error\": %s}\n", ps_json_text(message));
+            json_object_put(message);
+        }
+        json_object_put(request);
+    }
+    free(line);
+    ps_tokenizer_destroy(tokenizer);
+    return 0;
+}
