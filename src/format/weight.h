@@ -18,6 +18,35 @@ typedef struct {
     ps_float_type type; /* of the floats, or of the scales and biases */
 } ps_weight_format;
 
+static inline bool ps_weight_bits_are_valid(int64_t bits)
+{
+    return bits >= 2 && bits <= 8 && bits != 7;
+}
+
+static inline bool ps_weight_group_is_valid(int64_t group_size)
+{
+    return group_size == 32 || group_size == 64 || group_size == 128;
+}
+
+/* Checks a user's choice of both. */
+ps_status ps_weight_check_affine(int64_t bits, int64_t group_size, ps_error *error);
+
+static inline bool ps_weight_formats_equal(ps_weight_format a, ps_weight_format b)
+{
+    return a.bits == b.bits && a.group_size == b.group_size && a.type == b.type;
+}
+
+/* The smallest format that holds the values of both without loss. */
+ps_weight_format ps_weight_common_format(ps_weight_format a, ps_weight_format b);
+
+size_t ps_float_type_bytes(ps_float_type type);
+/* Between float32 and `type`, rounding to nearest even. */
+void ps_floats_widen(ps_float_type type, const void *stored, size_t count, float *floats);
+void ps_floats_narrow(ps_float_type type, const float *floats, size_t count, void *stored);
+/* Between a stream of bits and a byte for each code. `count` is a multiple of 8. */
+void ps_codes_unpack(int32_t bits, const uint8_t *stream, size_t count, uint8_t *codes);
+void ps_codes_pack(int32_t bits, const uint8_t *codes, size_t count, uint8_t *stream);
+
 typedef struct ps_tensor ps_tensor;
 
 /* One module of a checkpoint. */

@@ -11,7 +11,7 @@ extern "C" {
 /* A plan with the open files that its weights are in. */
 typedef struct ps_model ps_model;
 
-/* Checks the config and every tensor's presence, type and shape. It reads no matrix. */
+/* Checks the config and every tensor's presence, type and shape. It loads no matrix. */
 ps_status ps_model_open(const char *folder, ps_model **model, ps_error *error);
 /* The shape in a config.json, with random weights of one format. As in MLX, a matrix whose width
  * the group size doesn't divide stays in floats. */
@@ -20,6 +20,8 @@ ps_status ps_model_open_random(const char *config_path, ps_weight_format format,
 void ps_model_destroy(ps_model *model);
 
 const ps_plan *ps_model_plan(const ps_model *model);
+/* NULL for random weights. */
+const struct ps_checkpoint *ps_model_checkpoint(const ps_model *model);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,226 @@
+#include <math.h>
+#include <string.h>
+
+#include "backends/ref/ref.h"
+#include "backends/sampler.h"
+
+static float *buffer_row(const ps_ref *ref, int32_t buffer, int32_t row)
+{
+    return ref->buffers[buffer] + (size_t)row * ref->plan->buffers[buffer].width;
+}
+
+static const float *weight_row(const ps_ref *ref, int32_t weight, int32_t row)
+{
+    return ref->weights[weight] + (size_t)row * ref->plan->weights[weight].columns;
+}
+
+static float element_or_zero(const ps_ref *ref, int32_t vector, int32_t index)
+{
+    return vector == PS_NONE ? 0 : ref->plan->vectors[vector].values[index];
+}
+
+/* Several running sums lose less to rounding than one. */
+static float dot(const float *a, const float *b, int32_t size)
+{
+    enum { SUMS = 8 };
+    float sums[SUMS] = {0}, total = 0;
+    for (; size >= SUMS; size -= SUMS, a += SUMS, b += SUMS)
+#pragma GCC unroll 8
+        for (int i = 0; i < SUMS; i++)
+            sums[i] += a[i] * b[i];
+    for (int32_t i = 0; i < size; i++)
+        total += a[i] * b[i];
+    for (int i = 0; i < SUMS; i++)
+        total += sums[i];
+    return total;
+}
+
+static void normalise(const ps_ref *ref, const ps_norm *norm, float *x, int32_t size)
+{
+    if (norm->kind == PS_NORM_NONE)
+        return;
+    if (norm->kind == PS_NORM_LAYER) {
+        float sum = 0;
+        for (int32_t i = 0; i < size; i++)
+            sum += x[i];
+        for (int32_t i = 0; i < size; i++)
+            x[i] -= sum / (float)size;
+    }
+    const float scale = 1 / sqrtf(dot(x, x, size) / (float)size + norm->epsilon);
+    const float *weight = ref->plan->vectors[norm->weight].values;
+    for (int32_t i = 0; i < size; i++)
+        x[i] = x[i] * scale * weight[i] + element_or_zero(ref, norm->bias, i);
+}
+
+static float activate(ps_activation activation, float x)
+{
+    switch (activation) {
+    case PS_ACTIVATION_SILU:
+        return x / (1 + expf(-x));
+    case PS_ACTIVATION_GELU_TANH:
+        return x / 2 * (1 + tanhf(sqrtf(2 / (float)M_PI) * (x + 0.044715f * x * x * x)));
+    case PS_ACTIVATION_GELU_ERF:
+        return x / 2 * (1 + erff(x * (float)M_SQRT1_2));
+    case PS_ACTIVATION_NONE:
+        break;
+    }
+    return x;
+}
+
+static void embed(ps_ref *ref, const ps_op *op)
+{
+    const int32_t width = ref->plan->buffers[op->output].width;
+    for (int32_t row = 0; row < ref->n_rows; row++) {
+        float *x = buffer_row(ref, op->output, row);
+        memcpy(x, weight_row(ref, op->embed.table, ref->rows[row].token), width * sizeof *x);
+        if (op->embed.position_table == PS_NONE)
+            continue;
+        const float *position = weight_row(ref, op->embed.position_table, ref->rows[row].position);
+        for (int32_t i = 0; i < width; i++)
+            x[i] += position[i];
+    }
+}
+
+/* ---- Products ---- */
+
+static float linear(const ps_ref *ref, const ps_product_op *op, int32_t weight_index,
+                    const float *x)
+{
+    return dot(weight_row(ref, op->weight, weight_index), x,
+               ref->plan->weights[op->weight].columns) +
+           element_or_zero(ref, op->bias, weight_index);
+}
+
+static void product(ps_ref *ref, const ps_op *op)
+{
+    const ps_product_op *options = &op->product;
+    const ps_weight *weight = &ref->plan->weights[options->weight];
+    const bool is_logits = op->kind == PS_OP_LOGITS;
+    const int32_t n_rows = is_logits ? ref->n_outputs : ref->n_rows;
+    for (int32_t row = 0; row < n_rows; row++) {
+        float *x = ref->normed + (size_t)row * weight->columns;
+        memcpy(x, buffer_row(ref, op->input, is_logits ? ref->output_rows[row] : row),
+               weight->columns * sizeof *x);
+        normalise(ref, &options->norm, x, weight->columns);
+    }
+    const int32_t n_results = options->gated ? weight->rows / 2 : weight->rows;
+    for (int32_t i = 0; i < n_results; i++)
+        for (int32_t row = 0; row < n_rows; row++) {
+            const float *x = ref->normed + (size_t)row * weight->columns;
+            float y = activate(options->activation, linear(ref, options, i, x));
+            if (options->gated)
+                y *= linear(ref, options, n_results + i, x);
+            float *out = is_logits ? ref->logits + (size_t)row * n_results
+                                   : buffer_row(ref, op->output, row) + options->output_column;
+            out[i] = options->accumulate ? out[i] + y : y;
+        }
+}
+
+/* ---- Attention ---- */
+
+/* The keys, then the values, of one position of a span's sequence. */
+static float *cache_entry(const ps_ref *ref, const ps_op *op, const ps_span *span, int32_t position)
+{
+    const size_t page = span->pages[position / PS_PAGE_TOKENS];
+    const size_t entry_size = 2 * (size_t)op->attention.n_kv_heads * op->attention.head_size;
+    return ref->caches[op - ref->plan->ops] +
+           (page * PS_PAGE_TOKENS + position % PS_PAGE_TOKENS) * entry_size;
+}
+
+static void turn(const ps_ref *ref, const ps_attention_op *op, int32_t position, float *head)
+{
+    if (op->rope == PS_NONE)
+        return;
+    const ps_vector *frequencies = &ref->plan->vectors[op->rope];
+    for (int32_t i = 0; i < frequencies->size; i++) {
+        const float angle = (float)position * frequencies->values[i];
+        const float cosine = cosf(angle) * op->rope_gain, sine = sinf(angle) * op->rope_gain;
+        const float a = head[i], b = head[i + frequencies->size];
+        head[i] = a * cosine - b * sine;
+        head[i + frequencies->size] = b * cosine + a * sine;
+    }
+}
+
+static void store_keys_and_values(ps_ref *ref, const ps_op *op, int32_t row)
+{
+    const ps_attention_op *heads = &op->attention;
+    const ps_ref_row *at = &ref->rows[row];
+    float *entry = cache_entry(ref, op, at->span, at->position);
+    memcpy(entry, buffer_row(ref, op->input, row) + heads->n_heads * heads->head_size,
+           2 * heads->n_kv_heads * heads->head_size * sizeof *entry);
+    for (int32_t head = 0; head < heads->n_kv_heads; head++) {
+        float *key = entry + head * heads->head_size;
+        normalise(ref, &heads->key_norm, key, heads->head_size);
+        turn(ref, heads, at->position, key);
+    }
+}
+
+static void attend(ps_ref *ref, const ps_op *op, int32_t row, int32_t head)
+{
+    const ps_attention_op *heads = &op->attention;
+    const ps_ref_row *at = &ref->rows[row];
+    const int32_t size = heads->head_size;
+    float query[PS_MAX_HEAD_SIZE];
+    memcpy(query, buffer_row(ref, op->input, row) + head * size, size * sizeof *query);
+    normalise(ref, &heads->query_norm, query, size);
+    turn(ref, heads, at->position, query);
+
+    const int32_t key_offset = head / (heads->n_heads / heads->n_kv_heads) * size;
+    const int32_t value_offset = heads->n_kv_heads * size + key_offset;
+    const int32_t first = heads->window ? PS_MAX(at->position - heads->window + 1, 0) : 0;
+    float max = -INFINITY, total = 0, sums[PS_MAX_HEAD_SIZE] = {0};
+    for (int32_t seen = first; seen <= at->position; seen++) {
+        const float *key = cache_entry(ref, op, at->span, seen) + key_offset;
+        ref->scores[seen] = dot(query, key, size) * heads->scale;
+        max = PS_MAX(max, ref->scores[seen]);
+    }
+    for (int32_t seen = first; seen <= at->position; seen++) {
+        const float *value = cache_entry(ref, op, at->span, seen) + value_offset;
+        const float share = expf(ref->scores[seen] - max);
+        total += share;
+        for (int32_t i = 0; i < size; i++)
+            sums[i] += share * value[i];
+    }
+    float *out = buffer_row(ref, op->output, row) + head * size;
+    for (int32_t i = 0; i < size; i++)
+        out[i] = sums[i] / total;
+}
+
+static void attention(ps_ref *ref, const ps_op *op)
+{
+    for (int32_t row = 0; row < ref->n_rows; row++)
+        store_keys_and_values(ref, op, row);
+    for (int32_t head = 0; head < op->attention.n_heads; head++)
+        for (int32_t row = 0; row < ref->n_rows; row++)
+            attend(ref, op, row, head);
+}
+
+static void sample(ps_ref *ref)
+{
+    const int32_t vocab_size = ref->plan->vocab_size;
+    for (int32_t output = 0; output < ref->n_outputs; output++) {
+        const ps_ref_row *at = &ref->rows[ref->output_rows[output]];
+        ref->sampled[output] = ps_sample_row(ref->logits + (size_t)output * vocab_size, vocab_size,
+                                             &at->span->sampling, at->position, ref->keys);
+        ref->last_sampled[at->span->slot] = PS_MAX(ref->sampled[output].token, 0);
+    }
+}
+
+void ps_ref_run(ps_ref *ref, const ps_op *op)
+{
+    switch (op->kind) {
+    case PS_OP_EMBED:
+        embed(ref, op);
+        break;
+    case PS_OP_PRODUCT:
+    case PS_OP_LOGITS:
+        product(ref, op);
+        break;
+    case PS_OP_ATTENTION:
+        attention(ref, op);
+        break;
+    case PS_OP_SAMPLE:
+        sample(ref);
+        break;
+    }
+}

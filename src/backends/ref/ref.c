@@ -1,0 +1,211 @@
+/* The reference back end's memory and steps. Unlike the tuned ones it checks every step against the
+ * limits, so that a test of the scheduler finds the scheduler's faults. */
+#include "backends/ref/ref.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/system.h"
+
+static void destroy(ps_backend *backend)
+{
+    ps_arena_free(&((ps_ref *)backend)->memory);
+    free(backend);
+}
+
+static size_t free_bytes(const ps_backend *backend)
+{
+    (void)backend;
+    return ps_system_free_bytes();
+}
+
+static size_t cache_floats(const ps_op *op, const ps_limits *limits)
+{
+    if (op->kind != PS_OP_ATTENTION)
+        return 0;
+    return (size_t)limits->n_pages * PS_PAGE_TOKENS * 2 * op->attention.n_kv_heads *
+           op->attention.head_size;
+}
+
+static size_t widest_buffer(const ps_plan *plan)
+{
+    int32_t width = 0;
+    for (int32_t i = 0; i < plan->n_buffers; i++)
+        width = PS_MAX(width, plan->buffers[i].width);
+    return width;
+}
+
+static ps_footprint footprint(const ps_backend *backend, const ps_plan *plan,
+                              const ps_limits *limits)
+{
+    (void)backend;
+    size_t weights = 0, cache = 0, row_width = widest_buffer(plan);
+    for (int32_t i = 0; i < plan->n_weights; i++)
+        weights += (size_t)plan->weights[i].rows * plan->weights[i].columns;
+    for (int32_t i = 0; i < plan->n_ops; i++)
+        cache += cache_floats(&plan->ops[i], limits);
+    for (int32_t i = 0; i < plan->n_buffers; i++)
+        row_width += plan->buffers[i].width;
+    const size_t scratch = limits->max_rows * row_width + limits->max_positions +
+                           (size_t)limits->max_outputs * plan->vocab_size;
+    return (ps_footprint){weights * sizeof(float), cache * sizeof(float),
+                          scratch * sizeof(float) + plan->vocab_size * sizeof(uint64_t)};
+}
+
+#define ALLOCATE(ref, array, count)                                                                \
+    ((array) = ps_arena_alloc(&(ref)->memory, count, sizeof *(array)))
+
+static bool allocate(ps_ref *ref)
+{
+    const ps_plan *plan = ref->plan;
+    const ps_limits *limits = &ref->limits;
+    const size_t max_rows = limits->max_rows, max_outputs = limits->max_outputs;
+    bool ok = ALLOCATE(ref, ref->weights, plan->n_weights) &&
+              ALLOCATE(ref, ref->buffers, plan->n_buffers) &&
+              ALLOCATE(ref, ref->caches, plan->n_ops) &&
+              ALLOCATE(ref, ref->normed, max_rows * widest_buffer(plan)) &&
+              ALLOCATE(ref, ref->scores, limits->max_positions) &&
+              ALLOCATE(ref, ref->logits, max_outputs * plan->vocab_size) &&
+              ALLOCATE(ref, ref->keys, plan->vocab_size) &&
+              ALLOCATE(ref, ref->last_sampled, limits->max_sequences) &&
+              ALLOCATE(ref, ref->rows, max_rows) && ALLOCATE(ref, ref->output_rows, max_outputs) &&
+              ALLOCATE(ref, ref->sampled, max_outputs);
+    for (int32_t i = 0; ok && i < plan->n_weights; i++)
+        ok = ALLOCATE(ref, ref->weights[i],
+                      (size_t)plan->weights[i].rows * plan->weights[i].columns);
+    for (int32_t i = 0; ok && i < plan->n_buffers; i++)
+        ok = ALLOCATE(ref, ref->buffers[i], max_rows * plan->buffers[i].width);
+    for (int32_t i = 0; ok && i < plan->n_ops; i++)
+        ok = ALLOCATE(ref, ref->caches[i], cache_floats(&plan->ops[i], limits));
+    return ok;
+}
+
+static ps_status load(ps_backend *backend, const ps_plan *plan, const ps_limits *limits,
+                      ps_error *error)
+{
+    ps_ref *ref = (ps_ref *)backend;
+    ref->plan = plan;
+    ref->limits = *limits;
+    if (!allocate(ref))
+        return PS_FAIL_MEMORY(error);
+    for (int32_t i = 0; i < plan->n_weights; i++)
+        PS_TRY(ps_weight_read_floats(&plan->weights[i], 0, plan->weights[i].rows, ref->weights[i],
+                                     error));
+    return PS_OK;
+}
+
+/* NULL when the span can follow the rows that the step has so far. */
+static const char *span_fault(const ps_ref *ref, const ps_span *span)
+{
+    const ps_limits *limits = &ref->limits;
+    const int32_t end = span->first_position + span->n_rows;
+    if (span->slot < 0 || span->slot >= limits->max_sequences)
+        return "its slot is out of range";
+    if (span->n_rows < 1 || ref->n_rows + span->n_rows > limits->max_rows)
+        return "it has no rows or too many";
+    if (span->n_outputs < 0 || span->n_outputs > span->n_rows ||
+        ref->n_outputs + span->n_outputs > limits->max_outputs)
+        return "it has too many outputs";
+    if (span->first_position < 0 || end > PS_MIN(limits->max_positions, ref->plan->max_positions))
+        return "its positions are out of range";
+    if (span->kind == PS_ROWS_GENERATED && ref->n_rows + span->n_rows > limits->max_outputs)
+        return "it has too many generated rows";
+    for (int32_t row = 0; row < ref->n_rows; row++)
+        if (ref->rows[row].span->slot == span->slot || ref->rows[row].span->kind > span->kind)
+            return "it repeats a slot, or is generated and follows a prompt";
+    for (int32_t i = 0; i < span->n_rows; i++)
+        if (span->tokens[i] < PS_TOKEN_LAST_SAMPLED || span->tokens[i] >= ref->plan->vocab_size)
+            return "a token is out of range";
+    for (int32_t i = span->first_position / PS_PAGE_TOKENS; i * PS_PAGE_TOKENS < end; i++)
+        if (span->pages[i] < 0 || span->pages[i] >= limits->n_pages)
+            return "a page is out of range";
+    return NULL;
+}
+
+static void add_span(ps_ref *ref, const ps_span *span)
+{
+    for (int32_t i = 0; i < span->n_rows; i++) {
+        const int32_t token = span->tokens[i] == PS_TOKEN_LAST_SAMPLED
+                                  ? ref->last_sampled[span->slot]
+                                  : span->tokens[i];
+        if (i >= span->n_rows - span->n_outputs)
+            ref->output_rows[ref->n_outputs++] = ref->n_rows;
+        ref->rows[ref->n_rows++] = (ps_ref_row){span, token, span->first_position + i};
+    }
+}
+
+static ps_status submit(ps_backend *backend, const ps_step *step, ps_error *error)
+{
+    ps_ref *ref = (ps_ref *)backend;
+    if (ref->is_pending)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "the step before is not yet collected");
+    ref->n_rows = ref->n_outputs = 0;
+    for (int32_t i = 0; i < step->n_spans; i++) {
+        const char *fault = span_fault(ref, &step->spans[i]);
+        if (fault)
+            return PS_FAIL(error, PS_ERROR_ARGUMENT, "span %d of the step is invalid: %s", i,
+                           fault);
+        add_span(ref, &step->spans[i]);
+    }
+    for (int32_t i = 0; i < ref->plan->n_ops; i++)
+        ps_ref_run(ref, &ref->plan->ops[i]);
+    ref->is_pending = true;
+    return PS_OK;
+}
+
+static ps_status collect(ps_backend *backend, ps_sampled *sampled, ps_error *error)
+{
+    ps_ref *ref = (ps_ref *)backend;
+    if (!ref->is_pending)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "there is no step to collect");
+    for (int32_t i = 0; i < ref->n_outputs; i++)
+        sampled[i] = ref->sampled[i];
+    ref->is_pending = false;
+    return PS_OK;
+}
+
+static ps_status read_logits(ps_backend *backend, int32_t output, float *logits, ps_error *error)
+{
+    const ps_ref *ref = (ps_ref *)backend;
+    if (output < 0 || output >= ref->n_outputs)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "the last step has no output %d", output);
+    const size_t vocab_size = ref->plan->vocab_size;
+    memcpy(logits, ref->logits + output * vocab_size, vocab_size * sizeof *logits);
+    return PS_OK;
+}
+
+/* One thread's reading speed, from the C library's search for a byte that isn't there. */
+static ps_status measure_bandwidth(ps_backend *backend, double *bytes_per_second, ps_error *error)
+{
+    enum { SIZE = 256 << 20, REPEATS = 3 };
+    (void)backend;
+    char *bytes = malloc(SIZE);
+    if (!bytes)
+        return PS_FAIL_MEMORY(error);
+    memset(bytes, REPEATS, SIZE);
+    *bytes_per_second = 0;
+    for (int absent = 0; absent < REPEATS; absent++) {
+        const double start = ps_system_seconds();
+        const char *found = memchr(bytes, absent, SIZE);
+        const double rate =
+            (found ? (double)(found - bytes) : SIZE) / (ps_system_seconds() - start);
+        *bytes_per_second = PS_MAX(*bytes_per_second, rate);
+    }
+    free(bytes);
+    return PS_OK;
+}
+
+ps_status ps_ref_open(const ps_settings *settings, ps_backend **backend, ps_error *error)
+{
+    static const ps_backend_ops ops = {destroy, free_bytes, footprint,   load,
+                                       submit,  collect,    read_logits, measure_bandwidth};
+    (void)settings;
+    ps_ref *ref = calloc(1, sizeof *ref);
+    *backend = (ps_backend *)ref;
+    if (!ref)
+        return PS_FAIL_MEMORY(error);
+    ref->base = (ps_backend){&ops, "ref (scalar float32, 1 thread)", .steps_in_flight = 1,
+                             .step_rows = 64, .kinds_agree = true};
+    return PS_OK;
+}

@@ -1,0 +1,39 @@
+/* The reference back end: plain loops, float32 throughout. Every tuned kernel is tested against
+ * it, and it is tested against transformers. */
+#ifndef PS_BACKENDS_REF_REF_H
+#define PS_BACKENDS_REF_REF_H
+
+#include "backends/backend.h"
+
+/* One row of the step. */
+typedef struct {
+    const ps_span *span;
+    int32_t token, position;
+} ps_ref_row;
+
+typedef struct {
+    ps_backend base;
+    const ps_plan *plan;
+    ps_limits limits;
+    ps_arena memory; /* owns all arrays below */
+
+    float **weights;       /* for each weight: [rows, columns], dequantised */
+    float **buffers;       /* for each buffer: [max_rows, width] */
+    float **caches;        /* for each attention op: [n_pages, PS_PAGE_TOKENS, keys | values] */
+    float *normed;         /* [max_rows, widest buffer]: a product's input */
+    float *scores;         /* [max_positions] */
+    float *logits;         /* [max_outputs, vocab_size] */
+    uint64_t *keys;        /* [vocab_size]: the sampler's scratch */
+    int32_t *last_sampled; /* [max_sequences] */
+
+    int32_t n_rows, n_outputs;
+    ps_ref_row *rows;     /* [max_rows] */
+    int32_t *output_rows; /* [max_outputs] */
+    ps_sampled *sampled;  /* [max_outputs] */
+    bool is_pending;      /* a step is submitted and not yet collected */
+} ps_ref;
+
+/* Runs one op of the plan over the step's rows. */
+void ps_ref_run(ps_ref *ref, const ps_op *op);
+
+#endif

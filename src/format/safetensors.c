@@ -1,0 +1,377 @@
+#include "format/safetensors.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/json.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read as they are stored");
+
+enum { MAX_HEADER_BYTES = 100000000, MAX_SHARDS = 4096 };
+
+typedef struct {
+    const char *name, *path;
+    int file;
+} shard;
+
+struct ps_checkpoint {
+    ps_arena strings;
+    shard *shards;
+    size_t n_shards, shards_capacity;
+    ps_tensor *tensors;
+    size_t n_tensors, tensors_capacity;
+};
+
+/* ---- Reading ---- */
+
+static ps_status read_at(int file, const char *path, uint64_t offset, size_t size, void *bytes,
+                         ps_error *error)
+{
+    for (size_t done = 0; done < size;) {
+        const ssize_t count =
+            pread(file, (char *)bytes + done, size - done, (off_t)(offset + done));
+        if (count == 0)
+            return PS_FAIL(error, PS_ERROR_FORMAT, "%s: the file is truncated", path);
+        if (count < 0 && errno != EINTR)
+            return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path, strerror(errno));
+        done += count > 0 ? (size_t)count : 0;
+    }
+    return PS_OK;
+}
+
+ps_status ps_tensor_read(const ps_tensor *tensor, uint64_t first_byte, size_t size, void *bytes,
+                         ps_error *error)
+{
+    return read_at(tensor->file, tensor->path, tensor->offset + first_byte, size, bytes, error);
+}
+
+const char *ps_float_type_dtype(ps_float_type type)
+{
+    return type == PS_F32 ? "F32" : type == PS_F16 ? "F16" : "BF16";
+}
+
+bool ps_tensor_float_type(const ps_tensor *tensor, ps_float_type *type)
+{
+    for (ps_float_type candidate = PS_F32; candidate <= PS_BF16; candidate++)
+        if (strcmp(tensor->dtype, ps_float_type_dtype(candidate)) == 0) {
+            *type = candidate;
+            return true;
+        }
+    return false;
+}
+
+ps_status ps_tensor_read_floats(const ps_tensor *tensor, uint64_t first, size_t count,
+                                float *floats, ps_error *error)
+{
+    ps_float_type type = PS_F32;
+    ps_tensor_float_type(tensor, &type);
+    if (type == PS_F32)
+        return ps_tensor_read(tensor, first * 4, count * 4, floats, error);
+    uint16_t halves[8192];
+    for (size_t done = 0; done < count; done += PS_COUNT(halves)) {
+        const size_t n = PS_MIN(count - done, PS_COUNT(halves));
+        PS_TRY(ps_tensor_read(tensor, (first + done) * 2, n * 2, halves, error));
+        ps_floats_widen(type, halves, n, floats + done);
+    }
+    return PS_OK;
+}
+
+/* ---- One file's header ---- */
+
+/* 0 for a type that no model here uses. Such a tensor is refused, by its type, when it is needed.
+ */
+static uint64_t dtype_bytes(const char *dtype)
+{
+    if (strcmp(dtype, "F32") == 0 || strcmp(dtype, "U32") == 0)
+        return 4;
+    return strcmp(dtype, "F16") == 0 || strcmp(dtype, "BF16") == 0 ? 2 : 0;
+}
+
+static bool read_sizes(json_object *list, size_t count, int64_t *sizes)
+{
+    if (!json_object_is_type(list, json_type_array) || ps_json_length(list) != count)
+        return false;
+    for (size_t i = 0; i < count; i++) {
+        json_object *item = json_object_array_get_idx(list, i);
+        if (!json_object_is_type(item, json_type_int) || json_object_get_int64(item) < 0)
+            return false;
+        sizes[i] = json_object_get_int64(item);
+    }
+    return true;
+}
+
+/* Fills in the type, the shape and the span, counted from the start of the data. */
+static bool parse_entry(json_object *entry, ps_tensor *tensor)
+{
+    json_object *shape = ps_json_get(entry, "shape");
+    const size_t rank = ps_json_length(shape);
+    int64_t span[2];
+    tensor->dtype = ps_json_get_string(entry, "dtype");
+    if (!tensor->dtype || rank > PS_TENSOR_MAX_RANK || !read_sizes(shape, rank, tensor->shape) ||
+        !read_sizes(ps_json_get(entry, "data_offsets"), 2, span) || span[1] < span[0])
+        return false;
+    tensor->rank = (int32_t)rank;
+    tensor->offset = (uint64_t)span[0];
+    tensor->size = (uint64_t)(span[1] - span[0]);
+    uint64_t size = dtype_bytes(tensor->dtype);
+    for (size_t i = 0; i < rank; i++)
+        if (__builtin_mul_overflow(size, (uint64_t)tensor->shape[i], &size))
+            return false;
+    return size == tensor->size || dtype_bytes(tensor->dtype) == 0;
+}
+
+static ps_status add_tensor(ps_checkpoint *checkpoint, const shard *source, uint64_t data_start,
+                            const char *name, json_object *entry, ps_error *error)
+{
+    ps_tensor tensor = {.path = source->path, .file = source->file};
+    if (!parse_entry(entry, &tensor))
+        return PS_FAIL(error, PS_ERROR_FORMAT,
+                       "%s: tensor %s has no valid type, shape and offsets: %.200s", source->path,
+                       name, ps_json_text(entry));
+    tensor.offset += data_start;
+    tensor.name = ps_arena_copy(&checkpoint->strings, name, strlen(name));
+    tensor.dtype = ps_arena_copy(&checkpoint->strings, tensor.dtype, strlen(tensor.dtype));
+    if (!tensor.name || !tensor.dtype ||
+        !ps_array_reserve(&checkpoint->tensors, &checkpoint->tensors_capacity,
+                          checkpoint->n_tensors + 1, sizeof tensor))
+        return PS_FAIL_MEMORY(error);
+    checkpoint->tensors[checkpoint->n_tensors++] = tensor;
+    return PS_OK;
+}
+
+static int compare_spans(const void *left, const void *right)
+{
+    const ps_tensor *a = left, *b = right;
+    if (a->offset != b->offset)
+        return a->offset < b->offset ? -1 : 1;
+    return (a->size > b->size) - (a->size < b->size);
+}
+
+/* The tensors must cover the data exactly. */
+static ps_status check_spans(ps_tensor *tensors, size_t count, uint64_t data_start,
+                             uint64_t file_size, ps_error *error)
+{
+    qsort(tensors, count, sizeof *tensors, compare_spans);
+    uint64_t end = data_start;
+    for (size_t i = 0; i < count; i++) {
+        if (tensors[i].offset != end)
+            return PS_FAIL(error, PS_ERROR_FORMAT,
+                           "%s: tensor %s overlaps the one before it or leaves a gap",
+                           tensors->path, tensors[i].name);
+        end += tensors[i].size;
+    }
+    if (end != file_size)
+        return PS_FAIL(error, PS_ERROR_FORMAT,
+                       "%s: the file is %s: it has %" PRIu64 " bytes, and its header says %" PRIu64,
+                       tensors->path, end > file_size ? "truncated" : "too long", file_size, end);
+    return PS_OK;
+}
+
+static ps_status read_header(const shard *source, json_object **header, uint64_t *data_start,
+                             uint64_t *file_size, ps_error *error)
+{
+    struct stat facts;
+    if (fstat(source->file, &facts) != 0)
+        return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", source->path, strerror(errno));
+    uint64_t size;
+    PS_TRY(read_at(source->file, source->path, 0, sizeof size, &size, error));
+    if (memcmp(&size, "version ", sizeof size) == 0)
+        return PS_FAIL(error, PS_ERROR_FORMAT,
+                       "%s: a Git LFS pointer, not the weights; run git lfs pull", source->path);
+    if (size == 0 || size > MAX_HEADER_BYTES)
+        return PS_FAIL(error, PS_ERROR_FORMAT, "%s: not a safetensors file", source->path);
+    *data_start = sizeof size + size;
+    *file_size = (uint64_t)facts.st_size;
+    char *text = malloc(size);
+    if (!text)
+        return PS_FAIL_MEMORY(error);
+    ps_status status = read_at(source->file, source->path, sizeof size, size, text, error);
+    if (status == PS_OK && ps_json_parse(text, size, header, error) != PS_OK)
+        status = ps_error_prefix(error, "%s: header", source->path);
+    free(text);
+    return status;
+}
+
+static ps_status add_tensors(ps_checkpoint *checkpoint, const shard *source, json_object *header,
+                             uint64_t data_start, uint64_t file_size, ps_error *error)
+{
+    if (!json_object_is_type(header, json_type_object))
+        return PS_FAIL(error, PS_ERROR_FORMAT, "%s: not a safetensors file", source->path);
+    const char *version =
+        ps_json_get_string(ps_json_get(header, "__metadata__"), PS_FORMAT_VERSION_KEY);
+    if (version && strcmp(version, PS_FORMAT_VERSION) != 0)
+        return PS_FAIL(error, PS_ERROR_UNSUPPORTED,
+                       "%s: written in format version %.20s, and this Penstock reads version %s",
+                       source->path, version, PS_FORMAT_VERSION);
+    const size_t first = checkpoint->n_tensors;
+    json_object_iter entry;
+    json_object_object_foreachC(header, entry)
+    {
+        if (strcmp(entry.key, "__metadata__") != 0)
+            PS_TRY(add_tensor(checkpoint, source, data_start, entry.key, entry.val, error));
+    }
+    if (checkpoint->n_tensors == first)
+        return PS_FAIL(error, PS_ERROR_FORMAT, "%s: holds no tensors", source->path);
+    return check_spans(checkpoint->tensors + first, checkpoint->n_tensors - first, data_start,
+                       file_size, error);
+}
+
+/* ---- The folder ---- */
+
+/* Drops the tensors from `first` on that the index doesn't place in the shard `name`. */
+static void keep_indexed(ps_checkpoint *checkpoint, size_t first, const json_object *index,
+                         const char *name)
+{
+    size_t kept = first;
+    for (size_t i = first; i < checkpoint->n_tensors; i++) {
+        const char *home = ps_json_get_string(index, checkpoint->tensors[i].name);
+        if (home && strcmp(home, name) == 0)
+            checkpoint->tensors[kept++] = checkpoint->tensors[i];
+    }
+    checkpoint->n_tensors = kept;
+}
+
+/* Does nothing for a shard that is open already. `index` is NULL for a model in one file. */
+static ps_status add_shard(ps_checkpoint *checkpoint, const char *folder, const char *name,
+                           const json_object *index, ps_error *error)
+{
+    for (size_t i = 0; i < checkpoint->n_shards; i++)
+        if (strcmp(checkpoint->shards[i].name, name) == 0)
+            return PS_OK;
+    if (checkpoint->n_shards == MAX_SHARDS)
+        return PS_FAIL(error, PS_ERROR_FORMAT, "%s: more than %d shards", folder, MAX_SHARDS);
+    const ps_path path = ps_path_join(folder, name);
+    shard source = {ps_arena_copy(&checkpoint->strings, name, strlen(name)),
+                    ps_arena_copy(&checkpoint->strings, path.text, strlen(path.text)), -1};
+    if (!source.name || !source.path ||
+        !ps_array_reserve(&checkpoint->shards, &checkpoint->shards_capacity,
+                          checkpoint->n_shards + 1, sizeof source))
+        return PS_FAIL_MEMORY(error);
+    source.file = open(path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not hang */
+    if (source.file < 0)
+        return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path.text, strerror(errno));
+    checkpoint->shards[checkpoint->n_shards++] = source;
+
+    const size_t first = checkpoint->n_tensors;
+    json_object *header = NULL;
+    uint64_t data_start = 0, file_size = 0;
+    ps_status status = read_header(&source, &header, &data_start, &file_size, error);
+    if (status == PS_OK)
+        status = add_tensors(checkpoint, &source, header, data_start, file_size, error);
+    json_object_put(header);
+    if (status == PS_OK && index)
+        keep_indexed(checkpoint, first, index, name);
+    return status;
+}
+
+static const char INDEX_NAME[] = "model.safetensors.index.json";
+
+static ps_status add_indexed_shards(ps_checkpoint *checkpoint, const char *folder,
+                                    json_object *index, ps_error *error)
+{
+    if (!json_object_is_type(index, json_type_object))
+        return PS_FAIL(error, PS_ERROR_FORMAT, "%s/%s: has no weight_map", folder, INDEX_NAME);
+    json_object_iter entry;
+    json_object_object_foreachC(index, entry)
+    {
+        const char *name = ps_json_get_string(index, entry.key);
+        if (!name || strchr(name, '/'))
+            return PS_FAIL(error, PS_ERROR_FORMAT, "%s/%s: %.200s is not a file of this folder",
+                           folder, INDEX_NAME, ps_json_text(entry.val));
+        PS_TRY(add_shard(checkpoint, folder, name, index, error));
+    }
+    return PS_OK;
+}
+
+/* Says what the folder holds in place of weights that Penstock reads. */
+static ps_status explain_absence(const char *folder, ps_error *error)
+{
+    static const char *const other_formats[] = {".gguf", ".bin", ".pth", ".pt",
+                                                ".npz",  ".h5",  ".onnx"};
+    ps_error_set(error, PS_ERROR_FILE, "%s: has neither model.safetensors nor %s", folder,
+                 INDEX_NAME);
+    DIR *listing = opendir(folder);
+    if (!listing)
+        return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", folder, strerror(errno));
+    for (const struct dirent *entry; (entry = readdir(listing));) {
+        const char *extension = strrchr(entry->d_name, '.');
+        for (size_t i = 0; extension && i < PS_COUNT(other_formats); i++)
+            if (strcmp(extension, other_formats[i]) == 0)
+                ps_error_set(error, PS_ERROR_UNSUPPORTED,
+                             "%s: has no model.safetensors, and %s weights (%s) are not supported",
+                             folder, extension, entry->d_name);
+    }
+    closedir(listing);
+    return error->code;
+}
+
+static ps_status add_folder(ps_checkpoint *checkpoint, const char *folder, ps_error *error)
+{
+    /* As in transformers, the single file comes before an index. */
+    const ps_path single = ps_path_join(folder, "model.safetensors");
+    if (ps_path_exists(single.text))
+        return add_shard(checkpoint, folder, "model.safetensors", NULL, error);
+    json_object *index;
+    PS_TRY(ps_json_read_optional(folder, INDEX_NAME, &index, error));
+    if (!index)
+        return explain_absence(folder, error);
+    const ps_status status =
+        add_indexed_shards(checkpoint, folder, ps_json_get(index, "weight_map"), error);
+    json_object_put(index);
+    return status;
+}
+
+static int compare_names(const void *left, const void *right)
+{
+    return strcmp(((const ps_tensor *)left)->name, ((const ps_tensor *)right)->name);
+}
+
+ps_status ps_checkpoint_open(const char *folder, ps_checkpoint **checkpoint, ps_error *error)
+{
+    *checkpoint = NULL;
+    ps_checkpoint *opened = calloc(1, sizeof *opened);
+    if (!opened)
+        return PS_FAIL_MEMORY(error);
+    ps_status status = add_folder(opened, folder, error);
+    if (status == PS_OK && opened->n_tensors == 0)
+        status = PS_FAIL(error, PS_ERROR_FORMAT, "%s/%s: names no tensor of its shards", folder,
+                         INDEX_NAME);
+    if (status != PS_OK) {
+        ps_checkpoint_destroy(opened);
+        return status;
+    }
+    qsort(opened->tensors, opened->n_tensors, sizeof *opened->tensors, compare_names);
+    *checkpoint = opened;
+    return PS_OK;
+}
+
+void ps_checkpoint_destroy(ps_checkpoint *checkpoint)
+{
+    if (!checkpoint)
+        return;
+    for (size_t i = 0; i < checkpoint->n_shards; i++)
+        close(checkpoint->shards[i].file);
+    free(checkpoint->shards);
+    free(checkpoint->tensors);
+    ps_arena_free(&checkpoint->strings);
+    free(checkpoint);
+}
+
+const ps_tensor *ps_checkpoint_tensors(const ps_checkpoint *checkpoint, size_t *count)
+{
+    *count = checkpoint->n_tensors;
+    return checkpoint->tensors;
+}
+
+const ps_tensor *ps_checkpoint_find(const ps_checkpoint *checkpoint, const char *name)
+{
+    const ps_tensor key = {.name = name};
+    return bsearch(&key, checkpoint->tensors, checkpoint->n_tensors, sizeof key, compare_names);
+}

@@ -1,0 +1,45 @@
+/* The tensors of a model folder: model.safetensors, or the shards that its index names. Files are
+ * read with pread and never mapped, so loading doesn't count the model twice in resident memory,
+ * and a file that shrinks is an error rather than a signal. */
+#ifndef PS_FORMAT_SAFETENSORS_H
+#define PS_FORMAT_SAFETENSORS_H
+
+#include "format/weight.h"
+
+enum { PS_TENSOR_MAX_RANK = 8 };
+
+/* In the metadata of the files that Penstock writes. It refuses versions that it doesn't know. */
+#define PS_FORMAT_VERSION_KEY "penstock_format_version"
+#define PS_FORMAT_VERSION "1"
+
+struct ps_tensor {
+    const char *name;
+    const char *dtype; /* as the file spells it: "BF16" */
+    int32_t rank;
+    int64_t shape[PS_TENSOR_MAX_RANK];
+    const char *path;
+    int file;
+    uint64_t offset, size; /* in bytes; the offset is from the start of the file */
+};
+
+typedef struct ps_checkpoint ps_checkpoint;
+
+ps_status ps_checkpoint_open(const char *folder, ps_checkpoint **checkpoint, ps_error *error);
+void ps_checkpoint_destroy(ps_checkpoint *checkpoint);
+
+/* All tensors, ordered by name. */
+const ps_tensor *ps_checkpoint_tensors(const ps_checkpoint *checkpoint, size_t *count);
+/* One of them, or NULL. */
+const ps_tensor *ps_checkpoint_find(const ps_checkpoint *checkpoint, const char *name);
+
+const char *ps_float_type_dtype(ps_float_type type);
+/* False when the tensor holds none of the three float types. */
+bool ps_tensor_float_type(const ps_tensor *tensor, ps_float_type *type);
+
+ps_status ps_tensor_read(const ps_tensor *tensor, uint64_t first_byte, size_t size, void *bytes,
+                         ps_error *error);
+/* Elements of a tensor of floats, widened to float32. */
+ps_status ps_tensor_read_floats(const ps_tensor *tensor, uint64_t first, size_t count,
+                                float *floats, ps_error *error);
+
+#endif

@@ -1,0 +1,140 @@
+#include "models/model.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "models/family.h"
+
+struct ps_model {
+    ps_checkpoint *checkpoint; /* NULL for random weights */
+    ps_plan *plan;
+};
+
+static const struct {
+    const char *model_type;
+    ps_family_fn *build;
+} FAMILIES[] = {
+    {.model_type = "gpt2", .build = ps_gpt2_build},
+    {.model_type = "llama", .build = ps_llama_build},
+    {.model_type = "mistral", .build = ps_mistral_build},
+    {.model_type = "qwen2", .build = ps_qwen2_build},
+    {.model_type = "qwen3", .build = ps_qwen3_build},
+};
+
+/* NULL after an error. */
+static ps_family_fn *find_family(const ps_config *config)
+{
+    const char *model_type = ps_config_text(config, "model_type", NULL);
+    for (size_t i = 0; i < PS_COUNT(FAMILIES); i++)
+        if (strcmp(model_type, FAMILIES[i].model_type) == 0)
+            return FAMILIES[i].build;
+    ps_buffer names = {0};
+    for (size_t i = 0; i < PS_COUNT(FAMILIES); i++)
+        ps_buffer_printf(&names, "%s%s", i ? ", " : "", FAMILIES[i].model_type);
+    ps_config_fail(config, PS_ERROR_UNSUPPORTED, "model_type", "the supported families are %s",
+                   names.failed ? "others" : names.data);
+    ps_buffer_free(&names);
+    return NULL;
+}
+
+/* What any family's config can ask for, without a tensor to show it. */
+static void refuse_other_attention(const ps_config *config)
+{
+    static const char *const flags[] = {"add_cross_attention", "is_encoder_decoder",
+                                        "use_bidirectional_attention"};
+    for (size_t i = 0; i < PS_COUNT(flags); i++)
+        if (ps_config_flag(config, flags[i], false))
+            ps_config_refuse(config, flags[i]);
+    if (!ps_config_flag(config, "is_causal", true))
+        ps_config_refuse(config, "is_causal");
+    if (ps_config_has(config, "dual_chunk_attention_config"))
+        ps_config_refuse(config, "dual_chunk_attention_config");
+}
+
+/* `source` has a config, and a folder or else a random format. */
+static ps_status build(ps_model *model, ps_tensor_source source)
+{
+    ps_error *error = source.config->error;
+    ps_family_fn *family = find_family(source.config);
+    refuse_other_attention(source.config);
+    if (source.folder)
+        ps_config_check_quantization(source.config);
+    if (!family || error->code != PS_OK)
+        return error->code;
+    size_t n_tensors = 0;
+    if (source.folder) {
+        PS_TRY(ps_checkpoint_open(source.folder, &model->checkpoint, error));
+        ps_checkpoint_tensors(model->checkpoint, &n_tensors);
+    }
+    source.checkpoint = model->checkpoint;
+    source.used = calloc(n_tensors + 1, sizeof *source.used);
+    ps_builder builder = {.source = source, .plan = calloc(1, sizeof(ps_plan))};
+    if (source.used && builder.plan)
+        family(&builder, source.config);
+    else
+        (void)PS_FAIL_MEMORY(error);
+    const ps_status status = ps_builder_finish(&builder, &model->plan);
+    free(source.used);
+    return status;
+}
+
+static ps_status open_model(const char *config_path, ps_tensor_source source, ps_model **model,
+                            ps_error *error)
+{
+    ps_config config = {.path = config_path, .error = error};
+    PS_TRY(ps_json_read_file(config_path, &config.object, error));
+    error->code = PS_OK;
+    source.config = &config;
+    ps_model *opened = calloc(1, sizeof *opened);
+    const ps_status status = opened ? build(opened, source) : PS_FAIL_MEMORY(error);
+    json_object_put(config.object);
+    if (status == PS_OK)
+        *model = opened;
+    else
+        ps_model_destroy(opened);
+    return status;
+}
+
+ps_status ps_model_open(const char *folder, ps_model **model, ps_error *error)
+{
+    *model = NULL;
+    const ps_path config_path = ps_path_join(folder, "config.json");
+    if (!ps_path_exists(config_path.text)) {
+        /* A folder of GGUF files has no config either, and its format is the better cause. */
+        ps_checkpoint *checkpoint;
+        const ps_status status = ps_checkpoint_open(folder, &checkpoint, error);
+        ps_checkpoint_destroy(checkpoint);
+        if (status == PS_ERROR_UNSUPPORTED)
+            return status;
+    }
+    return open_model(config_path.text, (ps_tensor_source){.folder = folder}, model, error);
+}
+
+ps_status ps_model_open_random(const char *config_path, ps_weight_format format, ps_model **model,
+                               ps_error *error)
+{
+    *model = NULL;
+    if (format.bits)
+        PS_TRY(ps_weight_check_affine(format.bits, format.group_size, error));
+    return open_model(config_path, (ps_tensor_source){.random_format = format}, model, error);
+}
+
+void ps_model_destroy(ps_model *model)
+{
+    if (!model)
+        return;
+    ps_plan_destroy(model->plan);
+    ps_checkpoint_destroy(model->checkpoint);
+    free(model);
+}
+
+const ps_plan *ps_model_plan(const ps_model *model)
+{
+    return model->plan;
+}
+
+const ps_checkpoint *ps_model_checkpoint(const ps_model *model)
+{
+    return model->checkpoint;
+}

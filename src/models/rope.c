@@ -1,0 +1,181 @@
+/* Rotary position embedding: the frequencies and the gain of each scaling. */
+#include <math.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "models/family.h"
+
+#define MIN_FACTOR 1e-3
+#define MAX_FACTOR 1e6
+
+typedef struct {
+    const ps_config *config;
+    ps_config parameters;
+    double theta;
+    int32_t n_pairs;
+    float frequencies[PS_MAX_HEAD_SIZE / 2];
+    double gain;
+    int32_t max_positions;
+} rope;
+
+static double read_factor(const rope *table, const char *key, double fallback)
+{
+    return ps_config_real(&table->parameters, key, fallback, MIN_FACTOR, MAX_FACTOR);
+}
+
+/* The length that the model was trained on before the scaling. A top-level key comes first. */
+static int32_t original_positions(const rope *table)
+{
+    const char *key = "original_max_position_embeddings";
+    const ps_config *holder =
+        ps_config_has(table->config, key) ? table->config : &table->parameters;
+    return ps_config_integer(holder, key, table->max_positions, 2, PS_MAX_POSITIONS);
+}
+
+/* Slows pair i by `factor`, as far as `share` says: not at all up to 0, and fully from 1. */
+static void slow_down(rope *table, int32_t i, double factor, double share)
+{
+    const double t = fmin(fmax(share, 0), 1), frequency = table->frequencies[i];
+    table->frequencies[i] = (float)(t * frequency / factor + (1 - t) * frequency);
+}
+
+static void scale_linear(rope *table)
+{
+    const double factor = read_factor(table, "factor", PS_REQUIRED);
+    for (int32_t i = 0; i < table->n_pairs; i++)
+        slow_down(table, i, factor, 1);
+}
+
+static void scale_llama3(rope *table)
+{
+    const double factor = read_factor(table, "factor", PS_REQUIRED);
+    const double low = read_factor(table, "low_freq_factor", PS_REQUIRED);
+    const double high =
+        ps_config_real(&table->parameters, "high_freq_factor", PS_REQUIRED, low, MAX_FACTOR);
+    const int32_t original = original_positions(table);
+    for (int32_t i = 0; i < table->n_pairs; i++) {
+        const double turns = original * (double)table->frequencies[i] / (2 * M_PI);
+        slow_down(table, i, factor, (high - turns) / fmax(high - low, 1e-9));
+    }
+}
+
+static double yarn_magnitude(double factor, double mscale)
+{
+    return factor <= 1 ? 1 : 1 + 0.1 * mscale * log(factor);
+}
+
+/* The fractional index of the pair that turns `turns` times over the original length. */
+static double yarn_pair(const rope *table, double turns)
+{
+    return table->n_pairs * log(original_positions(table) / (2 * M_PI * turns)) / log(table->theta);
+}
+
+static void scale_yarn(rope *table)
+{
+    const ps_config *parameters = &table->parameters;
+    const int32_t original = original_positions(table);
+    const double factor = read_factor(table, "factor", (double)table->max_positions / original);
+    double low = yarn_pair(table, read_factor(table, "beta_fast", 32));
+    double high = yarn_pair(table, read_factor(table, "beta_slow", 1));
+    if (ps_config_flag(parameters, "truncate", true)) {
+        low = floor(low);
+        high = ceil(high);
+    }
+    low = fmax(low, 0);
+    high = fmin(high, 2 * table->n_pairs - 1);
+    for (int32_t i = 0; i < table->n_pairs; i++)
+        slow_down(table, i, factor, (i - low) / (high == low ? 0.001 : high - low));
+
+    const double mscale = ps_config_real(parameters, "mscale", 0, 0, 100);
+    const double all_dim = ps_config_real(parameters, "mscale_all_dim", 0, 0, 100);
+    const double gain = mscale > 0 && all_dim > 0
+                            ? yarn_magnitude(factor, mscale) / yarn_magnitude(factor, all_dim)
+                            : yarn_magnitude(factor, 1);
+    table->gain = read_factor(table, "attention_factor", gain);
+    /* Model cards tell users to add the scaling and leave max_position_embeddings as it is. */
+    if (ps_config_has(parameters, "original_max_position_embeddings"))
+        table->max_positions =
+            PS_MAX(table->max_positions, (int32_t)fmin(factor * original, PS_MAX_POSITIONS));
+}
+
+/* Past the original length every position turns by "long_factor" instead, which would make the
+ * cached keys stale. The plan therefore ends there. */
+static void scale_longrope(rope *table)
+{
+    const int32_t original = original_positions(table);
+    const double factor = read_factor(table, "factor", (double)table->max_positions / original);
+    float factors[PS_MAX_HEAD_SIZE / 2];
+    ps_config_reals(&table->parameters, "short_factor", MIN_FACTOR, MAX_FACTOR, table->n_pairs,
+                    factors);
+    for (int32_t i = 0; i < table->n_pairs; i++)
+        slow_down(table, i, factors[i], 1);
+    const double gain = factor <= 1 ? 1 : sqrt(1 + log(factor) / log(original));
+    table->gain = read_factor(table, "attention_factor", gain);
+    table->max_positions = PS_MIN(table->max_positions, original);
+}
+
+static void scale(rope *table)
+{
+    const char *key = ps_config_has(&table->parameters, "rope_type") ? "rope_type" : "type";
+    const char *kind = ps_config_text(&table->parameters, key, "default");
+    if (strcmp(kind, "linear") == 0)
+        scale_linear(table);
+    else if (strcmp(kind, "llama3") == 0)
+        scale_llama3(table);
+    else if (strcmp(kind, "yarn") == 0)
+        scale_yarn(table);
+    else if (strcmp(kind, "longrope") == 0)
+        scale_longrope(table);
+    else if (strcmp(kind, "default") != 0)
+        ps_config_refuse(&table->parameters, key);
+    else if (!ps_config_has(&table->parameters, key) && ps_config_has(&table->parameters, "factor"))
+        ps_config_fail(&table->parameters, PS_ERROR_FORMAT, "rope_type", "a factor needs one");
+}
+
+/* A key in the rope's own object beats one at the top level. */
+static const ps_config *holder_of(const rope *table, const char *key)
+{
+    return ps_config_has(&table->parameters, key) ? &table->parameters : table->config;
+}
+
+static void refuse_other_layouts(const rope *table)
+{
+    static const char *const adjacent_pairs[] = {"rope_interleaved", "rope_traditional"};
+    static const char *const by_layer_type[] = {"full_attention", "sliding_attention"};
+    for (size_t i = 0; i < PS_COUNT(adjacent_pairs); i++)
+        if (ps_config_flag(table->config, adjacent_pairs[i], false))
+            ps_config_refuse(table->config, adjacent_pairs[i]);
+    for (size_t i = 0; i < PS_COUNT(by_layer_type); i++)
+        if (ps_config_has(&table->parameters, by_layer_type[i]))
+            ps_config_refuse(&table->parameters, by_layer_type[i]);
+}
+
+void ps_family_rope(ps_builder *builder, const ps_config *config, ps_attention_op *attention)
+{
+    rope table = {config, ps_config_child(config, "rope_scaling"), .gain = 1,
+                  .max_positions = builder->plan->max_positions};
+    if (!table.parameters.object || json_object_object_length(table.parameters.object) == 0)
+        table.parameters = ps_config_child(config, "rope_parameters");
+    refuse_other_layouts(&table);
+
+    const char *key = "partial_rotary_factor";
+    const double share = ps_config_real(holder_of(&table, key), key, 1, 0, 1);
+    const int32_t n_turned = (int32_t)(attention->head_size * share);
+    if (n_turned % 2)
+        ps_config_fail(holder_of(&table, key), PS_ERROR_UNSUPPORTED, share < 1 ? key : "head_dim",
+                       "rope can't turn an odd number (%d) of a head's values", n_turned);
+    table.n_pairs = n_turned / 2;
+    /* A "rope_scaling" added by hand to a config that has "rope_parameters" keeps its theta. */
+    const ps_config saved = ps_config_child(config, "rope_parameters");
+    const ps_config *holder = holder_of(&table, "rope_theta");
+    holder = ps_config_has(holder, "rope_theta") ? holder : &saved;
+    table.theta = ps_config_real(holder, "rope_theta", 10000, 1.001, 1e15);
+    for (int32_t i = 0; i < table.n_pairs; i++) /* in float32, to round as transformers does */
+        table.frequencies[i] = 1 / powf((float)table.theta, (float)i / (float)table.n_pairs);
+    scale(&table);
+
+    attention->rope =
+        table.n_pairs ? ps_builder_constants(builder, table.frequencies, table.n_pairs) : PS_NONE;
+    attention->rope_gain = (float)table.gain;
+    builder->plan->max_positions = table.max_positions;
+}

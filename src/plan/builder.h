@@ -1,0 +1,73 @@
+/* Builds a plan, op by op, for a family's file.
+ *
+ * Errors are sticky and shared with the config's readers: after the first, calls add nothing, and
+ * ps_builder_finish reports it. A family's file therefore checks nothing. */
+#ifndef PS_PLAN_BUILDER_H
+#define PS_PLAN_BUILDER_H
+
+#include "plan/plan.h"
+#include "plan/tensors.h"
+
+/* Limits on a config's sizes, which also keep every width within an int32_t. */
+enum {
+    PS_MAX_LAYERS = 1024,
+    PS_MAX_HEADS = 1024,
+    PS_MAX_WIDTH = 1 << 18,
+    PS_MAX_VOCAB = 1 << 22,
+    PS_MAX_POSITIONS = 1 << 27,
+};
+
+/* Starts zeroed, but for `source` and an empty `plan` from calloc. */
+typedef struct {
+    ps_tensor_source source;
+    ps_plan *plan;
+    size_t ops_capacity, buffers_capacity, weights_capacity, vectors_capacity;
+    size_t vector_bytes;
+    int32_t layer;
+    char scope[96];
+} ps_builder;
+
+/* A linear module: the tensor NAME.weight, and perhaps NAME.bias. */
+typedef struct {
+    const char *name;
+    int32_t rows;
+} ps_module;
+
+/* As ps_product_op, with modules in place of a weight and a bias. */
+typedef struct {
+    const char *role;
+    int32_t input, output;
+    ps_norm norm;
+    ps_module modules[PS_WEIGHT_MAX_PARTS]; /* stacked; the first without a name ends the list */
+    bool has_bias;
+    bool transposed; /* floats are stored [columns, rows] */
+    ps_activation activation;
+    bool gated, accumulate;
+} ps_product;
+
+/* The ops that follow belong to `layer`, or PS_NONE, and their tensors' names start so. */
+void ps_builder_scope(ps_builder *builder, int32_t layer, const char *format, ...) PS_PRINTF(3);
+/* Whether the checkpoint has a tensor of this whole name. */
+bool ps_builder_has(const ps_builder *builder, const char *name);
+
+/* Each returns an index in the plan. */
+int32_t ps_builder_buffer(ps_builder *builder, int32_t width);
+int32_t ps_builder_matrix(ps_builder *builder, const char *module, int32_t rows, int32_t columns);
+int32_t ps_builder_constants(ps_builder *builder, const float *values, int32_t size);
+
+/* Reads MODULE.weight and, for a layer norm, MODULE.bias. */
+ps_norm ps_builder_norm(ps_builder *builder, ps_norm_kind kind, const char *module, int32_t size,
+                        float epsilon);
+
+void ps_builder_embed(ps_builder *builder, ps_embed_op embed, int32_t output);
+/* One op for each run of modules that share a format, so that none is widened, unless gated. */
+void ps_builder_product(ps_builder *builder, ps_product product);
+void ps_builder_attention(ps_builder *builder, ps_attention_op attention, int32_t input,
+                          int32_t output);
+/* The last ops: logits by lm_head or, when `tied`, by the embedding `table`, then the draw. */
+void ps_builder_head(ps_builder *builder, int32_t input, ps_norm norm, int32_t table, bool tied);
+
+/* Hands over the plan, or frees it and returns the first error. */
+ps_status ps_builder_finish(ps_builder *builder, ps_plan **plan);
+
+#endif

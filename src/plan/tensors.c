@@ -1,0 +1,166 @@
+#include "plan/tensors.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "format/random.h"
+
+/* Buffers that old checkpoints saved, and that follow from the config. */
+static const char *const DERIVED_SUFFIXES[] = {"rotary_emb.inv_freq", ".attn.bias",
+                                               ".attn.masked_bias"};
+
+typedef struct {
+    char text[PS_TENSOR_MAX_RANK * 22 + 3];
+} shape_text;
+
+static shape_text describe_shape(const int64_t *shape, int32_t rank)
+{
+    shape_text out = {"["};
+    size_t size = 1;
+    for (int32_t i = 0; i < rank; i++)
+        size += snprintf(out.text + size, sizeof out.text - size, "%s%" PRId64, i ? ", " : "",
+                         shape[i]);
+    out.text[size] = ']';
+    return out;
+}
+
+static bool failed(const ps_tensor_source *source)
+{
+    return source->config->error->code != PS_OK;
+}
+
+/* The tensor NAME + SUFFIX, marked as used, or NULL after an error. `reason` explains the shape. */
+static const ps_tensor *require(ps_tensor_source *source, const char *name, const char *suffix,
+                                const int64_t *shape, int32_t rank, const char *reason)
+{
+    if (failed(source))
+        return NULL;
+    ps_error *error = source->config->error;
+    char full_name[256];
+    snprintf(full_name, sizeof full_name, "%s%s", name, suffix);
+    const ps_tensor *tensor = ps_checkpoint_find(source->checkpoint, full_name);
+    if (!tensor) {
+        ps_error_set(error, PS_ERROR_FORMAT, "%s: tensor %s is missing", source->folder, full_name);
+        return NULL;
+    }
+    if (tensor->rank != rank || memcmp(tensor->shape, shape, rank * sizeof *shape) != 0) {
+        ps_error_set(error, PS_ERROR_FORMAT, "%s: tensor %s has shape %s, but %s implies %s",
+                     tensor->path, tensor->name, describe_shape(tensor->shape, tensor->rank).text,
+                     reason, describe_shape(shape, rank).text);
+        return NULL;
+    }
+    size_t count;
+    source->used[tensor - ps_checkpoint_tensors(source->checkpoint, &count)] = true;
+    return tensor;
+}
+
+static void refuse_type(const ps_tensor_source *source, const ps_tensor *tensor, const char *wanted)
+{
+    if (!failed(source))
+        ps_error_set(source->config->error, PS_ERROR_UNSUPPORTED,
+                     "%s: tensor %s has type %.20s, but must be %s", tensor->path, tensor->name,
+                     tensor->dtype, wanted);
+}
+
+static ps_float_type float_type_of(const ps_tensor_source *source, const ps_tensor *tensor)
+{
+    ps_float_type type = PS_F32;
+    if (tensor && !ps_tensor_float_type(tensor, &type))
+        refuse_type(source, tensor, "F32, F16 or BF16");
+    return type;
+}
+
+static void find_quantized(ps_tensor_source *source, const char *module, int32_t columns,
+                           ps_weight_part *part)
+{
+    const ps_weight_format format = ps_config_quantization(source->config, module);
+    if (failed(source))
+        return;
+    if (!format.bits) {
+        ps_config_fail(source->config, PS_ERROR_FORMAT, "quantization",
+                       "the weights have %s.scales", module);
+        return;
+    }
+    if (columns % format.group_size) {
+        ps_error_set(source->config->error, PS_ERROR_FORMAT,
+                     "%s: groups of %d don't divide the %d columns of %s", source->config->path,
+                     format.group_size, columns, module);
+        return;
+    }
+    char reason[64];
+    snprintf(reason, sizeof reason, "the config (%d bits, groups of %d)", format.bits,
+             format.group_size);
+    const int64_t words[] = {part->rows, (int64_t)columns * format.bits / 32};
+    const int64_t groups[] = {part->rows, columns / format.group_size};
+    part->values = require(source, module, ".weight", words, 2, reason);
+    if (part->values && strcmp(part->values->dtype, "U32") != 0)
+        refuse_type(source, part->values, "U32");
+    part->scales = require(source, module, ".scales", groups, 2, reason);
+    part->biases = require(source, module, ".biases", groups, 2, reason);
+    const ps_float_type scales = float_type_of(source, part->scales);
+    part->format = format;
+    part->format.type = float_type_of(source, part->biases) == scales ? scales : PS_F32;
+}
+
+ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module, int32_t rows,
+                                int32_t columns, bool transposed)
+{
+    ps_weight_part part = {.rows = rows};
+    if (!source->checkpoint) {
+        part.seed = source->next_seed++;
+        part.format = source->random_format;
+        if (!part.format.bits || columns % part.format.group_size)
+            part.format.bits = part.format.group_size = 0;
+        return part;
+    }
+    char scales[256];
+    snprintf(scales, sizeof scales, "%s.scales", module);
+    if (ps_checkpoint_find(source->checkpoint, scales)) {
+        find_quantized(source, module, columns, &part);
+        return part;
+    }
+    const int64_t shape[] = {transposed ? columns : rows, transposed ? rows : columns};
+    part.values = require(source, module, ".weight", shape, 2, "the config");
+    part.format.type = float_type_of(source, part.values);
+    part.transposed = transposed;
+    return part;
+}
+
+void ps_source_vector(ps_tensor_source *source, const char *name, int32_t size, float centre,
+                      float *values)
+{
+    if (!source->checkpoint) {
+        ps_random_vector(source->next_seed++, centre, 0.4f, size, values);
+        return;
+    }
+    const int64_t shape[] = {size};
+    const ps_tensor *tensor = require(source, name, "", shape, 1, "the config");
+    float_type_of(source, tensor);
+    if (!failed(source))
+        ps_tensor_read_floats(tensor, 0, size, values, source->config->error);
+}
+
+static bool is_derived(const char *name)
+{
+    for (size_t i = 0; i < PS_COUNT(DERIVED_SUFFIXES); i++) {
+        const size_t size = strlen(name), suffix = strlen(DERIVED_SUFFIXES[i]);
+        if (size >= suffix && strcmp(name + size - suffix, DERIVED_SUFFIXES[i]) == 0)
+            return true;
+    }
+    return false;
+}
+
+void ps_source_check_all_used(const ps_tensor_source *source)
+{
+    if (!source->checkpoint)
+        return;
+    size_t count;
+    const ps_tensor *tensors = ps_checkpoint_tensors(source->checkpoint, &count);
+    for (size_t i = 0; i < count && !failed(source); i++)
+        if (!source->used[i] && !is_derived(tensors[i].name))
+            ps_error_set(source->config->error, PS_ERROR_FORMAT,
+                         "%s: tensor %s has no place in the model that the config describes",
+                         tensors[i].path, tensors[i].name);
+}

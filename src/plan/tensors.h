@@ -1,0 +1,27 @@
+/* Finds a plan's weights and vectors in a checkpoint and checks them, or makes random ones.
+ * Errors are sticky, in the config's `error`. */
+#ifndef PS_PLAN_TENSORS_H
+#define PS_PLAN_TENSORS_H
+
+#include "format/config.h"
+#include "format/safetensors.h"
+
+typedef struct {
+    const ps_config *config;
+    const char *folder;
+    const ps_checkpoint *checkpoint; /* NULL for random weights */
+    bool *used;                      /* for each tensor of the checkpoint */
+    ps_weight_format random_format;
+    uint64_t next_seed;
+} ps_tensor_source;
+
+/* MODULE.weight as [rows, columns], with MODULE.scales and MODULE.biases if it is quantised. */
+ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module, int32_t rows,
+                                int32_t columns, bool transposed);
+/* Reads [size] floats. Random ones lie around `centre`. */
+void ps_source_vector(ps_tensor_source *source, const char *name, int32_t size, float centre,
+                      float *values);
+/* Refuses a tensor that nothing asked for: the model would run without it, and be wrong. */
+void ps_source_check_all_used(const ps_tensor_source *source);
+
+#endif
