@@ -1,0 +1,70 @@
+/* What every back end must do, checked on small models with random weights:
+ *   - logits near ref's, for prompt rows and generated rows;
+ *   - each sampled token is the one that ps_sample_row draws from the back end's own logits;
+ *   - the same bits with other pages and slots, with the prompt cut differently, in multi-row
+ *     generated spans, in batches, in mixed steps and, if it says so, for both kinds of row;
+ *   - PS_TOKEN_LAST_SAMPLED, with as many steps in flight as the back end takes.
+ * It reports through ps_error, so it also runs on a machine without a test framework. */
+#ifndef PS_TESTS_CONFORMANCE_H
+#define PS_TESTS_CONFORMANCE_H
+
+#include "backends/backend.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Each list includes the ones before it. */
+typedef enum {
+    PS_MODELS_SMOKE, /* 3 tiny models: 4-bit qwen3, 16-bit gpt2, 8-bit mistral with a window */
+    PS_MODELS_BASIC, /* 10: every family, bit width, group size and float type once */
+    PS_MODELS_FULL,  /* 32: every bit width with every group size, and wider shapes */
+} ps_model_list;
+
+typedef struct {
+    const char *name;
+    ps_model_list list;
+    ps_weight_format format;
+    const char *family;
+    int32_t width, mlp_width, vocab_size, n_heads, n_kv_heads, head_size;
+    const char *more_config; /* JSON members, each after a comma; or NULL */
+    bool mixed_formats;      /* q, k and v differ, as do gate and up; for a model without biases */
+} ps_test_model;
+
+typedef struct {
+    ps_status (*open)(const ps_settings *settings, ps_backend **backend, ps_error *error);
+    const ps_settings *settings;
+    /* The largest error of one logit, over the root mean square of ref's row. */
+    float tolerance;
+    int32_t prompt_rows;  /* of the longest sequence */
+    ps_integer_list cuts; /* that prompt is run again in chunks of each of these sizes */
+    ps_integer_list
+        batch_sizes; /* a step of each of these many sequences; fastest in rising order */
+    bool verbose;    /* prints each model's worst error */
+} ps_conformance;
+
+/* The models of a list, one by one; NULL after the last. */
+const ps_test_model *ps_test_model_at(ps_model_list list, size_t index);
+
+/* The message names the model, the check and the row. */
+ps_status ps_conformance_check(const ps_conformance *suite, const ps_test_model *model,
+                               ps_error *error);
+ps_status ps_conformance_check_list(const ps_conformance *suite, ps_model_list list,
+                                    ps_error *error);
+
+/* A test model's plan, for tests of their own. */
+typedef struct {
+    struct ps_model *model;
+    ps_plan plan;
+    ps_arena memory;
+} ps_test_plan;
+
+/* Two layers. Close it whatever the result. */
+ps_status ps_test_plan_open(const ps_test_model *model, ps_test_plan *opened, ps_error *error);
+void ps_test_plan_close(ps_test_plan *opened);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

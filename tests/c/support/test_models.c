@@ -1,0 +1,149 @@
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "conformance.h"
+#include "models/model.h"
+
+#define TIED ", \"tie_word_embeddings\": true"
+#define BIASES ", \"attention_bias\": true, \"mlp_bias\": true"
+#define WINDOW(size) ", \"sliding_window\": " #size
+#define LATE_WINDOW WINDOW(33) ", \"use_sliding_window\": true, \"max_window_layers\": 1"
+#define PARTIAL_ROPE ", \"partial_rotary_factor\": 0.25"
+#define GELU ", \"hidden_act\": \"gelu\""
+#define YARN                                                                                       \
+    ", \"rope_scaling\": {\"type\": \"yarn\", \"factor\": 4, "                                     \
+    "\"original_max_position_embeddings\": 64}"
+#define SMOKE PS_MODELS_SMOKE
+#define BASIC PS_MODELS_BASIC
+#define FULL PS_MODELS_FULL
+
+/* Ordered by list. A matrix whose width the group size doesn't divide stays in floats. */
+/* clang-format off */
+static const ps_test_model MODELS[] = {
+    /* name, list, format, family, width, MLP, vocabulary, heads, kv heads, head size */
+    {"qwen3-q4",     SMOKE, {4, 64, PS_BF16},  "qwen3",   64,  128, 257, 2, 1, 64, TIED, false},
+    {"gpt2-f16",     SMOKE, {0, 0, PS_F16},    "gpt2",    48,  72,  67,  3, 3, 16, NULL, false},
+    {"mistral-q8",   SMOKE, {8, 32, PS_F16},   "mistral", 96,  32,  72,  3, 1, 32, WINDOW(9), false},
+
+    {"llama-bf16",   BASIC, {0, 0, PS_BF16},   "llama",   72,  100, 257, 7, 1, 16, BIASES YARN, false},
+    {"llama-f32",    BASIC, {0, 0, PS_F32},    "llama",   37,  51,  33,  2, 2, 80, PARTIAL_ROPE GELU, false},
+    {"qwen2-q2",     BASIC, {2, 128, PS_F16},  "qwen2",   128, 128, 96,  2, 1, 128, LATE_WINDOW, false},
+    {"qwen3-q3",     BASIC, {3, 32, PS_BF16},  "qwen3",   96,  160, 131, 1, 1, 256, NULL, false},
+    {"gpt2-q5",      BASIC, {5, 64, PS_F32},   "gpt2",    128, 192, 257, 2, 2, 64, NULL, false},
+    {"llama-q6",     BASIC, {6, 64, PS_F16},   "llama",   64,  72,  100, 20, 1, 16, TIED, false},
+    {"llama-mixed",  BASIC, {4, 64, PS_F16},   "llama",   128, 64,  65,  3, 1, 24, NULL, true},
+
+    {"smollm-q4",    FULL,  {4, 64, PS_BF16},  "llama",   576, 1536, 257, 9, 3, 64, TIED, false},
+    {"smollm-bf16",  FULL,  {0, 0, PS_BF16},   "llama",   576, 320, 1031, 9, 3, 64, TIED, false},
+    {"gpt2-q4",      FULL,  {4, 64, PS_F32},   "gpt2",    320, 1280, 5003, 4, 4, 80, NULL, false},
+    {"qwen2-f16",    FULL,  {0, 0, PS_F16},    "qwen2",   200, 328, 515, 14, 2, 128, NULL, false},
+    {"gpt2-f32",     FULL,  {0, 0, PS_F32},    "gpt2",    75,  301, 50,  5, 5, 15, NULL, false},
+    {"qwen3-mixed",  FULL,  {3, 32, PS_BF16},  "qwen3",   192, 96,  257, 4, 2, 64, NULL, true},
+    {"window-1",     FULL,  {4, 32, PS_BF16},  "mistral", 64,  96,  31,  4, 2, 16, WINDOW(1), false},
+    {"window-32",    FULL,  {4, 64, PS_F16},   "mistral", 128, 64,  64,  8, 2, 128, WINDOW(32), false},
+    {"wide-heads",   FULL,  {4, 64, PS_F16},   "qwen3",   64,  64,  40,  20, 1, 256, PARTIAL_ROPE, false},
+    {"q2-g32",       FULL,  {2, 32, PS_BF16},  "llama",   96,  224, 129, 6, 2, 16, BIASES, false},
+    {"q2-g64",       FULL,  {2, 64, PS_F32},   "qwen3",   192, 64,  257, 4, 4, 80, TIED, false},
+    {"q3-g64",       FULL,  {3, 64, PS_F16},   "qwen2",   192, 320, 72,  7, 1, 64, NULL, false},
+    {"q3-g128",      FULL,  {3, 128, PS_F32},  "gpt2",    128, 384, 99,  1, 1, 128, NULL, false},
+    {"q4-g32",       FULL,  {4, 32, PS_F16},   "llama",   96,  544, 257, 6, 2, 80, BIASES GELU, false},
+    {"q4-g128",      FULL,  {4, 128, PS_BF16}, "qwen3",   384, 640, 300, 4, 2, 128, TIED YARN, false},
+    {"q5-g32",       FULL,  {5, 32, PS_BF16},  "mistral", 160, 96,  257, 2, 2, 48, WINDOW(70), false},
+    {"q5-g128",      FULL,  {5, 128, PS_F16},  "llama",   128, 384, 17,  8, 1, 16, TIED, false},
+    {"q6-g32",       FULL,  {6, 32, PS_F32},   "qwen2",   32,  224, 257, 6, 2, 16, TIED, false},
+    {"q6-g128",      FULL,  {6, 128, PS_BF16}, "qwen3",   256, 128, 96,  2, 1, 64, NULL, false},
+    {"q8-g64",       FULL,  {8, 64, PS_BF16},  "gpt2",    192, 576, 257, 2, 2, 96, NULL, false},
+    {"q8-g128",      FULL,  {8, 128, PS_F32},  "llama",   128, 256, 63,  4, 2, 32, PARTIAL_ROPE, false},
+    {"long-rows",    FULL,  {4, 64, PS_F16},   "llama",   64,  4160, 257, 2, 1, 32, NULL, false},
+};
+/* clang-format on */
+
+const ps_test_model *ps_test_model_at(ps_model_list list, size_t index)
+{
+    return index < PS_COUNT(MODELS) && MODELS[index].list <= list ? &MODELS[index] : NULL;
+}
+
+static int write_config(int file, const ps_test_model *model)
+{
+    const char *more = model->more_config ? model->more_config : "";
+    if (strcmp(model->family, "gpt2") == 0)
+        return dprintf(file,
+                       "{\"model_type\": \"gpt2\", \"n_layer\": 2, \"n_positions\": 4096, "
+                       "\"n_embd\": %d, \"n_inner\": %d, \"vocab_size\": %d, \"n_head\": %d%s}",
+                       model->width, model->mlp_width, model->vocab_size, model->n_heads, more);
+    return dprintf(file,
+                   "{\"model_type\": \"%s\", \"num_hidden_layers\": 2, "
+                   "\"max_position_embeddings\": 65536, \"hidden_size\": %d, "
+                   "\"intermediate_size\": %d, \"vocab_size\": %d, \"num_attention_heads\": %d, "
+                   "\"num_key_value_heads\": %d, \"head_dim\": %d%s}",
+                   model->family, model->width, model->mlp_width, model->vocab_size, model->n_heads,
+                   model->n_kv_heads, model->head_size, more);
+}
+
+/* Makes an op of each part, as the builder does for a checkpoint whose q, k and v differ. */
+static void add_split_product(ps_plan *plan, ps_op op)
+{
+    const ps_weight whole = plan->weights[op.product.weight];
+    const ps_weight_format formats[] = {whole.format, {.type = PS_BF16}, {6, 32, PS_F16}};
+    for (int32_t i = 0; i < PS_WEIGHT_MAX_PARTS; i++) {
+        ps_weight weight = {whole.parts[i].rows, whole.columns, formats[i], 1, {whole.parts[i]}};
+        weight.parts[0].format = formats[i];
+        if (i > 0)
+            op.product.weight = plan->n_weights++;
+        plan->weights[op.product.weight] = weight;
+        plan->ops[plan->n_ops++] = op;
+        op.product.output_column += weight.rows;
+    }
+}
+
+static ps_status mix_formats(ps_test_plan *opened, ps_error *error)
+{
+    const ps_plan original = opened->plan;
+    ps_plan *plan = &opened->plan;
+    const size_t most = (size_t)original.n_ops * PS_WEIGHT_MAX_PARTS;
+    plan->ops = ps_arena_alloc(&opened->memory, most, sizeof *plan->ops);
+    plan->weights = ps_arena_alloc(&opened->memory, most, sizeof *plan->weights);
+    if (!plan->ops || !plan->weights)
+        return PS_FAIL_MEMORY(error);
+    memcpy(plan->weights, original.weights, original.n_weights * sizeof *plan->weights);
+    plan->n_ops = 0;
+    for (const ps_op *op = original.ops; op < original.ops + original.n_ops; op++) {
+        if (strcmp(op->role, "qkv") == 0) {
+            add_split_product(plan, *op);
+            continue;
+        }
+        plan->ops[plan->n_ops++] = *op;
+        if (op->kind == PS_OP_PRODUCT && op->product.gated) {
+            ps_weight *pair = &plan->weights[op->product.weight];
+            pair->parts[1].format = (ps_weight_format){5, 32, PS_F16};
+            pair->format = ps_weight_common_format(pair->format, pair->parts[1].format);
+        }
+    }
+    return PS_OK;
+}
+
+ps_status ps_test_plan_open(const ps_test_model *model, ps_test_plan *opened, ps_error *error)
+{
+    *opened = (ps_test_plan){0};
+    char path[] = P_tmpdir "/penstock-config-XXXXXX";
+    const int file = mkstemp(path);
+    if (file < 0)
+        return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path, strerror(errno));
+    const ps_status status = write_config(file, model) < 0
+                                 ? PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path, strerror(errno))
+                                 : ps_model_open_random(path, model->format, &opened->model, error);
+    close(file);
+    unlink(path);
+    PS_TRY(status);
+    opened->plan = *ps_model_plan(opened->model);
+    return model->mixed_formats ? mix_formats(opened, error) : PS_OK;
+}
+
+void ps_test_plan_close(ps_test_plan *opened)
+{
+    ps_model_destroy(opened->model);
+    ps_arena_free(&opened->memory);
+}

@@ -1,0 +1,104 @@
+/* ref keeps the back ends' promises, and the conformance suite notices a back end that doesn't. */
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+#include "backends/ref/ref.h"
+#include "support/conformance.h"
+
+static const ps_settings SETTINGS;
+static const ps_conformance SUITE = {ps_ref_open,          &SETTINGS,
+                                     .tolerance = 0,       .prompt_rows = 37,
+                                     .cuts = {2, {1, 17}}, .batch_sizes = {2, {2, 9}}};
+
+static void test_ref_conforms(void **state)
+{
+    (void)state;
+    ps_error error;
+    if (ps_conformance_check_list(&SUITE, PS_MODELS_BASIC, &error) != PS_OK)
+        fail_msg("%s", error.message);
+}
+
+static void test_every_model_has_a_plan(void **state)
+{
+    (void)state;
+    const ps_test_model *model;
+    for (size_t i = 0; (model = ps_test_model_at(PS_MODELS_FULL, i)); i++) {
+        ps_test_plan opened;
+        ps_error error;
+        if (ps_test_plan_open(model, &opened, &error) != PS_OK)
+            fail_msg("%s: %s", model->name, error.message);
+        assert_int_equal(opened.plan.n_ops, 3 + 2 * (model->mixed_formats ? 7 : 5));
+        ps_test_plan_close(&opened);
+    }
+}
+
+typedef enum { NOT_FINITE, INACCURATE, BATCH_BIT, CUT_BIT, WRONG_DRAW, STALE_TOKEN } fault;
+
+static fault injected;
+static const ps_backend_ops *sound_ops;
+
+static ps_status faulty_submit(ps_backend *backend, const ps_step *step, ps_error *error)
+{
+    ps_ref *ref = (ps_ref *)backend;
+    const ps_span *first = step->spans;
+    PS_TRY(sound_ops->submit(backend, step, error));
+    if (injected == NOT_FINITE)
+        ref->logits[3] = NAN;
+    if (injected == INACCURATE)
+        ref->logits[3] += 0.01f;
+    if ((injected == BATCH_BIT && step->n_spans == 9) ||
+        (injected == CUT_BIT && first->kind == PS_ROWS_PROMPT && first->first_position == 17))
+        ref->logits[3] = nextafterf(ref->logits[3], 100);
+    if (injected == WRONG_DRAW && first->sampling.top_p < 1)
+        ref->sampled[0].token ^= 1;
+    if (injected == STALE_TOKEN)
+        ref->last_sampled[1] = ref->last_sampled[2];
+    return PS_OK;
+}
+
+static ps_status faulty_open(const ps_settings *settings, ps_backend **backend, ps_error *error)
+{
+    static ps_backend_ops ops;
+    PS_TRY(ps_ref_open(settings, backend, error));
+    sound_ops = (*backend)->ops;
+    ops = *sound_ops;
+    ops.submit = faulty_submit;
+    (*backend)->ops = &ops;
+    return PS_OK;
+}
+
+static void test_the_suite_finds_faults(void **state)
+{
+    (void)state;
+    static const char *const reports[] = {
+        [NOT_FINITE] = "is inf from ref's", [INACCURATE] = "from ref's",
+        [BATCH_BIT] = "in a batch",         [CUT_BIT] = "with the prompt cut",
+        [WRONG_DRAW] = "sampled",           [STALE_TOKEN] = "PS_TOKEN_LAST_SAMPLED",
+    };
+    ps_conformance suite = SUITE;
+    suite.open = faulty_open;
+    suite.tolerance = 1e-3f;
+    for (injected = NOT_FINITE; injected <= STALE_TOKEN; injected++) {
+        ps_error error;
+        assert_int_equal(ps_conformance_check_list(&suite, PS_MODELS_SMOKE, &error),
+                         PS_ERROR_DEVICE);
+        if (!strstr(error.message, reports[injected]))
+            fail_msg("expected \"%s\" in: %s", reports[injected], error.message);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_ref_conforms),
+        cmocka_unit_test(test_every_model_has_a_plan),
+        cmocka_unit_test(test_the_suite_finds_faults),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
