@@ -9,12 +9,14 @@
 typedef struct ps_chat_template ps_chat_template;
 
 /* Reads chat_template.jinja, else the template in tokenizer_config.json, with the special tokens
- * that templates print. A model that has no template gives NULL and PS_OK. */
+ * that templates print. A model that has no template gives NULL and PS_OK. A template that
+ * doesn't parse loads all the same, and rendering it reports the fault. */
 ps_status ps_chat_template_load(const char *folder, ps_chat_template **chat, ps_error *error);
 void ps_chat_template_destroy(ps_chat_template *chat);
 
 /* `variables` is an object: messages, add_generation_prompt, and optionally tools, documents and
- * the template's own switches. Appends to `prompt`. */
+ * the template's own switches. Appends to `prompt`, or adds nothing on failure. Variables that
+ * the template rejects give PS_ERROR_ARGUMENT. */
 ps_status ps_chat_template_render(const ps_chat_template *chat, json_object *variables,
                                   ps_buffer *prompt, ps_error *error);
 
