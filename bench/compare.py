@@ -1,0 +1,161 @@
+"""Times Penstock and llama.cpp in turns, on the same shapes with random 4.5-bit weights."""
+
+import argparse
+import json
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from random_gguf import read_shape, write_model
+
+HERE = Path(__file__).resolve().parent
+WEIGHT_ALLOWANCE = 1.05  # peak memory may be this times the weights, plus cache and scratch
+
+Row = dict[str, Any]
+
+
+@dataclass
+class Comparison:
+    """Tokens/s of each round by test, and for llama.cpp also by its flash-attention setting."""
+
+    shape: str
+    ours: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    peer: dict[tuple[str, int], list[float]] = field(default_factory=lambda: defaultdict(list))
+    our_rows: list[Row] = field(default_factory=list)
+    peer_rows: list[Row] = field(default_factory=list)
+
+
+def run_json(command: list[object]) -> list[Row]:
+    words = [str(word) for word in command]
+    result = subprocess.run(words, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise ValueError(f"{shlex.join(words)} failed:\n{result.stderr.strip()}")
+    rows: list[Row] = json.loads(result.stdout)
+    return rows
+
+
+def shared_flags(options: argparse.Namespace) -> list[object]:
+    threads = ["-t", options.threads] if options.threads else []
+    return ["-p", options.prompt_tokens, "-n", options.decode_tokens, *threads]
+
+
+def time_penstock(options: argparse.Namespace, config: Path, comparison: Comparison) -> None:
+    model = ["--config", config, "--bits", 4, "--group-size", 64]
+    run = ["--device", options.device, "--repeats", options.repeats, "--json"]
+    for row in run_json([options.penstock, "bench", *model, *run, *shared_flags(options)]):
+        comparison.ours[row["test"]].append(row["tokens_per_second"])
+        comparison.our_rows.append(row)
+
+
+def time_peer(options: argparse.Namespace, model: Path, comparison: Comparison) -> None:
+    device = ["-dev", "none", "-ngl", 0] if options.device == "cpu" else ["-dev", "CUDA0"]
+    run = ["-fa", options.flash_attention, "-r", options.repeats, "-o", "json"]
+    batch = ["-ub", options.peer_batch]
+    for row in run_json(
+        [options.llama_bench, "-m", model, *device, *run, *batch, *shared_flags(options)]
+    ):
+        test = "prefill" if row["n_prompt"] else "decode"
+        comparison.peer[test, row["flash_attn"]].append(statistics.median(row["samples_ts"]))
+        comparison.peer_rows.append(row)
+
+
+def compare(options: argparse.Namespace, config: Path) -> Comparison:
+    comparison = Comparison(config.stem)
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(folder) / "model.gguf"
+        write_model(read_shape(config), model)
+        turns = [(time_penstock, config), (time_peer, model)]
+        for index in range(options.rounds):
+            print(f"{config.stem}: round {index + 1} of {options.rounds}", file=sys.stderr)
+            for time_engine, path in turns:
+                time_engine(options, path, comparison)
+            turns.reverse()  # so that a drift in the machine's speed favours neither
+    return comparison
+
+
+def summary(rates: list[float]) -> str:
+    median = statistics.median(rates)
+    return f"{median:,.1f} | {(max(rates) - min(rates)) / median:.0%}"
+
+
+def print_speeds(comparisons: list[Comparison]) -> None:
+    print("| Shape | Test | Penstock, tok/s | Spread | llama.cpp, tok/s | Spread | Ratio |")
+    print("| --- | --- | --- | --- | --- | --- | --- |")
+    for comparison in comparisons:
+        for test, ours in comparison.ours.items():
+            settings = [rates for (name, _), rates in comparison.peer.items() if name == test]
+            peer = max(settings, key=statistics.median)
+            ratio = statistics.median(ours) / statistics.median(peer)
+            cells = f"{summary(ours)} | {summary(peer)} | {ratio:.2f}"
+            print(f"| {comparison.shape} | {test} | {cells} |")
+
+
+def print_memory(comparisons: list[Comparison]) -> None:
+    print("| Shape | Weights, MB | Cache | Scratch | Bound | Peak | Within the bound |")
+    print("| --- | --- | --- | --- | --- | --- | --- |")
+    for comparison in comparisons:
+        row = max(comparison.our_rows, key=lambda row: row["peak_bytes"])
+        weights, cache, scratch, peak = (
+            row[f"{name}_bytes"] for name in ("weights", "cache", "scratch", "peak")
+        )
+        bound = WEIGHT_ALLOWANCE * weights + cache + scratch
+        cells = " | ".join(f"{size / 1e6:,.0f}" for size in (weights, cache, scratch, bound, peak))
+        print(f"| {comparison.shape} | {cells} | {'yes' if peak < bound else 'NO'} |")
+
+
+def print_devices(comparison: Comparison) -> None:
+    ours, peer = comparison.our_rows[0], comparison.peer_rows[0]
+    bandwidth = statistics.median(row["bandwidth_gb_per_second"] for row in comparison.our_rows)
+    print(f"Penstock: {ours['device']}, which reads {bandwidth:.1f} GB/s")
+    hardware = peer["gpu_info"] or peer["cpu_info"]
+    print(f"llama.cpp: build {peer['build_commit']}, {hardware}, {peer['n_threads']} threads")
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    shapes = sorted((HERE / "shapes").glob("*.json"))
+    add("llama_bench", type=Path, help="llama.cpp's llama-bench program")
+    add("shapes", type=Path, nargs="*", default=shapes, help="configs (default: bench/shapes/*)")
+    add("--penstock", type=Path, default=HERE.parent / "build" / "penstock")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("-t", "--threads", type=positive, help="for both (default: each engine's own)")
+    add("-p", "--prompt-tokens", type=int, default=512, help="0 skips the test")
+    add("-n", "--decode-tokens", type=int, default=128, help="0 skips the test")
+    add("--rounds", type=positive, default=3, help="turns that each engine gets")
+    add("--repeats", type=positive, default=1, help="timings in a turn, whose median counts")
+    add("--flash-attention", default="on,off", help="llama.cpp's settings; the fastest counts")
+    add("--peer-batch", type=positive, default=512, help="llama.cpp's rows in a step")
+    options = parser.parse_intermixed_args()
+    options.llama_bench = options.llama_bench.resolve()
+    options.penstock = options.penstock.resolve()
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    try:
+        comparisons = [compare(options, config) for config in options.shapes]
+    except (OSError, ValueError) as error:
+        sys.exit(f"compare.py: {error}")
+    print_devices(comparisons[0])
+    print()
+    print_speeds(comparisons)
+    print()
+    print_memory(comparisons)
+
+
+if __name__ == "__main__":
+    main()
