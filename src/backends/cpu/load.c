@@ -5,10 +5,7 @@
 #include "backends/cpu/cpu.h"
 #include "base/system.h"
 
-enum {
-    CACHE_LINE_BYTES = 64,
-    MIN_STAGING_BYTES = 256 << 10, /* so that a read is worth its system call */
-};
+enum { CACHE_LINE_BYTES = 64 };
 
 /* The line that follows each piece is there for AddressSanitizer to guard. */
 static void *take(ps_cpu_region *region, size_t count, size_t item_size)
@@ -34,10 +31,18 @@ static bool is_gated(const ps_plan *plan, int32_t weight)
     return false;
 }
 
+/* Tiles to read at once. A read of transposed rows passes over the whole tensor, so it is larger.
+ */
+static int32_t tiles_per_read(const ps_cpu_matrix *matrix, const ps_weight *weight)
+{
+    const size_t bytes = weight->parts[0].transposed ? 2 << 20 : 256 << 10;
+    return PS_MAX(1, bytes / ps_cpu_matrix_staging_bytes(matrix, weight));
+}
+
 /* Returns the most working memory that a thread needs for any weight. */
 static size_t lay_out_weights(const ps_cpu *cpu, const ps_plan *plan, ps_cpu_memory *memory)
 {
-    size_t thread_bytes = MIN_STAGING_BYTES;
+    size_t thread_bytes = 0;
     memory->matrices = take(&memory->weights, plan->n_weights, sizeof(ps_cpu_matrix));
     for (int32_t i = 0; i < plan->n_weights; i++) {
         const ps_weight *weight = &plan->weights[i];
@@ -45,7 +50,8 @@ static size_t lay_out_weights(const ps_cpu *cpu, const ps_plan *plan, ps_cpu_mem
         matrix.tiles = take(&memory->weights, matrix.n_tiles, matrix.tile_bytes);
         if (memory->matrices)
             memory->matrices[i] = matrix;
-        thread_bytes = PS_MAX(thread_bytes, ps_cpu_matrix_staging_bytes(&matrix, weight));
+        const size_t tile_bytes = ps_cpu_matrix_staging_bytes(&matrix, weight);
+        thread_bytes = PS_MAX(thread_bytes, tiles_per_read(&matrix, weight) * tile_bytes);
         thread_bytes = PS_MAX(thread_bytes, ps_cpu_input_row_bytes(PS_CPU_FLOAT, weight->columns));
     }
     return thread_bytes;
@@ -139,8 +145,7 @@ static void pack_task(void *context, int32_t task, int32_t thread)
 static ps_status pack_weight(const ps_cpu *cpu, int32_t index, ps_error *error)
 {
     pack_job job = {cpu, &cpu->memory.matrices[index], &cpu->plan->weights[index], .error = error};
-    job.tiles_per_task =
-        PS_MAX(1, MIN_STAGING_BYTES / ps_cpu_matrix_staging_bytes(job.matrix, job.weight));
+    job.tiles_per_task = tiles_per_read(job.matrix, job.weight);
     ps_pool_run(cpu->pool, pack_task, &job, PS_CEIL_DIV(job.matrix->n_tiles, job.tiles_per_task));
     return job.failed ? error->code : PS_OK;
 }

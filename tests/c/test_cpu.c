@@ -1,0 +1,360 @@
+/* The CPU back end, in each instruction set that this processor has. */
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cmocka.h>
+
+#include "backends/cpu/cpu.h"
+#include "backends/sampling.h"
+#include "base/half.h"
+#include "support/conformance.h"
+
+/* Of the worst logit. Rounding to int8 moves a product by 0.6%, and two random layers make that
+ * about 2% of a logit; test_products_are_exact checks those kernels closely. Otherwise the error is
+ * that of the float16 cache. */
+static const float INT8_TOLERANCE = 0.2f, TOLERANCE = 0.01f;
+
+static const ps_cpu_kernels *tested;
+
+static void select_kernels(void **state)
+{
+    tested = *state;
+    if (!tested->is_supported()) {
+        print_message("this processor has no %s\n", tested->name);
+        skip();
+    }
+}
+
+static ps_status load_with_stale_cache(ps_backend *backend, const ps_plan *plan,
+                                       const ps_limits *limits, ps_error *error)
+{
+    PS_TRY(ps_cpu_load(backend, plan, limits, error));
+    const ps_cpu_region cache = ((ps_cpu *)backend)->memory.cache;
+    memset(cache.base, 0xff, cache.size); /* NaN */
+    return PS_OK;
+}
+
+static ps_status open_tested(const ps_settings *settings, ps_backend **backend, ps_error *error)
+{
+    static ps_backend_ops ops;
+    PS_TRY(ps_cpu_open_with(tested, (int32_t)settings->threads, backend, error));
+    ops = *(*backend)->ops;
+    ops.load = load_with_stale_cache;
+    (*backend)->ops = &ops;
+    return PS_OK;
+}
+
+static void check_model(const ps_test_model *model, int32_t n_threads, int32_t prompt_rows)
+{
+    const ps_settings settings = {.threads = n_threads};
+    const bool has_int8 = model->format.bits && model->format.bits <= 4;
+    const ps_conformance suite = {open_tested,
+                                  &settings,
+                                  .tolerance = has_int8 ? INT8_TOLERANCE : TOLERANCE,
+                                  .prompt_rows = prompt_rows,
+                                  .cuts = {2, {1, 23}},
+                                  .batch_sizes = {2, {2, 15}}};
+    ps_error error;
+    if (ps_conformance_check(&suite, model, &error) != PS_OK)
+        fail_msg("%d threads: %s", n_threads, error.message);
+}
+
+static void test_conforms(void **state)
+{
+    select_kernels(state);
+    const ps_test_model *model;
+    for (int32_t i = 0; (model = ps_test_model_at(PS_MODELS_BASIC, i)); i++)
+        check_model(model, 1 + i % 3, 41);
+}
+
+/* Past the 256 positions of one softmax chunk, and the rows of one band. */
+static void test_long_prompts_conform(void **state)
+{
+    select_kernels(state);
+    const ps_test_model models[] = {
+        {"full", .family = "llama", 24, 1100, 19, 3, 1, 8, NULL, false},
+        {"window", .family = "mistral", 64, 16, 19, 2, 2, 8, ", \"sliding_window\": 21", false},
+        {"window-1", .family = "mistral", 16, 16, 19, 1, 1, 8, ", \"sliding_window\": 1", false},
+    };
+    for (size_t i = 0; i < PS_COUNT(models); i++)
+        check_model(&models[i], 2, 300);
+}
+
+enum { ROWS = 15, OUTPUTS = 37, COLUMNS = 256 };
+
+typedef struct {
+    ps_cpu_matrix matrix;
+    float inputs[ROWS][COLUMNS], outputs[ROWS][OUTPUTS];
+} product_case;
+
+static void multiply(product_case *test, ps_cpu_input_type type)
+{
+    static _Alignas(64) uint8_t prepared[sizeof test->inputs];
+    float scratch[COLUMNS], *inputs[ROWS], *outputs[ROWS];
+    const ps_product_op op = {.bias = PS_NONE};
+    const ps_cpu_product product = {NULL, &op,    &test->matrix, type,
+                                    ROWS, inputs, outputs,       prepared};
+    for (int32_t row = 0; row < ROWS; row++) {
+        inputs[row] = test->inputs[row];
+        outputs[row] = test->outputs[row];
+        tested->prepare(&product, row, scratch);
+    }
+    for (int32_t tile = 0; tile < test->matrix.n_tiles; tile++)
+        tested->multiply(&product, tile, 0, ROWS);
+}
+
+/* Inputs that rounding leaves as they are, on a different scale in each block. */
+static void fill_whole_inputs(product_case *test, int32_t limit)
+{
+    for (int32_t i = 0; i < ROWS * COLUMNS; i++) {
+        const int32_t block = i / PS_CPU_BLOCK;
+        const int32_t whole = i % PS_CPU_BLOCK == block % PS_CPU_BLOCK
+                                  ? (block % 2 ? limit : -limit)
+                                  : (int32_t)(ps_sample_mix(i) % (2 * limit + 1)) - limit;
+        test->inputs[i / COLUMNS][i % COLUMNS] = ldexpf((float)whole, -(block % 5));
+    }
+}
+
+static void check_product(ps_weight_format format, ps_cpu_input_type type)
+{
+    static product_case test;
+    static float weights[OUTPUTS][COLUMNS], staging[4 * OUTPUTS * COLUMNS];
+    const ps_weight weight = {OUTPUTS, COLUMNS, format, 1, {{OUTPUTS, format, .seed = 7}}};
+    ps_error error;
+    test.matrix = ps_cpu_matrix_shape(&weight, false, tested->lanes);
+    test.matrix.tiles = calloc(test.matrix.n_tiles, test.matrix.tile_bytes);
+    assert_int_equal(ps_weight_read_floats(&weight, 0, OUTPUTS, weights[0], &error), PS_OK);
+    assert_int_equal(
+        ps_cpu_matrix_pack(&test.matrix, &weight, 0, test.matrix.n_tiles, staging, &error), PS_OK);
+    fill_whole_inputs(&test, type == PS_CPU_INT8 ? INT8_MAX : INT16_MAX);
+    multiply(&test, type);
+
+    for (int32_t output = 0; output < OUTPUTS; output++) {
+        float looked_up[COLUMNS] = {0};
+        ps_cpu_matrix_add_row(&test.matrix, output, looked_up);
+        for (int32_t i = 0; i < COLUMNS; i++)
+            assert_true(looked_up[i] == weights[output][i]);
+        for (int32_t row = 0; row < ROWS; row++) {
+            double expected = 0, magnitude = 0;
+            for (int32_t i = 0; i < COLUMNS; i++) {
+                expected += (double)weights[output][i] * test.inputs[row][i];
+                magnitude += fabs((double)weights[output][i] * test.inputs[row][i]);
+            }
+            if (!(fabs(test.outputs[row][output] - expected) < 1e-6 * magnitude))
+                fail_msg("%d bits, group %d, inputs %d: %g for %g", format.bits, format.group_size,
+                         type, test.outputs[row][output], expected);
+        }
+    }
+    test.inputs[3][COLUMNS - 1] = NAN;
+    multiply(&test, type);
+    assert_true(isnan(test.outputs[3][0]) && !isnan(test.outputs[2][0]));
+    free(test.matrix.tiles);
+}
+
+static const int32_t WIDTHS[] = {2, 3, 4, 5, 6, 8};
+
+static void test_products_are_exact(void **state)
+{
+    select_kernels(state);
+    for (ps_float_type type = PS_F32; type <= PS_BF16; type++) {
+        check_product((ps_weight_format){.type = type}, PS_CPU_FLOAT);
+        for (size_t i = 0; i < PS_COUNT(WIDTHS); i++) {
+            for (int32_t group_size = 32; group_size <= 128; group_size *= 2) {
+                check_product((ps_weight_format){WIDTHS[i], group_size, type}, PS_CPU_INT16);
+                if (WIDTHS[i] <= 4)
+                    check_product((ps_weight_format){WIDTHS[i], group_size, type}, PS_CPU_INT8);
+            }
+        }
+    }
+}
+
+/* Every code and every input is the largest there is. */
+static void check_largest_sum(int32_t bits, ps_cpu_input_type type)
+{
+    static product_case test;
+    static _Alignas(64) float tile[2048];
+    const ps_weight weight = {tested->lanes, 128, {bits, 128, PS_F32}, .n_parts = 0};
+    test.matrix = ps_cpu_matrix_shape(&weight, false, tested->lanes);
+    test.matrix.tiles = memset(tile, 0xff, sizeof tile);
+    for (int32_t i = 0; i < 4 * tested->lanes; i++)
+        tile[i] = i < 2 * tested->lanes ? 1 : 0; /* scales, then biases */
+    for (int32_t i = 0; i < ROWS * COLUMNS; i++)
+        test.inputs[i / COLUMNS][i % COLUMNS] = i / COLUMNS % 2 ? 1 : -1;
+    multiply(&test, type);
+    for (int32_t row = 0; row < ROWS; row++) {
+        const float expected = test.inputs[row][0] * 128 * (float)((1 << bits) - 1);
+        assert_true(fabsf(test.outputs[row][0] / expected - 1) < 1e-6f);
+    }
+}
+
+static void test_integer_sums_do_not_overflow(void **state)
+{
+    select_kernels(state);
+    check_largest_sum(4, PS_CPU_INT8);
+    check_largest_sum(8, PS_CPU_INT16);
+}
+
+enum { PROMPT_ROWS = 45, VOCAB_SIZE = 320 };
+
+typedef struct {
+    ps_test_plan opened;
+    ps_backend *backend;
+    ps_sampled sampled;
+    float logits[VOCAB_SIZE];
+} prompt_run;
+
+static const ps_limits LIMITS = {PROMPT_ROWS, 1, 1, PROMPT_ROWS, .n_pages = 4096};
+
+static void open_run(prompt_run *run, int32_t bits, int32_t n_threads)
+{
+    const ps_test_model model = {"tied",
+                                 PS_MODELS_SMOKE,
+                                 {bits, 64, PS_BF16},
+                                 "qwen3",
+                                 128,
+                                 192,
+                                 VOCAB_SIZE,
+                                 6,
+                                 2,
+                                 32,
+                                 ", \"tie_word_embeddings\": true",
+                                 false};
+    ps_error error;
+    assert_int_equal(ps_test_plan_open(&model, &run->opened, &error), PS_OK);
+    assert_int_equal(ps_cpu_open(&(ps_settings){.threads = n_threads}, &run->backend, &error),
+                     PS_OK);
+    assert_int_equal(run->backend->ops->load(run->backend, &run->opened.plan, &LIMITS, &error),
+                     PS_OK);
+}
+
+/* All rows but the last, then the last alone, where a group of heads is shared among threads. */
+static void run_prompt(prompt_run *run)
+{
+    int32_t tokens[PROMPT_ROWS];
+    for (int32_t i = 0; i < PROMPT_ROWS; i++)
+        tokens[i] = (int32_t)(ps_sample_mix(i) % VOCAB_SIZE);
+    const ps_backend_ops *ops = run->backend->ops;
+    ps_span span = {.n_rows = PROMPT_ROWS - 1, .tokens = tokens, .pages = (int32_t[]){1, 0}};
+    ps_error error;
+    for (int step = 0; step < 2; step++) {
+        assert_int_equal(ops->submit(run->backend, &(ps_step){&span, 1}, &error), PS_OK);
+        assert_int_equal(ops->collect(run->backend, &run->sampled, &error), PS_OK);
+        span.first_position = span.n_rows;
+        span.n_rows = span.n_outputs = 1;
+    }
+    assert_int_equal(ops->read_logits(run->backend, 0, run->logits, &error), PS_OK);
+}
+
+static void close_run(prompt_run *run)
+{
+    ps_backend_destroy(run->backend);
+    ps_test_plan_close(&run->opened);
+}
+
+static void test_threads_change_no_bits(void **state)
+{
+    (void)state;
+    const int32_t thread_counts[] = {1, 2, 5, 16};
+    prompt_run runs[PS_COUNT(thread_counts)];
+    for (size_t i = 0; i < PS_COUNT(runs); i++) {
+        open_run(&runs[i], 4, thread_counts[i]);
+        run_prompt(&runs[i]);
+        assert_in_range(runs[i].sampled.token, 0, VOCAB_SIZE - 1);
+        assert_memory_equal(runs[i].logits, runs[0].logits, sizeof runs[0].logits);
+        close_run(&runs[i]);
+    }
+}
+
+static void test_an_overflow_gives_no_token(void **state)
+{
+    (void)state;
+    prompt_run run;
+    open_run(&run, 4, 1);
+    const ps_plan *plan = &run.opened.plan;
+    plan->vectors[plan->ops[1].product.norm.weight].values[5] = INFINITY;
+    run_prompt(&run);
+    assert_int_equal(run.sampled.token, -1);
+    close_run(&run);
+}
+
+static void test_weights_stay_packed(void **state)
+{
+    (void)state;
+    for (size_t i = 0; i < PS_COUNT(WIDTHS); i++) {
+        prompt_run run;
+        open_run(&run, WIDTHS[i], 1);
+        const size_t stored = ps_plan_weight_bytes(&run.opened.plan);
+        const ps_footprint footprint =
+            run.backend->ops->footprint(run.backend, &run.opened.plan, &LIMITS);
+        assert_in_range(footprint.weights, stored, stored + stored / 50);
+        close_run(&run);
+    }
+}
+
+static void test_unused_pages_take_no_memory(void **state)
+{
+    (void)state;
+    prompt_run run;
+    open_run(&run, 4, 2);
+    run_prompt(&run);
+    const ps_cpu_region cache = ((ps_cpu *)run.backend)->memory.cache;
+    const size_t n_system_pages = PS_CEIL_DIV(cache.size, (size_t)getpagesize());
+    unsigned char *resident = test_malloc(n_system_pages);
+    size_t n_resident = 0;
+    assert_int_equal(mincore(cache.base, cache.size, resident), 0);
+    for (size_t i = 0; i < n_system_pages; i++)
+        n_resident += resident[i] & 1;
+    assert_in_range(n_resident, 1, n_system_pages / 10);
+    test_free(resident);
+    close_run(&run);
+}
+
+static void test_the_setting_caps_the_instruction_set(void **state)
+{
+    (void)state;
+    for (int level = PS_KERNELS_BEST; level <= PS_KERNELS_PORTABLE; level++) {
+        ps_backend *backend;
+        ps_error error;
+        assert_int_equal(ps_cpu_open(&(ps_settings){.kernels = level}, &backend, &error), PS_OK);
+        const ps_cpu_kernels *chosen = ((ps_cpu *)backend)->kernels;
+        assert_true(chosen->is_supported() && (int)chosen->level >= level);
+#ifdef __x86_64__
+        if (level < PS_KERNELS_PORTABLE && ps_cpu_avx2.is_supported())
+            assert_ptr_not_equal(chosen, &ps_cpu_portable);
+#endif
+        ps_backend_destroy(backend);
+    }
+}
+
+#define TEST_IN(set, test)                                                                         \
+    {                                                                                              \
+#test " " #set, test, .initial_state = (void *)&ps_cpu_##set                               \
+    }
+#define TESTS_IN(set)                                                                              \
+    TEST_IN(set, test_products_are_exact), TEST_IN(set, test_integer_sums_do_not_overflow),        \
+        TEST_IN(set, test_conforms), TEST_IN(set, test_long_prompts_conform)
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        TESTS_IN(portable),
+#ifdef __x86_64__
+        TESTS_IN(avx2),
+        TESTS_IN(avx512),
+        TESTS_IN(avx512_vnni),
+#endif
+        cmocka_unit_test(test_threads_change_no_bits),
+        cmocka_unit_test(test_an_overflow_gives_no_token),
+        cmocka_unit_test(test_weights_stay_packed),
+        cmocka_unit_test(test_unused_pages_take_no_memory),
+        cmocka_unit_test(test_the_setting_caps_the_instruction_set),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
