@@ -211,9 +211,10 @@ static bool has_file(const char *folder, const char *name)
     return ps_disk_file_size(ps_path_join(folder, name).text) >= 0;
 }
 
+/* As in the loader, a single file comes before an index. */
 static bool has_weights(const char *snapshot)
 {
-    if (!ps_path_exists(ps_path_join(snapshot, PS_HUB_WEIGHTS_INDEX).text))
+    if (ps_path_exists(ps_path_join(snapshot, PS_HUB_WEIGHTS).text))
         return has_file(snapshot, PS_HUB_WEIGHTS);
     json_object *shards;
     ps_error ignored;

@@ -150,7 +150,7 @@ static ps_status fetch_snapshot(const ps_hub_session *session, json_object *list
         else
             ps_disk_write(ps_path_join(absences.text, file->name).text, "", &ignored);
     }
-    if (is_listed(listing, PS_HUB_WEIGHTS_INDEX))
+    if (!is_listed(listing, PS_HUB_WEIGHTS))
         return fetch_shards(session, listing, error);
     return fetch_weights(session, &(ps_hub_file){.name = PS_HUB_WEIGHTS}, 1, error);
 }

@@ -31,7 +31,7 @@ struct ps_hub_client {
 /* One response's status and headers. */
 typedef struct {
     long status;
-    char etag[80], linked_etag[80], length[24], linked_size[24], range[80];
+    char etag[80], length[24], linked_size[24], range[80];
     char error_code[40], error_message[240];
     bool has_body;
 } http_reply;
@@ -44,6 +44,7 @@ typedef struct {
     uint64_t offset; /* of the next byte */
     url_origin origin;
     http_reply reply;
+    char linked_etag[80]; /* the hub's, kept through its redirect to storage */
     bool may_retry;
     ps_status sink_status;
     ps_error *error;
@@ -124,13 +125,13 @@ static size_t receive_header(char *line, size_t one, size_t size, void *user)
     curl_easy_getinfo(request->client->curl, CURLINFO_RESPONSE_CODE, &reply->status);
 #define COPY_HEADER(name, member) copy_header(line, size, name, reply->member, sizeof reply->member)
     COPY_HEADER("ETag", etag);
-    COPY_HEADER("X-Linked-Etag", linked_etag);
     COPY_HEADER("Content-Length", length);
     COPY_HEADER("X-Linked-Size", linked_size);
     COPY_HEADER("Content-Range", range);
     COPY_HEADER("X-Error-Code", error_code);
     COPY_HEADER("X-Error-Message", error_message);
 #undef COPY_HEADER
+    copy_header(line, size, "X-Linked-Etag", request->linked_etag, sizeof request->linked_etag);
     return size;
 }
 
@@ -281,7 +282,7 @@ static ps_status follow_redirects(http_request *request, const char *url)
         PS_TRY(exchange(request, url));
         char *target = NULL;
         curl_easy_getinfo(request->client->curl, CURLINFO_REDIRECT_URL, &target);
-        const bool has_facts = !request->sink && *reply->linked_etag && *reply->linked_size;
+        const bool has_facts = !request->sink && *request->linked_etag && *reply->linked_size;
         if (reply->status / 100 == 2 || (target && has_facts))
             return PS_OK;
         if (!target) {
@@ -322,7 +323,7 @@ ps_status ps_hub_head(ps_hub_client *client, const char *path, ps_hub_file_facts
     http_request request = {.client = client, .error = error};
     PS_TRY(perform(&request, path));
     const http_reply *reply = &request.reply;
-    const char *etag = *reply->linked_etag ? reply->linked_etag : reply->etag;
+    const char *etag = *request.linked_etag ? request.linked_etag : reply->etag;
     etag += strspn(etag, "W/\"");
     snprintf(facts->hash, sizeof facts->hash, "%.*s", (int)strcspn(etag, "\""), etag);
     const char *size = *reply->linked_size ? reply->linked_size : reply->length;

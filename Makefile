@@ -1,0 +1,61 @@
+# A thin front for CMake.
+#
+#   make          build/penstock and libpenstock
+#   make demo     install what is missing, build, download a small model and stream an answer
+#   make test     install what is missing, build and run the tests
+#   make lint     the formatters' checks, the linters and the layering rules
+#   make format   reformat the sources
+#   make docs     rewrite the tables in docs/settings.md from the code
+#   make clean    delete the build folder
+
+BUILD ?= build
+JOBS ?= $(shell nproc)
+# For example CMAKE_FLAGS=-DPENSTOCK_GPU=none. The build folder remembers them.
+CMAKE_FLAGS ?=
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+QUESTION ?= Explain in a few sentences how a dam makes electricity.
+export BUILD JOBS MODEL QUESTION
+
+CONFIGURE = cmake -S . -B "$(BUILD)" --log-level=NOTICE $(CMAKE_FLAGS)
+# Without this make's flags, so that the inner one runs its own number of jobs.
+COMPILE = env -u MAKEFLAGS -u MAKELEVEL cmake --build "$(BUILD)" --parallel $(JOBS)
+
+.PHONY: all demo test lint format docs clean
+.NOTPARALLEL:
+
+all:
+	@scripts/packages.sh require build
+	$(CONFIGURE)
+	$(COMPILE) --target penstock penstock_shared
+
+demo:
+	@scripts/packages.sh install build download
+	$(CONFIGURE)
+	$(COMPILE) --target penstock
+	@printf '\n> %s\n\n' "$$QUESTION"
+	@"$(BUILD)/penstock" generate -m "$$MODEL" -p "$$QUESTION" -n 256
+	@printf '\nTo chat: %s run %s\n' "$(BUILD)/penstock" "$$MODEL"
+
+test:
+	@scripts/packages.sh install build download test
+	$(CONFIGURE) -DPENSTOCK_TESTS=ON
+	$(COMPILE)
+	ctest --test-dir "$(BUILD)" --parallel $(JOBS) --output-on-failure --no-tests=error
+	scripts/python.sh test -m pytest
+
+lint:
+	@scripts/packages.sh install build download test lint
+	scripts/lint.sh check
+
+format:
+	@scripts/packages.sh install download lint
+	scripts/lint.sh format
+
+docs:
+	$(CONFIGURE) -DPENSTOCK_TESTS=ON
+	$(COMPILE) --target settings_doc
+	sed -i '/^<!-- make docs/q' docs/settings.md
+	"$(BUILD)/tests/settings_doc" >> docs/settings.md
+
+clean:
+	if [ -f "$(BUILD)/CMakeCache.txt" ] && [ ! -f "$(BUILD)/CMakeLists.txt" ]; then rm -rf "$(BUILD)"; fi
