@@ -60,7 +60,7 @@ const ps_setting ps_setting_table[] = {
      .default_value = "128", .placeholder = "N", .commands = "bench",
      .help = "Length of the decode test; 0 skips it"},
     {ROW("depth", INTEGER, bench_depth), .max = 1 << 24, .default_value = "0", .placeholder = "D",
-     .commands = "bench", .help = "Tokens already in the context when timing starts"},
+     .commands = "bench", .help = "Tokens in the context when the decode test starts"},
     {ROW("batch", INTEGER_LIST, bench_batch), .min = 1, .max = 4096, .default_value = "1",
      .placeholder = "N,N", .commands = "bench", .help = "Numbers of sequences to run at once"},
     {ROW("repeats", INTEGER, bench_repeats), .min = 1, .max = 1000, .default_value = "3",

@@ -106,6 +106,20 @@ void ps_system_unmap(void *memory, size_t size)
         munmap(memory, size);
 }
 
+size_t ps_system_peak_bytes(void)
+{
+    return read_number("/proc/self", "status", "VmHWM:", 0) << 10;
+}
+
+bool ps_system_reset_peak(void)
+{
+    FILE *file = fopen("/proc/self/clear_refs", "we");
+    if (!file)
+        return false;
+    fputs("5", file); /* see proc(5) */
+    return fclose(file) == 0;
+}
+
 uint64_t ps_system_random(void)
 {
     uint64_t value;

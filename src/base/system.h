@@ -14,6 +14,10 @@ extern "C" {
 double ps_system_seconds(void);
 /* RAM that the process could still take, within its container's limit. */
 size_t ps_system_free_bytes(void);
+/* The most RAM that the process has held since it started, or since the last reset. */
+size_t ps_system_peak_bytes(void);
+/* Lowers that peak to what the process holds now. False if the kernel doesn't allow it. */
+bool ps_system_reset_peak(void);
 /* Physical cores that the process may use, within its affinity mask and its container's quota. */
 int32_t ps_system_cores(void);
 /* Zeroed memory, in huge pages if possible, that takes no RAM until touched. NULL on failure. */

@@ -19,6 +19,10 @@ enum { EXIT_USAGE = 2 };
 
 /* Name, function, usage, summary. */
 static const ps_command commands[] = {
+    {"run", ps_cli_run, "[MODEL] [FLAGS]", "Chat in the terminal"},
+    {"generate", ps_cli_generate, "-m MODEL [-p TEXT | -f FILE] [FLAGS]",
+     "Answer or continue one prompt"},
+    {"bench", ps_cli_bench, "(-m MODEL | --config FILE) [FLAGS]", "Measure speed and memory"},
     {"download", ps_cli_download, "MODEL", "Download a model from the hub, or update it"},
     {"list", ps_cli_list, "[--json]", "List the downloaded models"},
     {"rm", ps_cli_rm, "MODEL", "Delete a downloaded model"},

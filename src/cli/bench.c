@@ -1,0 +1,71 @@
+/* penstock bench: the benchmark's report as a table or as JSON. */
+#include "measure/bench.h"
+
+#include <stdio.h>
+
+#include "cli/cli.h"
+#include "cli/output.h"
+
+static double spread(const ps_bench_result *result)
+{
+    return (result->fastest - result->slowest) / result->median;
+}
+
+static json_object *result_json(const ps_bench_report *report, const ps_bench_result *result)
+{
+    const ps_bench_test *test = &result->test;
+    json_object *object = json_object_new_object();
+    json_object_object_add(object, "test", json_object_new_string(ps_bench_kind_name(test->kind)));
+    json_object_object_add(object, "batch", json_object_new_int(test->batch));
+    json_object_object_add(object, "tokens", json_object_new_int(test->n_tokens));
+    json_object_object_add(object, "depth", json_object_new_int(test->depth));
+    json_object_object_add(object, "tokens_per_second", ps_output_real(result->median));
+    json_object_object_add(object, "tokens_per_second_min", ps_output_real(result->slowest));
+    json_object_object_add(object, "tokens_per_second_max", ps_output_real(result->fastest));
+    json_object_object_add(object, "spread", ps_output_real(spread(result)));
+    json_object_object_add(object, "gb_per_second", ps_output_real(result->bytes_per_second / 1e9));
+    json_object_object_add(object, "bandwidth_gb_per_second",
+                           ps_output_real(report->bandwidth / 1e9));
+    json_object_object_add(object, "device", json_object_new_string(report->device));
+    json_object_object_add(object, "weights_bytes", json_object_new_uint64(report->weights_bytes));
+    json_object_object_add(object, "cache_bytes", json_object_new_uint64(report->cache_bytes));
+    json_object_object_add(object, "scratch_bytes", json_object_new_uint64(report->scratch_bytes));
+    json_object_object_add(object, "peak_bytes", json_object_new_uint64(report->peak_bytes));
+    return object;
+}
+
+static void print_json(const ps_bench_report *report)
+{
+    json_object *list = json_object_new_array();
+    for (int32_t i = 0; i < report->n_results; i++)
+        json_object_array_add(list, result_json(report, &report->results[i]));
+    ps_output_print(list);
+}
+
+static void print_table(const ps_bench_report *report)
+{
+    printf("%-8s %6s %7s %7s %11s %7s %9s %13s\n", "test", "batch", "tokens", "depth", "tokens/s",
+           "spread", "GB/s", "of bandwidth");
+    for (int32_t i = 0; i < report->n_results; i++) {
+        const ps_bench_result *result = &report->results[i];
+        const ps_bench_test *test = &result->test;
+        printf("%-8s %6d %7d %7d %11.1f %6.1f%% %9.1f %12.0f%%\n", ps_bench_kind_name(test->kind),
+               test->batch, test->n_tokens, test->depth, result->median, 100 * spread(result),
+               result->bytes_per_second / 1e9, 100 * result->bytes_per_second / report->bandwidth);
+    }
+    printf("\n%s reads %.1f GB/s.\n", report->device, report->bandwidth / 1e9);
+    printf("Peak memory is %.1f MB, for weights of %.1f, a cache of %.1f and scratch of %.1f.\n",
+           report->peak_bytes / 1e6, report->weights_bytes / 1e6, report->cache_bytes / 1e6,
+           report->scratch_bytes / 1e6);
+}
+
+ps_status ps_cli_bench(const ps_settings *settings, ps_error *error)
+{
+    ps_bench_report report;
+    PS_TRY(ps_bench_run(settings, &report, error));
+    if (settings->json)
+        print_json(&report);
+    else
+        print_table(&report);
+    return PS_OK;
+}

@@ -1,0 +1,123 @@
+/* penstock generate: one prompt in, one reply out. */
+#include <unistd.h>
+
+#include "base/file.h"
+#include "cli/cli.h"
+#include "cli/output.h"
+#include "cli/reply.h"
+
+/* So that a file gives the same tokens whichever system saved it. */
+static void drop_returns_before_newlines(ps_buffer *text)
+{
+    size_t size = 0;
+    for (size_t i = 0; i < text->size; i++)
+        if (text->data[i] != '\r' || text->data[i + 1] != '\n')
+            text->data[size++] = text->data[i];
+    ps_buffer_truncate(text, size);
+}
+
+static ps_status read_prompt(const ps_settings *settings, ps_buffer *text, ps_error *error)
+{
+    if (settings->prompt && settings->prompt_file)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "give the prompt with -p or with -f, not both");
+    if (settings->prompt) {
+        ps_buffer_append_text(text, settings->prompt);
+        return text->failed ? PS_FAIL_MEMORY(error) : PS_OK;
+    }
+    if (!settings->prompt_file && isatty(STDIN_FILENO))
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "no prompt given: use -p TEXT or -f FILE, or pipe it in");
+    PS_TRY(settings->prompt_file ? ps_file_read_text(settings->prompt_file, text, error)
+                                 : ps_stream_read_text(stdin, "standard input", text, error));
+    drop_returns_before_newlines(text);
+    return PS_OK;
+}
+
+/* One phase's fields, under llama-server's names. */
+static void add_phase(json_object *timings, const char *phase, size_t n_tokens, double seconds,
+                      double rate)
+{
+    const struct {
+        const char *suffix;
+        json_object *value;
+    } fields[] = {
+        {"n", json_object_new_uint64(n_tokens)},
+        {"ms", ps_output_real(seconds * 1e3)},
+        {"per_token_ms", ps_output_real(rate > 0 ? 1e3 / rate : 0)},
+        {"per_second", ps_output_real(rate)},
+    };
+    for (size_t i = 0; i < PS_COUNT(fields); i++) {
+        char key[32];
+        snprintf(key, sizeof key, "%s_%s", phase, fields[i].suffix);
+        json_object_object_add(timings, key, fields[i].value);
+    }
+}
+
+static json_object *timings_json(const ps_reply *reply)
+{
+    json_object *timings = json_object_new_object();
+    json_object_object_add(timings, "cache_n", json_object_new_uint64(reply->n_cached));
+    add_phase(timings, "prompt", reply->n_prompt - reply->n_cached, reply->prompt_seconds,
+              ps_reply_prompt_rate(reply));
+    add_phase(timings, "predicted", reply->n_tokens, reply->decode_seconds,
+              ps_reply_decode_rate(reply));
+    return timings;
+}
+
+static json_object *reply_json(const ps_reply *reply)
+{
+    json_object *prompt_ids = json_object_new_array();
+    json_object *ids = json_object_new_array();
+    json_object *logprobs = json_object_new_array();
+    for (size_t i = 0; i < reply->n_prompt; i++)
+        json_object_array_add(prompt_ids, json_object_new_int(reply->prompt[i]));
+    for (size_t i = 0; i < reply->n_tokens; i++) {
+        json_object_array_add(ids, json_object_new_int(reply->tokens[i].token));
+        json_object_array_add(logprobs, ps_output_real(reply->tokens[i].logprob));
+    }
+    const char *finish = reply->finish == PS_FINISH_STOP ? "stop" : "length";
+
+    json_object *object = json_object_new_object();
+    json_object_object_add(object, "text",
+                           json_object_new_string_len(reply->text.data, (int)reply->text.size));
+    json_object_object_add(object, "prompt_ids", prompt_ids);
+    json_object_object_add(object, "ids", ids);
+    json_object_object_add(object, "logprobs", logprobs);
+    json_object_object_add(object, "finish_reason", json_object_new_string(finish));
+    json_object_object_add(object, "seed", json_object_new_uint64(reply->seed));
+    json_object_object_add(object, "timings", timings_json(reply));
+    return object;
+}
+
+static ps_status answer(ps_engine *engine, const ps_settings *settings, const ps_buffer *text,
+                        ps_error *error)
+{
+    json_object *messages;
+    PS_TRY(ps_conversation_start(engine, settings, &messages, error));
+    const ps_reply_options options = {.is_chat = messages != NULL, .print = !settings->json};
+    ps_reply reply = {0};
+    ps_status status = ps_reply_encode(engine, messages, text, &reply, error);
+    if (status == PS_OK)
+        status = ps_reply_generate(engine, &options, &reply, error);
+    if (status == PS_OK && settings->json)
+        ps_output_print(reply_json(&reply));
+    else if (status == PS_OK)
+        ps_reply_log_summary(&reply, engine, settings);
+    ps_reply_free(&reply);
+    json_object_put(messages);
+    return status;
+}
+
+ps_status ps_cli_generate(const ps_settings *settings, ps_error *error)
+{
+    ps_buffer text = {0};
+    ps_engine *engine = NULL;
+    ps_status status = read_prompt(settings, &text, error);
+    if (status == PS_OK)
+        status = ps_engine_create(settings, &engine, error);
+    if (status == PS_OK)
+        status = answer(engine, settings, &text, error);
+    ps_engine_destroy(engine);
+    ps_buffer_free(&text);
+    return status;
+}

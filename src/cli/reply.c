@@ -1,0 +1,160 @@
+#include "cli/reply.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/system.h"
+#include "cli/cli.h"
+
+/* ---- The prompt ---- */
+
+static void add_message(json_object *messages, const char *role, const char *content, size_t size)
+{
+    json_object *message = json_object_new_object();
+    json_object_object_add(message, "role", json_object_new_string(role));
+    json_object_object_add(message, "content", json_object_new_string_len(content, (int)size));
+    json_object_array_add(messages, message);
+}
+
+void ps_conversation_add(json_object *messages, const char *role, const ps_buffer *content)
+{
+    add_message(messages, role, content->size ? content->data : "", content->size);
+}
+
+ps_status ps_conversation_start(const ps_engine *engine, const ps_settings *settings,
+                                json_object **messages, ps_error *error)
+{
+    const char *system = settings->system_prompt;
+    *messages = NULL;
+    if (settings->raw || !ps_engine_has_chat_template(engine)) {
+        if (system)
+            return PS_FAIL(error, PS_ERROR_ARGUMENT, "--system needs a chat template, but %s",
+                           settings->raw ? "--raw skips it" : "the model has none");
+        if (!settings->raw)
+            ps_log(settings, "the model has no chat template, so it continues the text as it is");
+        return PS_OK;
+    }
+    *messages = json_object_new_array();
+    if (!*messages)
+        return PS_FAIL_MEMORY(error);
+    if (system)
+        add_message(*messages, "system", system, strlen(system));
+    return PS_OK;
+}
+
+ps_status ps_reply_encode(const ps_engine *engine, json_object *messages, const ps_buffer *text,
+                          ps_reply *reply, ps_error *error)
+{
+    if (!messages)
+        return ps_engine_encode(engine, text->data, text->size, &reply->prompt, &reply->n_prompt,
+                                error);
+    ps_conversation_add(messages, "user", text);
+    if (text->size == 0)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "the prompt is empty");
+    return ps_engine_encode_chat(engine, ps_json_text(messages), &reply->prompt, &reply->n_prompt,
+                                 error);
+}
+
+/* ---- The reply ---- */
+
+static ps_status take_event(const ps_event *event, bool print, ps_reply *reply, ps_error *error)
+{
+    reply->n_cached = event->n_cached;
+    reply->finish = event->finish;
+    if (event->finish == PS_FINISH_ERROR)
+        return PS_FAIL(error, PS_ERROR_FORMAT,
+                       "the model gave logits that aren't finite; its weights may be damaged");
+    ps_buffer_append(&reply->text, event->text, event->text_size);
+    if (reply->text.failed || !ps_array_reserve(&reply->tokens, &reply->token_capacity,
+                                                reply->n_tokens + 1, sizeof *event))
+        return PS_FAIL_MEMORY(error);
+    if (event->token >= 0)
+        reply->tokens[reply->n_tokens++] = *event;
+    if (!print)
+        return PS_OK;
+    fwrite(event->text, 1, event->text_size, stdout);
+    return ps_cli_flush(error);
+}
+
+static ps_status take_events(ps_engine *engine, const ps_reply_options *options, ps_reply *reply,
+                             ps_error *error)
+{
+    const double start = ps_system_seconds();
+    while (ps_engine_busy(engine) && !(options->interrupted && *options->interrupted)) {
+        const ps_event *event;
+        size_t n_events;
+        PS_TRY(ps_engine_step(engine, &event, &n_events, error));
+        if (n_events == 0)
+            continue;
+        const double elapsed = ps_system_seconds() - start;
+        if (reply->n_tokens == 0)
+            reply->prompt_seconds = elapsed;
+        reply->decode_seconds = elapsed - reply->prompt_seconds;
+        PS_TRY(take_event(event, options->print, reply, error));
+    }
+    return PS_OK;
+}
+
+ps_status ps_reply_generate(ps_engine *engine, const ps_reply_options *options, ps_reply *reply,
+                            ps_error *error)
+{
+    ps_request request = ps_engine_default_request(engine);
+    request.prompt = reply->prompt;
+    request.n_prompt = reply->n_prompt;
+    request.starts_text = options->is_chat;
+    reply->seed = request.sampling.seed;
+
+    ps_request_id id;
+    PS_TRY(ps_engine_submit(engine, &request, &id, error));
+    const ps_status status = take_events(engine, options, reply, error);
+    ps_engine_cancel(engine, id);
+    if (options->print)
+        putchar('\n');
+    return status == PS_OK ? ps_cli_flush(error) : status;
+}
+
+void ps_reply_free(ps_reply *reply)
+{
+    free(reply->prompt);
+    free(reply->tokens);
+    ps_buffer_free(&reply->text);
+    *reply = (ps_reply){0};
+}
+
+/* ---- Speed ---- */
+
+double ps_reply_prompt_rate(const ps_reply *reply)
+{
+    const size_t n_computed = reply->n_prompt - reply->n_cached;
+    return reply->prompt_seconds > 0 ? (double)n_computed / reply->prompt_seconds : 0;
+}
+
+double ps_reply_decode_rate(const ps_reply *reply)
+{
+    return reply->decode_seconds > 0 ? (double)(reply->n_tokens - 1) / reply->decode_seconds : 0;
+}
+
+static const char *ending(const ps_reply *reply, const ps_engine *engine)
+{
+    if (reply->finish == PS_FINISH_NONE)
+        return "; interrupted";
+    if (reply->finish == PS_FINISH_STOP)
+        return "";
+    const bool is_full =
+        reply->n_prompt + reply->n_tokens == (size_t)ps_engine_context_size(engine);
+    return is_full ? "; the context is full" : "; at the token limit";
+}
+
+void ps_reply_log_summary(const ps_reply *reply, const ps_engine *engine,
+                          const ps_settings *settings)
+{
+    if (reply->finish == PS_FINISH_NONE && reply->n_tokens == 0)
+        ps_log(settings, "[interrupted]");
+    else
+        ps_log(
+            settings,
+            "[prompt: %zu tokens, %zu cached, %.1f tokens/s; reply: %zu tokens, %.1f tokens/s%s]",
+            reply->n_prompt, reply->n_cached, ps_reply_prompt_rate(reply), reply->n_tokens,
+            ps_reply_decode_rate(reply), ending(reply, engine));
+}

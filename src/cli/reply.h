@@ -1,0 +1,54 @@
+/* What `generate` and `run` share: from a user's text to the model's reply. */
+#ifndef PS_CLI_REPLY_H
+#define PS_CLI_REPLY_H
+
+#include <signal.h>
+
+#include "base/json.h"
+#include "base/settings.h"
+
+/* Starts as {0}. */
+typedef struct {
+    int32_t *prompt;
+    size_t n_prompt, n_cached;
+    uint64_t seed;
+
+    ps_buffer text;
+    ps_event *tokens; /* the events that had a token; their text is gone */
+    size_t n_tokens, token_capacity;
+    ps_finish finish; /* PS_FINISH_NONE when interrupted */
+
+    double prompt_seconds; /* until the first event */
+    double decode_seconds; /* from then to the last */
+} ps_reply;
+
+/* Starts a conversation: an array with the settings' system message, if any. It is NULL for a model
+ * that gets raw text, by --raw or, with a notice, for want of a chat template. */
+ps_status ps_conversation_start(const ps_engine *engine, const ps_settings *settings,
+                                json_object **messages, ps_error *error);
+void ps_conversation_add(json_object *messages, const char *role, const ps_buffer *content);
+
+/* Sets the reply's prompt: the conversation, to which `text` is added as the user's turn, or with
+ * NULL `messages` just the text. */
+ps_status ps_reply_encode(const ps_engine *engine, json_object *messages, const ps_buffer *text,
+                          ps_reply *reply, ps_error *error);
+
+typedef struct {
+    bool is_chat;
+    bool print;                               /* streams the text to standard output */
+    const volatile sig_atomic_t *interrupted; /* ends the reply once it is set; may be NULL */
+} ps_reply_options;
+
+/* Runs the reply's prompt with the engine's defaults. */
+ps_status ps_reply_generate(ps_engine *engine, const ps_reply_options *options, ps_reply *reply,
+                            ps_error *error);
+void ps_reply_free(ps_reply *reply);
+
+/* Tokens a second, or 0. The first token of a reply comes with the prompt, and isn't counted. */
+double ps_reply_prompt_rate(const ps_reply *reply);
+double ps_reply_decode_rate(const ps_reply *reply);
+/* Logs one line of counts and speeds. */
+void ps_reply_log_summary(const ps_reply *reply, const ps_engine *engine,
+                          const ps_settings *settings);
+
+#endif

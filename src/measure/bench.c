@@ -1,0 +1,151 @@
+#include "measure/bench.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/system.h"
+#include "engine/engine.h"
+#include "engine/sizing.h"
+#include "measure/trial.h"
+
+const char *ps_bench_kind_name(ps_bench_kind kind)
+{
+    return kind == PS_BENCH_PREFILL ? "prefill" : "decode";
+}
+
+static void list_tests(const ps_settings *settings, ps_bench_report *report)
+{
+    const ps_bench_test kinds[] = {
+        {.kind = PS_BENCH_PREFILL, .n_tokens = (int32_t)settings->bench_prompt_tokens},
+        {.kind = PS_BENCH_DECODE,
+         .n_tokens = (int32_t)settings->bench_decode_tokens,
+         .depth = (int32_t)settings->bench_depth},
+    };
+    for (size_t k = 0; k < PS_COUNT(kinds); k++) {
+        for (int32_t i = 0; i < settings->bench_batch.count && kinds[k].n_tokens > 0; i++) {
+            ps_bench_test *test = &report->results[report->n_results++].test;
+            *test = kinds[k];
+            test->batch = settings->bench_batch.values[i];
+        }
+    }
+}
+
+/* The settings of an engine that holds the largest test without pre-empting, and no more. */
+static ps_settings sized_for_tests(const ps_settings *settings, const ps_backend *backend,
+                                   const ps_bench_report *report)
+{
+    ps_settings sized = *settings;
+    sized.parallel = sized.ctx_size = 1;
+    for (int32_t i = 0; i < report->n_results; i++)
+        sized.parallel = PS_MAX(sized.parallel, report->results[i].test.batch);
+    const int32_t step_rows = ps_sizing_step_rows(&sized, backend);
+    for (int32_t i = 0; i < report->n_results; i++) {
+        const int64_t context = ps_trial_context(&report->results[i].test, step_rows);
+        sized.ctx_size = PS_MAX(sized.ctx_size, context);
+    }
+    sized.cache_tokens = sized.parallel * PS_ROUND_UP(sized.ctx_size, PS_PAGE_TOKENS);
+    return sized;
+}
+
+/* A GPU captures a graph for each size of step that it meets, so it rehearses the whole test. A
+ * CPU only has to wake its threads, and a whole test can take it minutes. */
+static ps_status warm_up(ps_engine *engine, ps_bench_test test, ps_error *error)
+{
+    if (!engine->backend->is_gpu) {
+        test.batch = 1;
+        test.n_tokens = PS_MIN(test.n_tokens, test.kind == PS_BENCH_PREFILL ? 16 : 2);
+        test.depth = 0;
+    }
+    ps_trial ignored;
+    return ps_trial_run(engine, &test, 0, &ignored, error);
+}
+
+static int compare_reals(const void *a, const void *b)
+{
+    const double x = *(const double *)a, y = *(const double *)b;
+    return (x > y) - (x < y);
+}
+
+/* `rates` has room for the repeats. */
+static ps_status run_test(ps_engine *engine, int32_t n_repeats, double *rates,
+                          ps_bench_result *result, ps_error *error)
+{
+    const double n_tokens = (double)result->test.batch * result->test.n_tokens;
+    ps_trial trial = {0};
+    PS_TRY(warm_up(engine, result->test, error));
+    for (int32_t i = 0; i < n_repeats; i++) {
+        PS_TRY(ps_trial_run(engine, &result->test, i + 1, &trial, error));
+        rates[i] = n_tokens / trial.seconds;
+    }
+    qsort(rates, n_repeats, sizeof *rates, compare_reals);
+    result->slowest = rates[0];
+    result->fastest = rates[n_repeats - 1];
+    result->median = (rates[(n_repeats - 1) / 2] + rates[n_repeats / 2]) / 2;
+    result->bytes_per_second = result->median * trial.bytes / n_tokens;
+    return PS_OK;
+}
+
+static ps_status run_tests(ps_engine *engine, const ps_settings *settings, ps_bench_report *report,
+                           ps_error *error)
+{
+    double *rates = calloc(settings->bench_repeats, sizeof *rates);
+    if (!rates)
+        return PS_FAIL_MEMORY(error);
+    ps_status status = PS_OK;
+    for (int32_t i = 0; i < report->n_results && status == PS_OK; i++) {
+        ps_bench_result *result = &report->results[i];
+        ps_log(settings, "timing %s, batch %d", ps_bench_kind_name(result->test.kind),
+               result->test.batch);
+        status = run_test(engine, (int32_t)settings->bench_repeats, rates, result, error);
+    }
+    free(rates);
+    return status;
+}
+
+/* How far `after` is above `before`, or 0. */
+static size_t growth(size_t before, size_t after)
+{
+    return after - PS_MIN(before, after);
+}
+
+static ps_status measure(ps_engine *engine, const ps_settings *settings, size_t empty_process_bytes,
+                         ps_bench_report *report, ps_error *error)
+{
+    ps_backend *backend = engine->backend;
+    const size_t opening_peak = ps_system_peak_bytes();
+    PS_TRY(backend->ops->measure_bandwidth(backend, &report->bandwidth, error));
+    if (!ps_system_reset_peak() && !backend->is_gpu)
+        ps_log(settings,
+               "peak memory includes the bandwidth test, since the kernel can't reset it");
+    const size_t empty_free_bytes = backend->ops->free_bytes(backend);
+
+    const ps_settings sized = sized_for_tests(settings, backend, report);
+    PS_TRY(ps_engine_load(engine, &sized, error));
+    PS_TRY(run_tests(engine, settings, report, error));
+
+    const size_t running_peak = ps_system_peak_bytes();
+    report->peak_bytes = backend->is_gpu
+                             ? growth(backend->ops->free_bytes(backend), empty_free_bytes)
+                             : growth(empty_process_bytes, PS_MAX(opening_peak, running_peak));
+    const ps_footprint footprint = backend->ops->footprint(backend, engine->plan, &engine->limits);
+    report->weights_bytes = ps_plan_weight_bytes(engine->plan);
+    report->cache_bytes = footprint.cache;
+    report->scratch_bytes = footprint.scratch;
+    memcpy(report->device, backend->description, sizeof report->device);
+    return PS_OK;
+}
+
+ps_status ps_bench_run(const ps_settings *settings, ps_bench_report *report, ps_error *error)
+{
+    *report = (ps_bench_report){0};
+    list_tests(settings, report);
+    if (report->n_results == 0)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "nothing to measure: both lengths are 0");
+
+    const size_t empty_process_bytes = ps_system_peak_bytes();
+    ps_engine *engine;
+    PS_TRY(ps_engine_open(settings, NULL, &engine, error));
+    const ps_status status = measure(engine, settings, empty_process_bytes, report, error);
+    ps_engine_destroy(engine);
+    return status;
+}

@@ -1,0 +1,36 @@
+/* The benchmark. It drives the engine as any other caller does, sampling included. */
+#ifndef PS_MEASURE_BENCH_H
+#define PS_MEASURE_BENCH_H
+
+#include "backends/backend.h"
+
+typedef enum { PS_BENCH_PREFILL, PS_BENCH_DECODE } ps_bench_kind;
+
+typedef struct {
+    ps_bench_kind kind;
+    int32_t batch;    /* sequences at once */
+    int32_t n_tokens; /* timed, in each of them */
+    int32_t depth;    /* tokens before those */
+} ps_bench_test;
+
+typedef struct {
+    ps_bench_test test;
+    double median, slowest, fastest; /* tokens/s of the whole batch, over the repeats */
+    double bytes_per_second;         /* of weights and cache read, at the median */
+} ps_bench_result;
+
+typedef struct {
+    char device[sizeof((ps_backend *)0)->description];
+    double bandwidth; /* bytes/s, as measured */
+    size_t weights_bytes, cache_bytes, scratch_bytes;
+    size_t peak_bytes; /* above an empty process, or on a GPU an empty context */
+    int32_t n_results;
+    ps_bench_result results[2 * PS_SETTING_LIST_MAX];
+} ps_bench_report;
+
+const char *ps_bench_kind_name(ps_bench_kind kind);
+
+/* Runs the tests that the settings describe, on one engine that is just large enough for them. */
+ps_status ps_bench_run(const ps_settings *settings, ps_bench_report *report, ps_error *error);
+
+#endif

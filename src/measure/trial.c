@@ -1,0 +1,142 @@
+#include "measure/trial.h"
+
+#include <stdlib.h>
+
+#include "backends/sampling.h"
+#include "base/system.h"
+#include "engine/engine.h"
+
+/* One of the batch's requests. Its events point here. */
+typedef struct {
+    ps_request_id id;
+    int32_t length; /* of its prompt and reply so far */
+} stream;
+
+static int32_t prompt_length(const ps_bench_test *test)
+{
+    return test->kind == PS_BENCH_PREFILL ? test->n_tokens : PS_MAX(test->depth, 1);
+}
+
+int64_t ps_trial_context(const ps_bench_test *test, int32_t step_rows)
+{
+    const int64_t after_prefill = (int64_t)prompt_length(test) + 1;
+    if (test->kind == PS_BENCH_PREFILL)
+        return after_prefill;
+    /* The first sequence is already decoding during the steps that compute the others' prompts. */
+    const int64_t others = test->batch - 1;
+    const int64_t head_start = PS_CEIL_DIV(others * prompt_length(test), step_rows - others);
+    return after_prefill + head_start + test->n_tokens;
+}
+
+static ps_status submit_batch(ps_engine *engine, const ps_bench_test *test, uint64_t seed,
+                              stream *streams, ps_error *error)
+{
+    const int32_t n_prompt = prompt_length(test);
+    int32_t *prompt = malloc(n_prompt * sizeof *prompt);
+    if (!prompt)
+        return PS_FAIL_MEMORY(error);
+    ps_request request = ps_engine_default_request(engine);
+    request.prompt = prompt;
+    request.n_prompt = n_prompt;
+    request.max_tokens = test->kind == PS_BENCH_PREFILL ? 1 : -1;
+    request.ignore_eos = true;
+    request.use_prefix_cache = false;
+
+    ps_status status = PS_OK;
+    for (int32_t i = 0; i < test->batch && status == PS_OK; i++) {
+        for (int32_t position = 0; position < n_prompt; position++)
+            prompt[position] =
+                (int32_t)(ps_sample_stream(seed, i, position) % engine->plan->vocab_size);
+        request.sampling.seed = ps_sample_stream(seed, i, n_prompt);
+        request.user = &streams[i];
+        streams[i].length = n_prompt;
+        status = ps_engine_submit(engine, &request, &streams[i].id, error);
+    }
+    free(prompt);
+    return status;
+}
+
+/* Gives how many streams got a token. */
+static ps_status step(ps_engine *engine, int32_t *n_advanced, ps_error *error)
+{
+    const ps_event *events;
+    size_t n_events;
+    PS_TRY(ps_engine_step(engine, &events, &n_events, error));
+    for (size_t i = 0; i < n_events; i++) {
+        if (events[i].finish == PS_FINISH_ERROR)
+            return PS_FAIL(error, PS_ERROR_FORMAT, "the model gave logits that aren't finite");
+        ((stream *)events[i].user)->length++;
+    }
+    *n_advanced = (int32_t)n_events;
+    return PS_OK;
+}
+
+/* Until every prompt has its first token. */
+static ps_status time_prefill(ps_engine *engine, const ps_bench_test *test, ps_trial *trial,
+                              ps_error *error)
+{
+    int32_t n_steps = 0, n_advanced;
+    const double start = ps_system_seconds();
+    for (; ps_engine_busy(engine); n_steps++)
+        PS_TRY(step(engine, &n_advanced, error));
+    trial->seconds = ps_system_seconds() - start;
+    trial->bytes = (double)n_steps * ps_plan_step_weight_bytes(engine->plan) +
+                   (double)test->batch * ps_plan_cache_read_bytes(engine->plan, test->n_tokens);
+    return PS_OK;
+}
+
+/* What the last `n_steps` read, in each of which every stream decoded one row. */
+static double decode_bytes(const ps_plan *plan, const stream *streams, int32_t batch,
+                           int32_t n_steps)
+{
+    double bytes = (double)n_steps * ps_plan_step_weight_bytes(plan);
+    for (int32_t i = 0; i < batch; i++)
+        for (int32_t back = 1; back <= n_steps; back++)
+            bytes += ps_plan_cache_read_bytes(plan, streams[i].length - back);
+    return bytes;
+}
+
+/* From the end of the last prompt, so that only steps in which the whole batch decodes count. */
+static ps_status time_decode(ps_engine *engine, const ps_bench_test *test, const stream *streams,
+                             ps_trial *trial, ps_error *error)
+{
+    int32_t n_advanced = 0;
+    while (n_advanced < test->batch && ps_engine_busy(engine))
+        PS_TRY(step(engine, &n_advanced, error));
+
+    const double start = ps_system_seconds();
+    for (int32_t i = 0; i < test->n_tokens; i++) {
+        PS_TRY(step(engine, &n_advanced, error));
+        if (n_advanced != test->batch)
+            return PS_FAIL(error, PS_ERROR_CONTEXT, "only %d of %d sequences decoded in a step",
+                           n_advanced, test->batch);
+    }
+    trial->seconds = ps_system_seconds() - start;
+    trial->bytes = decode_bytes(engine->plan, streams, test->batch, test->n_tokens);
+    return PS_OK;
+}
+
+/* A step that a GPU had started ahead must not run into the next trial's time. */
+static ps_status drain(ps_engine *engine, ps_error *error)
+{
+    int32_t n_advanced;
+    while (ps_scheduler_steps_in_flight(engine->scheduler) > 0)
+        PS_TRY(step(engine, &n_advanced, error));
+    return PS_OK;
+}
+
+ps_status ps_trial_run(ps_engine *engine, const ps_bench_test *test, uint64_t seed, ps_trial *trial,
+                       ps_error *error)
+{
+    stream *streams = calloc(test->batch, sizeof *streams);
+    if (!streams)
+        return PS_FAIL_MEMORY(error);
+    ps_status status = submit_batch(engine, test, seed, streams, error);
+    if (status == PS_OK)
+        status = test->kind == PS_BENCH_PREFILL ? time_prefill(engine, test, trial, error)
+                                                : time_decode(engine, test, streams, trial, error);
+    for (int32_t i = 0; i < test->batch; i++)
+        ps_engine_cancel(engine, streams[i].id);
+    free(streams);
+    return status == PS_OK ? drain(engine, error) : status;
+}

@@ -1,0 +1,19 @@
+/* One timed run of one benchmark test. */
+#ifndef PS_MEASURE_TRIAL_H
+#define PS_MEASURE_TRIAL_H
+
+#include "measure/bench.h"
+
+typedef struct {
+    double seconds;
+    double bytes; /* the least that its steps had to read, of weights and cache */
+} ps_trial;
+
+/* The context that each of the test's sequences needs, given the engine's budget for a step. */
+int64_t ps_trial_context(const ps_bench_test *test, int32_t step_rows);
+
+/* Takes an idle engine and leaves it idle. `seed` picks the prompts and the draws. */
+ps_status ps_trial_run(ps_engine *engine, const ps_bench_test *test, uint64_t seed, ps_trial *trial,
+                       ps_error *error);
+
+#endif
