@@ -1,0 +1,132 @@
+/* A tiny model of random weights, and a record of requests' replies. Include cmocka first. */
+#ifndef PS_TESTS_ENGINE_FIXTURE_H
+#define PS_TESTS_ENGINE_FIXTURE_H
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "engine/engine.h"
+
+enum { VOCAB_SIZE = 200, MODEL_CONTEXT = 4096, STOP_ID = 7, OTHER_STOP_ID = 11, MAX_REPLY = 256 };
+
+static inline void assert_ok(ps_status status, const ps_error *error)
+{
+    if (status != PS_OK) {
+        fail_msg("%s", error->message);
+        abort(); /* not reached, which static analysis can't know */
+    }
+}
+
+/* `pairs` holds names and values, then NULL. */
+static inline ps_settings *settings_from(const char *const *pairs)
+{
+    ps_error error;
+    ps_settings *settings = ps_settings_create();
+    for (; *pairs; pairs += 2)
+        assert_ok(ps_settings_set(settings, pairs[0], pairs[1], &error), &error);
+    return settings;
+}
+
+#define SETTINGS(...) settings_from((const char *const[]){__VA_ARGS__, NULL})
+
+/* An engine that is opened and not loaded. `backend` is as for ps_engine_open. */
+static inline ps_engine *open_tiny_model(ps_settings *settings, ps_backend *backend)
+{
+    char path[] = P_tmpdir "/penstock-config-XXXXXX";
+    const int file = mkstemp(path);
+    dprintf(file,
+            "{\"model_type\": \"llama\", \"hidden_size\": 64, \"intermediate_size\": 128,"
+            " \"num_hidden_layers\": 2, \"num_attention_heads\": 2, \"num_key_value_heads\": 1,"
+            " \"vocab_size\": %d, \"max_position_embeddings\": %d, \"eos_token_id\": [%d, %d]}",
+            VOCAB_SIZE, MODEL_CONTEXT, STOP_ID, OTHER_STOP_ID);
+    close(file);
+    ps_error error;
+    ps_engine *engine;
+    assert_ok(ps_settings_set(settings, "config", path, &error), &error);
+    const ps_status status = ps_engine_open(settings, backend, &engine, &error);
+    unlink(path);
+    assert_ok(status, &error);
+    return engine;
+}
+
+/* Destroys the settings, which an engine must not need once it is loaded. */
+static inline ps_engine *load_tiny_model(ps_settings *settings, ps_backend *backend)
+{
+    ps_error error;
+    ps_engine *engine = open_tiny_model(settings, backend);
+    assert_ok(ps_engine_load(engine, settings, &error), &error);
+    ps_settings_destroy(settings);
+    return engine;
+}
+
+typedef struct {
+    ps_request_id id;
+    int32_t tokens[MAX_REPLY], n_tokens, n_cached;
+    float logprobs[MAX_REPLY];
+    ps_finish finish;
+    bool was_cancelled;
+} reply;
+
+static inline void submit(ps_engine *engine, ps_request request, reply *record)
+{
+    ps_error error;
+    *record = (reply){0};
+    request.user = record;
+    assert_ok(ps_engine_submit(engine, &request, &record->id, &error), &error);
+}
+
+static inline void step(ps_engine *engine)
+{
+    ps_error error;
+    const ps_event *events;
+    size_t n_events;
+    assert_ok(ps_engine_step(engine, &events, &n_events, &error), &error);
+    for (const ps_event *event = events; event < events + n_events; event++) {
+        reply *record = event->user;
+        assert_int_equal(event->request, record->id);
+        assert_int_equal(event->text_size, 0);
+        assert_false(record->finish || record->was_cancelled);
+        record->finish = event->finish;
+        record->n_cached = event->n_cached;
+        if (event->token >= 0) {
+            assert_true(record->n_tokens < MAX_REPLY);
+            record->logprobs[record->n_tokens] = event->logprob;
+            record->tokens[record->n_tokens++] = event->token;
+        }
+    }
+}
+
+static inline void finish_all(ps_engine *engine)
+{
+    for (int n_steps = 0; ps_engine_busy(engine); n_steps++) {
+        assert_true(n_steps < 100000);
+        step(engine);
+    }
+    assert_int_equal(ps_scheduler_free_pages(engine->scheduler), engine->limits.n_pages);
+}
+
+static inline reply run_alone(ps_engine *engine, ps_request request)
+{
+    reply record;
+    submit(engine, request, &record);
+    finish_all(engine);
+    return record;
+}
+
+/* A request that ignores stop ids. It writes its prompt, which depends only on the seed. */
+static inline ps_request make_request(const ps_engine *engine, int32_t *prompt, int32_t n_prompt,
+                                      int32_t max_tokens, uint32_t seed)
+{
+    ps_request request = ps_engine_default_request(engine);
+    request.prompt = prompt;
+    request.n_prompt = n_prompt;
+    request.max_tokens = max_tokens;
+    request.ignore_eos = true;
+    request.sampling.seed = seed;
+    for (int32_t i = 0; i < n_prompt; i++)
+        prompt[i] = rand_r(&seed) % VOCAB_SIZE;
+    return request;
+}
+
+#endif

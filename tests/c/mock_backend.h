@@ -1,0 +1,182 @@
+/* A back end for testing the engine. It checks each step against the contract of plan/step.h. Like
+ * a real model's, a position's cache entry depends on all entries before it, read through the page
+ * table, so a wrong page, token or kind of row changes every later token. Include cmocka first. */
+#ifndef PS_TESTS_MOCK_BACKEND_H
+#define PS_TESTS_MOCK_BACKEND_H
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "backends/backend.h"
+#include "backends/sampling.h"
+
+enum { MOCK_MAX_SLOTS = 64, MOCK_WEIGHT_BYTES = 100000000, MOCK_PAGE_BYTES = 1000000 };
+
+typedef struct {
+    ps_backend base;
+
+    /* The script */
+    size_t free_bytes;
+    int32_t poison_token; /* a row that takes it gives logits that aren't finite */
+    bool is_broken;       /* submit fails */
+
+    /* What it saw */
+    int32_t n_steps, n_rows[2]; /* rows by kind */
+    int32_t n_replayed_spans;   /* generated spans of several rows */
+    int32_t n_device_tokens;    /* rows that took PS_TOKEN_LAST_SAMPLED */
+    int32_t last_rows[2];       /* of the last step, by kind */
+    ps_sampling last_sampling;
+
+    ps_limits limits;
+    int32_t vocab_size;
+    uint64_t *cache; /* [n_pages, PS_PAGE_TOKENS] */
+    int32_t last_sampled[MOCK_MAX_SLOTS];
+    ps_sampled outputs[2][MOCK_MAX_SLOTS];
+    int32_t n_outputs[2], n_collected;
+} mock_backend;
+
+/* The model. `history` is the sum of the entries before this one. */
+static inline uint64_t mock_entry(uint64_t history, int32_t token, ps_row_kind kind,
+                                  bool kinds_agree)
+{
+    return ps_sample_stream(history, kinds_agree ? 0 : (int32_t)kind, token);
+}
+
+static inline int32_t mock_draw(uint64_t entry, uint64_t seed, int32_t vocab_size)
+{
+    return (int32_t)(ps_sample_mix(entry ^ seed) % (uint64_t)vocab_size);
+}
+
+static inline uint64_t *mock_cell(const mock_backend *mock, const ps_span *span, int32_t position)
+{
+    const int32_t page = span->pages[position / PS_PAGE_TOKENS];
+    assert_in_range(page, 0, mock->limits.n_pages - 1);
+    return &mock->cache[page * PS_PAGE_TOKENS + position % PS_PAGE_TOKENS];
+}
+
+static inline ps_sampled mock_run_span(mock_backend *mock, const ps_span *span)
+{
+    uint64_t history = 0, entry = 0;
+    int32_t token = 0;
+    for (int32_t position = 0; position < span->first_position; position++)
+        history += *mock_cell(mock, span, position);
+    for (int32_t row = 0; row < span->n_rows; row++) {
+        token = span->tokens[row];
+        if (token == PS_TOKEN_LAST_SAMPLED) {
+            token = mock->last_sampled[span->slot];
+            mock->n_device_tokens++;
+        }
+        entry = mock_entry(history, token, span->kind, mock->base.kinds_agree);
+        *mock_cell(mock, span, span->first_position + row) = entry;
+        history += entry;
+    }
+    if (token == mock->poison_token)
+        return (ps_sampled){.token = -1};
+    const int32_t drawn = mock_draw(entry, span->sampling.seed, mock->vocab_size);
+    return (ps_sampled){drawn, -(float)drawn};
+}
+
+static inline void mock_check_step(mock_backend *mock, const ps_step *step)
+{
+    bool slot_is_used[MOCK_MAX_SLOTS] = {0};
+    int32_t *rows = mock->last_rows;
+    rows[PS_ROWS_GENERATED] = rows[PS_ROWS_PROMPT] = 0;
+    assert_true(step->n_spans > 0);
+    for (const ps_span *span = step->spans; span < step->spans + step->n_spans; span++) {
+        assert_in_range(span->slot, 0, mock->limits.max_sequences - 1);
+        assert_false(slot_is_used[span->slot]);
+        slot_is_used[span->slot] = true;
+        assert_in_range(span->n_rows, 1, mock->limits.max_positions - span->first_position);
+        assert_in_range(span->n_outputs, 0, 1);
+        assert_in_range(span->sampling.top_k, 0, mock->vocab_size - 1);
+        assert_true(span->kind == PS_ROWS_PROMPT || rows[PS_ROWS_PROMPT] == 0);
+        rows[span->kind] += span->n_rows;
+    }
+    assert_true(rows[PS_ROWS_GENERATED] <= mock->limits.max_outputs);
+    assert_true(rows[PS_ROWS_GENERATED] + rows[PS_ROWS_PROMPT] <= mock->limits.max_rows);
+}
+
+static inline ps_status mock_submit(ps_backend *backend, const ps_step *step, ps_error *error)
+{
+    mock_backend *mock = (mock_backend *)backend;
+    if (mock->is_broken)
+        return PS_FAIL(error, PS_ERROR_DEVICE, "the mock is broken");
+    assert_true(mock->n_steps - mock->n_collected < backend->steps_in_flight);
+    mock_check_step(mock, step);
+    const int32_t turn = mock->n_steps++ % 2;
+    mock->n_outputs[turn] = 0;
+    for (const ps_span *span = step->spans; span < step->spans + step->n_spans; span++) {
+        const ps_sampled sampled = mock_run_span(mock, span);
+        if (span->n_outputs) {
+            mock->outputs[turn][mock->n_outputs[turn]++] = sampled;
+            mock->last_sampled[span->slot] = sampled.token;
+        }
+        mock->n_rows[span->kind] += span->n_rows;
+        mock->n_replayed_spans += span->kind == PS_ROWS_GENERATED && span->n_rows > 1;
+        mock->last_sampling = span->sampling;
+    }
+    return PS_OK;
+}
+
+static inline ps_status mock_collect(ps_backend *backend, ps_sampled *sampled, ps_error *error)
+{
+    (void)error;
+    mock_backend *mock = (mock_backend *)backend;
+    assert_true(mock->n_collected < mock->n_steps);
+    const int32_t turn = mock->n_collected++ % 2;
+    memcpy(sampled, mock->outputs[turn], mock->n_outputs[turn] * sizeof *sampled);
+    return PS_OK;
+}
+
+static inline ps_status mock_load(ps_backend *backend, const ps_plan *plan, const ps_limits *limits,
+                                  ps_error *error)
+{
+    mock_backend *mock = (mock_backend *)backend;
+    assert_true(limits->max_sequences <= MOCK_MAX_SLOTS);
+    mock->limits = *limits;
+    mock->vocab_size = plan->vocab_size;
+    mock->cache = calloc((size_t)limits->n_pages * PS_PAGE_TOKENS, sizeof *mock->cache);
+    return mock->cache ? PS_OK : PS_FAIL_MEMORY(error);
+}
+
+static inline size_t mock_free_bytes(const ps_backend *backend)
+{
+    return ((const mock_backend *)backend)->free_bytes;
+}
+
+static inline ps_footprint mock_footprint(const ps_backend *backend, const ps_plan *plan,
+                                          const ps_limits *limits)
+{
+    (void)backend;
+    (void)plan;
+    return (ps_footprint){MOCK_WEIGHT_BYTES, (size_t)limits->n_pages * MOCK_PAGE_BYTES, 0};
+}
+
+static inline void mock_destroy(ps_backend *backend)
+{
+    free(((mock_backend *)backend)->cache);
+    free(backend);
+}
+
+static inline mock_backend *mock_create(int32_t steps_in_flight, bool kinds_agree)
+{
+    static const ps_backend_ops ops = {.destroy = mock_destroy,
+                                       .free_bytes = mock_free_bytes,
+                                       .footprint = mock_footprint,
+                                       .load = mock_load,
+                                       .submit = mock_submit,
+                                       .collect = mock_collect};
+    mock_backend *mock = malloc(sizeof *mock);
+    if (!mock)
+        abort();
+    *mock = (mock_backend){.base = {.ops = &ops,
+                                    .description = "mock",
+                                    .steps_in_flight = steps_in_flight,
+                                    .step_rows = 48,
+                                    .kinds_agree = kinds_agree},
+                           .free_bytes = SIZE_MAX,
+                           .poison_token = INT32_MAX};
+    return mock;
+}
+
+#endif

@@ -1,0 +1,168 @@
+/* The page cache's book-keeping. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "cache/cache.h"
+
+enum { PAGE = PS_PAGE_TOKENS, MAX_PAGES = 8 };
+
+typedef struct {
+    int32_t tokens[MAX_PAGES * PAGE], n_tokens;
+    int32_t pages[MAX_PAGES];
+    ps_page_table table;
+} sequence;
+
+/* Each letter stands for one page of tokens. */
+static void spell(sequence *s, const char *letters)
+{
+    *s = (sequence){.table.pages = s->pages};
+    for (; *letters; letters++)
+        for (int i = 0; i < PAGE; i++)
+            s->tokens[s->n_tokens++] = *letters;
+}
+
+static void compute(ps_cache *cache, sequence *s)
+{
+    assert_true(ps_cache_reserve(cache, &s->table, s->n_tokens));
+    ps_cache_commit(&s->table, s->n_tokens - s->table.n_committed);
+    ps_cache_publish(cache, &s->table, s->tokens, s->n_tokens);
+}
+
+static void leave_in_cache(ps_cache *cache, const char *letters)
+{
+    sequence s;
+    spell(&s, letters);
+    compute(cache, &s);
+    ps_cache_release(cache, &s.table);
+}
+
+static int32_t matched_pages(ps_cache *cache, const char *letters)
+{
+    sequence s;
+    spell(&s, letters);
+    ps_cache_match(cache, &s.table, s.tokens, s.n_tokens);
+    const int32_t n_pages = s.table.n_pages;
+    assert_int_equal(s.table.n_committed, n_pages * PAGE);
+    ps_cache_release(cache, &s.table);
+    return n_pages;
+}
+
+static void a_page_matches_only_after_its_own_prefix(void **state)
+{
+    (void)state;
+    ps_cache *cache = ps_cache_create(8);
+    leave_in_cache(cache, "abc");
+    leave_in_cache(cache, "x");
+    assert_int_equal(matched_pages(cache, "abcd"), 3);
+    assert_int_equal(matched_pages(cache, "abx"), 2);
+    assert_int_equal(matched_pages(cache, "bc"), 0);
+    assert_int_equal(matched_pages(cache, "xb"), 1);
+    ps_cache_destroy(cache);
+}
+
+static void a_shared_bucket_is_not_a_hit(void **state)
+{
+    (void)state;
+    ps_cache *cache = ps_cache_create(1); /* and so one bucket */
+    leave_in_cache(cache, "a");
+    assert_int_equal(matched_pages(cache, "b"), 0);
+    assert_int_equal(matched_pages(cache, "aa"), 1);
+    ps_cache_destroy(cache);
+}
+
+static void only_whole_committed_pages_are_published(void **state)
+{
+    (void)state;
+    ps_cache *cache = ps_cache_create(4);
+    sequence s;
+    spell(&s, "abc");
+    assert_true(ps_cache_reserve(cache, &s.table, 3 * PAGE));
+    ps_cache_commit(&s.table, 3 * PAGE - 1);
+    ps_cache_publish(cache, &s.table, s.tokens, 2 * PAGE - 1);
+    assert_int_equal(matched_pages(cache, "abc"), 1);
+    ps_cache_publish(cache, &s.table, s.tokens, 3 * PAGE);
+    assert_int_equal(matched_pages(cache, "abc"), 2);
+    assert_int_equal(ps_cache_free_pages(cache), 1);
+    ps_cache_destroy(cache);
+}
+
+static void eviction_takes_the_end_of_the_least_recently_used(void **state)
+{
+    (void)state;
+    ps_cache *cache = ps_cache_create(4);
+    leave_in_cache(cache, "ab");
+    leave_in_cache(cache, "cd");
+    assert_int_equal(matched_pages(cache, "ab"), 2);
+    leave_in_cache(cache, "e");
+    assert_int_equal(matched_pages(cache, "ab"), 2);
+    assert_int_equal(matched_pages(cache, "cd"), 1);
+    ps_cache_destroy(cache);
+}
+
+static void blank_pages_go_before_untouched_and_cached_ones(void **state)
+{
+    (void)state;
+    ps_cache *cache = ps_cache_create(8);
+    leave_in_cache(cache, "a");
+    sequence s;
+    spell(&s, "");
+    for (int round = 0; round < 3; round++) {
+        assert_true(ps_cache_reserve(cache, &s.table, 2 * PAGE));
+        assert_in_range(s.pages[0], 1, 2);
+        assert_in_range(s.pages[1], 1, 2);
+        ps_cache_release(cache, &s.table);
+    }
+    assert_int_equal(matched_pages(cache, "a"), 1);
+    ps_cache_destroy(cache);
+}
+
+static void a_refused_reservation_changes_nothing(void **state)
+{
+    (void)state;
+    ps_cache *cache = ps_cache_create(2);
+    leave_in_cache(cache, "ab");
+    sequence s;
+    spell(&s, "");
+    assert_false(ps_cache_reserve(cache, &s.table, 2 * PAGE + 1));
+    assert_int_equal(s.table.n_pages, 0);
+    assert_int_equal(matched_pages(cache, "ab"), 2);
+    ps_cache_destroy(cache);
+}
+
+static void a_prefix_computed_twice_is_kept_once(void **state)
+{
+    (void)state;
+    ps_cache *cache = ps_cache_create(6);
+    sequence first, second;
+    spell(&first, "abc");
+    spell(&second, "abd");
+    compute(cache, &first);
+    compute(cache, &second);
+    assert_memory_equal(first.pages, second.pages, 2 * sizeof(int32_t));
+    assert_int_equal(ps_cache_free_pages(cache), 2);
+    ps_cache_release(cache, &first.table);
+    assert_int_equal(ps_cache_free_pages(cache), 3);
+    leave_in_cache(cache, "xyz");
+    ps_cache_release(cache, &second.table);
+    assert_int_equal(matched_pages(cache, "abd"), 3);
+    assert_int_equal(ps_cache_free_pages(cache), 6);
+    ps_cache_destroy(cache);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_page_matches_only_after_its_own_prefix),
+        cmocka_unit_test(a_shared_bucket_is_not_a_hit),
+        cmocka_unit_test(only_whole_committed_pages_are_published),
+        cmocka_unit_test(eviction_takes_the_end_of_the_least_recently_used),
+        cmocka_unit_test(blank_pages_go_before_untouched_and_cached_ones),
+        cmocka_unit_test(a_refused_reservation_changes_nothing),
+        cmocka_unit_test(a_prefix_computed_twice_is_kept_once),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

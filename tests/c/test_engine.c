@@ -1,0 +1,461 @@
+/* The engine's scheduling, checks and sizing, on a mock device. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "engine_fixture.h"
+#include "measure/trial.h"
+#include "mock_backend.h"
+
+/* Every kind of device: 1 or 2 steps in flight, with kinds of row that agree or differ. */
+enum { N_DEVICES = 4 };
+
+static ps_engine *start(int device, ps_settings *settings)
+{
+    return load_tiny_model(settings, &mock_create(1 + device % 2, device / 2)->base);
+}
+
+static mock_backend *mock_of(const ps_engine *engine)
+{
+    return (mock_backend *)engine->backend;
+}
+
+/* The mock model's reply, worked out with no scheduler and no cache. */
+static reply expected_reply(const ps_engine *engine, const ps_request *request)
+{
+    const bool agree = engine->backend->kinds_agree;
+    reply expected = {.finish = PS_FINISH_LENGTH};
+    uint64_t history = 0, entry = 0;
+    for (size_t i = 0; i < request->n_prompt; i++) {
+        entry = mock_entry(history, request->prompt[i], PS_ROWS_PROMPT, agree);
+        history += entry;
+    }
+    const int32_t room = ps_engine_context_size(engine) - (int32_t)request->n_prompt;
+    while (expected.n_tokens < room && expected.n_tokens != request->max_tokens) {
+        const int32_t token = mock_draw(entry, request->sampling.seed, VOCAB_SIZE);
+        expected.logprobs[expected.n_tokens] = -(float)token;
+        expected.tokens[expected.n_tokens++] = token;
+        if (!request->ignore_eos && (token == STOP_ID || token == OTHER_STOP_ID)) {
+            expected.finish = PS_FINISH_STOP;
+            break;
+        }
+        entry = mock_entry(history, token, PS_ROWS_GENERATED, agree);
+        history += entry;
+    }
+    return expected;
+}
+
+static void assert_reply(const reply *found, const reply *expected)
+{
+    assert_memory_equal(found->tokens, expected->tokens, found->n_tokens * sizeof(int32_t));
+    assert_memory_equal(found->logprobs, expected->logprobs, found->n_tokens * sizeof(float));
+    if (found->was_cancelled && !found->finish)
+        return;
+    assert_int_equal(found->n_tokens, expected->n_tokens);
+    assert_int_equal(found->finish, expected->finish);
+}
+
+static reply run_and_check(ps_engine *engine, ps_request request)
+{
+    const reply found = run_alone(engine, request), expected = expected_reply(engine, &request);
+    assert_reply(&found, &expected);
+    return found;
+}
+
+static void assert_contains(const char *text, const char *part)
+{
+    if (!strstr(text, part))
+        fail_msg("\"%s\" is not in \"%s\"", part, text);
+}
+
+/* ---- Ending ---- */
+
+static void no_row_runs_past_the_token_limit_or_the_context(void **state)
+{
+    (void)state;
+    static const struct {
+        int32_t n_prompt, max_tokens, n_tokens;
+    } cases[] = {{5, 64, 64}, {5, 1, 1}, {5, 0, 0}, {90, -1, 10}, {99, INT32_MAX, 1}, {100, 0, 0}};
+    for (int device = 0; device < N_DEVICES; device++) {
+        for (size_t i = 0; i < PS_COUNT(cases); i++) {
+            ps_engine *engine = start(device, SETTINGS("ctx-size", "100"));
+            int32_t prompt[100];
+            const reply found = run_and_check(
+                engine, make_request(engine, prompt, cases[i].n_prompt, cases[i].max_tokens, 1));
+            const mock_backend *mock = mock_of(engine);
+            const int32_t n_generated_rows = PS_MAX(cases[i].n_tokens - 1, 0);
+            assert_int_equal(found.n_tokens, cases[i].n_tokens);
+            assert_int_equal(mock->n_rows[PS_ROWS_PROMPT], cases[i].n_prompt);
+            assert_int_equal(mock->n_rows[PS_ROWS_GENERATED], n_generated_rows);
+            assert_int_equal(mock->n_device_tokens,
+                             mock->base.steps_in_flight == 2 ? n_generated_rows : 0);
+            ps_engine_destroy(engine);
+        }
+    }
+}
+
+static void every_stop_id_ends_a_reply_unless_ignored(void **state)
+{
+    (void)state;
+    for (int device = 0; device < N_DEVICES; device++) {
+        ps_engine *engine = start(device, SETTINGS("ctx-size", "256"));
+        bool stopped_at[VOCAB_SIZE] = {0};
+        for (uint32_t seed = 0; seed < 20; seed++) {
+            int32_t prompt[4];
+            ps_request request = make_request(engine, prompt, 4, 200, seed);
+            assert_int_equal(run_and_check(engine, request).n_tokens, 200);
+            request.ignore_eos = false;
+            const reply found = run_and_check(engine, request);
+            if (found.finish == PS_FINISH_STOP)
+                stopped_at[found.tokens[found.n_tokens - 1]] = true;
+        }
+        assert_true(stopped_at[STOP_ID] && stopped_at[OTHER_STOP_ID]);
+        ps_engine_destroy(engine);
+    }
+}
+
+static void bad_logits_end_only_their_own_request(void **state)
+{
+    (void)state;
+    for (int device = 0; device < N_DEVICES; device++) {
+        ps_engine *engine = start(device, SETTINGS("parallel", "2"));
+        int32_t prompts[2][3];
+        const ps_request sound = make_request(engine, prompts[0], 3, 5, 1);
+        const ps_request poisoned = make_request(engine, prompts[1], 3, 5, 2);
+        mock_of(engine)->poison_token = expected_reply(engine, &poisoned).tokens[1];
+        reply replies[2];
+        submit(engine, poisoned, &replies[0]);
+        submit(engine, sound, &replies[1]);
+        finish_all(engine);
+        assert_int_equal(replies[0].finish, PS_FINISH_ERROR);
+        assert_int_equal(replies[0].n_tokens, 2);
+        const reply expected = expected_reply(engine, &sound);
+        assert_reply(&replies[1], &expected);
+        ps_engine_destroy(engine);
+    }
+}
+
+static void a_device_failure_lasts(void **state)
+{
+    (void)state;
+    ps_engine *engine = start(1, SETTINGS("parallel", "1"));
+    int32_t prompt[3];
+    reply running, waiting;
+    submit(engine, make_request(engine, prompt, 3, 9, 1), &running);
+    submit(engine, make_request(engine, prompt, 3, 9, 2), &waiting);
+    step(engine);
+    for (int call = 0; call < 2; call++) {
+        ps_error error = {0};
+        const ps_event *events;
+        size_t n_events;
+        mock_of(engine)->is_broken = call == 0;
+        assert_int_equal(ps_engine_step(engine, &events, &n_events, &error), PS_ERROR_DEVICE);
+        assert_string_equal(error.message, "the mock is broken");
+        assert_int_equal(n_events, 0);
+    }
+    ps_engine_destroy(engine);
+}
+
+/* ---- Batching and the cache ---- */
+
+static void a_long_prompt_does_not_stall_a_reply(void **state)
+{
+    (void)state;
+    for (int device = 0; device < N_DEVICES; device++) {
+        ps_engine *engine = start(device, SETTINGS("parallel", "2", "step-tokens", "11"));
+        int32_t prompt[200];
+        reply talker, reader;
+        submit(engine, make_request(engine, prompt, 2, 100, 1), &talker);
+        step(engine);
+        submit(engine, make_request(engine, prompt, 200, 1, 2), &reader);
+        for (int i = 0; i < 20; i++) {
+            step(engine);
+            assert_int_equal(talker.n_tokens, 2 + i);
+            assert_int_equal(mock_of(engine)->last_rows[PS_ROWS_PROMPT], 10);
+        }
+        ps_engine_destroy(engine);
+    }
+}
+
+static void a_later_turn_reuses_the_rows_that_give_the_same_bits(void **state)
+{
+    (void)state;
+    for (int device = 0; device < N_DEVICES; device++) {
+        ps_engine *engine = start(device, SETTINGS("parallel", "1"));
+        int32_t prompt[150] = {0};
+        ps_request request = make_request(engine, prompt, 70, 70, 1);
+        const reply first = run_and_check(engine, request);
+        assert_int_equal(first.n_cached, 0);
+
+        memcpy(prompt + 70, first.tokens, 70 * sizeof *prompt);
+        request.n_prompt = 150;
+        const int32_t n_cached = engine->backend->kinds_agree ? 128 : 64;
+        assert_int_equal(run_and_check(engine, request).n_cached, n_cached);
+        assert_int_equal(mock_of(engine)->n_rows[PS_ROWS_PROMPT], 70 + 150 - n_cached);
+
+        request.n_prompt = 64; /* all there, but the last row's logits are needed */
+        assert_int_equal(run_and_check(engine, request).n_cached, 32);
+        request.use_prefix_cache = false;
+        assert_int_equal(run_and_check(engine, request).n_cached, 0);
+        ps_engine_destroy(engine);
+    }
+}
+
+static void a_cancelled_prompt_keeps_its_finished_pages(void **state)
+{
+    (void)state;
+    for (int device = 0; device < N_DEVICES; device++) {
+        ps_engine *engine = start(device, SETTINGS("step-tokens", "40"));
+        int32_t prompt[200];
+        const ps_request request = make_request(engine, prompt, 200, 3, 1);
+        reply cancelled;
+        submit(engine, request, &cancelled);
+        step(engine);
+        step(engine);
+        ps_engine_cancel(engine, cancelled.id);
+        cancelled.was_cancelled = true;
+        assert_false(ps_engine_busy(engine));
+        assert_int_equal(run_and_check(engine, request).n_cached, 64);
+        ps_engine_destroy(engine);
+    }
+}
+
+enum { TRAFFIC_CONTEXT = 200, TRAFFIC_REQUESTS = 24 };
+
+typedef struct {
+    int32_t tokens[TRAFFIC_CONTEXT], n_tokens; /* the prompt, then the expected reply */
+    reply found, expected;
+} client;
+
+/* Most prompts begin with part of an earlier prompt and its reply, as a chat's next turn does. */
+static void submit_random_request(ps_engine *engine, client *clients, int index, unsigned *random)
+{
+    client *self = &clients[index];
+    const int32_t whole_pages = PS_PAGE_TOKENS * (1 + rand_r(random) % 4);
+    const int32_t n_prompt = rand_r(random) % 4 ? 1 + rand_r(random) % 150 : whole_pages;
+    const int32_t max_tokens = rand_r(random) % 4 ? rand_r(random) % 90 : -1;
+    ps_request request = make_request(engine, self->tokens, n_prompt, max_tokens, rand_r(random));
+    if (index > 0 && rand_r(random) % 4) {
+        const client *earlier = &clients[rand_r(random) % index];
+        memcpy(self->tokens, earlier->tokens,
+               PS_MIN(n_prompt, earlier->n_tokens) * sizeof(int32_t));
+    }
+    request.ignore_eos = rand_r(random) % 2;
+    request.use_prefix_cache = rand_r(random) % 5;
+    self->expected = expected_reply(engine, &request);
+    submit(engine, request, &self->found);
+    memcpy(self->tokens + n_prompt, self->expected.tokens,
+           self->expected.n_tokens * sizeof(int32_t));
+    self->n_tokens = n_prompt + self->expected.n_tokens;
+}
+
+static void run_random_traffic(ps_engine *engine, client *clients, unsigned *random)
+{
+    for (int n_submitted = 0; n_submitted < TRAFFIC_REQUESTS;) {
+        const int action = rand_r(random) % 40;
+        if (action < 3) {
+            submit_random_request(engine, clients, n_submitted++, random);
+        } else if (action == 3 && n_submitted > 0) {
+            reply *victim = &clients[rand_r(random) % n_submitted].found;
+            ps_engine_cancel(engine, victim->id);
+            victim->was_cancelled = true;
+        } else {
+            step(engine);
+        }
+    }
+    finish_all(engine);
+}
+
+static void random_traffic_gives_every_request_its_own_tokens(void **state)
+{
+    (void)state;
+    client *clients = test_calloc(TRAFFIC_REQUESTS, sizeof *clients);
+    int n_hits = 0, n_stops = 0, n_cancelled = 0, n_replays = 0;
+    for (unsigned seed = 0; seed < 200; seed++) {
+        unsigned random = seed;
+        ps_settings *settings = SETTINGS("ctx-size", "200");
+        settings->parallel = 1 + rand_r(&random) % 6;
+        settings->step_tokens = 1 + rand_r(&random) % 80;
+        settings->cache_tokens = TRAFFIC_CONTEXT + rand_r(&random) % 250;
+        ps_engine *engine = start((int)seed % N_DEVICES, settings);
+        run_random_traffic(engine, clients, &random);
+        for (int i = 0; i < TRAFFIC_REQUESTS; i++) {
+            assert_reply(&clients[i].found, &clients[i].expected);
+            n_hits += clients[i].found.n_cached > 0;
+            n_stops += clients[i].found.finish == PS_FINISH_STOP;
+            n_cancelled += clients[i].found.finish == PS_FINISH_NONE;
+        }
+        n_replays += mock_of(engine)->n_replayed_spans;
+        ps_engine_destroy(engine);
+    }
+    assert_true(n_hits > 100 && n_stops > 100 && n_cancelled > 100 && n_replays > 100);
+    test_free(clients);
+}
+
+/* ---- Checking requests ---- */
+
+static void assert_refused(ps_engine *engine, ps_request request, ps_status code, const char *words)
+{
+    ps_error error;
+    ps_request_id id;
+    assert_int_equal(ps_engine_submit(engine, &request, &id, &error), code);
+    assert_contains(error.message, words);
+    assert_false(ps_engine_busy(engine));
+}
+
+static void a_bad_request_is_refused_by_name(void **state)
+{
+    (void)state;
+    ps_engine *engine = start(0, SETTINGS("ctx-size", "512"));
+    int32_t prompt[600];
+    assert_refused(engine, make_request(engine, prompt, 0, 1, 1), PS_ERROR_ARGUMENT, "empty");
+    assert_refused(engine, make_request(engine, prompt, 600, 0, 1), PS_ERROR_CONTEXT,
+                   "600 tokens, but the context holds only 512");
+    assert_refused(engine, make_request(engine, prompt, 512, 1, 1), PS_ERROR_CONTEXT, "no room");
+
+    ps_request request = make_request(engine, prompt, 3, 2, 1);
+    prompt[2] = VOCAB_SIZE;
+    assert_refused(engine, request, PS_ERROR_ARGUMENT, "token 2 has id 200");
+    prompt[2] = -1;
+    assert_refused(engine, request, PS_ERROR_ARGUMENT, "token 2 has id -1");
+    prompt[2] = VOCAB_SIZE - 1;
+
+    static const struct {
+        ps_sampling sampling;
+        const char *name;
+    } cases[] = {
+        {{.temperature = -1}, "temperature"},
+        {{.temperature = NAN}, "temperature"},
+        {{.temperature = INFINITY}, "temperature"},
+        {{.top_p = 1.5f}, "top_p"},
+        {{.top_p = NAN}, "top_p"},
+        {{.min_p = -0.1f}, "min_p"},
+    };
+    for (size_t i = 0; i < PS_COUNT(cases); i++) {
+        ps_request bad = request;
+        bad.sampling = cases[i].sampling;
+        assert_refused(engine, bad, PS_ERROR_ARGUMENT, cases[i].name);
+    }
+    run_and_check(engine, request);
+    ps_engine_destroy(engine);
+}
+
+static void a_top_k_that_cannot_bind_reaches_the_device_as_off(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *setting;
+        int32_t top_k;
+    } cases[] = {{"1", 1}, {"199", 199}, {"200", 0}, {"5000000", 0}, {"4294967297", 0}, {"-1", 0}};
+    for (size_t i = 0; i < PS_COUNT(cases); i++) {
+        ps_engine *engine = start(0, SETTINGS("top-k", cases[i].setting));
+        int32_t prompt[1];
+        run_alone(engine, make_request(engine, prompt, 1, 1, 1));
+        assert_int_equal(mock_of(engine)->last_sampling.top_k, cases[i].top_k);
+        ps_engine_destroy(engine);
+    }
+}
+
+/* ---- Sizing ---- */
+
+static void keep_line(void *user, const char *line)
+{
+    ps_error_set(user, PS_OK, "%s", line);
+}
+
+static void sizes_follow_the_settings_and_the_free_memory(void **state)
+{
+    (void)state;
+    /* The mock's weights take 100 MB, and each page 1 MB. No pages means a refusal. */
+    static const struct {
+        int32_t free_mb, ctx_size, cache_tokens;
+        int32_t context, n_pages;
+        const char *words; /* of the notice or the refusal */
+    } cases[] = {
+        {1000, 0, 0, 4096, 256, NULL},
+        {1000, 33, 0, 33, 4, NULL},
+        {300, 0, 0, 4096, 170, NULL},
+        {200, 0, 0, 2560, 80, "context: 2560 of the model's 4096 tokens"},
+        {116, 0, 0, 512, 16, "as much as fits in memory"},
+        {228, 4096, 0, 4096, 128, NULL},
+        {1000, 0, 64, 64, 2, "as much as fits in the cache"},
+        {227, 4096, 0, 0, 0, "0.23 GB needed"},
+        {50, 0, 0, 0, 0, "0.05 GB available"},
+        {1000, 4097, 0, 0, 0, "4097 tokens is beyond the model's limit of 4096"},
+        {1000, 128, 64, 0, 0, "a cache of 64 tokens can't hold a context of 128"},
+    };
+    for (size_t i = 0; i < PS_COUNT(cases); i++) {
+        ps_error said = {0};
+        ps_settings *settings = SETTINGS("parallel", "2");
+        settings->ctx_size = cases[i].ctx_size;
+        settings->cache_tokens = cases[i].cache_tokens;
+        ps_settings_set_log(settings, keep_line, &said);
+        mock_backend *mock = mock_create(1, true);
+        mock->free_bytes = (size_t)cases[i].free_mb * 1000000;
+        ps_engine *engine = open_tiny_model(settings, &mock->base);
+
+        assert_int_equal(ps_engine_load(engine, settings, &said) == PS_OK, cases[i].n_pages > 0);
+        assert_int_equal(mock->limits.max_positions, cases[i].context);
+        assert_int_equal(mock->limits.n_pages, cases[i].n_pages);
+        if (cases[i].words)
+            assert_contains(said.message, cases[i].words);
+        else
+            assert_string_equal(said.message, "");
+        ps_engine_destroy(engine);
+        ps_settings_destroy(settings);
+    }
+}
+
+/* ---- The benchmark's trials ---- */
+
+/* A trial fails by itself if one of its timed steps isn't the whole batch decoding. */
+static void a_trial_fits_its_context_and_computes_every_prompt(void **state)
+{
+    (void)state;
+    unsigned random = 1;
+    for (int i = 0; i < 100; i++) {
+        const ps_bench_test test = {.kind = i % 5 ? PS_BENCH_DECODE : PS_BENCH_PREFILL,
+                                    .batch = 1 + rand_r(&random) % 9,
+                                    .n_tokens = 1 + rand_r(&random) % 70,
+                                    .depth = rand_r(&random) % 3 ? rand_r(&random) % 100 : 0};
+        ps_settings *settings = SETTINGS("seed", "1");
+        settings->parallel = test.batch;
+        settings->step_tokens = test.batch + rand_r(&random) % 60;
+        settings->ctx_size = ps_trial_context(&test, (int32_t)settings->step_tokens);
+        ps_engine *engine = start(i % N_DEVICES, settings);
+        ps_trial trial;
+        ps_error error;
+        for (int repeat = 0; repeat < 2; repeat++)
+            assert_ok(ps_trial_run(engine, &test, 1, &trial, &error), &error);
+
+        const mock_backend *mock = mock_of(engine);
+        const int32_t n_prompt =
+            test.kind == PS_BENCH_DECODE ? PS_MAX(test.depth, 1) : test.n_tokens;
+        assert_int_equal(mock->n_rows[PS_ROWS_PROMPT], 2 * test.batch * n_prompt);
+        assert_int_equal(mock->n_collected, mock->n_steps);
+        assert_false(ps_engine_busy(engine));
+        ps_engine_destroy(engine);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(no_row_runs_past_the_token_limit_or_the_context),
+        cmocka_unit_test(every_stop_id_ends_a_reply_unless_ignored),
+        cmocka_unit_test(bad_logits_end_only_their_own_request),
+        cmocka_unit_test(a_device_failure_lasts),
+        cmocka_unit_test(a_long_prompt_does_not_stall_a_reply),
+        cmocka_unit_test(a_later_turn_reuses_the_rows_that_give_the_same_bits),
+        cmocka_unit_test(a_cancelled_prompt_keeps_its_finished_pages),
+        cmocka_unit_test(random_traffic_gives_every_request_its_own_tokens),
+        cmocka_unit_test(a_bad_request_is_refused_by_name),
+        cmocka_unit_test(a_top_k_that_cannot_bind_reaches_the_device_as_off),
+        cmocka_unit_test(sizes_follow_the_settings_and_the_free_memory),
+        cmocka_unit_test(a_trial_fits_its_context_and_computes_every_prompt),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
