@@ -7,6 +7,14 @@ static bool is_one_of(char character, const char *set)
     return character && strchr(set, character);
 }
 
+/* Whether the braces that start `text` name a script, for which PCRE2 also takes the punctuation
+ * that scripts share, or any other property that isn't known to be the same in both dialects. */
+static bool is_foreign_property(ps_slice text)
+{
+    return !memchr(text.data, '}', PS_MIN(text.size, strlen("{Lu}"))) &&
+           !ps_slice_starts_with(text, ps_slice_of("{Alphabetic}"));
+}
+
 /* The first two bytes of the first construct that the two dialects read differently, or NULL. */
 static const char *find_foreign_syntax(ps_slice expression)
 {
@@ -14,7 +22,9 @@ static const char *find_foreign_syntax(ps_slice expression)
     for (size_t i = 0; i + 1 < expression.size; i++) {
         const char *at = expression.data + i;
         if (at[0] == '\\') {
-            if (is_one_of(at[1], "wWbBhHvVKQ"))
+            if (is_one_of(at[1], "wWbBhHvVKQ") ||
+                (is_one_of(at[1], "pP") &&
+                 is_foreign_property(ps_slice_cut(expression, i + 2, expression.size))))
                 return at;
             i++;
             in_property = is_one_of(at[1], "pPx") && i + 1 < expression.size && at[2] == '{';

@@ -4,7 +4,8 @@
 
 #define GPT2_PATTERN                                                                               \
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
-#define DIGIT_PATTERN "\\p{N}"
+/* Unlike its patterns, the Digits step of tokenizers knows the numbers of Unicode 17. */
+#define DIGIT_PATTERN "[\\p{N}\\x{11DE0}-\\x{11DE9}\\x{16FF4}-\\x{16FF6}]"
 
 typedef struct {
     ps_tokenizer *tokenizer;
