@@ -73,7 +73,7 @@ static ps_status read_merge(void *context)
         PS_TRY(ps_cursor_expect(cursor, ']'));
     } else {
         PS_TRY(ps_cursor_string(cursor, joined));
-        if (ps_slice_starts_with(ps_slice_of_buffer(joined), ps_slice_of("#version")))
+        if (!strncmp(joined->data, "#version", strlen("#version")))
             return PS_OK;
         char *space = memchr(joined->data, ' ', joined->size);
         if (!space || space != memrchr(joined->data, ' ', joined->size))

@@ -3,16 +3,13 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
-typedef struct {
-    int32_t first, last;
-} code_range;
+/* The columns of the tables below, whose rows are ranges of code points in order. */
+enum { FIRST, LAST, STAND_IN, N_COLUMNS };
 
 /* The patterns of tokenizers 0.23 know Unicode 16, and PCRE2 10.42 knows Unicode 14. These are the
  * characters that are new or changed, each with the nearest older one of its category. U+180E is
  * here because PCRE2 alone takes it for white space. */
-static const struct stand_in {
-    int32_t first, last, code;
-} stand_ins[] = {
+static const int32_t stand_ins[][N_COLUMNS] = {
     {0x897, 0x897, 0x898},       {0xCF3, 0xCF3, 0xD02},       {0xECE, 0xECE, 0xECD},
     {0x180E, 0x180E, 0x200B},    {0x1B4E, 0x1B4F, 0x1B5A},    {0x1B7F, 0x1B7F, 0x1B7E},
     {0x1C89, 0x1C89, 0x1C90},    {0x1C8A, 0x1C8A, 0x1C88},    {0x2427, 0x2429, 0x2426},
@@ -61,7 +58,7 @@ static const struct stand_in {
 /* Normalisation in tokenizers knows Unicode 9, so it leaves alone these later characters, which
  * would otherwise be reordered, composed or decomposed. U+11A7 is older: no form changes it, but
  * utf8proc 2.8 drops it after a Hangul syllable. */
-static const code_range never_normalized[] = {
+static const int32_t never_normalized[][LAST + 1] = {
     {0x7FD, 0x7FD},     {0x898, 0x89F},     {0x8CA, 0x8D3},     {0x9FE, 0x9FE},
     {0xC3C, 0xC3C},     {0xD3B, 0xD3C},     {0xEBA, 0xEBA},     {0x11A7, 0x11A7},
     {0x1715, 0x1715},   {0x1ABF, 0x1ACE},   {0x1DF6, 0x1DFA},   {0x32FF, 0x32FF},
@@ -160,25 +157,24 @@ size_t ps_unicode_trim_space(ps_slice text)
     return text.size;
 }
 
-/* For bsearch, over rows that start with their first and last code point. */
 static int compare_with_range(const void *key, const void *row)
 {
     const int32_t code = *(const int32_t *)key, *range = row;
-    return (code > range[1]) - (code < range[0]);
+    return (code > range[LAST]) - (code < range[FIRST]);
 }
 
 int32_t ps_unicode_stand_in(int32_t code)
 {
-    if (code < stand_ins[0].first)
+    if (code < stand_ins[0][FIRST])
         return code;
-    const struct stand_in *row =
+    const int32_t *row =
         bsearch(&code, stand_ins, PS_COUNT(stand_ins), sizeof *stand_ins, compare_with_range);
-    return row ? row->code : code;
+    return row ? row[STAND_IN] : code;
 }
 
 static bool is_never_normalized(int32_t code)
 {
-    return code >= never_normalized[0].first &&
+    return code >= never_normalized[0][FIRST] &&
            (ps_unicode_stand_in(code) != code ||
             bsearch(&code, never_normalized, PS_COUNT(never_normalized), sizeof *never_normalized,
                     compare_with_range));
