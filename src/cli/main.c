@@ -23,6 +23,8 @@ static const ps_command commands[] = {
     {"generate", ps_cli_generate, "-m MODEL [-p TEXT | -f FILE] [FLAGS]",
      "Answer or continue one prompt"},
     {"bench", ps_cli_bench, "(-m MODEL | --config FILE) [FLAGS]", "Measure speed and memory"},
+    {"quantize", ps_cli_quantize, "-m MODEL -o DIR [--bits B] [--group-size G]",
+     "Write a smaller copy of a model, in MLX's format"},
     {"download", ps_cli_download, "MODEL", "Download a model from the hub, or update it"},
     {"list", ps_cli_list, "[--json]", "List the downloaded models"},
     {"rm", ps_cli_rm, "MODEL", "Delete a downloaded model"},

@@ -85,9 +85,7 @@ ps_status ps_tensor_read_floats(const ps_tensor *tensor, uint64_t first, size_t 
 
 /* ---- One file's header ---- */
 
-/* 0 for a type that no model here uses. Such a tensor is refused, by its type, when it is needed.
- */
-static uint64_t dtype_bytes(const char *dtype)
+uint64_t ps_dtype_bytes(const char *dtype)
 {
     if (strcmp(dtype, "F32") == 0 || strcmp(dtype, "U32") == 0)
         return 4;
@@ -120,11 +118,11 @@ static bool parse_entry(json_object *entry, ps_tensor *tensor)
     tensor->rank = (int32_t)rank;
     tensor->offset = (uint64_t)span[0];
     tensor->size = (uint64_t)(span[1] - span[0]);
-    uint64_t size = dtype_bytes(tensor->dtype);
+    uint64_t size = ps_dtype_bytes(tensor->dtype);
     for (size_t i = 0; i < rank; i++)
         if (__builtin_mul_overflow(size, (uint64_t)tensor->shape[i], &size))
             return false;
-    return size == tensor->size || dtype_bytes(tensor->dtype) == 0;
+    return size == tensor->size || ps_dtype_bytes(tensor->dtype) == 0;
 }
 
 static ps_status add_tensor(ps_checkpoint *checkpoint, const shard *source, uint64_t data_start,

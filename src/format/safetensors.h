@@ -32,6 +32,8 @@ const ps_tensor *ps_checkpoint_tensors(const ps_checkpoint *checkpoint, size_t *
 /* One of them, or NULL. */
 const ps_tensor *ps_checkpoint_find(const ps_checkpoint *checkpoint, const char *name);
 
+/* Of one element; 0 for a type that no model here uses. */
+uint64_t ps_dtype_bytes(const char *dtype);
 const char *ps_float_type_dtype(ps_float_type type);
 /* False when the tensor holds none of the three float types. */
 bool ps_tensor_float_type(const ps_tensor *tensor, ps_float_type *type);

@@ -7,7 +7,6 @@
 #include "base/memory.h"
 #include "format/random.h"
 
-/* Buffers that old checkpoints saved, and that follow from the config. */
 static const char *const DERIVED_SUFFIXES[] = {"rotary_emb.inv_freq", ".attn.bias",
                                                ".attn.masked_bias"};
 
@@ -142,7 +141,7 @@ void ps_source_vector(ps_tensor_source *source, const char *name, int32_t size, 
         ps_tensor_read_floats(tensor, 0, size, values, source->config->error);
 }
 
-static bool is_derived(const char *name)
+bool ps_source_is_derived(const char *name)
 {
     for (size_t i = 0; i < PS_COUNT(DERIVED_SUFFIXES); i++) {
         const size_t size = strlen(name), suffix = strlen(DERIVED_SUFFIXES[i]);
@@ -159,7 +158,7 @@ void ps_source_check_all_used(const ps_tensor_source *source)
     size_t count;
     const ps_tensor *tensors = ps_checkpoint_tensors(source->checkpoint, &count);
     for (size_t i = 0; i < count && !failed(source); i++)
-        if (!source->used[i] && !is_derived(tensors[i].name))
+        if (!source->used[i] && !ps_source_is_derived(tensors[i].name))
             ps_error_set(source->config->error, PS_ERROR_FORMAT,
                          "%s: tensor %s has no place in the model that the config describes",
                          tensors[i].path, tensors[i].name);

@@ -21,6 +21,8 @@ ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module, in
 /* Reads [size] floats. Random ones lie around `centre`. */
 void ps_source_vector(ps_tensor_source *source, const char *name, int32_t size, float centre,
                       float *values);
+/* True of a buffer that old checkpoints saved, and that follows from the config. */
+bool ps_source_is_derived(const char *name);
 /* Refuses a tensor that nothing asked for: the model would run without it, and be wrong. */
 void ps_source_check_all_used(const ps_tensor_source *source);
 
