@@ -129,7 +129,7 @@ static void check_product(ps_weight_format format, ps_cpu_input_type type)
     const ps_weight weight = {OUTPUTS, COLUMNS, format, 1, {{OUTPUTS, format, .seed = 7}}};
     ps_error error;
     test.matrix = ps_cpu_matrix_shape(&weight, false, tested->lanes);
-    test.matrix.tiles = calloc(test.matrix.n_tiles, test.matrix.tile_bytes);
+    test.matrix.strips = calloc(2, ps_cpu_half_bytes(&test.matrix));
     assert_int_equal(ps_weight_read_floats(&weight, 0, OUTPUTS, weights[0], &error), PS_OK);
     assert_int_equal(
         ps_cpu_matrix_pack(&test.matrix, &weight, 0, test.matrix.n_tiles, staging, &error), PS_OK);
@@ -155,7 +155,7 @@ static void check_product(ps_weight_format format, ps_cpu_input_type type)
     test.inputs[3][COLUMNS - 1] = NAN;
     multiply(&test, type);
     assert_true(isnan(test.outputs[3][0]) && !isnan(test.outputs[2][0]));
-    free(test.matrix.tiles);
+    free(test.matrix.strips);
 }
 
 static const int32_t WIDTHS[] = {2, 3, 4, 5, 6, 8};
@@ -182,9 +182,9 @@ static void check_largest_sum(int32_t bits, ps_cpu_input_type type)
     static _Alignas(64) float tile[2048];
     const ps_weight weight = {tested->lanes, 128, {bits, 128, PS_F32}, .n_parts = 0};
     test.matrix = ps_cpu_matrix_shape(&weight, false, tested->lanes);
-    test.matrix.tiles = memset(tile, 0xff, sizeof tile);
-    for (int32_t i = 0; i < 4 * tested->lanes; i++)
-        tile[i] = i < 2 * tested->lanes ? 1 : 0; /* scales, then biases */
+    test.matrix.strips = memset(tile, 0xff, sizeof tile);
+    for (int32_t i = 0; i < 2 * tested->lanes; i++)
+        tile[i] = i < tested->lanes ? 1 : 0; /* the first strip's scales, then its biases */
     for (int32_t i = 0; i < ROWS * COLUMNS; i++)
         test.inputs[i / COLUMNS][i % COLUMNS] = i / COLUMNS % 2 ? 1 : -1;
     multiply(&test, type);

@@ -94,7 +94,7 @@ typedef struct {
     /* Puts one row's key and value in the cache. */
     void (*store)(const ps_cpu_attention *attention, int32_t row, int32_t kv_head);
     void (*attend)(const ps_cpu_attention *attention, ps_cpu_queries queries);
-    /* Reads memory as a product does. The size is a multiple of 256 bytes. */
+    /* Brings memory into the core as fast as it can. The size is a multiple of 256 bytes. */
     uint32_t (*stream)(const uint8_t *bytes, size_t size);
 } ps_cpu_kernels;
 

@@ -47,7 +47,7 @@ static size_t lay_out_weights(const ps_cpu *cpu, const ps_plan *plan, ps_cpu_mem
     for (int32_t i = 0; i < plan->n_weights; i++) {
         const ps_weight *weight = &plan->weights[i];
         ps_cpu_matrix matrix = ps_cpu_matrix_shape(weight, is_gated(plan, i), cpu->kernels->lanes);
-        matrix.tiles = take(&memory->weights, matrix.n_tiles, matrix.tile_bytes);
+        matrix.strips = take(&memory->weights, 2, ps_cpu_half_bytes(&matrix));
         if (memory->matrices)
             memory->matrices[i] = matrix;
         const size_t tile_bytes = ps_cpu_matrix_staging_bytes(&matrix, weight);

@@ -4,51 +4,54 @@
 #include "base/memory.h"
 
 /* Floats are packed in runs of columns that stay in the first-level cache while each row of the
- * tile visits them. */
+ * strip visits them. */
 enum { PACK_COLUMNS = 128 };
 
 /* Where one row of the weight lies. */
 typedef struct {
-    uint8_t *tile;
-    int32_t vector, lane;
+    uint8_t *strip;
+    int32_t lane;
 } row_place;
 
 static row_place place_output(const ps_cpu_matrix *matrix, int32_t output, int32_t gated_half)
 {
     const int32_t outputs = ps_cpu_tile_outputs(matrix), index = output % outputs;
-    return (row_place){matrix->tiles + output / outputs * matrix->tile_bytes,
-                       gated_half + index / matrix->lanes, index % matrix->lanes};
+    const int32_t strip = (gated_half + index / matrix->lanes) * matrix->n_tiles + output / outputs;
+    return (row_place){matrix->strips + strip * matrix->strip_bytes, index % matrix->lanes};
 }
 
-/* A row's float in a tile's first column. Two bfloat16s share a lane: a shift and a mask are the
- * cheapest way to widen them. */
-static uint8_t *first_float(const ps_cpu_matrix *matrix, row_place place)
+/* Where a pair has a lane's first (0) or second (1) float. Two bfloat16s share the lane: a shift
+ * and a mask are the cheapest way to widen them. */
+static size_t offset_in_pair(const ps_cpu_matrix *matrix, int32_t lane, int32_t which)
 {
-    const int32_t index = place.vector * matrix->lanes + place.lane;
     if (matrix->format.type == PS_BF16)
-        return place.tile + 4 * place.lane + 2 * place.vector;
-    return place.tile + index * (matrix->format.type == PS_F32 ? 4 : 2);
+        return 4 * lane + 2 * which;
+    return (which * matrix->lanes + lane) * (matrix->format.type == PS_F32 ? 4 : 2);
 }
 
-static size_t column_bytes(const ps_cpu_matrix *matrix)
+static size_t pair_bytes(const ps_cpu_matrix *matrix)
 {
-    return ps_cpu_column_bytes(matrix->format.type, matrix->lanes);
+    return ps_cpu_pair_bytes(matrix->format.type, matrix->lanes);
 }
 
-/* A group is its scales, its biases, then its blocks. */
+static uint8_t *column_float(const ps_cpu_matrix *matrix, row_place place, int32_t column)
+{
+    return place.strip + column / 2 * pair_bytes(matrix) +
+           offset_in_pair(matrix, place.lane, column % 2);
+}
+
+/* A group is its scales and biases, then its blocks. */
 static size_t group_bytes(const ps_cpu_matrix *matrix)
 {
-    const ps_weight_format format = matrix->format;
-    return 2 * column_bytes(matrix) +
-           (size_t)2 * matrix->lanes * format.group_size * format.bits / 8;
+    return pair_bytes(matrix) + matrix->lanes * matrix->format.group_size * matrix->format.bits / 8;
 }
 
-/* A row's codes in a block are `bits` words, each 2 * lanes words after the one before. */
-static uint32_t *block_words(const ps_cpu_matrix *matrix, row_place place, uint8_t *group,
-                             int32_t block)
+/* A row's codes in a block are its lane of `bits` vectors. */
+static uint32_t *block_words(const ps_cpu_matrix *matrix, uint8_t *group, int32_t block,
+                             int32_t lane)
 {
-    uint32_t *words = (uint32_t *)(group + 2 * column_bytes(matrix));
-    return words + (2 * block * matrix->format.bits + place.vector) * matrix->lanes + place.lane;
+    uint32_t *words = (uint32_t *)(group + pair_bytes(matrix));
+    return words + block * matrix->format.bits * matrix->lanes + lane;
 }
 
 static void store_float(uint8_t *to, ps_float_type type, float value)
@@ -75,9 +78,9 @@ ps_cpu_matrix ps_cpu_matrix_shape(const ps_weight *weight, bool gated, int32_t l
                             .lanes = lanes,
                             .gated = gated};
     matrix.n_tiles = PS_CEIL_DIV(matrix.n_outputs, ps_cpu_tile_outputs(&matrix));
-    matrix.tile_bytes = matrix.format.bits
-                            ? matrix.columns / matrix.format.group_size * group_bytes(&matrix)
-                            : matrix.columns * column_bytes(&matrix);
+    matrix.strip_bytes = matrix.format.bits
+                             ? matrix.columns / matrix.format.group_size * group_bytes(&matrix)
+                             : PS_CEIL_DIV(matrix.columns, 2) * pair_bytes(&matrix);
     return matrix;
 }
 
@@ -154,14 +157,14 @@ static void pack_codes(const ps_cpu_matrix *matrix, row_place place, const uint8
                        const float *scales, const float *biases)
 {
     const ps_weight_format format = matrix->format;
-    const size_t float_offset = first_float(matrix, place) - place.tile, size = group_bytes(matrix);
-    uint8_t *group = place.tile;
+    const size_t size = group_bytes(matrix);
+    uint8_t *group = place.strip;
     for (int32_t i = 0, n_groups = groups_in_row(matrix); i < n_groups; i++, group += size) {
-        store_float(group + float_offset, format.type, scales[i]);
-        store_float(group + float_offset + column_bytes(matrix), format.type, biases[i]);
+        store_float(group + offset_in_pair(matrix, place.lane, 0), format.type, scales[i]);
+        store_float(group + offset_in_pair(matrix, place.lane, 1), format.type, biases[i]);
         for (int32_t block = 0; block < format.group_size / PS_CPU_BLOCK; block++) {
-            pack_block(format.bits, stream, block_words(matrix, place, group, block),
-                       2 * matrix->lanes);
+            pack_block(format.bits, stream, block_words(matrix, group, block, place.lane),
+                       matrix->lanes);
             stream += PS_CPU_BLOCK * format.bits / 8;
         }
     }
@@ -170,14 +173,16 @@ static void pack_codes(const ps_cpu_matrix *matrix, row_place place, const uint8
 static void pack_floats(const ps_cpu_matrix *matrix, row_place place, const void *row,
                         int32_t first, int32_t end)
 {
-    const size_t stride = column_bytes(matrix);
-    uint8_t *to = first_float(matrix, place);
-    if (matrix->format.type == PS_F32)
-        for (int32_t i = first; i < end; i++)
-            memcpy(to + i * stride, (const float *)row + i, sizeof(float));
-    else
-        for (int32_t i = first; i < end; i++)
-            memcpy(to + i * stride, (const uint16_t *)row + i, sizeof(uint16_t));
+    const size_t stride = pair_bytes(matrix);
+    for (int32_t start = first; start < first + 2; start++) {
+        uint8_t *to = column_float(matrix, place, start);
+        if (matrix->format.type == PS_F32)
+            for (int32_t i = start; i < end; i += 2, to += stride)
+                memcpy(to, (const float *)row + i, sizeof(float));
+        else
+            for (int32_t i = start; i < end; i += 2, to += stride)
+                memcpy(to, (const uint16_t *)row + i, sizeof(uint16_t));
+    }
 }
 
 ps_status ps_cpu_matrix_pack(const ps_cpu_matrix *matrix, const ps_weight *weight,
@@ -222,19 +227,17 @@ void ps_cpu_matrix_add_row(const ps_cpu_matrix *matrix, int32_t row, float *sums
 {
     const ps_weight_format format = matrix->format;
     const row_place place = place_output(matrix, row, 0);
-    const uint8_t *floats = first_float(matrix, place);
     if (!format.bits) {
         for (int32_t i = 0; i < matrix->columns; i++)
-            sums[i] += load_float(floats + i * column_bytes(matrix), format.type);
+            sums[i] += load_float(column_float(matrix, place, i), format.type);
         return;
     }
     for (int32_t i = 0; i < groups_in_row(matrix); i++) {
-        const size_t offset = i * group_bytes(matrix);
-        const float scale = load_float(floats + offset, format.type);
-        const float bias = load_float(floats + offset + column_bytes(matrix), format.type);
+        uint8_t *group = place.strip + i * group_bytes(matrix);
+        const float scale = load_float(group + offset_in_pair(matrix, place.lane, 0), format.type);
+        const float bias = load_float(group + offset_in_pair(matrix, place.lane, 1), format.type);
         for (int32_t block = 0; block < format.group_size / PS_CPU_BLOCK; block++)
-            add_block(format.bits, block_words(matrix, place, place.tile + offset, block),
-                      2 * matrix->lanes, scale, bias,
-                      sums + i * format.group_size + block * PS_CPU_BLOCK);
+            add_block(format.bits, block_words(matrix, group, block, place.lane), matrix->lanes,
+                      scale, bias, sums + i * format.group_size + block * PS_CPU_BLOCK);
     }
 }

@@ -1,7 +1,8 @@
 /* A weight in the layout that the kernels read. docs/cpu.md draws it.
  *
- * A tile is the rows of two vectors, a row in each 32-bit lane, so a product needs no sums across
- * lanes. Tiles lie one after another, and each is read once from start to end. */
+ * A strip is as many rows as a vector has 32-bit lanes, a row in each, so a product needs no sums
+ * across lanes. A tile is two strips that are multiplied together. All first strips lie one after
+ * another, then all second ones: a Skylake core reads two streams about 8% faster than one. */
 #ifndef PS_BACKENDS_CPU_MATRIX_H
 #define PS_BACKENDS_CPU_MATRIX_H
 
@@ -17,10 +18,10 @@ typedef struct {
     int32_t n_outputs; /* rows, or half of them when gated */
     int32_t columns;
     int32_t lanes;
-    bool gated; /* a tile's first vector has the gates of its second */
+    bool gated; /* a tile's first strip has the gates of its second */
     int32_t n_tiles;
-    size_t tile_bytes;
-    uint8_t *tiles;
+    size_t strip_bytes;
+    uint8_t *strips; /* [2, n_tiles] */
 } ps_cpu_matrix;
 
 /* A code is split into its low bits, as many as this, and the rest. Both counts divide 8. */
@@ -29,10 +30,16 @@ static inline int ps_cpu_low_bits(int bits)
     return bits == 3 ? 2 : bits == 5 || bits == 6 ? 4 : bits;
 }
 
-/* Bytes of one float for each row of a tile: a column, or a group's scales or biases. */
-static inline size_t ps_cpu_column_bytes(ps_float_type type, int32_t lanes)
+/* Bytes of two floats for each row of a strip: two columns, or a group's scale and bias. */
+static inline size_t ps_cpu_pair_bytes(ps_float_type type, int32_t lanes)
 {
     return (size_t)lanes * 2 * (type == PS_F32 ? 4 : 2);
+}
+
+/* From a tile's first strip to its second. */
+static inline size_t ps_cpu_half_bytes(const ps_cpu_matrix *matrix)
+{
+    return matrix->n_tiles * matrix->strip_bytes;
 }
 
 static inline int32_t ps_cpu_tile_outputs(const ps_cpu_matrix *matrix)
@@ -40,7 +47,7 @@ static inline int32_t ps_cpu_tile_outputs(const ps_cpu_matrix *matrix)
     return matrix->gated ? matrix->lanes : 2 * matrix->lanes;
 }
 
-/* Everything but `tiles`. */
+/* Everything but `strips`. */
 ps_cpu_matrix ps_cpu_matrix_shape(const ps_weight *weight, bool gated, int32_t lanes);
 /* Working memory that packing one tile takes. */
 size_t ps_cpu_matrix_staging_bytes(const ps_cpu_matrix *matrix, const ps_weight *weight);

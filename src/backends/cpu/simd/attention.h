@@ -82,8 +82,11 @@ INLINE void add_cached_run(int n_rows, const float *inputs, const uint16_t *colu
         sums[r][0] = from_zero ? v_splat(0) : v_load(tiles + r * CHUNK);
         sums[r][1] = from_zero ? v_splat(0) : v_load(tiles + r * CHUNK + LANES);
     }
-    add_columns(PS_F16, n_rows, CHUNK, inputs, (const uint8_t *)columns,
-                column_stride * sizeof *columns, n_columns, sums);
+    for (int32_t i = 0; i < n_columns; i++, columns += column_stride) {
+        prefetch_ahead((const uint8_t *)columns, TILE * sizeof *columns);
+        add_column(n_rows, v_load_f16(columns), v_load_f16(columns + LANES), inputs + i, CHUNK,
+                   sums);
+    }
     UNROLL
     for (int r = 0; r < n_rows; r++) {
         v_store(tiles + r * CHUNK, sums[r][0]);

@@ -5,6 +5,7 @@
 
 #include "backends/cpu/simd/rows.h"
 
+/* Measured on Skylake: 1 KB reads 7% slower, and 4 KB the same. */
 enum { PREFETCH_BYTES = 2048 };
 
 typedef vfloat tile_sums[2];
@@ -16,21 +17,21 @@ INLINE void prefetch_ahead(const uint8_t *from, size_t size)
         __builtin_prefetch(from + PREFETCH_BYTES + i);
 }
 
-/* sums[r] += inputs[r * input_stride + i] * column i, for `n_columns` columns. */
-INLINE void add_columns(ps_float_type type, int n_rows, int input_stride, const float *inputs,
-                        const uint8_t *column, size_t column_stride, int32_t n_columns,
-                        tile_sums *sums)
+INLINE void prefetch_tile(const uint8_t *first_strip, size_t half, size_t size)
 {
-    for (int32_t i = 0; i < n_columns; i++, column += column_stride) {
-        vfloat weights[2];
-        prefetch_ahead(column, ps_cpu_column_bytes(type, LANES));
-        v_load_column(type, column, weights);
-        UNROLL
-        for (int r = 0; r < n_rows; r++) {
-            const vfloat input = v_splat(inputs[r * input_stride + i]);
-            sums[r][0] = v_fma(weights[0], input, sums[r][0]);
-            sums[r][1] = v_fma(weights[1], input, sums[r][1]);
-        }
+    prefetch_ahead(first_strip, size);
+    prefetch_ahead(first_strip + half, size);
+}
+
+/* Adds a column of a tile times one input of each row. */
+INLINE void add_column(int n_rows, vfloat first, vfloat second, const float *inputs,
+                       size_t input_stride, tile_sums *sums)
+{
+    UNROLL
+    for (int r = 0; r < n_rows; r++) {
+        const vfloat input = v_splat(inputs[r * input_stride]);
+        sums[r][0] = v_fma(first, input, sums[r][0]);
+        sums[r][1] = v_fma(second, input, sums[r][1]);
     }
 }
 
@@ -46,19 +47,28 @@ INLINE void copy_sums(int n_rows, tile_sums *to, tile_sums *from)
 INLINE void multiply_floats(ps_float_type type, int n_rows, const ps_cpu_matrix *matrix,
                             const uint8_t *tile, const uint8_t *inputs, tile_sums *result)
 {
-    const size_t stride = ps_cpu_column_bytes(type, LANES);
+    const size_t pair_bytes = ps_cpu_pair_bytes(type, LANES), half = ps_cpu_half_bytes(matrix);
     tile_sums sums[RUN];
     copy_sums(n_rows, sums, NULL);
-    for (int32_t i = 0; i < matrix->columns; i += PS_CPU_BLOCK)
-        add_columns(type, n_rows, PS_CPU_BLOCK, (const float *)inputs + i * n_rows,
-                    tile + i * stride, stride, PS_MIN(PS_CPU_BLOCK, matrix->columns - i), sums);
+    for (int32_t block = 0; block < matrix->columns; block += PS_CPU_BLOCK) {
+        const float *input = (const float *)inputs + block * n_rows;
+        const float *end = input + PS_MIN(PS_CPU_BLOCK, matrix->columns - block);
+        for (; input < end; input += 2, tile += pair_bytes) {
+            vfloat first[2], second[2];
+            prefetch_tile(tile, half, pair_bytes);
+            v_load_pair(type, tile, first);
+            v_load_pair(type, tile + half, second);
+            add_column(n_rows, first[0], second[0], input, PS_CPU_BLOCK, sums);
+            add_column(n_rows, first[1], second[1], input + 1, PS_CPU_BLOCK, sums);
+        }
+    }
     copy_sums(n_rows, result, sums);
 }
 
 /* `width` bits of each code of a quad, moved up to bit `shift` of its byte. */
 INLINE vword plane_quad(int width, int shift, int quad, const uint8_t *plane)
 {
-    const vword words = v_load_words(plane + quad * width / 8 * 2 * VECTOR_BYTES);
+    const vword words = v_load_words(plane + quad * width / 8 * VECTOR_BYTES);
     const int at = quad * width % 8;
     const vword moved = at >= shift ? words >> (at - shift) : words << (shift - at);
     return moved & (0x01010101u * ((1u << width) - 1) << shift);
@@ -70,7 +80,7 @@ INLINE vword load_quad(int bits, int quad, const uint8_t *block)
     const vword codes = plane_quad(low, 0, quad, block);
     if (low == bits)
         return codes;
-    return codes | plane_quad(bits - low, low, quad, block + low * 2 * VECTOR_BYTES);
+    return codes | plane_quad(bits - low, low, quad, block + low * VECTOR_BYTES);
 }
 
 /* Adds the products of `codes` with one word of each row's inputs. */
@@ -97,7 +107,7 @@ INLINE const ps_cpu_block_header *block_header(ps_cpu_input_type type, const uin
 
 /* Within a block the sums are integers, and exact. */
 INLINE void add_block(ps_cpu_input_type type, int bits, int n_rows, const uint8_t *block,
-                      const vfloat scales[2], const uint8_t *inputs, tile_sums *sums)
+                      size_t half, const vfloat scales[2], const uint8_t *inputs, tile_sums *sums)
 {
     const uint8_t *integers = inputs + sizeof(ps_cpu_block_header);
     vword dots[RUN][2];
@@ -107,7 +117,7 @@ INLINE void add_block(ps_cpu_input_type type, int bits, int n_rows, const uint8_
     UNROLL
     for (int quad = 0; quad < PS_CPU_QUADS; quad++) {
         const vword first = load_quad(bits, quad, block);
-        const vword second = load_quad(bits, quad, block + VECTOR_BYTES);
+        const vword second = load_quad(bits, quad, block + half);
         if (type == PS_CPU_INT8) {
             add_dots(type, n_rows, first, second, integers + 4 * quad, dots);
         } else {
@@ -133,30 +143,26 @@ INLINE void multiply_codes(ps_cpu_input_type type, int bits, int n_rows,
                            tile_sums *result)
 {
     const ps_weight_format format = matrix->format;
-    const size_t column_bytes = ps_cpu_column_bytes(format.type, LANES);
-    const size_t block_bytes = bits * 2 * VECTOR_BYTES;
+    const size_t pair_bytes = ps_cpu_pair_bytes(format.type, LANES);
+    const size_t block_bytes = bits * VECTOR_BYTES, half = ps_cpu_half_bytes(matrix);
     const size_t input_bytes = n_rows * ps_cpu_block_bytes(type);
     tile_sums sums[RUN];
     copy_sums(n_rows, sums, NULL);
-    for (const uint8_t *end = tile + matrix->tile_bytes; tile < end;) {
-        const uint8_t *group = tile;
-        vfloat scales[2], biases[2];
-        prefetch_ahead(group, 2 * ps_cpu_column_bytes(PS_F16, LANES));
-        v_load_column(format.type, group, scales);
-        tile += 2 * column_bytes;
+    for (const uint8_t *end = tile + matrix->strip_bytes; tile < end;) {
+        vfloat first[2], second[2]; /* scales, biases */
+        prefetch_tile(tile, half, VECTOR_BYTES);
+        v_load_pair(format.type, tile, first);
+        v_load_pair(format.type, tile + half, second);
+        const vfloat scales[2] = {first[0], second[0]};
+        tile += pair_bytes;
         for (int32_t i = 0; i < format.group_size; i += PS_CPU_BLOCK) {
-            prefetch_ahead(tile, block_bytes);
-            add_block(type, bits, n_rows, tile, scales, inputs, sums);
+            prefetch_tile(tile, half, block_bytes);
+            add_block(type, bits, n_rows, tile, half, scales, inputs, sums);
             tile += block_bytes;
             inputs += input_bytes;
         }
-        v_load_column(format.type, group + column_bytes, biases);
-        UNROLL
-        for (int r = 0; r < n_rows; r++) {
-            const vfloat input_sum = v_splat(block_header(type, inputs - input_bytes, r)->sum);
-            sums[r][0] = v_fma(biases[0], input_sum, sums[r][0]);
-            sums[r][1] = v_fma(biases[1], input_sum, sums[r][1]);
-        }
+        add_column(n_rows, first[1], second[1], &block_header(type, inputs - input_bytes, 0)->sum,
+                   ps_cpu_block_bytes(type) / sizeof(float), sums);
     }
     copy_sums(n_rows, result, sums);
 }
@@ -240,7 +246,7 @@ KERNEL void multiply(const ps_cpu_product *product, int32_t tile, int32_t first_
     for (int32_t row = first_row, n_rows; row < end_row; row += n_rows) {
         tile_sums sums[RUN];
         n_rows = run_length(end_row - row);
-        kernel(n_rows, matrix, matrix->tiles + tile * matrix->tile_bytes,
+        kernel(n_rows, matrix, matrix->strips + tile * matrix->strip_bytes,
                product->prepared + row * row_bytes, sums);
         finish_vector(product, first_output, 0, product->outputs + row, n_rows, sums);
         if (!matrix->gated && first_output + LANES < matrix->n_outputs)
@@ -250,12 +256,14 @@ KERNEL void multiply(const ps_cpu_product *product, int32_t tile, int32_t first_
 
 KERNEL uint32_t stream(const uint8_t *bytes, size_t size)
 {
+    enum { STREAMS = 4 };
     vword seen = {0};
-    for (size_t i = 0; i < size; i += 4 * VECTOR_BYTES) {
-        prefetch_ahead(bytes + i, 4 * VECTOR_BYTES);
+    for (const uint8_t *end = bytes + size / STREAMS; bytes < end; bytes += CACHE_LINE_BYTES) {
         UNROLL
-        for (int v = 0; v < 4; v++)
-            seen |= v_load_words(bytes + i + v * VECTOR_BYTES);
+        for (int i = 0; i < STREAMS; i++) {
+            prefetch_ahead(bytes + i * (size / STREAMS), CACHE_LINE_BYTES);
+            seen |= v_load_words(bytes + i * (size / STREAMS));
+        }
     }
     return v_largest_word(seen);
 }

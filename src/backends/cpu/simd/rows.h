@@ -136,6 +136,8 @@ KERNEL void prepare(const ps_cpu_product *product, int32_t row, float *scratch)
                   (row - first) * ps_cpu_block_bytes(type);
 
     norm_row(product->plan, &product->op->norm, product->inputs[row], columns, scratch);
+    if (columns % 2)
+        scratch[columns] = 0; /* floats are multiplied two columns at a time */
     if (type == PS_CPU_INT8)
         round_row(PS_CPU_INT8, product->matrix, scratch, to, stride);
     else if (type == PS_CPU_INT16)

@@ -135,19 +135,19 @@ INLINE vfloat v_exp(vfloat x)
     return v_select(x < -60, v_splat(0), series * (vfloat)((power + 127) << 23));
 }
 
-/* One float for each row of a tile. */
-INLINE void v_load_column(ps_float_type type, const uint8_t *column, vfloat values[2])
+/* Two floats for each row of a strip. */
+INLINE void v_load_pair(ps_float_type type, const uint8_t *pair, vfloat values[2])
 {
     if (type == PS_BF16) {
-        const vword pairs = v_load_words(column);
-        values[0] = (vfloat)(pairs << 16);
-        values[1] = (vfloat)(pairs & 0xffff0000);
+        const vword both = v_load_words(pair);
+        values[0] = (vfloat)(both << 16);
+        values[1] = (vfloat)(both & 0xffff0000);
     } else if (type == PS_F16) {
-        values[0] = v_load_f16(column);
-        values[1] = v_load_f16(column + VECTOR_BYTES / 2);
+        values[0] = v_load_f16(pair);
+        values[1] = v_load_f16(pair + VECTOR_BYTES / 2);
     } else {
-        values[0] = v_load(column);
-        values[1] = v_load(column + VECTOR_BYTES);
+        values[0] = v_load(pair);
+        values[1] = v_load(pair + VECTOR_BYTES);
     }
 }
 
