@@ -112,6 +112,10 @@ static ps_status measure(ps_engine *engine, const ps_settings *settings, size_t 
                          ps_bench_report *report, ps_error *error)
 {
     ps_backend *backend = engine->backend;
+    const ps_settings sized = sized_for_tests(settings, backend, report);
+    ps_limits limits; /* chosen here too, so that a refusal doesn't wait for the bandwidth test */
+    PS_TRY(ps_sizing_choose(&sized, backend, engine->plan, &limits, error));
+
     const size_t opening_peak = ps_system_peak_bytes();
     PS_TRY(backend->ops->measure_bandwidth(backend, &report->bandwidth, error));
     if (!ps_system_reset_peak() && !backend->is_gpu)
@@ -119,7 +123,6 @@ static ps_status measure(ps_engine *engine, const ps_settings *settings, size_t 
                "peak memory includes the bandwidth test, since the kernel can't reset it");
     const size_t empty_free_bytes = backend->ops->free_bytes(backend);
 
-    const ps_settings sized = sized_for_tests(settings, backend, report);
     PS_TRY(ps_engine_load(engine, &sized, error));
     PS_TRY(run_tests(engine, settings, report, error));
 

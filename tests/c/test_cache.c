@@ -22,7 +22,7 @@ static void spell(sequence *s, const char *letters)
     *s = (sequence){.table.pages = s->pages};
     for (; *letters; letters++)
         for (int i = 0; i < PAGE; i++)
-            s->tokens[s->n_tokens++] = *letters;
+            s->tokens[s->n_tokens++] = (unsigned char)*letters;
 }
 
 static void compute(ps_cache *cache, sequence *s)

@@ -1,4 +1,4 @@
-"""What the tests of generate, run and bench share: the program, and small trained models."""
+"""What the tests of generate, run and bench share: the program, and small models."""
 
 import functools
 import json
@@ -52,6 +52,52 @@ def trained(name):
     folder = download(name)
     if isinstance(folder, str):
         pytest.skip(f"{name} is not available: {folder}")
+    return folder
+
+
+@functools.cache
+def reference_model(name):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(trained(name), dtype=torch.float32)
+
+
+def reference_choices(name, prompt, ids):
+    """The likeliest ids under transformers, and their log-probabilities, along a given reply."""
+    import torch
+
+    with torch.no_grad():
+        logits = reference_model(name)(torch.tensor([prompt + ids[:-1]])).logits[0]
+    best = logits[len(prompt) - 1 :].log_softmax(-1).max(-1)
+    return best.indices.tolist(), best.values.tolist()
+
+
+def write_babbler(folder):
+    """A random model that loads at once. Its tokens are the 256 bytes, and it has no template."""
+    import numpy as np
+    from safetensors.numpy import save_file
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({token: id for id, token in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+    config = {"model_type": "llama", "vocab_size": 256, "max_position_embeddings": 100000}
+    config |= {"hidden_size": 64, "intermediate_size": 64, "tie_word_embeddings": False}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+
+    layer = "model.layers.0"
+    shapes = {"model.embed_tokens": (256, 64), "lm_head": (256, 64), "model.norm": 64}
+    shapes |= {f"{layer}.{name}_layernorm": 64 for name in ["input", "post_attention"]}
+    shapes |= {f"{layer}.self_attn.{name}_proj": (64, 64) for name in "qkvo"}
+    shapes |= {f"{layer}.mlp.{name}_proj": (64, 64) for name in ["gate", "up", "down"]}
+    random = np.random.default_rng(1)
+    tensors = {f"{k}.weight": random.standard_normal(v, np.float32) / 2 for k, v in shapes.items()}
+    save_file(tensors, folder / "model.safetensors")
     return folder
 
 

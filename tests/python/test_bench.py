@@ -29,7 +29,8 @@ def config(tmp_path):
 
 
 def test_each_test_runs_at_each_batch_size(config):
-    results = penstock_json("bench", "--config", config, "-p", 40, "-n", 5, "--batch", "1,3")
+    flags = ["-p", 40, "-n", 5, "--depth", 30, "--batch", "1,3"]
+    results = penstock_json("bench", "--config", config, *flags)
     tests = [(result["test"], result["batch"], result["tokens"]) for result in results]
     assert tests == [("prefill", 1, 40), ("prefill", 3, 40), ("decode", 1, 5), ("decode", 3, 5)]
     for result in results:
@@ -39,15 +40,11 @@ def test_each_test_runs_at_each_batch_size(config):
         assert result["device"].startswith("cpu") and result["bandwidth_gb_per_second"] > 0
         assert result["weights_bytes"] == N_WEIGHTS * 4.5 / 8
         assert result["cache_bytes"] == 3 * 64 * CACHE_BYTES_PER_TOKEN
-        # Reading more than any processor's caches hold would show, were that test counted.
+        # The bandwidth test's far larger buffer must not count.
         assert 0 < result["peak_bytes"] < 50e6
-
-
-def test_decode_counts_the_weights_and_the_cache_at_depth(config):
-    flags = ["--bits", 16, "-p", 0, "-n", 3, "--depth", 100]
-    [result] = penstock_json("bench", "--config", config, *flags)
-    bytes_per_token = result["gb_per_second"] * 1e9 / result["tokens_per_second"]
-    assert bytes_per_token == pytest.approx(2 * N_WEIGHTS + 102 * CACHE_BYTES_PER_TOKEN)
+    # The five decoded rows see 31 to 35 positions.
+    bytes_per_token = results[2]["gb_per_second"] * 1e9 / results[2]["tokens_per_second"]
+    assert bytes_per_token == pytest.approx(N_WEIGHTS * 4.5 / 8 + 33 * CACHE_BYTES_PER_TOKEN)
 
 
 def test_the_table_has_a_row_for_a_test(config):

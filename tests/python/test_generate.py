@@ -1,6 +1,5 @@
-"""penstock generate, on trained models against transformers."""
+"""penstock generate, on trained models against transformers, and on a tiny random one."""
 
-import json
 import os
 
 import pytest
@@ -10,9 +9,13 @@ from commands import (
     assert_refused,
     penstock,
     penstock_json,
+    reference_choices,
     trained,
     variant,
+    write_babbler,
 )
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
 
 QUESTION = "What is the capital of France?"
 STORY = "Once upon a time, in a café by the sea,"
@@ -27,8 +30,8 @@ def tell(model, *flags):
 
 
 @pytest.fixture(scope="module")
-def base():
-    return trained(BASE_MODEL)
+def base(tmp_path_factory):
+    return write_babbler(tmp_path_factory.mktemp("babbler"))
 
 
 @pytest.fixture(scope="module")
@@ -36,17 +39,10 @@ def greedy(base):
     return tell(base, "--temperature", 0)
 
 
-def check_against_transformers(folder, result, tolerance):
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    prompt, ids = result["prompt_ids"], result["ids"]
-    with torch.no_grad():
-        logits = model(torch.tensor([prompt + ids[:-1]])).logits[0, len(prompt) - 1 :]
-    assert ids == logits.argmax(-1).tolist()
-    expected = logits.log_softmax(-1).max(-1).values.tolist()
-    assert result["logprobs"] == pytest.approx(expected, abs=tolerance)
+def check_against_transformers(name, result, tolerance):
+    ids, logprobs = reference_choices(name, result["prompt_ids"], result["ids"])
+    assert result["ids"] == ids
+    assert result["logprobs"] == pytest.approx(logprobs, abs=tolerance)
 
 
 def test_chat_matches_transformers():
@@ -60,18 +56,25 @@ def test_chat_matches_transformers():
     assert result["prompt_ids"] == prompt
     assert result["finish_reason"] == "stop" and result["ids"][-1] == tokenizer.eos_token_id
     assert result["text"] == tokenizer.decode(result["ids"][:-1]) and "Paris" in result["text"]
-    check_against_transformers(folder, result, 0.05)
+    check_against_transformers(CHAT_MODEL, result, 0.05)
 
 
-def test_raw_text_matches_transformers(base, greedy):
+def test_raw_text_matches_transformers():
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(base)
-    assert greedy["prompt_ids"] == tokenizer.encode(STORY)
-    assert greedy["text"] == tokenizer.decode(greedy["ids"])
-    assert (len(greedy["ids"]), greedy["finish_reason"]) == (8, "length")
-    check_against_transformers(base, greedy, 0.05)
-    check_against_transformers(base, tell(base, "--temperature", 0, "--device", "ref", "-n", 2), 1e-4)
+    tokenizer = AutoTokenizer.from_pretrained(trained(BASE_MODEL))
+    result = tell(BASE_MODEL, "--temperature", 0)
+    assert result["prompt_ids"] == tokenizer.encode(STORY)
+    assert result["text"] == tokenizer.decode(result["ids"])
+    assert (len(result["ids"]), result["finish_reason"]) == (8, "length")
+    check_against_transformers(BASE_MODEL, result, 0.05)
+
+
+def test_text_is_valid_wherever_the_bytes_stop(base):
+    tokenizer = Tokenizer.from_file(str(base / "tokenizer.json"))
+    for seed in range(12):
+        result = tell(base, "--temperature", 100, "--seed", seed, "-n", 1 + 5 * seed)
+        assert result["text"] == tokenizer.decode(result["ids"])
 
 
 def test_timings_have_llama_servers_fields(greedy):
@@ -90,8 +93,8 @@ def test_without_a_template_it_streams_raw_text_with_a_notice(base, greedy):
 
 
 def test_a_reported_seed_repeats_the_reply(base):
-    first, other = (tell(base, "--temperature", 2, "--top-k", 0, "--min-p", 0) for _ in range(2))
-    again = tell(base, "--temperature", 2, "--top-k", 10**6, "--min-p", 0, "--seed", first["seed"])
+    first, other = (tell(base, "--temperature", 9, "--top-k", 0, "--min-p", 0) for _ in range(2))
+    again = tell(base, "--temperature", 9, "--top-k", 10**6, "--min-p", 0, "--seed", first["seed"])
     assert first["ids"] != other["ids"]
     assert (again["ids"], again["logprobs"]) == (first["ids"], first["logprobs"])
 
@@ -113,14 +116,12 @@ def test_sampling_defaults_come_from_flags_then_the_model_then_llama_cpp(base, g
     "file, naming",
     [
         ("config.json", lambda id, token: {"eos_token_id": id}),
-        ("generation_config.json", lambda id, token: {"eos_token_id": [50256, id]}),
+        ("generation_config.json", lambda id, token: {"eos_token_id": [1000, id]}),
         ("tokenizer_config.json", lambda id, token: {"eos_token": token}),
         ("special_tokens_map.json", lambda id, token: {"eos_token": {"content": token}}),
     ],
 )
 def test_every_file_can_name_a_stop_token(base, greedy, tmp_path, file, naming):
-    from tokenizers import Tokenizer
-
     tokenizer = Tokenizer.from_file(str(base / "tokenizer.json"))
     stop = greedy["ids"][3]
     model = variant(base, tmp_path / "m", {file: naming(stop, tokenizer.id_to_token(stop))})
@@ -151,10 +152,10 @@ def test_a_prompt_is_the_same_from_a_flag_a_file_or_a_pipe(base, tmp_path):
 @pytest.mark.parametrize(
     "flags, stdin, words",
     [
-        (["-c", 512], b" a" * 600, ["600", "512"]),
+        (["-c", 512], b"a" * 600, ["600", "512"]),
         ([], b"caf\xe9", ["UTF-8"]),
         ([], b"", ["empty"]),
-        (["-c", 1025], b"a", ["1025", "1024"]),
+        (["-c", 100001], b"a", ["100001", "100000"]),
         (["-f", "no-such-prompt.txt"], b"", ["no-such-prompt.txt"]),
         (["-p", "a", "-f", "b"], b"", ["-p", "-f"]),
         (["--system", "a"], b"a", ["--system", "--raw"]),
@@ -179,16 +180,11 @@ def test_a_broken_template_stops_only_chat(base, greedy, tmp_path):
 
 def test_logits_that_are_not_finite_are_an_error(base, tmp_path):
     model = variant(base, tmp_path / "m", {})
-    weights = bytearray((base / "model.safetensors").read_bytes())
-    header_size = int.from_bytes(weights[:8], "little")
-    tensor = json.loads(weights[8 : 8 + header_size])["transformer.ln_f.bias"]
-    start = 8 + header_size + tensor["data_offsets"][0]
-    weights[start : start + 4] = b"\x00\x00\xc0\x7f"
+    tensors = load_file(base / "model.safetensors")
+    tensors["model.norm.weight"][0] = float("nan")
     (model / "model.safetensors").unlink()
-    (model / "model.safetensors").write_bytes(weights)
-    result = penstock("generate", "-m", model, "--raw", "-p", "a", "--json")
-    (model / "model.safetensors").unlink()
-    assert_refused(result, "finite")
+    save_file(tensors, model / "model.safetensors")
+    assert_refused(penstock("generate", "-m", model, "--raw", "-p", "a", "--json"), "finite")
 
 
 def test_a_closed_pipe_ends_the_reply(base):

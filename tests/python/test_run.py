@@ -9,7 +9,7 @@ import subprocess
 import termios
 
 import pytest
-from commands import BASE_MODEL, CHAT_MODEL, ENVIRONMENT, penstock, trained
+from commands import CHAT_MODEL, ENVIRONMENT, penstock, reference_choices, trained, write_babbler
 from paths import PENSTOCK
 
 SUMMARY = r"\[prompt: (\d+) tokens, (\d+) cached, .*?; reply: (\d+) tokens(.*?)\]"
@@ -58,9 +58,8 @@ class Terminal:
 
 
 @pytest.fixture
-def terminal():
-    arguments = ["--temperature", 0, "--ignore-eos"]
-    session = Terminal(trained(BASE_MODEL), *arguments)
+def terminal(tmp_path):
+    session = Terminal(write_babbler(tmp_path), "--seed", 1)
     yield session
     session.process.kill()
     session.process.wait()
@@ -68,10 +67,6 @@ def terminal():
 
 
 def test_a_terminal_has_editing_history_and_interruption(terminal):
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(str(trained(BASE_MODEL) / "tokenizer.json"))
-
     def interrupt_the_reply_to(keys):
         terminal.at_prompt(keys + "\n")
         terminal.expect(r"\n[\s\S]{8}")
@@ -80,7 +75,7 @@ def test_a_terminal_has_editing_history_and_interruption(terminal):
         assert "interrupted" in ending
         return int(n_prompt)
 
-    n_tokens = len(tokenizer.encode("naïve 日本").ids)
+    n_tokens = len("naïve 日本".encode())
     assert interrupt_the_reply_to("naïve 日本語" + BACKSPACE) == n_tokens
     terminal.at_prompt("abandoned")
     terminal.expect("abandoned")
@@ -102,16 +97,20 @@ def test_a_piped_conversation_remembers_refuses_and_clears():
     result = penstock("run", trained(CHAT_MODEL), *flags, stdin=stdin)
 
     replies = result.stdout.decode().splitlines()
-    assert "Paris" in replies[0] and "Rome" in replies[1] and replies[2:] == replies[:1]
+    assert "Paris" in replies[0] and replies[2:] == replies[:1]
     assert result.returncode == 1 and b"the context holds only 256" in result.stderr
 
     tokenizer = AutoTokenizer.from_pretrained(trained(CHAT_MODEL))
     turns = [("system", system), ("user", first), ("assistant", replies[0]), ("user", second)]
     messages = [{"role": role, "content": content} for role, content in turns]
-    short, long = (
-        len(tokenizer.apply_chat_template(part, add_generation_prompt=True)["input_ids"])
+    prompts = [
+        tokenizer.apply_chat_template(part, add_generation_prompt=True)["input_ids"]
         for part in (messages[:2], messages)
-    )
+    ]
+    ids = tokenizer.encode(replies[1])
+    assert reference_choices(CHAT_MODEL, prompts[1], ids)[0] == ids
+
+    short, long = map(len, prompts)
     counts = [tuple(map(int, found[:3])) for found in re.findall(SUMMARY, result.stderr.decode())]
     computed = short + counts[0][2] - 1
     assert short > 32
