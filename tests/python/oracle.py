@@ -1,0 +1,87 @@
+"""transformers in float32, as the oracle for logits."""
+
+import numpy as np
+import torch
+import transformers
+from checkpoints import read_config
+from safetensors.torch import load_file
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+DECODER = {
+    "vocab_size": 67,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-2,
+}
+GPT2 = {"vocab_size": 67, "n_embd": 60, "n_layer": 2, "n_head": 3, "layer_norm_epsilon": 1e-2}
+NO_SPECIAL_TOKENS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+
+
+def from_config(family, **options):
+    config = transformers.AutoConfig.for_model(family, **options)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def tiny_model(family, **options):
+    """Every parameter is random, and large enough that each part of the model matters."""
+    model = from_config(
+        family, **(GPT2 if family == "gpt2" else DECODER) | NO_SPECIAL_TOKENS | options
+    )
+    random = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=random)
+        if parameter.dim() == 2:
+            parameter.data = noise * 1.2 / model.config.hidden_size**0.5
+        else:
+            parameter.data = noise * 0.3 + name.endswith("weight")
+    return model
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def logprobs(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1).numpy()
+
+
+def dequantize(words, scales, biases, bits):
+    """MLX's affine format: a row is one stream of bits, lowest first."""
+    stream = np.unpackbits(words.view(np.uint8), axis=1, bitorder="little")
+    codes = sum(stream[:, bit::bits] << bit for bit in range(bits))
+    groups = codes.reshape(*scales.shape, -1) * scales[..., None] + biases[..., None]
+    return groups.reshape(len(words), -1)
+
+
+def load_dequantized(folder):
+    """A folder in MLX's format, as a transformers model with the same values."""
+    config = read_config(folder)
+    quantization = config.pop("quantization")
+    for key in ("quantization_config", "dtype", "torch_dtype"):
+        config.pop(key, None)
+    stored = load_file(folder / "model.safetensors")
+    state = {}
+    for name, tensor in stored.items():
+        module, kind = name.rsplit(".", 1)
+        if kind in ("scales", "biases"):
+            continue
+        if tensor.dtype == torch.uint32:
+            grid = [stored[f"{module}.{part}"].float().numpy() for part in ("scales", "biases")]
+            bits = quantization.get(module, quantization)["bits"]
+            tensor = torch.from_numpy(dequantize(tensor.numpy(), *grid, bits))
+        if config["model_type"] == "gpt2":
+            name = name.replace("model.", "transformer.", 1)
+            tensor = tensor.t() if ".h." in name else tensor
+        state[name] = tensor
+    model = from_config(config.pop("model_type"), **config)
+    outcome = model.load_state_dict(state, strict=False)
+    assert not outcome.unexpected_keys
+    assert outcome.missing_keys == ["lm_head.weight"] * model.config.tie_word_embeddings
+    return model

@@ -1,0 +1,145 @@
+"""`penstock quantize` as a command: its files, its refusals and its interruptions."""
+
+import resource
+import signal
+import subprocess
+import time
+
+import numpy as np
+import pytest
+from checkpoints import (
+    LLAMA,
+    assert_refused,
+    llama_tensors,
+    logits,
+    plan,
+    read_config,
+    run_plan,
+    write_model,
+)
+from paths import PENSTOCK
+from safetensors import safe_open
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_model(tmp_path / "the original")
+
+
+@pytest.fixture
+def target(tmp_path):
+    return tmp_path / "the copy"
+
+
+@pytest.fixture(scope="module")
+def large_source(tmp_path_factory):
+    """Its tables take several chunks, and long enough to be interrupted."""
+    config = LLAMA | {"vocab_size": 100_003}
+    return write_model(tmp_path_factory.mktemp("large"), config, llama_tensors(config))
+
+
+def command(source, target, *flags):
+    return [PENSTOCK, "quantize", "-m", source, "-o", target, *flags]
+
+
+def quantize(source, target, *flags, **options):
+    return subprocess.run(
+        command(source, target, *flags), capture_output=True, text=True, **options
+    )
+
+
+def start_and_pause(source, target):
+    """A process that is stopped while it writes the weights."""
+    process = subprocess.Popen(command(source, target), stderr=subprocess.PIPE, text=True)
+    while not list(target.glob(".*/model.safetensors")):
+        assert process.poll() is None
+        time.sleep(0.001)
+    process.send_signal(signal.SIGSTOP)
+    return process
+
+
+def test_the_folder_is_complete(source, target):
+    companions = {
+        name: f"\ufeff{name}\r\n".encode() * 2000
+        for name in ("tokenizer.json", "chat_template.jinja", "generation_config.json")
+    }
+    for name, content in companions.items():
+        (source / name).write_bytes(content)
+    result = quantize(source, f"{target}/", "--bits", "8")
+    assert result.returncode == 0
+    assert "2 of 16 matrices stay in floats" in result.stderr
+    assert {p.name for p in target.iterdir()} == {"config.json", "model.safetensors", *companions}
+    assert all((target / name).read_bytes() == content for name, content in companions.items())
+    assert read_config(target)["quantization"] == {"bits": 8, "group_size": 64, "mode": "affine"}
+    with safe_open(target / "model.safetensors", "numpy") as weights:
+        assert weights.metadata() == {"format": "mlx", "penstock_format_version": "1"}
+
+
+def test_every_chunk_of_a_large_tensor_is_written(large_source, target):
+    assert quantize(large_source, target, "--bits", "8").returncode == 0
+    ids = [0, 16383, 16384, 50_000, 100_002]
+    assert 0 < np.abs(logits(target, ids) - logits(large_source, ids)).max() < 0.15
+
+
+def test_an_empty_folder_is_used_even_as_the_current_one(source, target):
+    target.mkdir()
+    assert quantize(source, ".", cwd=target).returncode == 0
+    assert plan(target)["weight_bytes"] < plan(source)["weight_bytes"]
+
+
+def test_nothing_is_overwritten(source, target):
+    before = {path: path.read_bytes() for path in source.iterdir()}
+    assert_refused(quantize(source, source), str(source), "not empty")
+    assert_refused(quantize(source, source / "config.json"), "Not a directory")
+    assert {path: path.read_bytes() for path in source.iterdir()} == before
+
+
+def test_bad_requests_write_nothing(source, target, tmp_path):
+    assert_refused(quantize(source, target, "--bits", "16"), "bits", "16")
+    assert_refused(quantize(source, target, "--group-size", "128"), "groups of 128")
+    assert_refused(quantize(source, target / "below"), "No such file")
+    no_output = subprocess.run(command(source, target)[:4], capture_output=True, text=True)
+    assert_refused(no_output, "-o DIR")
+    assert quantize(source, tmp_path / "once").returncode == 0
+    assert_refused(quantize(tmp_path / "once", target), "quantised already")
+    tensors = llama_tensors()
+    tensors["lm_head.weight"][60, 5] = np.nan
+    assert_refused(quantize(write_model(source, tensors=tensors), target), "lm_head", "finite")
+    assert not target.exists()
+
+
+@pytest.mark.parametrize(
+    ("limit", "name"),
+    [(100, "model.safetensors"), (50_000, "model.safetensors"), (10**6, "LICENSE")],
+)
+def test_a_write_that_fails_leaves_nothing(source, target, limit, name):
+    """A limit on the size of files stands in for a full disk."""
+    (source / "LICENSE").write_bytes(bytes(2 * 10**6))
+    result = quantize(
+        source, target, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+    )
+    assert_refused(result, name, "File too large")
+    assert not target.exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+def test_an_interruption_leaves_nothing(large_source, target, number):
+    with start_and_pause(large_source, target) as process:
+        process.send_signal(number)
+        process.send_signal(signal.SIGCONT)
+        assert "interrupted" in process.communicate()[1]
+    assert process.returncode == 1
+    assert not target.exists()
+
+
+def test_a_killed_run_leaves_nothing_that_loads_and_is_cleared_by_the_next(
+    large_source, source, target
+):
+    with start_and_pause(large_source, target) as process:
+        second = quantize(source, target)
+        process.kill()
+    assert_refused(second, "another process")
+    for folder in (target, *target.iterdir()):
+        assert_refused(run_plan(folder), "config.json")
+    assert quantize(source, target).returncode == 0
+    assert {path.name for path in target.iterdir()} == {"config.json", "model.safetensors"}
