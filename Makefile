@@ -13,7 +13,7 @@ JOBS ?= $(shell nproc)
 # For example CMAKE_FLAGS=-DPENSTOCK_GPU=none. The build folder remembers them.
 CMAKE_FLAGS ?=
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-QUESTION ?= Explain in a few sentences how a dam makes electricity.
+QUESTION ?= Give me three short tips for sleeping well.
 export BUILD JOBS MODEL QUESTION
 
 CONFIGURE = cmake -S . -B "$(BUILD)" --log-level=NOTICE $(CMAKE_FLAGS)
