@@ -63,7 +63,7 @@ jinja_value ps_jinja_item(jinja_context *c, jinja_value object, jinja_value key)
     if (object.type == J_UNDEFINED)
         ps_jinja_fail_type(c, object, "");
     jinja_value found = {0};
-    if (object.type == J_DICT && key.type != J_LIST && key.type != J_DICT) {
+    if (object.type == J_DICT && can_be_key(key)) {
         found = member(c, object.dict, key);
     } else if (is_indexable(object) && is_integer(key)) {
         const jinja_int length = ps_jinja_length(c, object);

@@ -27,7 +27,7 @@ static uint64_t hash_of(jinja_context *c, jinja_value key)
             hash = mix(hash + 1, hash_of(c, key.items[i]));
         spend(c, key.size);
         ascend(c);
-    } else if (key.type == J_LIST || key.type == J_DICT) {
+    } else if (!can_be_key(key)) {
         ps_jinja_fail(c, "a %s can't be a key", ps_jinja_type_name(key.type));
     }
     return hash;

@@ -162,6 +162,8 @@ static bool contains(jinja_context *c, jinja_value container, jinja_value item)
         return ps_jinja_search(c, container, ps_jinja_need_string(c, item), SIDE_LEFT) >= 0;
     if (container.type == J_DICT)
         return ps_jinja_find(c, container.dict, item) != NULL;
+    if (container.type == J_KEYS)
+        ps_jinja_find(c, &(jinja_dict){0}, item); /* refuses what can't be a key */
     const jinja_value items = ps_jinja_iterate(c, container);
     for (size_t i = 0; i < items.size; i++) {
         if (!ps_jinja_equal(c, j_at(items, i), item))

@@ -210,7 +210,9 @@ static jinja_value partition(jinja_context *c, const jinja_call *call)
     const size_t end = at >= 0 ? start + separator.size : start;
     jinja_list parts = {0};
     ps_jinja_push(c, &parts, j_substring(string, 0, start));
-    ps_jinja_push(c, &parts, j_substring(string, start, end));
+    jinja_value middle = j_substring(string, start, end);
+    middle.is_markup |= at >= 0 && separator.is_markup;
+    ps_jinja_push(c, &parts, middle);
     ps_jinja_push(c, &parts, j_substring(string, end, string.size));
     return j_sequence(J_TUPLE, parts);
 }

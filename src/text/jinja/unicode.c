@@ -5,7 +5,9 @@
 enum {
     DOTTED_CAPITAL_I = 0x130,
     COMBINING_DOT = 0x307,
+    COMBINING_IOTA = 0x345,
     CAPITAL_SIGMA = 0x3A3,
+    IOTA = 0x3B9,
     FINAL_SIGMA = 0x3C2,
     REPLACEMENT = 0xFFFD,
 };
@@ -163,6 +165,8 @@ static void put_in_case(jinja_context *c, int32_t code, jinja_case change)
         ps_jinja_put_character(c, map(code));
         return;
     }
+    if (change == CASE_TITLE && folded[n_folded - 1] == IOTA)
+        folded[n_folded - 1] = COMBINING_IOTA;
     bool is_raising = change != CASE_FOLD;
     for (utf8proc_ssize_t i = 0; i < n_folded; i++) {
         ps_jinja_put_character(c, is_raising ? map(folded[i]) : folded[i]);

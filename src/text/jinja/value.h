@@ -171,6 +171,12 @@ static inline bool is_iterable(jinja_value value)
     return value.type == J_UNDEFINED || (value.type >= J_STRING && value.type <= J_DICT);
 }
 
+static inline bool can_be_key(jinja_value value)
+{
+    return value.type != J_LIST && value.type != J_DICT && value.type != J_KEYS &&
+           value.type != J_ITEMS;
+}
+
 /* Whether an optional argument is there and isn't None. */
 static inline bool is_given(jinja_value value)
 {
