@@ -48,21 +48,25 @@ jinja_value ps_jinja_dict(jinja_context *c, jinja_type type)
     return (jinja_value){.type = type, .dict = ps_jinja_alloc(c, 1, sizeof(jinja_dict))};
 }
 
-jinja_value *ps_jinja_find(jinja_context *c, const jinja_dict *dict, jinja_value key)
+/* The key's entry, counted from 1, or 0 when it is absent. */
+static size_t entry_number(jinja_context *c, const jinja_dict *dict, jinja_value key)
 {
-    if (dict->slots) {
-        const uint32_t number = *slot_of(c, dict, key);
-        return number ? &dict->entries[number - 1].value : NULL;
-    }
+    if (dict->slots)
+        return *slot_of(c, dict, key);
     if (key.type != J_STRING)
         hash_of(c, key); /* refuses what can't be a key */
     for (size_t i = 0; i < dict->size; i++) {
-        jinja_entry *entry = &dict->entries[i];
-        if ((key.type != J_STRING || key.size == entry->key.size) &&
-            ps_jinja_equal(c, entry->key, key))
-            return &entry->value;
+        const jinja_value *other = &dict->entries[i].key;
+        if ((key.type != J_STRING || key.size == other->size) && ps_jinja_equal(c, *other, key))
+            return i + 1;
     }
-    return NULL;
+    return 0;
+}
+
+jinja_value *ps_jinja_find(jinja_context *c, const jinja_dict *dict, jinja_value key)
+{
+    const size_t number = entry_number(c, dict, key);
+    return number ? &dict->entries[number - 1].value : NULL;
 }
 
 static void grow(jinja_context *c, jinja_dict *dict)
@@ -81,9 +85,9 @@ static void grow(jinja_context *c, jinja_dict *dict)
 
 void ps_jinja_set(jinja_context *c, jinja_dict *dict, jinja_value key, jinja_value value)
 {
-    jinja_value *present = ps_jinja_find(c, dict, key);
-    if (present) {
-        *present = value;
+    const size_t number = entry_number(c, dict, key);
+    if (number) {
+        dict->entries[number - 1].value = value;
         return;
     }
     if (dict->size == dict->capacity)

@@ -53,12 +53,15 @@ static void bind_extras(jinja_context *c, jinja_scope *scope, const jinja_node *
                       n_parameters);
 }
 
-static const jinja_value *find_argument(jinja_context *c, const jinja_arguments *arguments,
-                                        size_t number, jinja_value name)
+/* J_MISSING when the call leaves the parameter out. */
+static jinja_value find_argument(jinja_context *c, const jinja_arguments *arguments, size_t number,
+                                 jinja_value name)
 {
     spend(c, 1);
-    return number < arguments->positional.size ? &arguments->positional.items[number]
-                                               : ps_jinja_find(c, &arguments->keywords, name);
+    if (number < arguments->positional.size)
+        return arguments->positional.items[number];
+    const jinja_value *keyword = ps_jinja_find(c, &arguments->keywords, name);
+    return keyword ? *keyword : (jinja_value){0};
 }
 
 static void bind_parameters(jinja_context *c, jinja_scope *scope, const jinja_node *macro,
@@ -67,14 +70,16 @@ static void bind_parameters(jinja_context *c, jinja_scope *scope, const jinja_no
     size_t count = 0;
     for (const jinja_node *parameter = macro->list; parameter; parameter = parameter->next) {
         const jinja_value name = parameter->value;
-        const jinja_value *given = find_argument(c, arguments, count++, name);
-        ps_jinja_define(c, scope, name.text, given ? *given : j_undefined(J_MISSING, name));
+        const jinja_value given = find_argument(c, arguments, count++, name);
+        ps_jinja_define(c, scope, name.text,
+                        given.type == J_MISSING ? j_undefined(J_MISSING, name) : given);
     }
     bind_extras(c, scope, macro, arguments, count);
     /* Defaults come last, because they see the other parameters. */
     count = 0;
     for (const jinja_node *parameter = macro->list; parameter; parameter = parameter->next)
-        if (!find_argument(c, arguments, count++, parameter->value) && parameter->left)
+        if (find_argument(c, arguments, count++, parameter->value).type == J_MISSING &&
+            parameter->left)
             ps_jinja_define(c, scope, parameter->value.text,
                             ps_jinja_evaluate(c, scope, parameter->left));
 }

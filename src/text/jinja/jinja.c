@@ -49,20 +49,24 @@ void ps_jinja_destroy(ps_jinja *jinja)
 
 typedef struct {
     const ps_jinja *jinja;
-    json_object *layers[2]; /* of variables; the last wins */
+    json_object *defaults, *variables;
 } render_job;
+
+static void add_variables(jinja_context *c, json_object *object)
+{
+    const jinja_value added = ps_jinja_from_json(c, object);
+    if (added.type != J_DICT)
+        ps_jinja_fail_type(c, added, "an object of variables");
+    for (size_t i = 0; i < added.dict->size; i++)
+        ps_jinja_set(c, c->variables, added.dict->entries[i].key, added.dict->entries[i].value);
+}
 
 static void render(jinja_context *c, void *data)
 {
     const render_job *job = data;
     c->variables = ps_jinja_dict(c, J_DICT).dict;
-    for (size_t i = 0; i < PS_COUNT(job->layers); i++) {
-        const jinja_value layer = ps_jinja_from_json(c, job->layers[i]);
-        if (layer.type != J_DICT)
-            ps_jinja_fail_type(c, layer, "an object of variables");
-        for (size_t k = 0; k < layer.dict->size; k++)
-            ps_jinja_set(c, c->variables, layer.dict->entries[k].key, layer.dict->entries[k].value);
-    }
+    add_variables(c, job->defaults);
+    add_variables(c, job->variables);
     ps_jinja_execute(c, ps_jinja_open_scope(c, NULL), job->jinja->statements);
 }
 
@@ -70,7 +74,7 @@ ps_status ps_jinja_render(const ps_jinja *jinja, json_object *defaults, json_obj
                           ps_buffer *output, ps_error *error)
 {
     jinja_context c = {.error = error, .fault_code = PS_ERROR_ARGUMENT};
-    ps_status status = ps_jinja_guard(&c, render, &(render_job){jinja, {defaults, variables}});
+    ps_status status = ps_jinja_guard(&c, render, &(render_job){jinja, defaults, variables});
     if (status == PS_OK)
         ps_buffer_append(output, c.text.data, c.text.size);
     if (status == PS_OK && output->failed)
