@@ -31,6 +31,7 @@ add_compile_definitions(_GNU_SOURCE)
 include_directories(include src)
 
 include(cmake/dependencies.cmake)
+include(cmake/gpu.cmake)
 
 file(GLOB library_sources CONFIGURE_DEPENDS
      src/base/*.c src/format/*.c src/text/*.c src/text/*/*.c src/plan/*.c src/models/*.c
@@ -40,9 +41,9 @@ add_library(penstock_objects OBJECT ${library_sources})
 target_link_libraries(penstock_objects PUBLIC ${library_dependencies})
 
 # The program and the tests link the archive, which also has the internal functions.
-add_library(penstock_static STATIC)
+add_library(penstock_static STATIC ${gpu_objects})
 target_link_libraries(penstock_static PUBLIC penstock_objects)
-add_library(penstock_shared SHARED)
+add_library(penstock_shared SHARED ${gpu_objects})
 target_link_libraries(penstock_shared PRIVATE penstock_objects)
 set_target_properties(penstock_static penstock_shared PROPERTIES OUTPUT_NAME penstock)
 

@@ -1,0 +1,77 @@
+/* One GPU and its queue of work: all that the C code sees of CUDA, HIP or the host emulation.
+ * Calls are queued in order. The first failure is kept, and ps_gpu_check reports it. */
+#ifndef PS_BACKENDS_GPU_DEVICE_H
+#define PS_BACKENDS_GPU_DEVICE_H
+
+#include "base/memory.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { PS_GPU_MARKS = 2 };
+
+typedef struct {
+    char name[280]; /* "cuda (NVIDIA H100 80GB HBM3)" */
+    int32_t index;
+    int32_t n_multiprocessors;
+    int32_t block_shared_bytes;          /* the most shared memory for one block */
+    int32_t multiprocessor_shared_bytes; /* and for all the blocks on a multiprocessor */
+    bool dependent_launch;               /* a kernel may start while the one before it runs */
+    bool warpgroup_products;             /* Hopper's wgmma */
+    void *stream, *marks[PS_GPU_MARKS];
+    ps_error failure;
+} ps_gpu_device;
+
+/* `portable` keeps to what an sm_80 card with 99 KB of shared memory can do. Close the device
+ * whatever the result. */
+ps_status ps_gpu_device_open(bool portable, ps_gpu_device *device, ps_error *error);
+void ps_gpu_device_close(ps_gpu_device *device);
+/* Makes it the calling thread's device. */
+void ps_gpu_device_select(const ps_gpu_device *device);
+size_t ps_gpu_free_bytes(const ps_gpu_device *device);
+
+static inline ps_status ps_gpu_check(const ps_gpu_device *device, ps_error *error)
+{
+    if (device->failure.code != PS_OK)
+        *error = device->failure;
+    return device->failure.code;
+}
+
+/* Both give NULL when they fail. Kernels can write to pinned memory, which is the host's. */
+void *ps_gpu_alloc(ps_gpu_device *device, size_t size);
+void *ps_gpu_alloc_pinned(ps_gpu_device *device, size_t size);
+void ps_gpu_free(void *memory);
+void ps_gpu_free_pinned(void *memory);
+
+void ps_gpu_zero(ps_gpu_device *device, void *memory, size_t size);
+/* Pinned memory is read when the copy's turn comes; any other, before the call returns. */
+void ps_gpu_upload(ps_gpu_device *device, void *to, const void *from, size_t size);
+/* Waits for the copy. */
+void ps_gpu_download(ps_gpu_device *device, void *to, const void *from, size_t size);
+
+/* Sets a mark behind the work queued so far, and waits for the work before a mark. */
+void ps_gpu_mark(ps_gpu_device *device, int32_t mark);
+void ps_gpu_wait(ps_gpu_device *device, int32_t mark);
+
+/* The launches between begin and end don't run: they become a graph that can be replayed. */
+typedef struct ps_gpu_graph ps_gpu_graph;
+void ps_gpu_capture_begin(ps_gpu_device *device);
+ps_gpu_graph *ps_gpu_capture_end(ps_gpu_device *device);
+void ps_gpu_graph_launch(ps_gpu_device *device, ps_gpu_graph *graph);
+void ps_gpu_graph_destroy(ps_gpu_graph *graph);
+
+typedef struct {
+    uint32_t grid[3];
+    uint32_t n_threads;
+    size_t shared_bytes;
+} ps_gpu_shape;
+
+/* For kernels/portable.cuh. Every kernel takes one struct, by value. */
+void ps_gpu_launch(ps_gpu_device *device, const void *kernel, ps_gpu_shape shape, void *argument);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,18 @@
+/* The launches of one step, from the plan. */
+#ifndef PS_BACKENDS_GPU_FORWARD_H
+#define PS_BACKENDS_GPU_FORWARD_H
+
+#include "backends/gpu/memory.h"
+
+/* All that the launches depend on; the rest of a step is in its description on the device. */
+typedef struct {
+    int32_t n_generated_rows, n_prompt_rows, n_outputs;
+    int32_t n_prompt_spans, longest_prompt_span;
+} ps_gpu_step_shape;
+
+/* Refuses a plan that asks for something that the kernels lack. */
+ps_status ps_gpu_check_plan(const ps_plan *plan, const ps_gpu_memory *memory, ps_error *error);
+void ps_gpu_forward(ps_gpu_device *device, const ps_plan *plan, const ps_gpu_memory *memory,
+                    const ps_gpu_step_shape *shape);
+
+#endif

@@ -1,0 +1,270 @@
+/* The GPU back end: describes each step to the device, and replays a graph for it where it can. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backends/gpu/forward.h"
+#include "base/system.h"
+
+enum { STEPS_IN_FLIGHT = PS_GPU_MARKS, STEP_ROWS = 2048 };
+
+/* A step between submit and collect. Its memory is pinned. */
+typedef struct {
+    char *description;
+    ps_sampled *results; /* [max_outputs] */
+    int32_t n_outputs;
+} flight;
+
+typedef struct {
+    ps_backend backend;
+    ps_gpu_device device;
+    int32_t n_load_threads;
+    const ps_plan *plan;
+    ps_limits limits;
+    ps_gpu_memory memory;
+    ps_gpu_graph **graphs; /* [max_outputs + 1], set at the sizes that graph_rows gives */
+    int32_t *page_table;   /* what the device's holds */
+    flight flights[STEPS_IN_FLIGHT];
+    uint32_t n_submitted, n_collected;
+} gpu_backend;
+
+/* The size of the graph that serves `n_rows` generated rows. Rows of padding cost little, since
+ * products work on 8 or 32 rows at a time anyway and the other kernels skip them. */
+static int32_t graph_rows(const gpu_backend *gpu, int32_t n_rows)
+{
+    int32_t size = 1;
+    while (size < n_rows)
+        size += PS_MIN(size, 32);
+    return PS_MIN(size, gpu->limits.max_outputs);
+}
+
+static void capture_graphs(gpu_backend *gpu)
+{
+    for (int32_t size = 0; size < gpu->limits.max_outputs;) {
+        size = graph_rows(gpu, size + 1);
+        ps_gpu_capture_begin(&gpu->device);
+        ps_gpu_forward(&gpu->device, gpu->plan, &gpu->memory,
+                       &(ps_gpu_step_shape){.n_generated_rows = size, .n_outputs = size});
+        gpu->graphs[size] = ps_gpu_capture_end(&gpu->device);
+    }
+}
+
+/* A graph's rows of padding need room too. */
+static ps_limits with_graph_rows(const ps_limits *limits)
+{
+    ps_limits padded = *limits;
+    padded.max_rows = PS_MAX(limits->max_rows, limits->max_outputs);
+    return padded;
+}
+
+static ps_status gpu_load(ps_backend *backend, const ps_plan *plan, const ps_limits *limits,
+                          ps_error *error)
+{
+    gpu_backend *gpu = (gpu_backend *)backend;
+    ps_gpu_device *device = &gpu->device;
+    ps_gpu_device_select(device);
+    gpu->plan = plan;
+    gpu->limits = with_graph_rows(limits);
+    PS_TRY(ps_gpu_memory_create(device, plan, &gpu->limits, &gpu->memory, error));
+    PS_TRY(ps_gpu_check_plan(plan, &gpu->memory, error));
+    PS_TRY(ps_gpu_load_weights(device, plan, &gpu->memory, gpu->n_load_threads, error));
+
+    gpu->graphs = calloc(limits->max_outputs + 1, sizeof(ps_gpu_graph *));
+    gpu->page_table = calloc(limits->max_sequences, gpu->memory.page_table_pitch * sizeof(int32_t));
+    if (!gpu->graphs || !gpu->page_table)
+        return PS_FAIL_MEMORY(error);
+    for (flight *step = gpu->flights; step < gpu->flights + STEPS_IN_FLIGHT; step++) {
+        step->description =
+            ps_gpu_alloc_pinned(device, ps_gpu_description_bytes(limits, gpu->limits.max_rows));
+        step->results = ps_gpu_alloc_pinned(device, limits->max_outputs * sizeof(ps_sampled));
+    }
+    capture_graphs(gpu);
+    return ps_gpu_check(device, error);
+}
+
+/* Uploads the span's pages from the first that differs from what the device has. */
+static void update_page_table(gpu_backend *gpu, const ps_span *span)
+{
+    const size_t start = (size_t)span->slot * gpu->memory.page_table_pitch;
+    const int32_t n_pages = PS_CEIL_DIV(span->first_position + span->n_rows, PS_PAGE_TOKENS);
+    int32_t *known = gpu->page_table + start, first = 0;
+    while (first < n_pages && known[first] == span->pages[first])
+        first++;
+    if (first == n_pages)
+        return;
+    const size_t size = (n_pages - first) * sizeof(int32_t);
+    memcpy(known + first, span->pages + first, size);
+    ps_gpu_upload(&gpu->device, gpu->memory.page_table + start + first, known + first, size);
+}
+
+static void describe_span(const ps_span *span, const ps_gpu_description *to, ps_sampled *results,
+                          ps_gpu_step_shape *shape)
+{
+    const int32_t first_row = shape->n_generated_rows + shape->n_prompt_rows;
+    for (int32_t i = 0; i < span->n_rows; i++) {
+        const int32_t position = span->first_position + i;
+        to->rows[first_row + i] =
+            (ps_gpu_row){span->tokens[i], span->slot, position, span->first_position};
+        if (i < span->n_rows - span->n_outputs)
+            continue;
+        const int32_t output = shape->n_outputs++;
+        to->output_rows[output] = first_row + i;
+        to->outputs[output] = (ps_gpu_output){.sampling = span->sampling,
+                                              .slot = i == span->n_rows - 1 ? span->slot : PS_NONE,
+                                              .position = position,
+                                              .result = results + output};
+    }
+    if (span->kind == PS_ROWS_GENERATED) {
+        shape->n_generated_rows += span->n_rows;
+        return;
+    }
+    to->spans[shape->n_prompt_spans++] = (ps_gpu_span){shape->n_prompt_rows, span->n_rows};
+    shape->n_prompt_rows += span->n_rows;
+    shape->longest_prompt_span = PS_MAX(shape->longest_prompt_span, span->n_rows);
+}
+
+static void pad_description(const ps_gpu_description *to, int32_t size, ps_gpu_step_shape *shape)
+{
+    for (; shape->n_generated_rows < size; shape->n_generated_rows++)
+        to->rows[shape->n_generated_rows] = (ps_gpu_row){.position = -1};
+    for (; shape->n_outputs < size; shape->n_outputs++) {
+        to->output_rows[shape->n_outputs] = 0;
+        to->outputs[shape->n_outputs] = (ps_gpu_output){.result = NULL};
+    }
+}
+
+static ps_status gpu_submit(ps_backend *backend, const ps_step *step, ps_error *error)
+{
+    gpu_backend *gpu = (gpu_backend *)backend;
+    ps_gpu_device *device = &gpu->device;
+    const int32_t mark = gpu->n_submitted++ % STEPS_IN_FLIGHT;
+    flight *own = &gpu->flights[mark];
+    ps_gpu_device_select(device);
+
+    const ps_gpu_description description = ps_gpu_description_at(own->description, &gpu->limits);
+    ps_gpu_step_shape shape = {0};
+    for (const ps_span *span = step->spans; span < step->spans + step->n_spans; span++) {
+        update_page_table(gpu, span);
+        describe_span(span, &description, own->results, &shape);
+    }
+    own->n_outputs = shape.n_outputs;
+    const bool has_graph = shape.n_prompt_rows == 0 && shape.n_outputs > 0;
+    if (has_graph)
+        pad_description(&description, graph_rows(gpu, shape.n_generated_rows), &shape);
+
+    const int32_t n_rows = shape.n_generated_rows + shape.n_prompt_rows;
+    ps_gpu_upload(device, gpu->memory.description.outputs, own->description,
+                  ps_gpu_description_bytes(&gpu->limits, n_rows));
+    if (has_graph)
+        ps_gpu_graph_launch(device, gpu->graphs[n_rows]);
+    else
+        ps_gpu_forward(device, gpu->plan, &gpu->memory, &shape);
+    ps_gpu_mark(device, mark);
+    return ps_gpu_check(device, error);
+}
+
+static ps_status gpu_collect(ps_backend *backend, ps_sampled *sampled, ps_error *error)
+{
+    gpu_backend *gpu = (gpu_backend *)backend;
+    const int32_t mark = gpu->n_collected++ % STEPS_IN_FLIGHT;
+    const flight *own = &gpu->flights[mark];
+    ps_gpu_wait(&gpu->device, mark);
+    for (int32_t i = 0; i < own->n_outputs; i++)
+        sampled[i] = own->results[i];
+    return ps_gpu_check(&gpu->device, error);
+}
+
+static ps_status gpu_read_logits(ps_backend *backend, int32_t output, float *logits,
+                                 ps_error *error)
+{
+    gpu_backend *gpu = (gpu_backend *)backend;
+    const ps_gpu_buffer *all = &gpu->memory.logits;
+    ps_gpu_download(&gpu->device, logits, (const float *)all->data + (size_t)output * all->pitch,
+                    gpu->plan->vocab_size * sizeof(float));
+    return ps_gpu_check(&gpu->device, error);
+}
+
+static ps_status gpu_measure_bandwidth(ps_backend *backend, double *bytes_per_second,
+                                       ps_error *error)
+{
+    enum { N_TRIES = 3, N_READS = 8 };
+    ps_gpu_device *device = &((gpu_backend *)backend)->device;
+    /* 16 MiB a multiprocessor is far beyond any cache. */
+    const size_t size =
+        PS_MIN((size_t)device->n_multiprocessors << 24, ps_gpu_free_bytes(device) / 2);
+    void *memory = ps_gpu_alloc(device, size);
+    PS_TRY(ps_gpu_check(device, error));
+    ps_gpu_zero(device, memory, size);
+    *bytes_per_second = 0;
+    for (int try = 0; try < N_TRIES; try++) {
+        const double start = ps_system_seconds();
+        for (int read = 0; read < N_READS; read++)
+            ps_gpu_read_zeros(device, memory, size);
+        ps_gpu_mark(device, 0);
+        ps_gpu_wait(device, 0);
+        const double speed = (double)size * N_READS / (ps_system_seconds() - start);
+        *bytes_per_second = PS_MAX(*bytes_per_second, speed);
+    }
+    ps_gpu_free(memory);
+    return ps_gpu_check(device, error);
+}
+
+static size_t gpu_free_bytes(const ps_backend *backend)
+{
+    return ps_gpu_free_bytes(&((const gpu_backend *)backend)->device);
+}
+
+static ps_footprint gpu_footprint(const ps_backend *backend, const ps_plan *plan,
+                                  const ps_limits *limits)
+{
+    (void)backend;
+    const ps_limits padded = with_graph_rows(limits);
+    return ps_gpu_footprint(plan, &padded);
+}
+
+static void gpu_destroy(ps_backend *backend)
+{
+    gpu_backend *gpu = (gpu_backend *)backend;
+    for (; gpu->n_collected != gpu->n_submitted; gpu->n_collected++)
+        ps_gpu_wait(&gpu->device, gpu->n_collected % STEPS_IN_FLIGHT);
+    for (int32_t size = 1; gpu->graphs && size <= gpu->limits.max_outputs; size++)
+        ps_gpu_graph_destroy(gpu->graphs[size]);
+    for (flight *step = gpu->flights; step < gpu->flights + STEPS_IN_FLIGHT; step++) {
+        ps_gpu_free_pinned(step->description);
+        ps_gpu_free_pinned(step->results);
+    }
+    ps_gpu_memory_release(&gpu->memory);
+    ps_gpu_device_close(&gpu->device);
+    free(gpu->graphs);
+    free(gpu->page_table);
+    free(gpu);
+}
+
+static const ps_backend_ops gpu_ops = {
+    .destroy = gpu_destroy,
+    .free_bytes = gpu_free_bytes,
+    .footprint = gpu_footprint,
+    .load = gpu_load,
+    .submit = gpu_submit,
+    .collect = gpu_collect,
+    .read_logits = gpu_read_logits,
+    .measure_bandwidth = gpu_measure_bandwidth,
+};
+
+ps_status ps_gpu_open(const ps_settings *settings, ps_backend **backend, ps_error *error)
+{
+    gpu_backend *gpu = calloc(1, sizeof *gpu);
+    if (!gpu)
+        return PS_FAIL_MEMORY(error);
+    gpu->backend =
+        (ps_backend){.ops = &gpu_ops, .steps_in_flight = STEPS_IN_FLIGHT, .step_rows = STEP_ROWS};
+    gpu->n_load_threads = settings->threads ? (int32_t)settings->threads : ps_system_cores();
+    if (ps_gpu_device_open(settings->kernels == PS_KERNELS_PORTABLE, &gpu->device, error) !=
+        PS_OK) {
+        gpu_destroy(&gpu->backend);
+        return error->code;
+    }
+    snprintf(gpu->backend.description, sizeof gpu->backend.description, "%s", gpu->device.name);
+    *backend = &gpu->backend;
+    return PS_OK;
+}

@@ -1,0 +1,96 @@
+/* portable.cuh's functions, and the part of CUDA's language that kernels use, for the host. */
+#ifndef PS_BACKENDS_GPU_HOST_INTRINSICS_H
+#define PS_BACKENDS_GPU_HOST_INTRINSICS_H
+
+#include <algorithm>
+
+#include "backends/gpu/host/emulator.h"
+#include "base/half.h"
+
+#define __host__
+#define __device__
+#define __forceinline__ inline
+#define __shared__ static
+#define KERNEL(n_threads, n_blocks)
+
+#include "backends/gpu/kernels/plain.cuh"
+
+using emulator::dynamic_shared;
+using emulator::end_copy_batch;
+using emulator::wave_size;
+using std::max;
+using std::min;
+
+/* Aligned as on a GPU, so that the sanitizer sees a load that would fault there. */
+struct alignas(8) uint2 {
+    uint32_t x, y;
+};
+struct alignas(16) uint4 {
+    uint32_t x, y, z, w;
+};
+struct alignas(8) float2 {
+    float x, y;
+};
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
+
+#define make_uint4(...) (uint4{__VA_ARGS__})
+#define make_float2(...) (float2{__VA_ARGS__})
+#define make_float4(...) (float4{__VA_ARGS__})
+#define __syncthreads emulator::sync_block
+#define __threadfence() ((void)0)
+#define __ffs __builtin_ffs
+#define __float_as_uint ps_float_bits
+#define __uint_as_float ps_bits_float
+#define __fdividef(a, b) ((a) / (b))
+#define rsqrtf(x) (1 / sqrtf(x))
+#define sincospif(half_turns, sine, cosine) sincosf((float)M_PI *(half_turns), sine, cosine)
+
+template <class T>
+T atomicAdd(T *address, T value)
+{
+    *address += value;
+    return *address - value;
+}
+
+template <class T>
+T shuffle_xor(T value, int distance, int width)
+{
+    emulator::Offer offer = {};
+    memcpy(offer.words, &value, sizeof value);
+    const unsigned source = (threadIdx.x ^ distance) & (width - 1);
+    memcpy(&value, emulator::exchange(offer, width)[source].words, sizeof value);
+    return value;
+}
+
+inline void sync_team()
+{
+    emulator::exchange({}, TEAM);
+}
+
+inline uint32_t round_pair(float first, float second)
+{
+    return ps_float_to_f16(first) | (uint32_t)ps_float_to_f16(second) << 16;
+}
+
+inline float from_half(uint16_t bits)
+{
+    return ps_f16_to_float(bits);
+}
+
+uint32_t scale_pair(uint32_t pair, uint32_t scale_and_bias);
+void multiply_tile(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+
+inline void copy_async(void *shared, const void *global)
+{
+    emulator::copy_async(&static_cast<uint4 *>(shared)->x, &static_cast<const uint4 *>(global)->x);
+}
+
+template <int PENDING>
+void await_copies()
+{
+    emulator::await_copies(PENDING);
+}
+
+#endif

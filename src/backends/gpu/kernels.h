@@ -1,0 +1,197 @@
+/* The kernels' C interface. Each call queues launches; every pointer is to device memory. */
+#ifndef PS_BACKENDS_GPU_KERNELS_H
+#define PS_BACKENDS_GPU_KERNELS_H
+
+#include "backends/gpu/device.h"
+#include "plan/plan.h"
+#include "plan/step.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- The step, as kernels read it ---- */
+
+typedef struct {
+    int32_t token, slot;
+    int32_t position;      /* -1 in a row that only fills up a graph's batch */
+    int32_t span_position; /* of the first row of its span */
+} ps_gpu_row;
+
+typedef struct {
+    int32_t first_row, n_rows; /* among the prompt rows */
+} ps_gpu_span;
+
+typedef struct {
+    ps_sampling sampling;
+    int32_t slot; /* whose last sampled token this is, or PS_NONE */
+    int32_t position;
+    ps_sampled *result; /* in pinned memory; NULL in an output that only fills up a batch */
+} ps_gpu_output;
+
+/* ---- Weights ---- */
+
+/* A matrix is cut into tiles of 16 outputs by 64 inputs, padded with zeros (kernels/tiles.cuh). */
+enum { PS_GPU_TILE_ROWS = 16, PS_GPU_TILE_COLUMNS = 64, PS_GPU_SCALE_RECORD_BYTES = 64 };
+
+typedef struct {
+    char *codes;    /* [row_tiles, column_tiles, 128 * bits] */
+    char *scales;   /* [row_tiles, n_groups] records */
+    float *factors; /* [row_tiles * 16] powers of two that restore each row's magnitude */
+    int32_t row_tiles, column_tiles;
+    int32_t bits;                  /* 16 for float16 weights, which have no scales */
+    int32_t group_shift, n_groups; /* a group has 1 << group_shift inputs */
+    int32_t n_outputs, n_inputs;   /* a gated pair of rows is one output */
+    /* A generated row's inputs are summed in this many slices, which are then added in order. It
+     * follows from the shape alone, so that every kernel forms the same sum. */
+    int32_t n_slices;
+    bool gated; /* a tile holds 8 gate rows above their 8 up rows */
+} ps_gpu_matrix;
+
+/* The fields of a weight's matrix, but for its pointers. */
+ps_gpu_matrix ps_gpu_matrix_shape(const ps_weight *weight, bool gated);
+
+typedef struct {
+    ps_gpu_matrix matrix;
+    /* `n_outputs` rows as ps_weight_read gives them; when gated, as many up rows follow. */
+    ps_weight_rows source;
+    ps_float_type type;
+    size_t row_bytes;
+    int32_t first_tile, n_outputs;
+    int32_t *not_finite; /* set to 1 when a weight is NaN or infinite */
+} ps_gpu_repack_args;
+
+void ps_gpu_repack(ps_gpu_device *device, const ps_gpu_repack_args *args);
+
+/* ---- Activations ---- */
+
+/* Rows are padded with zeros to whole tiles, and vectors likewise. A product reads float16. */
+typedef struct {
+    void *data;
+    int32_t pitch; /* in elements */
+    bool is_half;
+} ps_gpu_buffer;
+
+/* A product may read, and then ignore, this many float16 rows past the last one. */
+enum { PS_GPU_SPARE_ROWS = 127 };
+enum { PS_GPU_MAX_NORM_WIDTH = 16384 };
+
+/* The narrow product takes up to this many generated rows. Its float16 inputs are stored in the
+ * order of its loads (fragment_slot), so whatever writes them must know that it will run. */
+enum { PS_GPU_NARROW_ROWS = 16 };
+
+static inline bool ps_gpu_is_narrow(ps_row_kind kind, int32_t n_rows)
+{
+    return kind == PS_ROWS_GENERATED && n_rows <= PS_GPU_NARROW_ROWS;
+}
+
+typedef struct {
+    ps_norm_kind kind;
+    float epsilon;
+    const float *weight, *bias;
+} ps_gpu_norm;
+
+typedef struct {
+    ps_gpu_matrix table;
+    const ps_gpu_row *rows;
+    const int32_t *last_tokens; /* [slots] */
+    bool add_position;          /* adds the position's row instead of writing the token's */
+    ps_gpu_buffer output;
+} ps_gpu_embed_args;
+
+void ps_gpu_embed(ps_gpu_device *device, const ps_gpu_embed_args *args, int32_t n_rows);
+
+typedef struct {
+    ps_gpu_matrix matrix;
+    ps_row_kind kind;
+    int32_t n_rows;
+    ps_gpu_buffer input;       /* float32 with a norm, else float16 */
+    const int32_t *input_rows; /* with a norm, which rows to read; NULL for the first n_rows */
+    ps_gpu_norm norm;
+    const float *bias;
+    ps_activation activation;
+    bool accumulate;
+    ps_gpu_buffer output;
+    int32_t output_column;
+    uint16_t *normed; /* scratch, [n_rows, input.pitch] */
+    float *partials;  /* scratch, [n_slices, n_rows, row_tiles * 16], for sliced wide products */
+} ps_gpu_product_args;
+
+void ps_gpu_product(ps_gpu_device *device, const ps_gpu_product_args *args);
+
+/* ---- Attention ---- */
+
+/* Heads are padded to a size that has kernels. */
+static inline int32_t ps_gpu_padded_head_size(int32_t head_size)
+{
+    return head_size <= 64 ? 64 : head_size <= 128 ? 128 : 256;
+}
+
+/* A generated row's positions are cut into chunks, which are dealt out to at most so many splits.
+ * A split's result for one head is the padded head's floats and a few more. */
+enum {
+    PS_GPU_CHUNK_TOKENS = 8 * PS_PAGE_TOKENS,
+    PS_GPU_MAX_SPLITS = 32,
+    PS_GPU_SPLIT_EXTRA_FLOATS = 4,
+};
+
+typedef struct {
+    int32_t n_heads, n_kv_heads, head_size, window;
+    float scale;
+    ps_gpu_norm query_norm, key_norm;
+    const float *frequencies;
+    int32_t n_frequencies;
+    float rope_gain;
+
+    const ps_gpu_row *rows;
+    int32_t n_rows;
+    ps_gpu_buffer input, output;
+    bool output_for_narrow;
+    uint16_t *cache;           /* [pages, n_kv_heads, keys | values, 32 * padded head size] */
+    const int32_t *page_table; /* [slots, page_table_pitch] */
+    int32_t page_table_pitch;
+
+    /* For generated rows */
+    int32_t max_splits;
+    float *split_results; /* scratch, [n_rows, n_heads, max_splits] results */
+    uint32_t *arrivals;   /* [n_rows, n_heads] counters, zero between launches */
+
+    /* For prompt rows */
+    const ps_gpu_span *spans;
+    int32_t n_spans, longest_span;
+    uint16_t *queries; /* scratch, [n_rows, n_heads, padded head size] */
+} ps_gpu_attention_args;
+
+void ps_gpu_attend_generated(ps_gpu_device *device, const ps_gpu_attention_args *args);
+void ps_gpu_attend_prompt(ps_gpu_device *device, const ps_gpu_attention_args *args);
+
+/* ---- Sampling ---- */
+
+enum { PS_GPU_SAMPLE_CHUNK = 256 };
+
+/* Of PS_GPU_SAMPLE_CHUNK logits. */
+typedef struct {
+    uint64_t best_key;
+    float exponential_sum; /* relative to the best logit; NaN when a logit isn't finite */
+} ps_gpu_chunk_summary;
+
+typedef struct {
+    ps_gpu_buffer logits;
+    int32_t vocab_size;
+    const ps_gpu_output *outputs;
+    ps_gpu_chunk_summary *summaries; /* scratch, [outputs, chunks] */
+    int32_t *last_tokens;            /* [slots] */
+} ps_gpu_sample_args;
+
+void ps_gpu_sample(ps_gpu_device *device, const ps_gpu_sample_args *args, int32_t n_outputs);
+
+/* ---- Measuring ---- */
+
+/* Reads memory that holds zeros, as fast as the device can. */
+void ps_gpu_read_zeros(ps_gpu_device *device, void *memory, size_t size);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

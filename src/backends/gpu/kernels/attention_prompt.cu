@@ -1,0 +1,137 @@
+/* Attention for prompt rows. One kernel writes queries, keys and values; a second one takes each
+ * query through its pages in order, so that the way a prompt was cut changes no bit. */
+#include "backends/gpu/kernels/attention.cuh"
+
+namespace
+{
+
+constexpr int TEAMS = 4, THREADS = TEAMS * TEAM, BLOCK_QUERIES = TEAMS * TEAM_QUERIES;
+
+template <int SIZE>
+constexpr int STAGES = SIZE > 128 ? 2 : 3;
+
+/* A block for each row, whose teams share out its heads. */
+template <int SIZE>
+KERNEL(THREADS, 1)
+void write_heads(ps_gpu_attention_args args)
+{
+    allow_next_kernel();
+    const int row = blockIdx.x, position = args.rows[row].position;
+    const HeadWriter<SIZE> writer(args, position);
+    await_earlier_kernels();
+    for (int head = team_index(); head < args.n_heads; head += TEAMS)
+        writer.write_query(row, head, args.queries + ((size_t)row * args.n_heads + head) * SIZE);
+    for (int kv_head = team_index(); kv_head < args.n_kv_heads; kv_head += TEAMS) {
+        uint16_t *page = HeadPage<SIZE>::find(args, args.rows[row].slot, position / PAGE, kv_head);
+        writer.write_key(row, kv_head, page, position % PAGE);
+        writer.write_value(row, kv_head, page, position % PAGE);
+    }
+}
+
+/* The queries of a span that share a key-value head, numbered by row and then by head. */
+struct SpanQueries {
+    ps_gpu_span span;
+    int kv_head, group, first_position;
+
+    DEVICE_FN int count() const
+    {
+        return span.n_rows * group;
+    }
+
+    DEVICE_FN int row(int query) const
+    {
+        return span.first_row + query / group;
+    }
+
+    DEVICE_FN int head(int query) const
+    {
+        return kv_head * group + query % group;
+    }
+
+    DEVICE_FN int position(int query) const
+    {
+        return first_position + query / group;
+    }
+};
+
+/* The grid's x counts through key-value heads, then through blocks of queries from the last, which
+ * see the most pages, to the first. Its y is the span. */
+template <int SIZE>
+KERNEL(THREADS, SIZE > 128 ? 1 : 3)
+void attend_prompt(ps_gpu_attention_args args)
+{
+    using Page = HeadPage<SIZE>;
+    allow_next_kernel();
+    const ps_gpu_span span = args.spans[blockIdx.y];
+    const ps_gpu_row first_row = args.rows[span.first_row];
+    const SpanQueries queries = {span, (int)blockIdx.x % args.n_kv_heads,
+                                 args.n_heads / args.n_kv_heads, first_row.position};
+    const int first_query = (gridDim.x - 1 - blockIdx.x) / args.n_kv_heads * BLOCK_QUERIES;
+    if (first_query >= queries.count())
+        return;
+    const int last_query = min(first_query + BLOCK_QUERIES, queries.count()) - 1;
+    const int first_page = first_visible(args, queries.position(first_query)) / PAGE;
+    const int last_page = queries.position(last_query) / PAGE;
+    await_earlier_kernels();
+
+    const auto stage_of = [&](int page_index) {
+        return dynamic_shared() + page_index % STAGES<SIZE> * Page::BYTES;
+    };
+    const auto fetch = [&](int page_index) {
+        if (page_index <= last_page) {
+            const uint16_t *page = Page::find(args, first_row.slot, page_index, queries.kv_head);
+#pragma unroll
+            for (int i = 0; i < Page::BYTES / 16; i += THREADS)
+                copy_async(stage_of(page_index) + (i + threadIdx.x) * 16,
+                           page + (i + threadIdx.x) * 8);
+        }
+        end_copy_batch();
+    };
+    for (int ahead = 0; ahead < STAGES<SIZE> - 1; ahead++)
+        fetch(first_page + ahead);
+
+    RunningAttention<SIZE> running;
+    const int own_query = first_query + team_index() * TEAM_QUERIES + team_lane() / 4;
+#pragma unroll
+    for (int which = 0; which < 2; which++) {
+        const int query = min(own_query + which * 8, last_query);
+        const size_t index = (size_t)queries.row(query) * args.n_heads + queries.head(query);
+        running.set_query(which, args.queries + index * SIZE,
+                          first_visible(args, queries.position(query)), queries.position(query));
+    }
+#pragma unroll 1
+    for (int page_index = first_page; page_index <= last_page; page_index++) {
+        await_copies<STAGES<SIZE> - 2>();
+        __syncthreads();
+        fetch(page_index + STAGES<SIZE> - 1);
+        running.add_page(reinterpret_cast<const uint16_t *>(stage_of(page_index)),
+                         page_index * PAGE, args.scale);
+    }
+#pragma unroll
+    for (int which = 0; which < 2; which++) {
+        const int query = own_query + which * 8;
+        const float gain = __fdividef(1, running.denominator(which));
+        if (query > last_query)
+            continue;
+        const int row = queries.row(query), head = queries.head(query);
+#pragma unroll
+        for (int i = 0; i < SIZE / 4; i++)
+            store_attended(args, row, head, i / 2 * 8 + team_lane() % 4 * 2 + i % 2,
+                           running.sums[i / 2][which * 2 + i % 2] * gain);
+    }
+}
+
+} // namespace
+
+void ps_gpu_attend_prompt(ps_gpu_device *device, const ps_gpu_attention_args *args)
+{
+    const int group = args->n_heads / args->n_kv_heads;
+    const dim3 grid(PS_CEIL_DIV(args->longest_span * group, BLOCK_QUERIES) * args->n_kv_heads,
+                    args->n_spans);
+    with_head_size(*args, [&](auto size) {
+        constexpr int SIZE = decltype(size)::value;
+        launch(device, write_heads<SIZE>, dim3(args->n_rows), THREADS, 0, *args);
+        launch(device, attend_prompt<SIZE>, grid, THREADS, STAGES<SIZE> * HeadPage<SIZE>::BYTES,
+               *args);
+    });
+}

@@ -1,0 +1,116 @@
+/* portable.cuh's functions for HIP. Products go through shuffles, not AMD's matrix units. */
+#ifndef PS_BACKENDS_GPU_HIP_CUH
+#define PS_BACKENDS_GPU_HIP_CUH
+
+#include <hip/hip_version.h>
+
+#if defined(__HIP_DEVICE_COMPILE__) && !defined(__GFX9__)
+#define HIP_WAVE_SIZE 32
+#else
+#define HIP_WAVE_SIZE 64
+#endif
+
+/* Debian 12's HIP 5 headers read this macro, which current compilers don't define. */
+#if HIP_VERSION_MAJOR < 6 && !defined(__AMDGCN_WAVEFRONT_SIZE)
+#define __AMDGCN_WAVEFRONT_SIZE HIP_WAVE_SIZE
+#endif
+
+#include <hip/hip_runtime.h>
+
+#include "backends/gpu/kernels/plain.cuh"
+
+#define KERNEL(n_threads, n_blocks) __global__ __launch_bounds__(n_threads)
+
+/* Those headers' barriers also call a function that current device libraries lack. */
+#define __syncthreads()                                                                            \
+    (__builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup"), __builtin_amdgcn_s_barrier(),          \
+     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup"))
+#define __threadfence() __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent")
+
+typedef _Float16 HalfPair __attribute__((ext_vector_type(2)));
+
+DEVICE_FN constexpr int wave_size()
+{
+    return HIP_WAVE_SIZE;
+}
+
+template <class T>
+DEVICE_FN T shuffle_xor(T value, int distance, int width)
+{
+    return __shfl_xor(value, distance, width);
+}
+
+DEVICE_FN void sync_team()
+{
+    __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+}
+
+DEVICE_FN char *dynamic_shared()
+{
+    extern __shared__ __attribute__((aligned(16))) char bytes[];
+    return bytes;
+}
+
+DEVICE_FN uint32_t round_pair(float first, float second)
+{
+    return __builtin_bit_cast(uint32_t, HalfPair{(_Float16)first, (_Float16)second});
+}
+
+DEVICE_FN float from_half(uint16_t bits)
+{
+    return (float)__builtin_bit_cast(_Float16, bits);
+}
+
+DEVICE_FN uint32_t scale_pair(uint32_t pair, uint32_t scale_and_bias)
+{
+    const HalfPair both = __builtin_bit_cast(HalfPair, scale_and_bias);
+    const HalfPair result =
+        __builtin_elementwise_fma(__builtin_bit_cast(HalfPair, pair), both.xx, both.yy);
+    return __builtin_bit_cast(uint32_t, result);
+}
+
+/* Each element of C takes its row of A and its column of B from the lanes that hold them. */
+__device__ __noinline__ inline float4 multiply_by_shuffles(float4 c, uint4 a, uint2 b)
+{
+    const int row_lane = threadIdx.x % TEAM / 4 * 4, column_lane = threadIdx.x % 4 * 8;
+    const auto add = [](float sum, uint32_t x, uint32_t y) {
+        return fmaf(from_half(x >> 16), from_half(y >> 16), fmaf(from_half(x), from_half(y), sum));
+    };
+    for (int i = 0; i < 8; i++) {
+        const uint32_t upper = __shfl(i < 4 ? a.x : a.z, row_lane + i % 4, TEAM);
+        const uint32_t lower = __shfl(i < 4 ? a.y : a.w, row_lane + i % 4, TEAM);
+        const uint32_t left = __shfl(i < 4 ? b.x : b.y, column_lane + i % 4, TEAM);
+        const uint32_t right = __shfl(i < 4 ? b.x : b.y, column_lane + 4 + i % 4, TEAM);
+        c = make_float4(add(c.x, upper, left), add(c.y, upper, right), add(c.z, lower, left),
+                        add(c.w, lower, right));
+    }
+    return c;
+}
+
+DEVICE_FN void multiply_tile(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
+{
+    const float4 result =
+        multiply_by_shuffles(make_float4(c[0], c[1], c[2], c[3]),
+                             make_uint4(a[0], a[1], a[2], a[3]), make_uint2(b0, b1));
+    c[0] = result.x;
+    c[1] = result.y;
+    c[2] = result.z;
+    c[3] = result.w;
+}
+
+DEVICE_FN void copy_async(void *shared, const void *global)
+{
+    *static_cast<uint4 *>(shared) = *static_cast<const uint4 *>(global);
+}
+
+DEVICE_FN void end_copy_batch()
+{
+}
+
+template <int PENDING>
+DEVICE_FN void await_copies()
+{
+}
+
+#endif

@@ -1,0 +1,45 @@
+/* portable.cuh's functions for a target that has no instruction for them: HIP and the host. */
+#ifndef PS_BACKENDS_GPU_PLAIN_CUH
+#define PS_BACKENDS_GPU_PLAIN_CUH
+
+#define HAS_DEPENDENT_LAUNCH 0
+#define HAS_WARPGROUP_PRODUCTS 0
+
+DEVICE_FN uint32_t shared_address(const void *pointer)
+{
+    return (uint32_t)(uintptr_t)pointer;
+}
+
+template <class Address>
+DEVICE_FN void load_matrices(uint32_t (&pairs)[4], Address address)
+{
+    const int lane = threadIdx.x % TEAM;
+#pragma unroll
+    for (int matrix = 0; matrix < 4; matrix++)
+        pairs[matrix] = reinterpret_cast<const uint32_t *>(address(matrix, lane / 4))[lane % 4];
+}
+
+template <class T>
+DEVICE_FN T load_once(const T *global)
+{
+    return *global;
+}
+
+DEVICE_FN float fast_exp2(float power)
+{
+    return exp2f(power);
+}
+
+DEVICE_FN void prefetch(const void *, uint32_t)
+{
+}
+
+DEVICE_FN void allow_next_kernel()
+{
+}
+
+DEVICE_FN void await_earlier_kernels()
+{
+}
+
+#endif

@@ -1,0 +1,110 @@
+/* All that differs between CUDA, HIP and the host emulation, as kernels see it.
+ *
+ * A wave is the lanes that run together: 32 or 64. A team is 32 lanes of one wave that share a
+ * matrix product. Lane l of a team has the group l / 4 and the quarter l % 4, and holds:
+ *   of A (16 x 16)  pairs at rows group, group + 8, group, group + 8
+ *                   and columns 2 * quarter + 0, 0, 8, 8
+ *   of B (16 x 8)   pairs at rows 2 * quarter + 0, 8 of column group
+ *   of C (16 x 8)   columns 2 * quarter + 0, 1 of row group, then of row group + 8
+ * A pair is two float16 values in a uint32_t, the first in the low half. */
+#ifndef PS_BACKENDS_GPU_PORTABLE_CUH
+#define PS_BACKENDS_GPU_PORTABLE_CUH
+
+#include <math.h>
+
+#include "backends/gpu/device.h"
+
+#define DEVICE_FN __device__ __forceinline__
+
+constexpr int TEAM = 32;
+constexpr float HALF_MAX = 65504, LOG2_E = 1.44269504f;
+
+/* Each of these defines the same functions; cuda.cuh says what they do. */
+#if defined(__HIP__)
+#include "backends/gpu/kernels/hip.cuh"
+#elif defined(__CUDACC__)
+#include "backends/gpu/kernels/cuda.cuh"
+#else
+#include "backends/gpu/host/intrinsics.h"
+#endif
+
+DEVICE_FN int team_index()
+{
+    return threadIdx.x / TEAM;
+}
+
+DEVICE_FN int team_lane()
+{
+    return threadIdx.x % TEAM;
+}
+
+/* Values beyond float16's range become its largest. NaN stays NaN. */
+DEVICE_FN uint32_t to_half_pair(float first, float second)
+{
+    return round_pair(fabsf(first) > HALF_MAX ? copysignf(HALF_MAX, first) : first,
+                      fabsf(second) > HALF_MAX ? copysignf(HALF_MAX, second) : second);
+}
+
+DEVICE_FN uint16_t to_half(float value)
+{
+    return (uint16_t)to_half_pair(value, 0);
+}
+
+struct Sum {
+    template <class T>
+    DEVICE_FN T operator()(T a, T b) const
+    {
+        return a + b;
+    }
+};
+
+struct Max {
+    template <class T>
+    DEVICE_FN T operator()(T a, T b) const
+    {
+        return a < b ? b : a;
+    }
+};
+
+/* Over each aligned run of `width` lanes. They all get the same bits. */
+template <class T, class Combine>
+DEVICE_FN T reduce_lanes(T value, int width, Combine combine)
+{
+#pragma unroll
+    for (int distance = width / 2; distance > 0; distance /= 2)
+        value = combine(value, shuffle_xor(value, distance, width < TEAM ? TEAM : width));
+    return value;
+}
+
+/* Over a block of THREADS threads, which all get the same bits. */
+template <int THREADS, class T, class Combine>
+DEVICE_FN T reduce_block(T value, Combine combine)
+{
+    __shared__ T of_wave[THREADS / TEAM];
+    value = reduce_lanes(value, wave_size(), combine);
+    __syncthreads();
+    if (threadIdx.x % wave_size() == 0)
+        of_wave[threadIdx.x / wave_size()] = value;
+    __syncthreads();
+    value = of_wave[0];
+#pragma unroll
+    for (int wave = 1; wave < THREADS / wave_size(); wave++)
+        value = combine(value, of_wave[wave]);
+    return value;
+}
+
+/* The kernel may start before earlier ones have ended. Until await_earlier_kernels it may only
+ * read weights and the step's description, and at least one of its blocks must make that call. */
+template <class Args>
+void launch(ps_gpu_device *device, void (*kernel)(Args), dim3 grid, int n_threads,
+            size_t shared_bytes, Args args)
+{
+    const ps_gpu_shape shape = {{grid.x, grid.y, grid.z}, (uint32_t)n_threads, shared_bytes};
+#if defined(__HIP__) || defined(__CUDACC__)
+    ps_gpu_launch(device, (const void *)kernel, shape, &args);
+#else
+    emulator::launch(device, shape, [=] { kernel(args); });
+#endif
+}
+
+#endif

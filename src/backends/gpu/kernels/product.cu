@@ -1,0 +1,44 @@
+/* Chooses a product's kernel, and norms its input where that kernel doesn't. */
+#include "backends/gpu/kernels/product.cuh"
+
+namespace
+{
+
+template <int QUADS, bool FOR_NARROW>
+KERNEL(NORM_THREADS, 1)
+void norm_rows(ps_gpu_product_args args)
+{
+    allow_next_kernel();
+    const RowNorm<QUADS> norm(args);
+    await_earlier_kernels();
+    norm.apply(blockIdx.x, args.normed + (size_t)blockIdx.x * args.input.pitch, FOR_NARROW);
+}
+
+template <int QUADS>
+void launch_norm(ps_gpu_device *device, const ps_gpu_product_args &args, bool for_narrow)
+{
+    launch(device, for_narrow ? norm_rows<QUADS, true> : norm_rows<QUADS, false>, dim3(args.n_rows),
+           NORM_THREADS, 0, args);
+}
+
+} // namespace
+
+void ps_gpu_product(ps_gpu_device *device, const ps_gpu_product_args *args)
+{
+    ps_gpu_product_args product = *args;
+    const bool is_narrow = ps_gpu_is_narrow(args->kind, args->n_rows);
+    const bool is_short = args->input.pitch <= NORM_THREADS * FUSED_NORM_QUADS * 4;
+    const bool is_fused = is_narrow && is_short && args->n_rows == 1;
+    if (args->norm.kind != PS_NORM_NONE && !is_fused) {
+        if (is_short)
+            launch_norm<FUSED_NORM_QUADS>(device, *args, is_narrow);
+        else
+            launch_norm<PS_GPU_MAX_NORM_WIDTH / NORM_THREADS / 4>(device, *args, is_narrow);
+        product.input = {args->normed, args->input.pitch, true};
+        product.norm.kind = PS_NORM_NONE;
+    }
+    if (is_narrow)
+        launch_narrow_product(device, product);
+    else
+        launch_wide_product(device, product);
+}

@@ -1,0 +1,174 @@
+/* What the product kernels share: the norm before the sum, its slices, and what follows it.
+ * A generated row gets the same bits from every kernel because they all use these. */
+#ifndef PS_BACKENDS_GPU_PRODUCT_CUH
+#define PS_BACKENDS_GPU_PRODUCT_CUH
+
+#include "backends/gpu/kernels/tiles.cuh"
+
+constexpr int NORM_THREADS = 256;
+
+/* The narrow kernel norms a single row of up to this many quads a thread by itself. Every block
+ * repeats that work, which from two rows on costs an H100 more than a launch of its own. */
+constexpr int FUSED_NORM_QUADS = 4;
+
+/* Neither takes any other input that needs a norm. */
+void launch_narrow_product(ps_gpu_device *device, const ps_gpu_product_args &args);
+void launch_wide_product(ps_gpu_device *device, const ps_gpu_product_args &args);
+
+/* Norms rows of up to NORM_THREADS * QUADS * 4 floats with a whole block. QUADS changes no bit. */
+template <int QUADS>
+struct RowNorm {
+    const ps_gpu_product_args &args;
+    float4 weight[QUADS];
+
+    static DEVICE_FN int column_of(int quad)
+    {
+        return (quad * NORM_THREADS + threadIdx.x) * 4;
+    }
+
+    DEVICE_FN float4 load_quad(const float *values, int quad) const
+    {
+        return values && column_of(quad) < args.input.pitch
+                   ? *reinterpret_cast<const float4 *>(values + column_of(quad))
+                   : make_float4(0, 0, 0, 0);
+    }
+
+    /* Reads only weights, so it can come before await_earlier_kernels. */
+    DEVICE_FN explicit RowNorm(const ps_gpu_product_args &of) : args(of)
+    {
+#pragma unroll
+        for (int quad = 0; quad < QUADS; quad++)
+            weight[quad] = load_quad(of.norm.weight, quad);
+    }
+
+    DEVICE_FN void subtract_mean(float4 (&x)[QUADS]) const
+    {
+        const int width = args.matrix.n_inputs;
+        float sum = 0;
+#pragma unroll
+        for (int quad = 0; quad < QUADS; quad++)
+            sum += (x[quad].x + x[quad].y) + (x[quad].z + x[quad].w);
+        const float mean = reduce_block<NORM_THREADS>(sum, Sum()) / width;
+#pragma unroll
+        for (int quad = 0; quad < QUADS; quad++) {
+            const int n_real = width - column_of(quad); /* the padding stays zero */
+            x[quad].x -= n_real > 0 ? mean : 0;
+            x[quad].y -= n_real > 1 ? mean : 0;
+            x[quad].z -= n_real > 2 ? mean : 0;
+            x[quad].w -= n_real > 3 ? mean : 0;
+        }
+    }
+
+    DEVICE_FN void apply(int row, uint16_t *normed, bool for_narrow) const
+    {
+        const size_t input_row = args.input_rows ? args.input_rows[row] : row;
+        const float *input = static_cast<float *>(args.input.data) + input_row * args.input.pitch;
+        float4 x[QUADS];
+#pragma unroll
+        for (int quad = 0; quad < QUADS; quad++)
+            x[quad] = load_quad(input, quad);
+        if (args.norm.kind == PS_NORM_LAYER)
+            subtract_mean(x);
+        float squares = 0;
+#pragma unroll
+        for (int quad = 0; quad < QUADS; quad++) {
+            const float4 v = x[quad];
+            squares += fmaf(v.x, v.x, v.y * v.y) + fmaf(v.z, v.z, v.w * v.w);
+        }
+        squares = reduce_block<NORM_THREADS>(squares, Sum());
+        const float gain = rsqrtf(squares / args.matrix.n_inputs + args.norm.epsilon);
+
+        const auto store = [&](int column, float first, float second) {
+            const int slot = for_narrow ? fragment_slot(column) : column;
+            *reinterpret_cast<uint32_t *>(normed + slot) = to_half_pair(first, second);
+        };
+#pragma unroll
+        for (int quad = 0; quad < QUADS; quad++) {
+            const int column = column_of(quad);
+            if (column < args.input.pitch) {
+                const float4 v = x[quad], w = weight[quad], bias = load_quad(args.norm.bias, quad);
+                store(column, fmaf(v.x * gain, w.x, bias.x), fmaf(v.y * gain, w.y, bias.y));
+                store(column + 2, fmaf(v.z * gain, w.z, bias.z), fmaf(v.w * gain, w.w, bias.w));
+            }
+        }
+    }
+};
+
+/* The first column tile of a slice. */
+DEVICE_FN int slice_start(const ps_gpu_matrix &matrix, int slice, int n_slices)
+{
+    return matrix.column_tiles * slice >> (__ffs(n_slices) - 1);
+}
+
+DEVICE_FN float activate(ps_activation activation, float x)
+{
+    if (activation == PS_ACTIVATION_NONE)
+        return x;
+    if (activation == PS_ACTIVATION_GELU_ERF)
+        return 0.5f * x * (1 + erff(x * 0.707106781f));
+    /* The tanh GELU is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x^3)). */
+    const float logit =
+        activation == PS_ACTIVATION_SILU ? x : 1.59576912f * x * fmaf(0.044715f * x, x, 1);
+    return __fdividef(x, 1 + fast_exp2(-LOG2_E * logit));
+}
+
+/* One output of a product: which of the matrix's rows it comes from, and how it is finished. */
+struct OutputColumn {
+    const ps_gpu_product_args &args;
+    bool exists;
+    int matrix_row; /* when gated, the up row is 8 further on */
+    int slot;       /* in a row of the output */
+    float factor, bias, up_factor, up_bias;
+
+    /* Reads only weights, so it can come before await_earlier_kernels. */
+    DEVICE_FN OutputColumn(const ps_gpu_product_args &of, int output, bool for_narrow)
+        : args(of), exists(output < of.matrix.n_outputs),
+          matrix_row(of.matrix.gated ? output / 8 * TILE_ROWS + output % 8 : output),
+          slot(of.output_column + output), factor(0), bias(0), up_factor(0), up_bias(0)
+    {
+        if (for_narrow && of.output.is_half)
+            slot = fragment_slot(slot);
+        if (exists) {
+            factor = of.matrix.factors[matrix_row];
+            bias = of.bias ? of.bias[output] : 0;
+        }
+        if (exists && of.matrix.gated) {
+            up_factor = of.matrix.factors[matrix_row + 8];
+            up_bias = of.bias ? of.bias[of.matrix.n_outputs + output] : 0;
+        }
+    }
+
+    DEVICE_FN size_t index(int row) const
+    {
+        return (size_t)row * args.output.pitch + slot;
+    }
+
+    /* Apart from `store`, so that a caller can hide the time that the load takes. */
+    DEVICE_FN float residual(int row) const
+    {
+        return args.accumulate ? static_cast<float *>(args.output.data)[index(row)] : 0;
+    }
+
+    /* `sums` points at this output's sum in the first slice. */
+    DEVICE_FN void store(int row, float residual, const float *sums, size_t slice_stride,
+                         int n_slices) const
+    {
+        float sum = sums[0], up_sum = args.matrix.gated ? sums[8] : 0;
+#pragma unroll
+        for (int slice = 1; slice < MAX_SLICES; slice++) {
+            if (slice < n_slices) {
+                sum += sums[slice * slice_stride];
+                up_sum += args.matrix.gated ? sums[slice * slice_stride + 8] : 0;
+            }
+        }
+        float result = activate(args.activation, fmaf(sum, factor, bias));
+        if (args.matrix.gated)
+            result *= fmaf(up_sum, up_factor, up_bias);
+        if (args.output.is_half)
+            static_cast<uint16_t *>(args.output.data)[index(row)] = to_half(result);
+        else
+            static_cast<float *>(args.output.data)[index(row)] = residual + result;
+    }
+};
+
+#endif

@@ -1,0 +1,91 @@
+/* Hopper's asynchronous products (wgmma). Four teams each multiply their own A, from registers,
+ * by one B in shared memory. Fragments and results are those of multiply_tile. */
+#ifndef PS_BACKENDS_GPU_WARPGROUP_CUH
+#define PS_BACKENDS_GPU_WARPGROUP_CUH
+
+#include "backends/gpu/kernels/portable.cuh"
+
+#if HAS_WARPGROUP_PRODUCTS
+
+/* B is rows of 64 float16 from a multiple of 1024 bytes on, with the 16-byte pieces of a row
+ * exchanged as `piece ^ row % 8`. `step` picks 16 of the 64. */
+DEVICE_FN uint64_t describe_rows(const char *rows, int step)
+{
+    constexpr uint64_t SWIZZLE_128_BYTES = 1ull << 62, OCTET_STRIDE = uint64_t{1024 / 16} << 32;
+    constexpr uint64_t UNUSED_STRIDE = 1 << 16;
+    const uint32_t start = (shared_address(rows) & 0x3ffff) / 16 + 2 * step;
+    return SWIZZLE_128_BYTES | OCTET_STRIDE | UNUSED_STRIDE | start;
+}
+
+#define OCTET(o) "+f"(c[o][0]), "+f"(c[o][1]), "+f"(c[o][2]), "+f"(c[o][3])
+#define FOUR_OCTETS(o) OCTET(o), OCTET((o) + 1), OCTET((o) + 2), OCTET((o) + 3)
+#define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
+#define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define FIRST_48 FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define FIRST_64 FIRST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define WGMMA(n, sums, operands)                                                                   \
+    "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {" sums "}, " operands ", 1, 1, 1, 0;"
+
+DEVICE_FN void start_product(float (&c)[4][4], const uint32_t (&a)[4], uint64_t b)
+{
+    asm volatile(WGMMA(32, FIRST_16, "{%16,%17,%18,%19}, %20") : FOUR_OCTETS(0) : OPERANDS);
+}
+
+DEVICE_FN void start_product(float (&c)[8][4], const uint32_t (&a)[4], uint64_t b)
+{
+    asm volatile(WGMMA(64, FIRST_32, "{%32,%33,%34,%35}, %36")
+                 : FOUR_OCTETS(0), FOUR_OCTETS(4)
+                 : OPERANDS);
+}
+
+DEVICE_FN void start_product(float (&c)[16][4], const uint32_t (&a)[4], uint64_t b)
+{
+    asm volatile(WGMMA(128, FIRST_64, "{%64,%65,%66,%67}, %68")
+                 : FOUR_OCTETS(0), FOUR_OCTETS(4), FOUR_OCTETS(8), FOUR_OCTETS(12)
+                 : OPERANDS);
+}
+
+/* Between writing shared memory and the barrier before products that read it. */
+DEVICE_FN void publish_to_products()
+{
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* Between writing fragments and starting products on them. */
+DEVICE_FN void begin_products(uint32_t (&a)[4][4])
+{
+#pragma unroll
+    for (int i = 0; i < 16; i++)
+        asm volatile("" : "+r"(a[i / 4][i % 4])); /* keeps the writes above the fence */
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+DEVICE_FN void end_products()
+{
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int TILES, int OCTETS>
+DEVICE_FN void await_products(float (&sums)[TILES][OCTETS][4])
+{
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+    for (int i = 0; i < TILES * OCTETS; i++) {
+        float(&c)[OCTETS][4] = sums[i / OCTETS];
+        asm volatile("" : OCTET(i % OCTETS)); /* keeps reads below the wait */
+    }
+}
+
+#undef OCTET
+#undef FOUR_OCTETS
+#undef OPERANDS
+#undef FIRST_16
+#undef FIRST_32
+#undef FIRST_48
+#undef FIRST_64
+#undef WGMMA
+
+#endif
+
+#endif

@@ -1,0 +1,236 @@
+#include "backends/gpu/memory.h"
+
+#include <stdlib.h>
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(address, size) ((void)0)
+#endif
+
+enum { ALIGNMENT = 256, STAGING_BYTES = 16 << 20 };
+
+/* Hands out consecutive parts of a block. Without a block it only adds up their sizes, so that the
+ * footprint can't differ from what is allocated. */
+typedef struct {
+    char *block;
+    size_t used;
+} carver;
+
+/* A gap follows each part, in which the sanitizer catches an emulated kernel that overruns. */
+static void *carve(carver *from, size_t count, size_t item_size)
+{
+    const size_t start = from->used, end = start + count * item_size;
+    from->used = PS_ROUND_UP(end, ALIGNMENT) + ALIGNMENT;
+    if (!from->block)
+        return NULL;
+    ASAN_POISON_MEMORY_REGION(from->block + end, from->used - end);
+    return from->block + start;
+}
+
+static int32_t pitch_of(int32_t width)
+{
+    return PS_ROUND_UP(width, PS_GPU_TILE_COLUMNS);
+}
+
+static bool is_product(const ps_op *op)
+{
+    return op->kind == PS_OP_PRODUCT || op->kind == PS_OP_LOGITS;
+}
+
+static ps_gpu_matrix matrix_shape(const ps_plan *plan, int32_t weight)
+{
+    bool gated = false;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        gated |= is_product(op) && op->product.weight == weight && op->product.gated;
+    return ps_gpu_matrix_shape(&plan->weights[weight], gated);
+}
+
+static void carve_weights(carver *from, const ps_plan *plan, ps_gpu_memory *memory)
+{
+    for (int32_t i = 0; i < plan->n_weights; i++) {
+        ps_gpu_matrix matrix = matrix_shape(plan, i);
+        const size_t row_tiles = matrix.row_tiles;
+        matrix.codes = carve(from, row_tiles * matrix.column_tiles,
+                             PS_GPU_TILE_ROWS * PS_GPU_TILE_COLUMNS * matrix.bits / 8);
+        matrix.scales = carve(from, row_tiles * matrix.n_groups, PS_GPU_SCALE_RECORD_BYTES);
+        matrix.factors = carve(from, row_tiles * PS_GPU_TILE_ROWS, sizeof(float));
+        if (from->block)
+            memory->matrices[i] = matrix;
+    }
+    for (int32_t i = 0; i < plan->n_vectors; i++) {
+        float *vector = carve(from, pitch_of(plan->vectors[i].size), sizeof(float));
+        if (from->block)
+            memory->vectors[i] = vector;
+    }
+}
+
+static void carve_cache(carver *from, const ps_plan *plan, const ps_limits *limits,
+                        ps_gpu_memory *memory)
+{
+    for (int32_t i = 0; i < plan->n_ops; i++) {
+        const ps_attention_op *op = &plan->ops[i].attention;
+        if (plan->ops[i].kind != PS_OP_ATTENTION)
+            continue;
+        uint16_t *cache = carve(from, (size_t)limits->n_pages * op->n_kv_heads * 2 * PS_PAGE_TOKENS,
+                                ps_gpu_padded_head_size(op->head_size) * sizeof(uint16_t));
+        if (from->block)
+            memory->caches[i] = cache;
+    }
+}
+
+/* What a product reads without a norm is float16, and all else float32. */
+static void carve_buffers(carver *from, const ps_plan *plan, const ps_limits *limits,
+                          ps_gpu_memory *memory)
+{
+    for (int32_t i = 0; i < plan->n_buffers; i++) {
+        ps_gpu_buffer buffer = {.pitch = pitch_of(plan->buffers[i].width)};
+        for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+            buffer.is_half |=
+                is_product(op) && op->input == i && op->product.norm.kind == PS_NORM_NONE;
+        const size_t n_rows = limits->max_rows + (buffer.is_half ? PS_GPU_SPARE_ROWS : 0);
+        buffer.data =
+            carve(from, n_rows * buffer.pitch, buffer.is_half ? sizeof(uint16_t) : sizeof(float));
+        if (from->block)
+            memory->buffers[i] = buffer;
+    }
+    memory->logits.pitch = pitch_of(plan->vocab_size);
+    memory->logits.data =
+        carve(from, (size_t)limits->max_outputs * memory->logits.pitch, sizeof(float));
+}
+
+static void carve_product_scratch(carver *from, const ps_plan *plan, const ps_limits *limits,
+                                  ps_gpu_memory *memory)
+{
+    size_t normed_width = 0, partial_width = 0;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (!is_product(op))
+            continue;
+        const ps_gpu_matrix matrix =
+            ps_gpu_matrix_shape(&plan->weights[op->product.weight], op->product.gated);
+        if (op->product.norm.kind != PS_NORM_NONE)
+            normed_width = PS_MAX(normed_width, (size_t)pitch_of(matrix.n_inputs));
+        if (matrix.n_slices > 1 && !ps_gpu_is_narrow(PS_ROWS_GENERATED, limits->max_outputs))
+            partial_width = PS_MAX(partial_width,
+                                   (size_t)matrix.n_slices * matrix.row_tiles * PS_GPU_TILE_ROWS);
+    }
+    memory->normed =
+        carve(from, (limits->max_rows + PS_GPU_SPARE_ROWS) * normed_width, sizeof(uint16_t));
+    memory->partials = carve(from, limits->max_outputs * partial_width, sizeof(float));
+}
+
+static void carve_attention_scratch(carver *from, const ps_plan *plan, const ps_limits *limits,
+                                    ps_gpu_memory *memory)
+{
+    size_t n_heads = 0, head_size = 0;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (op->kind == PS_OP_ATTENTION) {
+            n_heads = PS_MAX(n_heads, (size_t)op->attention.n_heads);
+            head_size = PS_MAX(head_size, (size_t)ps_gpu_padded_head_size(op->attention.head_size));
+        }
+    }
+    memory->max_splits =
+        PS_MIN(PS_CEIL_DIV(limits->max_positions, PS_GPU_CHUNK_TOKENS), PS_GPU_MAX_SPLITS);
+    memory->queries = carve(from, limits->max_rows * n_heads * head_size, sizeof(uint16_t));
+    memory->split_results = carve(from, limits->max_outputs * n_heads * memory->max_splits,
+                                  (head_size + PS_GPU_SPLIT_EXTRA_FLOATS) * sizeof(float));
+    memory->arrivals = carve(from, limits->max_outputs * n_heads, sizeof(uint32_t));
+    memory->page_table_pitch = PS_CEIL_DIV(limits->max_positions, PS_PAGE_TOKENS);
+    memory->page_table =
+        carve(from, (size_t)limits->max_sequences * memory->page_table_pitch, sizeof(int32_t));
+}
+
+size_t ps_gpu_staged_row_bytes(const ps_weight *weight)
+{
+    const size_t n_groups = weight->format.bits ? weight->columns / weight->format.group_size : 0;
+    return ps_weight_row_bytes(weight) + 2 * n_groups * sizeof(float);
+}
+
+/* Room for a tile of any weight, and for no more than the largest of them. */
+static size_t staging_bytes(const ps_plan *plan)
+{
+    size_t size = 0;
+    for (const ps_weight *weight = plan->weights; weight < plan->weights + plan->n_weights;
+         weight++) {
+        const size_t tile_bytes = ps_gpu_staged_row_bytes(weight) * PS_GPU_TILE_ROWS;
+        const size_t n_tiles = PS_MIN(PS_CEIL_DIV((size_t)weight->rows, PS_GPU_TILE_ROWS),
+                                      PS_CEIL_DIV(STAGING_BYTES, tile_bytes));
+        size = PS_MAX(size, n_tiles * tile_bytes);
+    }
+    return size;
+}
+
+static ps_footprint lay_out(const ps_plan *plan, const ps_limits *limits, ps_gpu_memory *memory)
+{
+    carver from = {.block = memory->block};
+    ps_footprint footprint;
+    carve_weights(&from, plan, memory);
+    footprint.weights = from.used;
+    carve_cache(&from, plan, limits, memory);
+    footprint.cache = from.used - footprint.weights;
+
+    carve_buffers(&from, plan, limits, memory);
+    carve_product_scratch(&from, plan, limits, memory);
+    carve_attention_scratch(&from, plan, limits, memory);
+    memory->summaries = carve(&from, PS_CEIL_DIV(plan->vocab_size, PS_GPU_SAMPLE_CHUNK),
+                              limits->max_outputs * sizeof(ps_gpu_chunk_summary));
+    memory->last_tokens = carve(&from, limits->max_sequences, sizeof(int32_t));
+    char *description = carve(&from, ps_gpu_description_bytes(limits, limits->max_rows), 1);
+    if (description)
+        memory->description = ps_gpu_description_at(description, limits);
+    memory->staging_bytes = staging_bytes(plan);
+    memory->staging = carve(&from, memory->staging_bytes, 1);
+    memory->not_finite = carve(&from, 1, sizeof(int32_t));
+    footprint.scratch = from.used - footprint.weights - footprint.cache;
+    return footprint;
+}
+
+ps_footprint ps_gpu_footprint(const ps_plan *plan, const ps_limits *limits)
+{
+    return lay_out(plan, limits, &(ps_gpu_memory){0});
+}
+
+ps_status ps_gpu_memory_create(ps_gpu_device *device, const ps_plan *plan, const ps_limits *limits,
+                               ps_gpu_memory *memory, ps_error *error)
+{
+    *memory = (ps_gpu_memory){
+        .matrices = calloc(plan->n_weights, sizeof *memory->matrices),
+        .vectors = calloc(plan->n_vectors, sizeof *memory->vectors),
+        .caches = calloc(plan->n_ops, sizeof *memory->caches),
+        .buffers = calloc(plan->n_buffers, sizeof *memory->buffers),
+    };
+    if (!memory->matrices || !memory->vectors || !memory->caches || !memory->buffers)
+        return PS_FAIL_MEMORY(error);
+    const ps_footprint footprint = ps_gpu_footprint(plan, limits);
+    const size_t size = footprint.weights + footprint.cache + footprint.scratch;
+    memory->block = ps_gpu_alloc(device, size);
+    PS_TRY(ps_gpu_check(device, error));
+    ps_gpu_zero(device, memory->block, size);
+    lay_out(plan, limits, memory);
+    return PS_OK;
+}
+
+void ps_gpu_memory_release(ps_gpu_memory *memory)
+{
+    ps_gpu_free(memory->block);
+    free(memory->matrices);
+    free(memory->vectors);
+    free(memory->caches);
+    free(memory->buffers);
+    *memory = (ps_gpu_memory){0};
+}
+
+size_t ps_gpu_description_bytes(const ps_limits *limits, int32_t n_rows)
+{
+    return limits->max_outputs * (sizeof(ps_gpu_output) + sizeof(int32_t)) +
+           limits->max_sequences * sizeof(ps_gpu_span) + n_rows * sizeof(ps_gpu_row);
+}
+
+ps_gpu_description ps_gpu_description_at(char *start, const ps_limits *limits)
+{
+    ps_gpu_description description = {.outputs = (ps_gpu_output *)start};
+    description.output_rows = (int32_t *)(description.outputs + limits->max_outputs);
+    description.spans = (ps_gpu_span *)(description.output_rows + limits->max_outputs);
+    description.rows = (ps_gpu_row *)(description.spans + limits->max_sequences);
+    return description;
+}

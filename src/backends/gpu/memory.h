@@ -1,0 +1,59 @@
+/* Where a plan's weights, cache and scratch lie in the device's one allocation. */
+#ifndef PS_BACKENDS_GPU_MEMORY_H
+#define PS_BACKENDS_GPU_MEMORY_H
+
+#include "backends/backend.h"
+#include "backends/gpu/kernels.h"
+
+/* A step's description. Its parts lie together, rows last, so that one copy uploads it. */
+typedef struct {
+    ps_gpu_output *outputs; /* [max_outputs] */
+    int32_t *output_rows;   /* [max_outputs] */
+    ps_gpu_span *spans;     /* [max_sequences] of prompt rows */
+    ps_gpu_row *rows;       /* [max_rows] */
+} ps_gpu_description;
+
+/* The arrays are the host's, and hold pointers into `block`. */
+typedef struct {
+    char *block;
+    ps_gpu_matrix *matrices; /* [n_weights] */
+    float **vectors;         /* [n_vectors] */
+    uint16_t **caches;       /* [n_ops], for attention ops */
+    ps_gpu_buffer *buffers;  /* [n_buffers] */
+    ps_gpu_buffer logits;
+
+    /* Scratch; kernels.h gives the shapes. */
+    uint16_t *normed, *queries;
+    float *partials, *split_results;
+    uint32_t *arrivals;
+    ps_gpu_chunk_summary *summaries;
+    int32_t max_splits;
+
+    ps_gpu_description description;
+    int32_t *last_tokens;
+    int32_t *page_table;
+    int32_t page_table_pitch;
+
+    char *staging; /* for rows of weights on their way in */
+    size_t staging_bytes;
+    int32_t *not_finite;
+} ps_gpu_memory;
+
+ps_footprint ps_gpu_footprint(const ps_plan *plan, const ps_limits *limits);
+/* Allocates zeroed memory. Release it whatever the result. */
+ps_status ps_gpu_memory_create(ps_gpu_device *device, const ps_plan *plan, const ps_limits *limits,
+                               ps_gpu_memory *memory, ps_error *error);
+void ps_gpu_memory_release(ps_gpu_memory *memory);
+
+size_t ps_gpu_description_bytes(const ps_limits *limits, int32_t n_rows);
+/* The parts of a description that starts at `start`, on the host or the device. */
+ps_gpu_description ps_gpu_description_at(char *start, const ps_limits *limits);
+
+/* Staging for one row of a weight: its values, then floats for its scales and biases. */
+size_t ps_gpu_staged_row_bytes(const ps_weight *weight);
+
+/* Fills the vectors and matrices from the plan's. */
+ps_status ps_gpu_load_weights(ps_gpu_device *device, const ps_plan *plan,
+                              const ps_gpu_memory *memory, int32_t n_threads, ps_error *error);
+
+#endif
