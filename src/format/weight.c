@@ -134,7 +134,8 @@ static ps_status read_widened(slice from, ps_weight_format format, const ps_weig
     const ps_weight_format stored = from.part->format;
     const int32_t batch = PS_MIN(from.n_rows, STAGING_ELEMENTS / from.columns + 1);
     const size_t n_groups = batch * row_groups(stored, from.columns);
-    float *memory = malloc(2 * n_groups * sizeof *memory + batch * row_bytes(stored, from.columns));
+    float *memory =
+        calloc(1, 2 * n_groups * sizeof *memory + batch * row_bytes(stored, from.columns));
     if (!memory)
         return PS_FAIL_MEMORY(error);
     const ps_weight_rows staged = {memory + 2 * n_groups, memory, memory + n_groups};
