@@ -1,9 +1,15 @@
 /* Laying out the back end's memory, and filling it with the weights. */
-#include <sanitizer/asan_interface.h>
 #include <stdatomic.h>
 
 #include "backends/cpu/cpu.h"
 #include "base/system.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, size) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(start, size) ((void)0)
+#endif
 
 enum { CACHE_LINE_BYTES = 64 };
 

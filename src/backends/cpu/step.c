@@ -26,7 +26,7 @@ typedef struct {
     const ps_attention_op *turns; /* whose rope the memory's table holds, or NULL */
 } step_state;
 
-/* Rounding inputs to int8 costs about what 6-bit weights do, so it is for 4 bits and fewer. It is
+/* Rounding inputs to int8 costs about what 8-bit weights do, so it is for 4 bits and fewer. It is
  * never for the head, whose inputs have the largest outliers. docs/cpu.md has the measurements. */
 ps_cpu_input_type ps_cpu_input_type_of(const ps_plan *plan, const ps_op *op)
 {
