@@ -56,10 +56,8 @@ def time_penstock(options: argparse.Namespace, config: Path, comparison: Compari
 def time_peer(options: argparse.Namespace, model: Path, comparison: Comparison) -> None:
     device = ["-dev", "none", "-ngl", 0] if options.device == "cpu" else ["-dev", "CUDA0"]
     run = ["-fa", options.flash_attention, "-r", options.repeats, "-o", "json"]
-    batch = ["-ub", options.peer_batch]
-    for row in run_json(
-        [options.llama_bench, "-m", model, *device, *run, *batch, *shared_flags(options)]
-    ):
+    run += ["-ub", options.peer_batch, *(["--no-warmup"] if options.no_peer_warmup else [])]
+    for row in run_json([options.llama_bench, "-m", model, *device, *run, *shared_flags(options)]):
         test = "prefill" if row["n_prompt"] else "decode"
         comparison.peer[test, row["flash_attn"]].append(statistics.median(row["samples_ts"]))
         comparison.peer_rows.append(row)
@@ -138,6 +136,7 @@ def parse_options() -> argparse.Namespace:
     add("--repeats", type=positive, default=1, help="timings in a turn, whose median counts")
     add("--flash-attention", default="on,off", help="llama.cpp's settings; the fastest counts")
     add("--peer-batch", type=positive, default=512, help="llama.cpp's rows in a step")
+    add("--no-peer-warmup", action="store_true", help="for tests that take minutes")
     options = parser.parse_intermixed_args()
     options.llama_bench = options.llama_bench.resolve()
     options.penstock = options.penstock.resolve()
