@@ -75,13 +75,49 @@ PS_API bool ps_engine_has_chat_template(const ps_engine *engine);
 PS_API ps_status ps_engine_encode_chat(const ps_engine *engine, const char *messages_json,
                                        int32_t **ids, size_t *n_ids, ps_error *error);
 
+/* The sampler's stages, in their order. docs/sampling.md defines each. */
 typedef struct {
-    float temperature; /* 0 is greedy */
-    int32_t top_k;     /* off at 0 or below, and at or above the vocabulary */
-    float top_p;       /* off at 1 */
-    float min_p;       /* off at 0 */
+    float repeat_penalty; /* off at 1 */
+    float frequency_penalty, presence_penalty;
+    int32_t repeat_last_n; /* how many tokens these three look back; -1: all; 0: off */
+
+    float dry_multiplier; /* off at 0 */
+    float dry_base;       /* off below 1 */
+    int32_t dry_allowed_length;
+    int32_t dry_penalty_last_n; /* -1: all; 0: off */
+
+    float top_n_sigma;     /* off at 0 or below */
+    int32_t top_k;         /* off at 0 or below, and at or above the vocabulary */
+    float typical_p;       /* off at 1 */
+    float top_p;           /* off at 1 */
+    float min_p;           /* off at 0 */
+    float xtc_probability; /* off at 0 */
+    float xtc_threshold;   /* off above 0.5 */
+
+    float temperature;      /* 0 is greedy */
+    bool temperature_first; /* before top_n_sigma, as in transformers and vLLM */
+
     uint64_t seed;
+    int32_t choice; /* tells apart several replies to one prompt and seed; 0 for the first */
 } ps_sampling;
+
+/* Every stage off: a draw from the model's own distribution. */
+static inline ps_sampling ps_sampling_neutral(void)
+{
+    const ps_sampling neutral = {1, 0, 0, 64, 0,    1.75f, 2,     -1, 0, 0,
+                                 1, 1, 0, 0,  0.1f, 1,     false, 0,  0};
+    return neutral;
+}
+
+/* Two ways to the same token. */
+typedef enum { PS_ROUTE_SELECT, PS_ROUTE_REJECTION } ps_route;
+
+enum { PS_MAX_TOP_LOGPROBS = 20 };
+
+typedef struct {
+    int32_t token;
+    float logprob;
+} ps_token_logprob;
 
 typedef struct {
     const int32_t *prompt; /* copied by ps_engine_submit */

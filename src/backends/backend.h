@@ -36,6 +36,9 @@ typedef struct {
     ps_status (*collect)(ps_backend *backend, ps_sampled *sampled, ps_error *error);
     /* Copies [vocab_size] logits of one output of the last step, once all steps are collected. */
     ps_status (*read_logits)(ps_backend *backend, int32_t output, float *logits, ps_error *error);
+    /* Replaces them, for a step that is sample_only. Sampling leaves logits as they are. */
+    ps_status (*write_logits)(ps_backend *backend, int32_t output, const float *logits,
+                              ps_error *error);
     /* Times reading the device's memory. Called before `load`; it keeps nothing allocated. */
     ps_status (*measure_bandwidth)(ps_backend *backend, double *bytes_per_second, ps_error *error);
 } ps_backend_ops;

@@ -11,6 +11,25 @@ enum { PS_TOKEN_LAST_SAMPLED = -1 };
 /* A row's bits may depend on its kind, and on nothing else about the step that holds it. */
 typedef enum { PS_ROWS_GENERATED, PS_ROWS_PROMPT } ps_row_kind;
 
+/* A set of tokens: bit t % 32 of word t / 32, in as many words as the vocabulary needs. */
+typedef uint32_t ps_token_set;
+
+/* What a span's outputs need besides their ps_sampling. All zero asks for none of it. */
+typedef struct {
+    /* While a slot's spans name the same request, `bias`, `breakers` and `spared` don't change, nor
+     * does a token once it has been given, so a back end may keep copies. */
+    ps_request_id request;
+    const int32_t *history; /* [first_position] earlier tokens; needed for penalties and DRY */
+    const float *bias;      /* [vocab_size] added to the logits, -INFINITY bans; or NULL */
+    const ps_token_set *breakers; /* of DRY's repetitions; or NULL */
+    const ps_token_set *spared;   /* by XTC; or NULL */
+    const ps_token_set *mask;     /* the tokens allowed in this step, at least one; or NULL */
+    const int32_t
+        *targets;   /* [n_outputs] tokens to score, or -1 to draw one; NULL draws them all */
+    int32_t n_top;  /* alternatives wanted; at most PS_MAX_TOP_LOGPROBS and the vocabulary */
+    ps_route route; /* rejection only where ps_sample_can_reject allows it */
+} ps_draw;
+
 /* Consecutive positions of one sequence. */
 typedef struct {
     int32_t slot; /* below ps_limits.max_sequences; a slot has at most one span in a step */
@@ -20,17 +39,21 @@ typedef struct {
     const int32_t *tokens; /* [n_rows] */
     const int32_t *pages;  /* the sequence's page for each PS_PAGE_TOKENS positions, from 0 */
     ps_sampling sampling;  /* valid; top_k is 0 when off and else below the vocabulary */
+    ps_draw draw;
 } ps_span;
 
 /* Generated spans come first. Rows and outputs are numbered through the spans in order. */
 typedef struct {
     const ps_span *spans;
     int32_t n_spans;
+    bool sample_only; /* runs no layer, and draws from the logits that are already there */
 } ps_step;
 
 typedef struct {
-    int32_t token; /* -1 when the row's logits aren't all finite */
-    float logprob; /* of that token under the unfiltered logits */
+    int32_t token;  /* -1 when the row's logits aren't all finite */
+    float logprob;  /* of that token under the model's own logits */
+    int32_t rounds; /* candidates that the rejection route tried; 0 on the select route */
+    ps_token_logprob top[PS_MAX_TOP_LOGPROBS]; /* [n_top], likewise; by ps_sample_key, best first */
 } ps_sampled;
 
 /* The most that a back end must hold. All memory is sized from these at load. */
