@@ -112,6 +112,15 @@ static inline ps_sampling ps_sampling_neutral(void)
 /* Two ways to the same token. */
 typedef enum { PS_ROUTE_SELECT, PS_ROUTE_REJECTION } ps_route;
 
+typedef struct {
+    ps_route route;
+    char reason[192]; /* where the cap decides, it names the cap and where that came from */
+} ps_route_choice;
+
+/* The largest vocabulary at which top-k together with top-p takes the rejection route on the
+ * engine's device. 0 when the device is not measured, or the route is turned off. */
+PS_API int32_t ps_engine_rejection_cap(const ps_engine *engine);
+
 enum { PS_MAX_TOP_LOGPROBS = 20 };
 
 typedef struct {

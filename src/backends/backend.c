@@ -1,5 +1,7 @@
 #include "backends/backend.h"
 
+#include <string.h>
+
 #include "base/file.h"
 #include "base/system.h"
 
@@ -10,6 +12,7 @@ static ps_status open_gpu(const ps_settings *settings, ps_backend **backend, ps_
 #ifdef PS_HAVE_GPU
     PS_TRY(ps_gpu_open(settings, backend, error));
     (*backend)->is_gpu = true;
+    memcpy((*backend)->identity, (*backend)->description, sizeof(*backend)->identity);
     return PS_OK;
 #else
     (void)settings;
@@ -68,4 +71,12 @@ void ps_backend_destroy(ps_backend *backend)
 {
     if (backend)
         backend->ops->destroy(backend);
+}
+
+void ps_backend_identify_host(ps_backend *backend, const char *kind, const char *kernel_set)
+{
+    char processor[128];
+    ps_system_cpu_name(processor, sizeof processor);
+    snprintf(backend->identity, sizeof backend->identity, "%s (%s, %s)", kind, processor,
+             kernel_set);
 }

@@ -51,12 +51,16 @@ struct ps_backend {
     int32_t step_rows;       /* a good budget of rows for a step */
     bool kinds_agree;        /* prompt rows and generated rows give the same bits */
     bool is_gpu;             /* set by ps_backend_open */
+    /* Kind, model and kernel set, under which tuning is stored: "cpu (AMD EPYC 9654, AVX-512)". */
+    char identity[320];
 };
 
 /* Opens the device that the settings ask for, or the best one present. Logs its description, and
  * why a GPU that is present went unused. */
 ps_status ps_backend_open(const ps_settings *settings, ps_backend **backend, ps_error *error);
 void ps_backend_destroy(ps_backend *backend);
+/* Sets the identity of a back end that runs on this machine's processor. */
+void ps_backend_identify_host(ps_backend *backend, const char *kind, const char *kernel_set);
 
 ps_status ps_ref_open(const ps_settings *settings, ps_backend **backend, ps_error *error);
 ps_status ps_cpu_open(const ps_settings *settings, ps_backend **backend, ps_error *error);

@@ -1,8 +1,14 @@
 #include "base/file.h"
 
 #include <errno.h>
+#include <inttypes.h>
+#include <pwd.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/system.h"
 
 ps_path ps_path_join(const char *folder, const char *name)
 {
@@ -10,6 +16,25 @@ ps_path ps_path_join(const char *folder, const char *name)
     if (snprintf(path.text, sizeof path.text, "%s/%s", folder, name) >= (int)sizeof path.text)
         memset(path.text + sizeof path.text - NAME_MAX - 2, '.', NAME_MAX + 1);
     return path;
+}
+
+ps_status ps_path_expand_home(const char *home, const char *text, ps_path *path, ps_error *error)
+{
+    struct passwd account, *found = NULL;
+    char account_text[4096];
+    if (text[0] == '~' && (text[1] == '/' || !text[1])) {
+        if (!home)
+            getpwuid_r(getuid(), &account, account_text, sizeof account_text, &found);
+        if (!home && !found)
+            return PS_FAIL(error, PS_ERROR_FILE, "%s: there is no home folder; set HOME", text);
+        home = found ? found->pw_dir : home;
+        text++;
+    } else {
+        home = "";
+    }
+    if (snprintf(path->text, sizeof path->text, "%s%s", home, text) >= PATH_MAX / 2)
+        return PS_FAIL(error, PS_ERROR_FILE, "%.100s...: the path is too long", path->text);
+    return PS_OK;
 }
 
 bool ps_path_exists(const char *path)
@@ -50,4 +75,37 @@ ps_status ps_file_read_text(const char *path, ps_buffer *text, ps_error *error)
     const ps_status status = ps_stream_read_text(stream, path, text, error);
     fclose(stream);
     return status;
+}
+
+/* Sets errno when it fails. A draft must be new, and reaches the disk before its name changes. */
+static bool write_text(const char *path, const char *text, bool is_draft)
+{
+    FILE *stream = fopen(path, is_draft ? "wxe" : "we");
+    if (!stream)
+        return false;
+    const bool written = fputs(text, stream) != EOF && fflush(stream) == 0 &&
+                         (!is_draft || fsync(fileno(stream)) == 0);
+    return fclose(stream) == 0 && written;
+}
+
+ps_status ps_file_replace(const char *path, const char *text, ps_error *error)
+{
+    struct stat status;
+    if (stat(path, &status) == 0 && !S_ISREG(status.st_mode))
+        return write_text(path, text, false)
+                   ? PS_OK
+                   : PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path, strerror(errno));
+
+    ps_path resolved;
+    const char *target = realpath(path, resolved.text) ? resolved.text : path;
+    char *draft = ps_format("%s.%08" PRIx32, target, (uint32_t)ps_system_random());
+    if (!draft)
+        return PS_FAIL_MEMORY(error);
+    ps_status result = PS_OK;
+    if (!write_text(draft, text, true) || rename(draft, target) != 0) {
+        result = PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path, strerror(errno));
+        unlink(draft);
+    }
+    free(draft);
+    return result;
 }

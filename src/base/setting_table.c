@@ -87,6 +87,11 @@ const ps_setting ps_setting_table[] = {
     {ROW("cache-tokens", INTEGER, cache_tokens), .variable = "PENSTOCK_CACHE_TOKENS",
      .max = 1 << 30, .default_value = "0",
      .help = "Tokens in the KV cache; 0 is a context for each request, or what fits"},
+    {ROW("sampling-rejection", BOOLEAN, sampling_rejection),
+     .variable = "PENSTOCK_SAMPLING_REJECTION", .default_value = "on",
+     .help = "Let the sampler take its rejection route, which gives the same tokens"},
+    {ROW("tuning-dir", TEXT, tuning_dir), .variable = "PENSTOCK_TUNING_DIR",
+     .default_words = "XDG_CACHE_HOME/penstock/tuning", .help = "The folder of tuning files"},
 
     {ROW("json", BOOLEAN, json), .commands = "generate, bench, list",
      .help = "Print the result as JSON"},

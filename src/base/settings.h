@@ -56,6 +56,8 @@ struct ps_settings {
     int64_t parallel;     /* sequences that run at once */
     int64_t cache_tokens; /* 0: ctx_size for each of them, or as much as fits */
     int64_t step_tokens;  /* the scheduler's budget of rows for a step; 0: the back end's choice */
+    bool sampling_rejection;
+    const char *tuning_dir;
 
     /* A request's defaults */
     int64_t max_tokens; /* negative: until the context is full */

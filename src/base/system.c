@@ -90,6 +90,22 @@ int32_t ps_system_cores(void)
     return (int32_t)PS_MAX(cores, 1);
 }
 
+void ps_system_cpu_name(char *name, size_t size)
+{
+    /* On Arm the kernel gives a part number and no name. */
+    static const char *const labels[] = {"\nmodel name\t: ", "\nCPU part\t: "};
+    ps_buffer text = {0};
+    ps_error ignored;
+    const char *value = "unknown processor";
+    if (ps_file_read_text("/proc/cpuinfo", &text, &ignored) == PS_OK)
+        for (size_t i = 0; i < PS_COUNT(labels); i++) {
+            const char *found = strstr(text.data, labels[i]);
+            value = found ? found + strlen(labels[i]) : value;
+        }
+    snprintf(name, size, "%.*s", (int)strcspn(value, "\n"), value);
+    ps_buffer_free(&text);
+}
+
 void *ps_system_map(size_t size)
 {
     void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE,

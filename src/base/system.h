@@ -20,6 +20,8 @@ size_t ps_system_peak_bytes(void);
 bool ps_system_reset_peak(void);
 /* Physical cores that the process may use, within its affinity mask and its container's quota. */
 int32_t ps_system_cores(void);
+/* The processor's model, such as "AMD EPYC 9654 96-Core Processor". */
+void ps_system_cpu_name(char *name, size_t size);
 /* Zeroed memory, in huge pages if possible, that takes no RAM until touched. NULL on failure. */
 void *ps_system_map(size_t size);
 void ps_system_unmap(void *memory, size_t size);

@@ -3,6 +3,7 @@
 #define PS_ENGINE_ENGINE_H
 
 #include "backends/backend.h"
+#include "engine/routing.h"
 #include "engine/scheduler.h"
 #include "models/model.h"
 #include "text/chat.h"
@@ -17,6 +18,7 @@ struct ps_engine {
     ps_error chat_error;     /* why it is broken, kept until somebody wants to chat */
     ps_defaults defaults;
     ps_backend *backend;
+    ps_routing routing; /* read as each request is submitted; the tuner alone changes it */
 
     /* Set by ps_engine_load */
     ps_limits limits;

@@ -39,7 +39,10 @@ static ps_status open_parts(ps_engine *engine, const ps_settings *settings, ps_e
     PS_TRY(settings->model ? open_checkpoint(engine, settings, error)
                            : open_random(engine, settings, error));
     engine->plan = ps_model_plan(engine->model);
-    return engine->backend ? PS_OK : ps_backend_open(settings, &engine->backend, error);
+    if (!engine->backend)
+        PS_TRY(ps_backend_open(settings, &engine->backend, error));
+    engine->routing = ps_routing_load(settings, engine->backend->identity, ps_built_in_caps);
+    return PS_OK;
 }
 
 ps_status ps_engine_open(const ps_settings *settings, ps_backend *backend, ps_engine **engine,
@@ -113,4 +116,9 @@ const char *ps_engine_device(const ps_engine *engine)
 int32_t ps_engine_context_size(const ps_engine *engine)
 {
     return engine->limits.max_positions;
+}
+
+int32_t ps_engine_rejection_cap(const ps_engine *engine)
+{
+    return engine->routing.cap;
 }

@@ -132,6 +132,7 @@ ps_status ps_cpu_open_with(const ps_cpu_kernels *kernels, int32_t n_threads, ps_
     };
     snprintf(cpu->base.description, sizeof cpu->base.description, "cpu (%s, %d thread%s)",
              kernels->name, n_threads, n_threads == 1 ? "" : "s");
+    ps_backend_identify_host(&cpu->base, "cpu", kernels->name);
     const ps_status status = ps_pool_create(n_threads, &cpu->pool, error);
     if (status != PS_OK) {
         free(cpu);

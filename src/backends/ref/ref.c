@@ -207,5 +207,6 @@ ps_status ps_ref_open(const ps_settings *settings, ps_backend **backend, ps_erro
         return PS_FAIL_MEMORY(error);
     ref->base = (ps_backend){&ops, "ref (scalar float32, 1 thread)", .steps_in_flight = 1,
                              .step_rows = 64, .kinds_agree = true};
+    ps_backend_identify_host(&ref->base, "ref", "scalar");
     return PS_OK;
 }

@@ -1,7 +1,6 @@
 #include "format/hub/cache.h"
 
 #include <inttypes.h>
-#include <pwd.h>
 #include <unistd.h>
 
 #include "base/system.h"
@@ -31,36 +30,16 @@ ps_size_words ps_hub_size_words(uint64_t bytes)
     return words;
 }
 
-/* A setting's path, where a leading ~ is the home folder as it is for huggingface_hub. */
-static ps_status expand_home(const ps_settings *settings, const char *text, ps_path *path,
-                             ps_error *error)
-{
-    const char *home = "";
-    struct passwd account, *found = NULL;
-    char account_text[4096];
-    if (text[0] == '~' && (text[1] == '/' || !text[1])) {
-        if (!settings->user_home)
-            getpwuid_r(getuid(), &account, account_text, sizeof account_text, &found);
-        home = found ? found->pw_dir : settings->user_home;
-        text++;
-    }
-    if (!home)
-        return PS_FAIL(error, PS_ERROR_FILE, "no home folder for the model cache; set HF_HOME");
-    if (snprintf(path->text, sizeof path->text, "%s%s", home, text) >= PATH_MAX / 2)
-        return PS_FAIL(error, PS_ERROR_FILE, "%.100s...: the path is too long", path->text);
-    return PS_OK;
-}
-
 /* The path that a setting has `chosen`, or else HF_HOME/NAME. */
 static ps_status path_in_hub_home(const ps_settings *settings, const char *chosen, const char *name,
                                   ps_path *path, ps_error *error)
 {
     if (chosen)
-        return expand_home(settings, chosen, path, error);
+        return ps_path_expand_home(settings->user_home, chosen, path, error);
     const ps_path usual =
         ps_path_join(settings->user_cache ? settings->user_cache : "~/.cache", "huggingface");
     const char *hub_home = settings->hub_home ? settings->hub_home : usual.text;
-    return expand_home(settings, ps_path_join(hub_home, name).text, path, error);
+    return ps_path_expand_home(settings->user_home, ps_path_join(hub_home, name).text, path, error);
 }
 
 ps_status ps_hub_cache_folder(const ps_settings *settings, ps_path *folder, ps_error *error)
