@@ -8,10 +8,13 @@
 extern "C" {
 #endif
 
-/* Draws a token from the logits of the row at `position`. `scratch` is [vocab_size]. The result
- * has the same bits on every CPU. */
-ps_sampled ps_sample_row(const float *logits, int32_t vocab_size, const ps_sampling *sampling,
-                         int32_t position, uint64_t *scratch);
+size_t ps_sample_scratch_bytes(int32_t vocab_size);
+
+/* Draws or scores one output, numbered within its span, from its [vocab_size] logits. `span_tokens`
+ * are the span's tokens with PS_TOKEN_LAST_SAMPLED resolved. `scratch` is aligned to 8 bytes and
+ * carries nothing between calls. The result has the same bits on every CPU. */
+void ps_sample_output(const float *logits, int32_t vocab_size, const ps_span *span, int32_t output,
+                      const int32_t *span_tokens, void *scratch, ps_sampled *result);
 
 #ifdef __cplusplus
 }

@@ -282,7 +282,7 @@ bool ps_scheduler_plan(ps_scheduler *scheduler, ps_step *planned)
     if (step->n_spans == 0)
         return false;
     scheduler->n_in_flight++;
-    *planned = (ps_step){step->spans, step->n_spans};
+    *planned = (ps_step){.spans = step->spans, .n_spans = step->n_spans};
     return true;
 }
 

@@ -73,7 +73,7 @@ static inline ps_sampled mock_run_span(mock_backend *mock, const ps_span *span)
     if (token == mock->poison_token)
         return (ps_sampled){.token = -1};
     const int32_t drawn = mock_draw(entry, span->sampling.seed, mock->vocab_size);
-    return (ps_sampled){drawn, -(float)drawn};
+    return (ps_sampled){.token = drawn, .logprob = -(float)drawn};
 }
 
 static inline void mock_check_step(mock_backend *mock, const ps_step *step)

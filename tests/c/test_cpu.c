@@ -242,9 +242,12 @@ static void run_prompt(prompt_run *run)
         tokens[i] = (int32_t)(ps_sample_mix(i) % VOCAB_SIZE);
     const ps_backend_ops *ops = run->backend->ops;
     ps_span span = {.n_rows = PROMPT_ROWS - 1, .tokens = tokens, .pages = (int32_t[]){1, 0}};
+    span.sampling = ps_sampling_neutral();
+    span.sampling.temperature = 0;
     ps_error error;
     for (int step = 0; step < 2; step++) {
-        assert_int_equal(ops->submit(run->backend, &(ps_step){&span, 1}, &error), PS_OK);
+        assert_int_equal(
+            ops->submit(run->backend, &(ps_step){.spans = &span, .n_spans = 1}, &error), PS_OK);
         assert_int_equal(ops->collect(run->backend, &run->sampled, &error), PS_OK);
         span.first_position = span.n_rows;
         span.n_rows = span.n_outputs = 1;

@@ -74,14 +74,15 @@ static ps_status write_logits(job *work, const ps_plan *plan, ps_error *error)
         pages[i] = limits.n_pages - 1 - i;
     PS_TRY(backend->ops->load(backend, plan, &limits, error));
 
-    ps_span span = {.pages = pages, .sampling = {.top_p = 1}};
+    ps_span span = {.pages = pages, .sampling = ps_sampling_neutral()};
+    span.sampling.temperature = 0;
     for (int32_t done = 0; done < n_ids; done += span.n_rows) {
         span.kind = done < n_prompt ? PS_ROWS_PROMPT : PS_ROWS_GENERATED;
         span.first_position = done;
         span.n_rows = span.n_outputs = done < n_prompt ? PS_MIN(PROMPT_CHUNK, n_prompt - done)
                                                        : PS_MIN(work->span, n_ids - done);
         span.tokens = work->ids + done;
-        PS_TRY(backend->ops->submit(backend, &(ps_step){&span, 1}, error));
+        PS_TRY(backend->ops->submit(backend, &(ps_step){.spans = &span, .n_spans = 1}, error));
         PS_TRY(backend->ops->collect(backend, sampled, error));
         for (int32_t i = 0; i < span.n_outputs; i++) {
             PS_TRY(backend->ops->read_logits(backend, i, row, error));

@@ -66,6 +66,17 @@ static ps_status read_logits(ps_backend *backend, int32_t output, float *logits,
     return PS_OK;
 }
 
+static ps_status write_logits(ps_backend *backend, int32_t output, const float *logits,
+                              ps_error *error)
+{
+    const ps_cpu *cpu = (ps_cpu *)backend;
+    if (output < 0 || output >= cpu->memory.max_outputs)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "no step can have an output %d", output);
+    const size_t size = cpu->plan->vocab_size;
+    memcpy(cpu->memory.logits + output * size, logits, size * sizeof *logits);
+    return PS_OK;
+}
+
 typedef struct {
     const ps_cpu_kernels *kernels;
     uint8_t *bytes;
@@ -113,6 +124,7 @@ static const ps_backend_ops cpu_ops = {
     .submit = submit,
     .collect = collect,
     .read_logits = read_logits,
+    .write_logits = write_logits,
     .measure_bandwidth = measure_bandwidth,
 };
 

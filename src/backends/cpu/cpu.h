@@ -19,6 +19,7 @@ typedef struct {
     size_t page_elements;    /* a page has the part of each attention op in turn */
 
     ps_cpu_row *rows;          /* [max_rows] */
+    int32_t *tokens;           /* [max_rows]: those of `rows`, side by side for the sampler */
     int32_t *output_rows;      /* [max_outputs], indices of `rows` */
     int32_t *output_spans;     /* [max_outputs] */
     float **buffers;           /* for each of the plan's */
@@ -31,6 +32,7 @@ typedef struct {
     int32_t *last_sampled;     /* [max_sequences] */
     uint8_t *thread_scratch;   /* [threads, thread_bytes] */
     size_t thread_bytes;
+    int32_t max_outputs;
 } ps_cpu_memory;
 
 typedef struct {

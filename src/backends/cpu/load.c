@@ -2,6 +2,7 @@
 #include <stdatomic.h>
 
 #include "backends/cpu/cpu.h"
+#include "backends/sampler.h"
 #include "base/system.h"
 
 #ifdef __SANITIZE_ADDRESS__
@@ -105,11 +106,13 @@ static void lay_out(const ps_cpu *cpu, const ps_plan *plan, const ps_limits *lim
     memory->cache.size = limits->n_pages * memory->page_elements * sizeof(uint16_t);
 
     const size_t weight_bytes = lay_out_weights(cpu, plan, memory);
-    const size_t sampler_bytes = plan->vocab_size * sizeof(uint64_t);
+    const size_t sampler_bytes = ps_sample_scratch_bytes(plan->vocab_size);
     memory->thread_bytes = PS_ROUND_UP(PS_MAX(weight_bytes, sampler_bytes), CACHE_LINE_BYTES);
     lay_out_rows(plan, limits->max_rows, memory);
 
     ps_cpu_region *scratch = &memory->scratch;
+    memory->max_outputs = limits->max_outputs;
+    memory->tokens = take(scratch, limits->max_rows, sizeof(int32_t));
     memory->output_rows = take(scratch, limits->max_outputs, sizeof(int32_t));
     memory->output_spans = take(scratch, limits->max_outputs, sizeof(int32_t));
     memory->sampled = take(scratch, limits->max_outputs, sizeof(ps_sampled));

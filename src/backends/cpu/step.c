@@ -53,6 +53,7 @@ static void list_rows(step_state *state)
                 memory->output_spans[state->n_outputs] = i;
                 memory->output_rows[state->n_outputs++] = state->n_rows;
             }
+            memory->tokens[state->n_rows] = token;
             memory->rows[state->n_rows++] =
                 (ps_cpu_row){token, span->first_position + j, span->pages};
         }
@@ -203,11 +204,13 @@ static void sample_task(void *context, int32_t output, int32_t thread)
     const step_state *state = context;
     const ps_cpu_memory *memory = &state->cpu->memory;
     const int32_t vocab_size = state->cpu->plan->vocab_size;
-    memory->sampled[output] =
-        ps_sample_row(memory->logits + (size_t)output * vocab_size, vocab_size,
-                      &state->step->spans[memory->output_spans[output]].sampling,
-                      memory->rows[memory->output_rows[output]].position,
-                      ps_cpu_thread_scratch(state->cpu, thread));
+    const ps_span *span = &state->step->spans[memory->output_spans[output]];
+    const int32_t row = memory->output_rows[output];
+    const int32_t row_in_span = memory->rows[row].position - span->first_position;
+    ps_sample_output(memory->logits + (size_t)output * vocab_size, vocab_size, span,
+                     row_in_span - (span->n_rows - span->n_outputs),
+                     memory->tokens + row - row_in_span, ps_cpu_thread_scratch(state->cpu, thread),
+                     &memory->sampled[output]);
 }
 
 static void run_sample(step_state *state)
@@ -246,6 +249,8 @@ void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step)
     };
     list_rows(&state);
     for (state.op = cpu->plan->ops; state.op < cpu->plan->ops + cpu->plan->n_ops; state.op++) {
+        if (step->sample_only && state.op->kind != PS_OP_SAMPLE)
+            continue;
         switch (state.op->kind) {
         case PS_OP_EMBED:
             ps_pool_run(cpu->pool, embed_task, &state, state.n_rows);

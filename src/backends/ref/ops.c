@@ -72,7 +72,7 @@ static void embed(ps_ref *ref, const ps_op *op)
     const int32_t width = ref->plan->buffers[op->output].width;
     for (int32_t row = 0; row < ref->n_rows; row++) {
         float *x = buffer_row(ref, op->output, row);
-        memcpy(x, weight_row(ref, op->embed.table, ref->rows[row].token), width * sizeof *x);
+        memcpy(x, weight_row(ref, op->embed.table, ref->tokens[row]), width * sizeof *x);
         if (op->embed.position_table == PS_NONE)
             continue;
         const float *position = weight_row(ref, op->embed.position_table, ref->rows[row].position);
@@ -199,10 +199,14 @@ static void sample(ps_ref *ref)
 {
     const int32_t vocab_size = ref->plan->vocab_size;
     for (int32_t output = 0; output < ref->n_outputs; output++) {
-        const ps_ref_row *at = &ref->rows[ref->output_rows[output]];
-        ref->sampled[output] = ps_sample_row(ref->logits + (size_t)output * vocab_size, vocab_size,
-                                             &at->span->sampling, at->position, ref->keys);
-        ref->last_sampled[at->span->slot] = PS_MAX(ref->sampled[output].token, 0);
+        const int32_t row = ref->output_rows[output];
+        const ps_span *span = ref->rows[row].span;
+        const int32_t row_in_span = ref->rows[row].position - span->first_position;
+        ps_sample_output(ref->logits + (size_t)output * vocab_size, vocab_size, span,
+                         row_in_span - (span->n_rows - span->n_outputs),
+                         ref->tokens + row - row_in_span, ref->sampler_scratch,
+                         &ref->sampled[output]);
+        ref->last_sampled[span->slot] = PS_MAX(ref->sampled[output].token, 0);
     }
 }
 

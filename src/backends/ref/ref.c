@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backends/sampler.h"
+#include "backends/sampling.h"
 #include "base/system.h"
 
 static void destroy(ps_backend *backend)
@@ -50,7 +52,7 @@ static ps_footprint footprint(const ps_backend *backend, const ps_plan *plan,
     const size_t scratch = limits->max_rows * row_width + limits->max_positions +
                            (size_t)limits->max_outputs * plan->vocab_size;
     return (ps_footprint){weights * sizeof(float), cache * sizeof(float),
-                          scratch * sizeof(float) + plan->vocab_size * sizeof(uint64_t)};
+                          scratch * sizeof(float) + ps_sample_scratch_bytes(plan->vocab_size)};
 }
 
 #define ALLOCATE(ref, array, count)                                                                \
@@ -67,7 +69,8 @@ static bool allocate(ps_ref *ref)
               ALLOCATE(ref, ref->normed, max_rows * widest_buffer(plan)) &&
               ALLOCATE(ref, ref->scores, limits->max_positions) &&
               ALLOCATE(ref, ref->logits, max_outputs * plan->vocab_size) &&
-              ALLOCATE(ref, ref->keys, plan->vocab_size) &&
+              ALLOCATE(ref, ref->sampler_scratch, ps_sample_scratch_bytes(plan->vocab_size)) &&
+              ALLOCATE(ref, ref->tokens, max_rows) &&
               ALLOCATE(ref, ref->last_sampled, limits->max_sequences) &&
               ALLOCATE(ref, ref->rows, max_rows) && ALLOCATE(ref, ref->output_rows, max_outputs) &&
               ALLOCATE(ref, ref->sampled, max_outputs);
@@ -95,6 +98,25 @@ static ps_status load(ps_backend *backend, const ps_plan *plan, const ps_limits 
     return PS_OK;
 }
 
+static const char *draw_fault(const ps_span *span, int32_t vocab_size)
+{
+    const ps_sampling *sampling = &span->sampling;
+    const ps_draw *draw = &span->draw;
+    if (sampling->top_k < 0 || sampling->top_k >= vocab_size)
+        return "its top_k is out of range";
+    if (draw->n_top < 0 || draw->n_top > PS_MIN(PS_MAX_TOP_LOGPROBS, vocab_size))
+        return "its n_top is out of range";
+    if (draw->route == PS_ROUTE_REJECTION && !ps_sample_can_reject(sampling))
+        return "its settings can't take the rejection route";
+    if (span->n_outputs > 0 && span->first_position > 0 && !draw->history &&
+        (ps_sample_has_penalties(sampling) || ps_sample_has_dry(sampling)))
+        return "it needs a history";
+    for (int32_t i = 0; draw->targets && i < span->n_outputs; i++)
+        if (draw->targets[i] < -1 || draw->targets[i] >= vocab_size)
+            return "a target is out of range";
+    return NULL;
+}
+
 /* NULL when the span can follow the rows that the step has so far. */
 static const char *span_fault(const ps_ref *ref, const ps_span *span)
 {
@@ -120,18 +142,18 @@ static const char *span_fault(const ps_ref *ref, const ps_span *span)
     for (int32_t i = span->first_position / PS_PAGE_TOKENS; i * PS_PAGE_TOKENS < end; i++)
         if (span->pages[i] < 0 || span->pages[i] >= limits->n_pages)
             return "a page is out of range";
-    return NULL;
+    return draw_fault(span, ref->plan->vocab_size);
 }
 
 static void add_span(ps_ref *ref, const ps_span *span)
 {
     for (int32_t i = 0; i < span->n_rows; i++) {
-        const int32_t token = span->tokens[i] == PS_TOKEN_LAST_SAMPLED
-                                  ? ref->last_sampled[span->slot]
-                                  : span->tokens[i];
+        ref->tokens[ref->n_rows] = span->tokens[i] == PS_TOKEN_LAST_SAMPLED
+                                       ? ref->last_sampled[span->slot]
+                                       : span->tokens[i];
         if (i >= span->n_rows - span->n_outputs)
             ref->output_rows[ref->n_outputs++] = ref->n_rows;
-        ref->rows[ref->n_rows++] = (ps_ref_row){span, token, span->first_position + i};
+        ref->rows[ref->n_rows++] = (ps_ref_row){span, span->first_position + i};
     }
 }
 
@@ -149,7 +171,8 @@ static ps_status submit(ps_backend *backend, const ps_step *step, ps_error *erro
         add_span(ref, &step->spans[i]);
     }
     for (int32_t i = 0; i < ref->plan->n_ops; i++)
-        ps_ref_run(ref, &ref->plan->ops[i]);
+        if (!step->sample_only || ref->plan->ops[i].kind == PS_OP_SAMPLE)
+            ps_ref_run(ref, &ref->plan->ops[i]);
     ref->is_pending = true;
     return PS_OK;
 }
@@ -172,6 +195,17 @@ static ps_status read_logits(ps_backend *backend, int32_t output, float *logits,
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "the last step has no output %d", output);
     const size_t vocab_size = ref->plan->vocab_size;
     memcpy(logits, ref->logits + output * vocab_size, vocab_size * sizeof *logits);
+    return PS_OK;
+}
+
+static ps_status write_logits(ps_backend *backend, int32_t output, const float *logits,
+                              ps_error *error)
+{
+    const ps_ref *ref = (ps_ref *)backend;
+    if (output < 0 || output >= ref->limits.max_outputs)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "no step can have an output %d", output);
+    const size_t vocab_size = ref->plan->vocab_size;
+    memcpy(ref->logits + output * vocab_size, logits, vocab_size * sizeof *logits);
     return PS_OK;
 }
 
@@ -198,8 +232,9 @@ static ps_status measure_bandwidth(ps_backend *backend, double *bytes_per_second
 
 ps_status ps_ref_open(const ps_settings *settings, ps_backend **backend, ps_error *error)
 {
-    static const ps_backend_ops ops = {destroy, free_bytes, footprint,   load,
-                                       submit,  collect,    read_logits, measure_bandwidth};
+    static const ps_backend_ops ops = {destroy,     free_bytes,   footprint,
+                                       load,        submit,       collect,
+                                       read_logits, write_logits, measure_bandwidth};
     (void)settings;
     ps_ref *ref = calloc(1, sizeof *ref);
     *backend = (ps_backend *)ref;

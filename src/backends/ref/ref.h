@@ -8,7 +8,7 @@
 /* One row of the step. */
 typedef struct {
     const ps_span *span;
-    int32_t token, position;
+    int32_t position;
 } ps_ref_row;
 
 typedef struct {
@@ -17,17 +17,18 @@ typedef struct {
     ps_limits limits;
     ps_arena memory; /* owns all arrays below */
 
-    float **weights;       /* for each weight: [rows, columns], dequantised */
-    float **buffers;       /* for each buffer: [max_rows, width] */
-    float **caches;        /* for each attention op: [n_pages, PS_PAGE_TOKENS, keys | values] */
-    float *normed;         /* [max_rows, widest buffer]: a product's input */
-    float *scores;         /* [max_positions] */
-    float *logits;         /* [max_outputs, vocab_size] */
-    uint64_t *keys;        /* [vocab_size]: the sampler's scratch */
+    float **weights; /* for each weight: [rows, columns], dequantised */
+    float **buffers; /* for each buffer: [max_rows, width] */
+    float **caches;  /* for each attention op: [n_pages, PS_PAGE_TOKENS, keys | values] */
+    float *normed;   /* [max_rows, widest buffer]: a product's input */
+    float *scores;   /* [max_positions] */
+    float *logits;   /* [max_outputs, vocab_size] */
+    uint8_t *sampler_scratch;
     int32_t *last_sampled; /* [max_sequences] */
 
     int32_t n_rows, n_outputs;
     ps_ref_row *rows;     /* [max_rows] */
+    int32_t *tokens;      /* [max_rows], with PS_TOKEN_LAST_SAMPLED resolved */
     int32_t *output_rows; /* [max_outputs] */
     ps_sampled *sampled;  /* [max_outputs] */
     bool is_pending;      /* a step is submitted and not yet collected */

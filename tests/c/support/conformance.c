@@ -51,7 +51,7 @@ typedef struct {
     int32_t n_spans, n_rows;
     ps_sampled *sampled;
     float *row;
-    uint64_t *scratch;
+    void *scratch;
 } session;
 
 static bool failed(const session *run)
@@ -66,13 +66,12 @@ static int32_t random_below(session *run, int32_t limit)
 
 static ps_sampling next_sampling(session *run)
 {
-    static const ps_sampling kinds[] = {
-        {0, 0, 1, 0, 0},      {1, 0, 1, 0, 0},      {0.8f, 10, 0.95f, 0.05f, 0},
-        {2, 5, 1, 0, 0},      {3, 0, 0.6f, 0, 0},   {5, 0, 1, 0.2f, 0},
-        {1, 1, 0.001f, 1, 0}, {1e-30f, 0, 1, 0, 0}, {4, 16, 0.5f, 0, 0},
-    };
-    ps_sampling sampling = kinds[random_below(run, PS_COUNT(kinds))];
-    sampling.top_k = sampling.top_k < run->plan->vocab_size ? sampling.top_k : 0;
+    static const float temperatures[] = {0, 1e-30f, 0.8f, 1, 2, 5}, top_ps[] = {1, 0.95f, 0.5f};
+    ps_sampling sampling = ps_sampling_neutral();
+    sampling.temperature = temperatures[random_below(run, PS_COUNT(temperatures))];
+    sampling.top_p = top_ps[random_below(run, PS_COUNT(top_ps))];
+    sampling.top_k = 5 * random_below(run, 4);
+    sampling.min_p = 0.1f * (float)random_below(run, 2);
     sampling.seed = ps_sample_mix(run->counter);
     return sampling;
 }
@@ -111,8 +110,10 @@ static ps_status check_logits(session *run, float *stored)
 static ps_status check_draw(session *run, const ps_span *span, int32_t position, ps_sampled found)
 {
     const ps_sampling *sampling = &span->sampling;
-    const ps_sampled expected =
-        ps_sample_row(run->row, run->plan->vocab_size, sampling, position, run->scratch);
+    const int32_t output = position - (span->first_position + span->n_rows - span->n_outputs);
+    ps_sampled expected;
+    ps_sample_output(run->row, run->plan->vocab_size, span, output, span->tokens, run->scratch,
+                     &expected);
     if (found.token == expected.token && fabsf(found.logprob - expected.logprob) <= 1e-4f)
         return PS_OK;
     return PS_FAIL(run->error, PS_ERROR_DEVICE,
@@ -125,7 +126,8 @@ static ps_status check_draw(session *run, const ps_span *span, int32_t position,
 static ps_status run_step(session *run)
 {
     ps_backend *backend = run->backend;
-    PS_TRY(backend->ops->submit(backend, &(ps_step){run->spans, run->n_spans}, run->error));
+    PS_TRY(backend->ops->submit(backend, &(ps_step){.spans = run->spans, .n_spans = run->n_spans},
+                                run->error));
     PS_TRY(backend->ops->collect(backend, run->sampled, run->error));
     int32_t output = 0;
     for (const ps_span *span = run->spans; span < run->spans + run->n_spans; span++) {
@@ -294,12 +296,15 @@ static ps_status generate(session *run, bool through_host, ps_sampled results[CH
             const int32_t slot = 1 + (i + j) % 2;
             const int32_t n_rows = i ? 1 : run->slots[slot].source->n_prompt;
             ps_span *span = add(run, slot, n_rows, 1);
-            span->sampling = (ps_sampling){.temperature = 2, .top_p = 1, .seed = slot};
+            span->sampling = ps_sampling_neutral();
+            span->sampling.temperature = 2;
+            span->sampling.seed = slot;
             tokens[j] = i && through_host ? results[i - 1][1 - j].token : PS_TOKEN_LAST_SAMPLED;
             span->tokens = i ? &tokens[j] : span->tokens;
         }
         run->n_spans = run->n_rows = 0;
-        PS_TRY(backend->ops->submit(backend, &(ps_step){run->spans, 2}, run->error));
+        PS_TRY(backend->ops->submit(backend, &(ps_step){.spans = run->spans, .n_spans = 2},
+                                    run->error));
         while (n_collected <= (i == CHAINED_STEPS - 1 ? i : i + 1 - in_flight))
             PS_TRY(backend->ops->collect(backend, results[n_collected++], run->error));
     }
@@ -365,7 +370,7 @@ static ps_status prepare(session *run)
     run->spans = allocate(run, limits->max_sequences, sizeof *run->spans);
     run->sampled = allocate(run, limits->max_outputs, sizeof *run->sampled);
     run->row = allocate(run, run->plan->vocab_size, sizeof *run->row);
-    run->scratch = allocate(run, run->plan->vocab_size, sizeof *run->scratch);
+    run->scratch = allocate(run, 1, ps_sample_scratch_bytes(run->plan->vocab_size));
     run->pool = allocate(run, limits->n_pages, sizeof *run->pool);
     for (int32_t i = 0; run->pool && i < limits->n_pages; i++)
         run->pool[i] = i;
