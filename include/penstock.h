@@ -64,6 +64,8 @@ PS_API void ps_engine_destroy(ps_engine *engine);
 PS_API const char *ps_engine_device(const ps_engine *engine);
 /* The most tokens that one request may hold, prompt and reply together. */
 PS_API int32_t ps_engine_context_size(const ps_engine *engine);
+/* The model's token ids are from 0 to one less than this. */
+PS_API int32_t ps_engine_vocab_size(const ps_engine *engine);
 
 /* Turns text into ids, with the tokens that the tokenizer adds by itself (BOS). free() the ids. */
 PS_API ps_status ps_engine_encode(const ps_engine *engine, const char *text, size_t size,
@@ -121,7 +123,7 @@ typedef struct {
  * engine's device. 0 when the device is not measured, or the route is turned off. */
 PS_API int32_t ps_engine_rejection_cap(const ps_engine *engine);
 
-enum { PS_MAX_TOP_LOGPROBS = 20 };
+enum { PS_MAX_TOP_LOGPROBS = 20, PS_MAX_DRY_BREAKERS = 64, PS_MAX_DRY_BREAKER_BYTES = 256 };
 
 typedef struct {
     int32_t token;
@@ -129,18 +131,43 @@ typedef struct {
 } ps_token_logprob;
 
 typedef struct {
-    const int32_t *prompt; /* copied by ps_engine_submit */
+    int32_t token;
+    float bias; /* added to the token's logit; -INFINITY bans it */
+} ps_logit_bias;
+
+/* A set of tokens: bit t % 32 of word t / 32, in as many words as the vocabulary needs. */
+typedef uint32_t ps_token_set;
+
+/* Adds the tokens that may come next to `allowed`, which starts empty. ps_engine_step calls it once
+ * before each draw, with the token drawn before, or -1 for the first. It must not submit, cancel
+ * or step. */
+typedef void ps_mask_fn(void *user, int32_t previous_token, ps_token_set *allowed);
+
+/* ps_engine_submit copies the arrays and strings. */
+typedef struct {
+    const int32_t *prompt;
     size_t n_prompt;
     int32_t max_tokens; /* negative: until the context is full */
     bool ignore_eos;
     bool use_prefix_cache;
     bool starts_text; /* the reply is a text of its own, as in a chat, not the prompt continued */
+    void *user;       /* returned with the request's events, and given to `mask` */
+
     ps_sampling sampling;
-    void *user; /* returned with the request's events */
+    const ps_logit_bias *biases; /* those of one token add up */
+    size_t n_biases;
+    const char *const *dry_breakers; /* a token whose text contains one ends a repetition */
+    size_t n_dry_breakers;
+    ps_mask_fn *mask; /* or NULL */
+
+    int32_t n_top;        /* alternatives to each token of the reply; up to PS_MAX_TOP_LOGPROBS */
+    bool prompt_logprobs; /* also report each token of the prompt but the first */
+    int32_t n_prompt_top; /* alternatives to each of those */
 } ps_request;
 
 /* A request with the engine's defaults: its settings, else the model's generation_config.json,
- * else llama.cpp's values. Without a "seed" setting the seed is random. */
+ * else llama.cpp's values. Without a "seed" setting the seed is random. The biases and breakers
+ * that it points to are the engine's. */
 PS_API ps_request ps_engine_default_request(const ps_engine *engine);
 
 typedef uint64_t ps_request_id;
@@ -155,18 +182,35 @@ typedef enum {
     PS_FINISH_NONE = 0,
     PS_FINISH_STOP,   /* an end-of-sequence token */
     PS_FINISH_LENGTH, /* max_tokens, or a full context */
-    PS_FINISH_ERROR,  /* the model gave logits that aren't finite */
+    PS_FINISH_ERROR,  /* logits that aren't finite, or an empty mask */
 } ps_finish;
+
+/* How likely the model finds a token of the prompt, after those before it. */
+typedef struct {
+    int32_t position; /* in the prompt; from 1 */
+    int32_t token;
+    float logprob;
+    int32_t n_top;
+    const ps_token_logprob *top; /* the likeliest tokens in that place, best first */
+} ps_prompt_logprob;
 
 typedef struct {
     ps_request_id request;
     void *user;
-    int32_t token;    /* -1 in a last event that carries no token */
+    int32_t token;    /* -1 in an event that carries none */
     float logprob;    /* the model's own, before any sampler stage */
     const char *text; /* whole UTF-8 characters, possibly none; not terminated */
     size_t text_size;
-    int32_t n_cached; /* prompt tokens that came from the prefix cache */
-    ps_finish finish; /* set in the request's last event */
+    const ps_token_logprob *top; /* the model's likeliest tokens in that place, best first */
+    int32_t n_top;
+
+    /* The prompt's next few. Each position comes once, in order, and before the reply. */
+    const ps_prompt_logprob *prompt_logprobs;
+    int32_t n_prompt_logprobs;
+
+    int32_t n_cached;  /* prompt tokens that came from the prefix cache */
+    ps_finish finish;  /* set in the request's last event */
+    const char *error; /* why, with PS_FINISH_ERROR: a constant line of text; else NULL */
 } ps_event;
 
 /* True while any request is unfinished. */

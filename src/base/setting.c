@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <limits.h>
 #include <locale.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -172,6 +173,56 @@ static bool read_choice(const ps_setting *setting, const char *text, int *member
     return index >= 0;
 }
 
+/* TOKEN+BIAS and TOKEN-BIAS as in llama.cpp, or TOKEN=BIAS. */
+static bool read_bias(const ps_setting *setting, const char *text, ps_logit_bias *bias)
+{
+    static const ps_setting token_setting = {.max = INT32_MAX};
+    const size_t size = strspn(text, DIGITS);
+    int64_t token;
+    if (!strspn(text + size, "+-=") || !read_integer(&token_setting, text, size, &token))
+        return false;
+    const char *amount = text + size + (text[size] == '=');
+    ps_optional_real real = {.value = -INFINITY};
+    if (word_index("-inf, -infinity", amount) < 0 && !read_real(setting, amount, &real))
+        return false;
+    *bias = (ps_logit_bias){(int32_t)token, (float)real.value};
+    return true;
+}
+
+static bool add_bias(ps_arena *arena, ps_logit_bias bias, const ps_bias_list **member)
+{
+    ps_bias_list *item = ps_arena_alloc(arena, 1, sizeof *item);
+    if (!item)
+        return false;
+    *item = (ps_bias_list){bias, *member};
+    *member = item;
+    return true;
+}
+
+/* Reads \n, \r, \t and \\ as in C. Any other backslash stands for itself. */
+static void unescape(char *text)
+{
+    static const char letters[] = "nrt\\", meanings[] = "\n\r\t\\";
+    for (const char *from = text; *from; from++) {
+        const char *letter = *from == '\\' && from[1] ? strchr(letters, from[1]) : NULL;
+        *text++ = letter ? meanings[letter - letters] : *from;
+        from += letter != NULL;
+    }
+    *text = '\0';
+}
+
+static bool add_text(ps_arena *arena, const char *text, const ps_text_list **member)
+{
+    ps_text_list *item = ps_arena_alloc(arena, 1, sizeof *item);
+    char *copy = ps_arena_copy(arena, text, strlen(text));
+    if (!item || !copy)
+        return false;
+    unescape(copy);
+    *item = (ps_text_list){copy, *member};
+    *member = item;
+    return true;
+}
+
 ps_status ps_setting_read(const ps_setting *setting, const char *label, const char *value,
                           ps_settings *settings, ps_error *error)
 {
@@ -209,6 +260,18 @@ ps_status ps_setting_read(const ps_setting *setting, const char *label, const ch
     case PS_SETTING_SEED:
         valid = read_seed(value, member);
         break;
+    case PS_SETTING_TEXT_LIST:
+        valid = *value;
+        if (valid && !add_text(settings->text, value, member))
+            return PS_FAIL_MEMORY(error);
+        break;
+    case PS_SETTING_BIAS_LIST: {
+        ps_logit_bias bias;
+        valid = read_bias(setting, value, &bias);
+        if (valid && !add_bias(settings->text, bias, member))
+            return PS_FAIL_MEMORY(error);
+        break;
+    }
     }
     if (valid)
         return PS_OK;
@@ -227,6 +290,8 @@ ps_setting_words ps_setting_expected(const ps_setting *setting)
         [PS_SETTING_OPTIONAL_INTEGER] = "a whole number",
         [PS_SETTING_OPTIONAL_REAL] = "a number",
         [PS_SETTING_SEED] = "a whole number from 0 to 2^64-1, or -1 for a random one",
+        [PS_SETTING_TEXT_LIST] = "some text",
+        [PS_SETTING_BIAS_LIST] = "ID+BIAS, ID-BIAS or ID=BIAS, with a bias of -inf or",
     };
     _Static_assert(PS_SETTING_LIST_MAX == 16, "the words above state the limit");
     ps_setting_words words;

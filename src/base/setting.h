@@ -15,6 +15,8 @@ typedef enum {
     PS_SETTING_OPTIONAL_INTEGER, /* ps_optional_integer */
     PS_SETTING_OPTIONAL_REAL,    /* ps_optional_real */
     PS_SETTING_SEED,             /* ps_optional_integer: any uint64_t, or -1 for none */
+    PS_SETTING_TEXT_LIST,        /* const ps_text_list *: each value adds to it */
+    PS_SETTING_BIAS_LIST,        /* const ps_bias_list *: likewise; the range is the bias's */
 } ps_setting_type;
 
 /* `choices` and `commands` are words separated by ", ". */

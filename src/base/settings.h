@@ -30,6 +30,17 @@ typedef struct {
     double value;
 } ps_optional_real;
 
+/* The values of a flag that may be repeated, last first. NULL when there are none. */
+typedef struct ps_text_list {
+    const char *text;
+    const struct ps_text_list *earlier;
+} ps_text_list;
+
+typedef struct ps_bias_list {
+    ps_logit_bias bias;
+    const struct ps_bias_list *earlier;
+} ps_bias_list;
+
 /* Called as a file downloads, and once with `ended` set when the transfer stops for any reason. */
 typedef struct {
     const char *name;
@@ -61,9 +72,18 @@ struct ps_settings {
 
     /* A request's defaults */
     int64_t max_tokens; /* negative: until the context is full */
-    ps_optional_real temperature, top_p, min_p;
-    ps_optional_integer top_k, seed; /* the seed is a uint64_t's bits */
     bool ignore_eos;
+    const ps_bias_list *logit_biases;
+    ps_optional_real repeat_penalty, frequency_penalty, presence_penalty;
+    ps_optional_real dry_multiplier, dry_base;
+    ps_optional_integer repeat_last_n, dry_allowed_length, dry_penalty_last_n;
+    const ps_text_list *dry_breakers;
+    ps_optional_real top_n_sigma, typical_p, top_p, min_p, xtc_probability, xtc_threshold;
+    ps_optional_real temperature;
+    bool temperature_first;
+    ps_optional_integer top_k, seed; /* the seed is a uint64_t's bits */
+    int64_t top_logprobs;
+    bool prompt_logprobs;
 
     /* The command line alone */
     const char *prompt, *prompt_file, *system_prompt, *output;

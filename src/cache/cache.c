@@ -16,8 +16,9 @@ typedef struct cache_page {
 
     bool published; /* the members below count only when it is */
     LIST_ENTRY(cache_page) bucket_link;
-    const struct cache_page *parent; /* NULL at position 0 */
-    uint64_t hash;                   /* of every token from position 0 to the page's end */
+    struct cache_page *parent; /* NULL at position 0 */
+    int32_t n_children;
+    uint64_t hash; /* of every token from position 0 to the page's end */
     int32_t tokens[PS_PAGE_TOKENS];
 } cache_page;
 
@@ -90,17 +91,27 @@ static cache_page *index_find(const ps_cache *cache, const cache_page *parent,
     return NULL;
 }
 
-static void index_add(ps_cache *cache, cache_page *page, const cache_page *parent,
-                      const int32_t *tokens)
+static void index_add(ps_cache *cache, cache_page *page, cache_page *parent, const int32_t *tokens)
 {
     page->published = true;
     page->parent = parent;
+    if (parent)
+        parent->n_children++;
     page->hash = chain_hash(parent, tokens);
     memcpy(page->tokens, tokens, sizeof page->tokens);
     LIST_INSERT_HEAD(&cache->buckets[page->hash % cache->n_pages], page, bucket_link);
 }
 
-static const cache_page *last_published(const ps_cache *cache, const ps_page_table *table)
+static void index_remove(cache_page *page)
+{
+    assert(page->n_children == 0);
+    LIST_REMOVE(page, bucket_link);
+    page->published = false;
+    if (page->parent)
+        page->parent->n_children--;
+}
+
+static cache_page *last_published(const ps_cache *cache, const ps_page_table *table)
 {
     return table->n_published ? &cache->pages[table->pages[table->n_published - 1]] : NULL;
 }
@@ -127,8 +138,7 @@ static int32_t hold_free(ps_cache *cache)
         page = TAILQ_FIRST(&cache->idle);
         assert(page);
         TAILQ_REMOVE(&cache->idle, page, free_link);
-        LIST_REMOVE(page, bucket_link);
-        page->published = false;
+        index_remove(page);
     }
     page->n_holders = 1;
     cache->n_free--;
@@ -185,7 +195,7 @@ void ps_cache_publish(ps_cache *cache, ps_page_table *table, const int32_t *toke
     const int32_t n_whole_pages = PS_MIN(n_tokens, table->n_committed) / PS_PAGE_TOKENS;
     for (; table->n_published < n_whole_pages; table->n_published++) {
         const int32_t *page_tokens = tokens + table->n_published * PS_PAGE_TOKENS;
-        const cache_page *parent = last_published(cache, table);
+        cache_page *parent = last_published(cache, table);
         cache_page *own = &cache->pages[table->pages[table->n_published]];
         cache_page *twin = index_find(cache, parent, page_tokens);
         if (twin) {
@@ -202,4 +212,14 @@ void ps_cache_release(ps_cache *cache, ps_page_table *table)
     while (table->n_pages > 0)
         let_go(cache, &cache->pages[table->pages[--table->n_pages]]);
     table->n_committed = table->n_published = 0;
+}
+
+void ps_cache_withdraw(ps_cache *cache, ps_page_table *table)
+{
+    for (; table->n_published > 0; table->n_published--) {
+        cache_page *page = last_published(cache, table);
+        if (page->n_holders > 1 || page->n_children > 0)
+            return;
+        index_remove(page);
+    }
 }

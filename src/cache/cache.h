@@ -39,5 +39,8 @@ void ps_cache_publish(ps_cache *cache, ps_page_table *table, const int32_t *toke
                       int32_t n_tokens);
 /* Empties the table. Its published pages can be matched until their room is needed. */
 void ps_cache_release(ps_cache *cache, ps_page_table *table);
+/* Takes the table's pages out of the prefix index, as far back as one that another sequence holds
+ * or has continued. */
+void ps_cache_withdraw(ps_cache *cache, ps_page_table *table);
 
 #endif

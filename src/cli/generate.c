@@ -59,30 +59,76 @@ static json_object *timings_json(const ps_reply *reply)
     json_object_object_add(timings, "cache_n", json_object_new_uint64(reply->n_cached));
     add_phase(timings, "prompt", reply->n_prompt - reply->n_cached, reply->prompt_seconds,
               ps_reply_prompt_rate(reply));
-    add_phase(timings, "predicted", reply->n_tokens, reply->decode_seconds,
+    add_phase(timings, "predicted", reply->tokens.count, reply->decode_seconds,
               ps_reply_decode_rate(reply));
     return timings;
 }
 
-static json_object *reply_json(const ps_reply *reply)
+static json_object *id_json(const ps_scored_token *token)
+{
+    return json_object_new_int(token->token);
+}
+
+static json_object *logprob_json(const ps_scored_token *token)
+{
+    return ps_output_real(token->logprob);
+}
+
+static json_object *alternatives_json(const ps_scored_token *token)
+{
+    json_object *list = json_object_new_array();
+    for (int32_t i = 0; i < token->n_top; i++) {
+        json_object *entry = json_object_new_object();
+        json_object_object_add(entry, "id", json_object_new_int(token->top[i].token));
+        json_object_object_add(entry, "logprob", ps_output_real(token->top[i].logprob));
+        json_object_array_add(list, entry);
+    }
+    return list;
+}
+
+typedef json_object *token_json(const ps_scored_token *token);
+
+static json_object *append_each(json_object *list, const ps_scored_tokens *tokens,
+                                token_json *convert)
+{
+    for (size_t i = 0; i < tokens->count; i++)
+        json_object_array_add(list, convert(&tokens->items[i]));
+    return list;
+}
+
+static json_object *reply_list(const ps_reply *reply, token_json *convert)
+{
+    return append_each(json_object_new_array(), &reply->tokens, convert);
+}
+
+/* Nothing predicts the first token, so its entry is null. */
+static json_object *prompt_list(const ps_reply *reply, token_json *convert)
+{
+    json_object *list = json_object_new_array();
+    json_object_array_add(list, NULL);
+    return append_each(list, &reply->prompt_scores, convert);
+}
+
+static json_object *reply_json(const ps_reply *reply, const ps_settings *settings)
 {
     json_object *prompt_ids = json_object_new_array();
-    json_object *ids = json_object_new_array();
-    json_object *logprobs = json_object_new_array();
     for (size_t i = 0; i < reply->n_prompt; i++)
         json_object_array_add(prompt_ids, json_object_new_int(reply->prompt[i]));
-    for (size_t i = 0; i < reply->n_tokens; i++) {
-        json_object_array_add(ids, json_object_new_int(reply->tokens[i].token));
-        json_object_array_add(logprobs, ps_output_real(reply->tokens[i].logprob));
-    }
     const char *finish = reply->finish == PS_FINISH_STOP ? "stop" : "length";
 
     json_object *object = json_object_new_object();
     json_object_object_add(object, "text",
                            json_object_new_string_len(reply->text.data, (int)reply->text.size));
     json_object_object_add(object, "prompt_ids", prompt_ids);
-    json_object_object_add(object, "ids", ids);
-    json_object_object_add(object, "logprobs", logprobs);
+    if (settings->prompt_logprobs)
+        json_object_object_add(object, "prompt_logprobs", prompt_list(reply, logprob_json));
+    if (settings->prompt_logprobs && settings->top_logprobs)
+        json_object_object_add(object, "prompt_top_logprobs",
+                               prompt_list(reply, alternatives_json));
+    json_object_object_add(object, "ids", reply_list(reply, id_json));
+    json_object_object_add(object, "logprobs", reply_list(reply, logprob_json));
+    if (settings->top_logprobs)
+        json_object_object_add(object, "top_logprobs", reply_list(reply, alternatives_json));
     json_object_object_add(object, "finish_reason", json_object_new_string(finish));
     json_object_object_add(object, "seed", json_object_new_uint64(reply->seed));
     json_object_object_add(object, "timings", timings_json(reply));
@@ -100,7 +146,7 @@ static ps_status answer(ps_engine *engine, const ps_settings *settings, const ps
     if (status == PS_OK)
         status = ps_reply_generate(engine, &options, &reply, error);
     if (status == PS_OK && settings->json)
-        ps_output_print(reply_json(&reply));
+        ps_output_print(reply_json(&reply, settings));
     else if (status == PS_OK)
         ps_reply_log_summary(&reply, engine, settings);
     ps_reply_free(&reply);
@@ -110,6 +156,9 @@ static ps_status answer(ps_engine *engine, const ps_settings *settings, const ps
 
 ps_status ps_cli_generate(const ps_settings *settings, ps_error *error)
 {
+    if (!settings->json && (settings->top_logprobs || settings->prompt_logprobs))
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "--%s needs --json",
+                       settings->top_logprobs ? "top-logprobs" : "prompt-logprobs");
     ps_buffer text = {0};
     ps_engine *engine = NULL;
     ps_status status = read_prompt(settings, &text, error);

@@ -58,19 +58,34 @@ ps_status ps_reply_encode(const ps_engine *engine, json_object *messages, const 
 
 /* ---- The reply ---- */
 
+static ps_status add_token(ps_scored_tokens *list, int32_t token, float logprob,
+                           const ps_token_logprob *top, int32_t n_top, ps_error *error)
+{
+    if (!ps_array_reserve(&list->items, &list->capacity, list->count + 1, sizeof *list->items))
+        return PS_FAIL_MEMORY(error);
+    ps_scored_token *item = &list->items[list->count++];
+    *item = (ps_scored_token){.token = token, .logprob = logprob, .n_top = n_top};
+    memcpy(item->top, top, n_top * sizeof *top);
+    return PS_OK;
+}
+
 static ps_status take_event(const ps_event *event, bool print, ps_reply *reply, ps_error *error)
 {
     reply->n_cached = event->n_cached;
     reply->finish = event->finish;
     if (event->finish == PS_FINISH_ERROR)
-        return PS_FAIL(error, PS_ERROR_FORMAT,
-                       "the model gave logits that aren't finite; its weights may be damaged");
-    ps_buffer_append(&reply->text, event->text, event->text_size);
-    if (reply->text.failed || !ps_array_reserve(&reply->tokens, &reply->token_capacity,
-                                                reply->n_tokens + 1, sizeof *event))
-        return PS_FAIL_MEMORY(error);
+        return PS_FAIL(error, PS_ERROR_FORMAT, "%s", event->error);
+    for (int32_t i = 0; i < event->n_prompt_logprobs; i++) {
+        const ps_prompt_logprob *score = &event->prompt_logprobs[i];
+        PS_TRY(add_token(&reply->prompt_scores, score->token, score->logprob, score->top,
+                         score->n_top, error));
+    }
     if (event->token >= 0)
-        reply->tokens[reply->n_tokens++] = *event;
+        PS_TRY(add_token(&reply->tokens, event->token, event->logprob, event->top, event->n_top,
+                         error));
+    ps_buffer_append(&reply->text, event->text, event->text_size);
+    if (reply->text.failed)
+        return PS_FAIL_MEMORY(error);
     if (!print)
         return PS_OK;
     fwrite(event->text, 1, event->text_size, stdout);
@@ -88,7 +103,7 @@ static ps_status take_events(ps_engine *engine, const ps_reply_options *options,
         if (n_events == 0)
             continue;
         const double elapsed = ps_system_seconds() - start;
-        if (reply->n_tokens == 0)
+        if (reply->tokens.count == 0)
             reply->prompt_seconds = elapsed;
         reply->decode_seconds = elapsed - reply->prompt_seconds;
         PS_TRY(take_event(event, options->print, reply, error));
@@ -117,7 +132,8 @@ ps_status ps_reply_generate(ps_engine *engine, const ps_reply_options *options, 
 void ps_reply_free(ps_reply *reply)
 {
     free(reply->prompt);
-    free(reply->tokens);
+    free(reply->prompt_scores.items);
+    free(reply->tokens.items);
     ps_buffer_free(&reply->text);
     *reply = (ps_reply){0};
 }
@@ -132,7 +148,8 @@ double ps_reply_prompt_rate(const ps_reply *reply)
 
 double ps_reply_decode_rate(const ps_reply *reply)
 {
-    return reply->decode_seconds > 0 ? (double)(reply->n_tokens - 1) / reply->decode_seconds : 0;
+    return reply->decode_seconds > 0 ? (double)(reply->tokens.count - 1) / reply->decode_seconds
+                                     : 0;
 }
 
 static const char *ending(const ps_reply *reply, const ps_engine *engine)
@@ -142,19 +159,19 @@ static const char *ending(const ps_reply *reply, const ps_engine *engine)
     if (reply->finish == PS_FINISH_STOP)
         return "";
     const bool is_full =
-        reply->n_prompt + reply->n_tokens == (size_t)ps_engine_context_size(engine);
+        reply->n_prompt + reply->tokens.count == (size_t)ps_engine_context_size(engine);
     return is_full ? "; the context is full" : "; at the token limit";
 }
 
 void ps_reply_log_summary(const ps_reply *reply, const ps_engine *engine,
                           const ps_settings *settings)
 {
-    if (reply->finish == PS_FINISH_NONE && reply->n_tokens == 0)
+    if (reply->finish == PS_FINISH_NONE && reply->tokens.count == 0)
         ps_log(settings, "[interrupted]");
     else
         ps_log(
             settings,
             "[prompt: %zu tokens, %zu cached, %.1f tokens/s; reply: %zu tokens, %.1f tokens/s%s]",
-            reply->n_prompt, reply->n_cached, ps_reply_prompt_rate(reply), reply->n_tokens,
+            reply->n_prompt, reply->n_cached, ps_reply_prompt_rate(reply), reply->tokens.count,
             ps_reply_decode_rate(reply), ending(reply, engine));
 }

@@ -7,18 +7,31 @@
 #include "base/json.h"
 #include "base/settings.h"
 
+/* A token with the model's log-probability of it, and the likeliest tokens in its place. */
+typedef struct {
+    int32_t token;
+    float logprob;
+    int32_t n_top;
+    ps_token_logprob top[PS_MAX_TOP_LOGPROBS];
+} ps_scored_token;
+
+typedef struct {
+    ps_scored_token *items;
+    size_t count, capacity;
+} ps_scored_tokens;
+
 /* Starts as {0}. */
 typedef struct {
     int32_t *prompt;
     size_t n_prompt, n_cached;
+    ps_scored_tokens prompt_scores; /* from its second token on, when the settings ask for them */
     uint64_t seed;
 
     ps_buffer text;
-    ps_event *tokens; /* the events that had a token; their text is gone */
-    size_t n_tokens, token_capacity;
+    ps_scored_tokens tokens;
     ps_finish finish; /* PS_FINISH_NONE when interrupted */
 
-    double prompt_seconds; /* until the first event */
+    double prompt_seconds; /* until the first token */
     double decode_seconds; /* from then to the last */
 } ps_reply;
 

@@ -66,7 +66,7 @@ static ps_status take_turn(chat *session, const ps_buffer *line, ps_error *error
 
     if (status == PS_OK) {
         ps_reply_log_summary(&reply, session->engine, session->settings);
-        if (reply.n_tokens == 0)
+        if (reply.tokens.count == 0)
             keep_messages(session, n_before);
         else if (session->messages)
             ps_conversation_add(session->messages, "assistant", &reply.text);

@@ -1,19 +1,17 @@
 #include "engine/defaults.h"
 
+#include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/file.h"
 #include "base/json.h"
 #include "engine/request.h"
 
-/* Those of llama.cpp, which most people's expectations come from. */
-static const ps_sampling usual_sampling = {
-    .temperature = 0.8f, .top_k = 40, .top_p = 0.95f, .min_p = 0.05f};
-
 /* What the readers of each file share. */
 typedef struct {
-    const ps_settings *settings;
     const ps_tokenizer *tokenizer;
+    int32_t vocab_size;
     ps_defaults *defaults;
 } defaults_reader;
 
@@ -70,67 +68,194 @@ static ps_status read_eos_token(const defaults_reader *reader, json_object *file
 
 /* ---- Sampling ---- */
 
-static int32_t saturate(int64_t value)
+/* The values of llama.cpp, which most people's expectations come from. */
+static ps_request usual_request(void)
 {
-    return (int32_t)PS_MAX(PS_MIN(value, INT32_MAX), INT32_MIN);
+    static const char *const breakers[] = {"\n", ":", "\"", "*"};
+    ps_request request = {.use_prefix_cache = true,
+                          .sampling = ps_sampling_neutral(),
+                          .dry_breakers = breakers,
+                          .n_dry_breakers = PS_COUNT(breakers)};
+    request.sampling.top_k = 40;
+    request.sampling.top_p = 0.95f;
+    request.sampling.min_p = 0.05f;
+    request.sampling.temperature = 0.8f;
+    return request;
 }
 
-/* Leaves `value` alone when the file doesn't have the key. */
-static ps_status read_real(json_object *file, const char *key, float *value, ps_error *error)
+/* A number that has one name in ps_sampling, in ps_settings and in generation_config.json. */
+typedef struct {
+    const char *name;
+    size_t sampling_offset, settings_offset;
+    bool is_whole; /* int32_t and ps_optional_integer; else float and ps_optional_real */
+} sampling_field;
+
+#define FIELD(member)                                                                              \
+    .name = #member, .sampling_offset = offsetof(ps_sampling, member),                             \
+    .settings_offset = offsetof(ps_settings, member)
+
+static const sampling_field sampling_fields[] = {
+    {FIELD(repeat_penalty)},
+    {FIELD(frequency_penalty)},
+    {FIELD(presence_penalty)},
+    {FIELD(repeat_last_n), .is_whole = true},
+    {FIELD(dry_multiplier)},
+    {FIELD(dry_base)},
+    {FIELD(dry_allowed_length), .is_whole = true},
+    {FIELD(dry_penalty_last_n), .is_whole = true},
+    {FIELD(top_n_sigma)},
+    {FIELD(top_k), .is_whole = true},
+    {FIELD(typical_p)},
+    {FIELD(top_p)},
+    {FIELD(min_p)},
+    {FIELD(xtc_probability)},
+    {FIELD(xtc_threshold)},
+    {FIELD(temperature)},
+};
+
+/* A whole number saturates, which changes the meaning of none. */
+static void set_field(ps_sampling *sampling, const sampling_field *field, double value)
 {
-    json_object *member = ps_json_get(file, key);
+    void *member = (char *)sampling + field->sampling_offset;
+    if (field->is_whole)
+        *(int32_t *)member = (int32_t)fmax(fmin(value, INT32_MAX), INT32_MIN);
+    else
+        *(float *)member = (float)value;
+}
+
+/* Leaves the field alone when the file doesn't have its name. */
+static ps_status read_field(json_object *file, const sampling_field *field, ps_sampling *sampling,
+                            ps_error *error)
+{
+    json_object *member = ps_json_get(file, field->name);
     if (!member)
         return PS_OK;
-    if (!json_object_is_type(member, json_type_double) &&
-        !json_object_is_type(member, json_type_int))
-        return PS_FAIL(error, PS_ERROR_FORMAT, "%s must be a number, not %.100s", key,
-                       ps_json_text(member));
-    *value = (float)json_object_get_double(member);
+    const bool is_number =
+        json_object_is_type(member, json_type_double) || json_object_is_type(member, json_type_int);
+    const double value = json_object_get_double(member);
+    if (!is_number || (field->is_whole && value != floor(value)))
+        return PS_FAIL(error, PS_ERROR_FORMAT, "%s must be a %snumber, not %.100s", field->name,
+                       field->is_whole ? "whole " : "", ps_json_text(member));
+    set_field(sampling, field, value);
     return PS_OK;
 }
 
-static ps_status read_sampling(const defaults_reader *reader, json_object *file, ps_error *error)
+/* The repeat penalty of transformers, which looks at the whole context. */
+static ps_status read_repetition_penalty(json_object *file, ps_sampling *sampling, ps_error *error)
 {
-    ps_sampling *sampling = &reader->defaults->request.sampling;
-    float top_k = (float)sampling->top_k, repetition_penalty = 1;
-    PS_TRY(read_real(file, "temperature", &sampling->temperature, error));
-    PS_TRY(read_real(file, "top_k", &top_k, error));
-    PS_TRY(read_real(file, "top_p", &sampling->top_p, error));
-    PS_TRY(read_real(file, "min_p", &sampling->min_p, error));
-    PS_TRY(read_real(file, "repetition_penalty", &repetition_penalty, error));
-    sampling->top_k = top_k > 0 && top_k < 0x1p31f ? (int32_t)top_k : 0;
+    static const sampling_field field = {.name = "repetition_penalty",
+                                         .sampling_offset = offsetof(ps_sampling, repeat_penalty)};
+    PS_TRY(read_field(file, &field, sampling, error));
+    if (sampling->repeat_penalty != 1)
+        sampling->repeat_last_n = -1;
+    return ps_sampling_check(sampling, error) ? ps_error_prefix(error, "%s", field.name) : PS_OK;
+}
 
-    json_object *do_sample = ps_json_get(file, "do_sample");
-    if (do_sample && !json_object_get_boolean(do_sample))
-        sampling->temperature = 0;
-    if (repetition_penalty != 1)
-        ps_log(reader->settings, "the model's repetition_penalty of %g is not applied",
-               repetition_penalty);
-    return ps_sampling_check(sampling, error);
+/* As in transformers, an id that the model doesn't have bans nothing. */
+static ps_status read_suppressed(const defaults_reader *reader, json_object *file, ps_error *error)
+{
+    json_object *list = ps_json_get(file, "suppress_tokens");
+    if (!list)
+        return PS_OK;
+    ps_request *request = &reader->defaults->request;
+    const size_t count = ps_json_length(list);
+    ps_logit_bias *bans = ps_arena_alloc(&reader->defaults->memory, count, sizeof *bans);
+    if (!bans)
+        return PS_FAIL_MEMORY(error);
+    request->biases = bans;
+    bool is_valid = json_object_is_type(list, json_type_array);
+    for (size_t i = 0; i < count && is_valid; i++) {
+        json_object *id = json_object_array_get_idx(list, i);
+        const int32_t token = json_object_get_int(id);
+        is_valid = json_object_is_type(id, json_type_int);
+        if (token >= 0 && token < reader->vocab_size)
+            bans[request->n_biases++] = (ps_logit_bias){token, -INFINITY};
+    }
+    if (!is_valid)
+        return PS_FAIL(error, PS_ERROR_FORMAT, "suppress_tokens must be a list of ids, not %.100s",
+                       ps_json_text(list));
+    return PS_OK;
 }
 
 static ps_status read_generation_config(const defaults_reader *reader, json_object *file,
                                         ps_error *error)
 {
+    ps_sampling *sampling = &reader->defaults->request.sampling;
     PS_TRY(read_eos_ids(reader, file, error));
-    return read_sampling(reader, file, error);
+    PS_TRY(read_suppressed(reader, file, error));
+    PS_TRY(read_repetition_penalty(file, sampling, error));
+    for (size_t i = 0; i < PS_COUNT(sampling_fields); i++)
+        PS_TRY(read_field(file, &sampling_fields[i], sampling, error));
+    json_object *do_sample = ps_json_get(file, "do_sample");
+    if (do_sample && !json_object_get_boolean(do_sample)) {
+        sampling->temperature = 0;
+        sampling->typical_p = 1; /* which could else remove the likeliest token */
+    }
+    return ps_sampling_check(sampling, error);
 }
 
-static void apply_settings(const ps_settings *settings, ps_defaults *defaults)
+/* ---- The settings ---- */
+
+static void apply_field(const ps_settings *settings, const sampling_field *field,
+                        ps_sampling *sampling)
 {
-    ps_sampling *sampling = &defaults->request.sampling;
-    if (settings->temperature.is_set)
-        sampling->temperature = (float)settings->temperature.value;
-    if (settings->top_k.is_set)
-        sampling->top_k = saturate(settings->top_k.value);
-    if (settings->top_p.is_set)
-        sampling->top_p = (float)settings->top_p.value;
-    if (settings->min_p.is_set)
-        sampling->min_p = (float)settings->min_p.value;
+    const void *member = (const char *)settings + field->settings_offset;
+    const ps_optional_integer *whole = member;
+    const ps_optional_real *real = member;
+    if (field->is_whole ? whole->is_set : real->is_set)
+        set_field(sampling, field, field->is_whole ? (double)whole->value : real->value);
+}
+
+static ps_status apply_biases(const ps_bias_list *list, ps_defaults *defaults, ps_error *error)
+{
+    size_t count = 0;
+    for (const ps_bias_list *item = list; item; item = item->earlier)
+        count++;
+    ps_logit_bias *biases = ps_arena_alloc(&defaults->memory, count, sizeof *biases);
+    if (!biases)
+        return PS_FAIL_MEMORY(error);
+    defaults->request.biases = biases;
+    defaults->request.n_biases = count;
+    for (const ps_bias_list *item = list; item; item = item->earlier)
+        biases[--count] = item->bias;
+    return PS_OK;
+}
+
+/* As in llama.cpp, "none" drops the breakers before it. */
+static ps_status apply_breakers(const ps_text_list *list, ps_defaults *defaults, ps_error *error)
+{
+    size_t count = 0;
+    for (const ps_text_list *item = list; item && strcmp(item->text, "none") != 0;
+         item = item->earlier)
+        count++;
+    const char **breakers = ps_arena_alloc(&defaults->memory, count, sizeof *breakers);
+    if (!breakers)
+        return PS_FAIL_MEMORY(error);
+    defaults->request.dry_breakers = breakers;
+    defaults->request.n_dry_breakers = count;
+    for (const ps_text_list *item = list; count > 0; item = item->earlier) {
+        breakers[--count] = ps_arena_copy(&defaults->memory, item->text, strlen(item->text));
+        if (!breakers[count])
+            return PS_FAIL_MEMORY(error);
+    }
+    return PS_OK;
+}
+
+static ps_status apply_settings(const ps_settings *settings, ps_defaults *defaults, ps_error *error)
+{
+    ps_request *request = &defaults->request;
+    for (size_t i = 0; i < PS_COUNT(sampling_fields); i++)
+        apply_field(settings, &sampling_fields[i], &request->sampling);
+    request->sampling.temperature_first = settings->temperature_first;
+    request->sampling.seed = (uint64_t)settings->seed.value;
     defaults->has_seed = settings->seed.is_set;
-    sampling->seed = (uint64_t)settings->seed.value;
-    defaults->request.max_tokens = saturate(settings->max_tokens);
-    defaults->request.ignore_eos = settings->ignore_eos;
+    request->max_tokens = (int32_t)settings->max_tokens;
+    request->ignore_eos = settings->ignore_eos;
+    request->n_top = request->n_prompt_top = (int32_t)settings->top_logprobs;
+    request->prompt_logprobs = settings->prompt_logprobs;
+    if (settings->logit_biases)
+        PS_TRY(apply_biases(settings->logit_biases, defaults, error));
+    return settings->dry_breakers ? apply_breakers(settings->dry_breakers, defaults, error) : PS_OK;
 }
 
 /* ---- The files ---- */
@@ -167,18 +292,20 @@ static ps_status read_folder(const defaults_reader *reader, const char *folder, 
 }
 
 ps_status ps_defaults_read(const ps_settings *settings, const char *folder,
-                           const ps_tokenizer *tokenizer, ps_defaults *defaults, ps_error *error)
+                           const ps_tokenizer *tokenizer, int32_t vocab_size, ps_defaults *defaults,
+                           ps_error *error)
 {
-    const defaults_reader reader = {settings, tokenizer, defaults};
-    defaults->request = (ps_request){.use_prefix_cache = true, .sampling = usual_sampling};
+    const defaults_reader reader = {tokenizer, vocab_size, defaults};
+    defaults->request = usual_request();
     PS_TRY(folder ? read_folder(&reader, folder, error)
                   : read_file(&reader, settings->config, read_eos_ids, error));
-    apply_settings(settings, defaults);
-    return PS_OK;
+    PS_TRY(apply_settings(settings, defaults, error));
+    return ps_request_check_options(&defaults->request, vocab_size, error);
 }
 
 void ps_defaults_free(ps_defaults *defaults)
 {
     free(defaults->stop_ids.ids);
+    ps_arena_free(&defaults->memory);
     *defaults = (ps_defaults){0};
 }

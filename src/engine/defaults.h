@@ -15,12 +15,14 @@ typedef struct {
     ps_stop_ids stop_ids;
     ps_request request; /* without a prompt */
     bool has_seed;      /* else each request draws its own */
+    ps_arena memory;    /* the request's biases and breakers */
 } ps_defaults;
 
 /* Reads a checkpoint's folder. With a NULL folder and tokenizer, reads only the "config" setting's
  * file. The caller frees the defaults, whatever the result. */
 ps_status ps_defaults_read(const ps_settings *settings, const char *folder,
-                           const ps_tokenizer *tokenizer, ps_defaults *defaults, ps_error *error);
+                           const ps_tokenizer *tokenizer, int32_t vocab_size, ps_defaults *defaults,
+                           ps_error *error);
 void ps_defaults_free(ps_defaults *defaults);
 
 bool ps_stop_ids_contain(const ps_stop_ids *stop_ids, int32_t id);

@@ -17,6 +17,7 @@ struct ps_engine {
     ps_chat_template *chat;  /* NULL when the model has none, or it is broken */
     ps_error chat_error;     /* why it is broken, kept until somebody wants to chat */
     ps_defaults defaults;
+    ps_token_sets token_sets;
     ps_backend *backend;
     ps_routing routing; /* read as each request is submitted; the tuner alone changes it */
 
@@ -24,11 +25,11 @@ struct ps_engine {
     ps_limits limits;
     ps_scheduler *scheduler;
 
-    /* The last step's results: [limits.max_sequences] each, and the events' text end to end */
-    ps_sampled *sampled;
-    ps_advance *advances;
-    ps_event *events;
-    ps_buffer text;
+    /* The last step's results */
+    ps_sampled *sampled;  /* [limits.max_outputs] */
+    ps_advance *advances; /* [limits.max_sequences] */
+    ps_event *events;     /* [limits.max_sequences] */
+    ps_buffer text;       /* the events', end to end */
 
     ps_request_id last_id;
     ps_error failure; /* of a step; it lasts */

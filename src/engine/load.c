@@ -5,6 +5,16 @@
 #include "engine/sizing.h"
 #include "format/hub.h"
 
+static ps_status read_defaults(ps_engine *engine, const ps_settings *settings, const char *folder,
+                               ps_error *error)
+{
+    const int32_t vocab_size = ps_model_plan(engine->model)->vocab_size;
+    engine->token_sets = (ps_token_sets){
+        .tokenizer = engine->tokenizer, .defaults = &engine->defaults, .vocab_size = vocab_size};
+    return ps_defaults_read(settings, folder, engine->tokenizer, vocab_size, &engine->defaults,
+                            error);
+}
+
 static ps_status open_checkpoint(ps_engine *engine, const ps_settings *settings, ps_error *error)
 {
     ps_path folder;
@@ -15,7 +25,7 @@ static ps_status open_checkpoint(ps_engine *engine, const ps_settings *settings,
     ps_error chat_error;
     if (ps_chat_template_load(folder.text, &engine->chat, &chat_error) != PS_OK)
         engine->chat_error = chat_error;
-    return ps_defaults_read(settings, folder.text, engine->tokenizer, &engine->defaults, error);
+    return read_defaults(engine, settings, folder.text, error);
 }
 
 static ps_status open_random(ps_engine *engine, const ps_settings *settings, ps_error *error)
@@ -26,7 +36,7 @@ static ps_status open_random(ps_engine *engine, const ps_settings *settings, ps_
         format.group_size = (int32_t)settings->group_size;
     }
     PS_TRY(ps_model_open_random(settings->config, format, &engine->model, error));
-    return ps_defaults_read(settings, NULL, NULL, &engine->defaults, error);
+    return read_defaults(engine, settings, NULL, error);
 }
 
 static ps_status open_parts(ps_engine *engine, const ps_settings *settings, ps_error *error)
@@ -69,7 +79,7 @@ ps_status ps_engine_load(ps_engine *engine, const ps_settings *settings, ps_erro
 
     const int32_t n_slots = engine->limits.max_sequences;
     engine->scheduler = ps_scheduler_create(&engine->limits, backend->kinds_agree);
-    engine->sampled = calloc(n_slots, sizeof *engine->sampled);
+    engine->sampled = calloc(engine->limits.max_outputs, sizeof *engine->sampled);
     engine->advances = calloc(n_slots, sizeof *engine->advances);
     engine->events = calloc(n_slots, sizeof *engine->events);
     ps_buffer_append(&engine->text, "", 0); /* so that no event's text is NULL */
@@ -97,6 +107,7 @@ void ps_engine_destroy(ps_engine *engine)
     /* Each part goes before those that it borrows from. */
     ps_backend_destroy(engine->backend);
     ps_scheduler_destroy(engine->scheduler);
+    ps_token_sets_free(&engine->token_sets);
     ps_defaults_free(&engine->defaults);
     ps_chat_template_destroy(engine->chat);
     ps_tokenizer_destroy(engine->tokenizer);
@@ -121,4 +132,9 @@ int32_t ps_engine_context_size(const ps_engine *engine)
 int32_t ps_engine_rejection_cap(const ps_engine *engine)
 {
     return engine->routing.cap;
+}
+
+int32_t ps_engine_vocab_size(const ps_engine *engine)
+{
+    return engine->plan->vocab_size;
 }

@@ -7,8 +7,12 @@
 /* Refuses a value out of range by its name. */
 ps_status ps_sampling_check(const ps_sampling *sampling, ps_error *error);
 
+/* The same for all of a request but its prompt. */
+ps_status ps_request_check_options(const ps_request *request, int32_t vocab_size, ps_error *error);
+
 /* Checks the whole request and puts it in the form that the scheduler and back ends expect:
- * max_tokens is from 0 to what the context leaves, and a top_k that can't bind is 0. */
+ * max_tokens is from 0 to what the context leaves, a top_k that can't bind is 0, and no more
+ * alternatives are wanted than there are tokens. */
 ps_status ps_request_normalise(ps_request *request, int32_t vocab_size, int32_t context_size,
                                ps_error *error);
 

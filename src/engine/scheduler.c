@@ -11,7 +11,7 @@ TAILQ_HEAD(sequence_queue, ps_sequence);
 typedef struct {
     ps_span *spans;       /* [max_sequences] */
     ps_sequence **owners; /* of each span; NULL once its result is no longer wanted */
-    int32_t n_spans, n_rows;
+    int32_t n_spans, n_rows, n_outputs;
 } step_record;
 
 struct ps_scheduler {
@@ -31,6 +31,8 @@ struct ps_scheduler {
     step_record steps[PS_MAX_STEPS_IN_FLIGHT]; /* a ring */
     int32_t oldest_step, n_in_flight;
 
+    ps_prompt_logprob *scores; /* [max_outputs], of the last completed step */
+
     ps_arena memory;
 };
 
@@ -45,7 +47,9 @@ static bool allocate_arrays(ps_scheduler *scheduler)
             return false;
     }
     scheduler->free_slots = ps_arena_alloc(&scheduler->memory, n_slots, sizeof(int32_t));
-    return scheduler->free_slots != NULL;
+    scheduler->scores = ps_arena_alloc(&scheduler->memory, scheduler->limits.max_outputs,
+                                       sizeof(ps_prompt_logprob));
+    return scheduler->free_slots && scheduler->scores;
 }
 
 ps_scheduler *ps_scheduler_create(const ps_limits *limits, bool kinds_agree)
@@ -119,9 +123,8 @@ static ps_sequence *admit(ps_scheduler *scheduler)
     if (!sequence || scheduler->n_free_slots == 0 || scheduler->admission_paused)
         return NULL;
 
-    /* The last row is always computed, since its logits are needed. */
     const int32_t n_matchable =
-        PS_MIN(shareable_tokens(scheduler, sequence), sequence->n_known - 1);
+        PS_MIN(shareable_tokens(scheduler, sequence), ps_sequence_first_output_row(sequence));
     ps_cache_match(scheduler->cache, &sequence->table, sequence->tokens, n_matchable);
     if (!ps_cache_reserve(scheduler->cache, &sequence->table, sequence->n_known)) {
         ps_cache_release(scheduler->cache, &sequence->table);
@@ -197,20 +200,20 @@ static void add_span(step_record *step, ps_sequence *sequence, ps_row_kind kind,
 {
     static const int32_t last_sampled = PS_TOKEN_LAST_SAMPLED;
     const int32_t first = sequence->n_scheduled;
-    const int32_t end = first + n_rows;
-    step->owners[step->n_spans] = sequence;
-    step->spans[step->n_spans++] = (ps_span){
+    ps_span *span = &step->spans[step->n_spans];
+    step->owners[step->n_spans++] = sequence;
+    *span = (ps_span){
         .slot = sequence->slot,
         .kind = kind,
         .first_position = first,
         .n_rows = n_rows,
-        .n_outputs = end >= sequence->n_known && end < sequence->max_length,
         .tokens = first < sequence->n_known ? sequence->tokens + first : &last_sampled,
         .pages = sequence->table.pages,
-        .sampling = sequence->sampling,
     };
+    ps_sequence_plan_outputs(sequence, span);
     step->n_rows += n_rows;
-    sequence->n_scheduled = end;
+    step->n_outputs += span->n_outputs;
+    sequence->n_scheduled += n_rows;
 }
 
 /* Generated rows that the sequence could run now: one when it decodes, more when it replays. */
@@ -220,8 +223,9 @@ static int32_t generated_rows_ready(const ps_sequence *sequence)
         return 0;
     if (sequence->n_scheduled < sequence->n_known)
         return sequence->n_known - sequence->n_scheduled;
-    /* Its next token is in flight. A row may take that on the device, unless it is the last. */
-    return sequence->n_known + 1 < sequence->max_length;
+    /* Its next token is in flight. A row may take that on the device, unless it is the last, or
+     * the mask hook has to hear it first. */
+    return sequence->n_known + 1 < sequence->max_length && !sequence->fill_mask;
 }
 
 /* Finds pages for `n_rows` more, at the cost of younger sequences. The youngest just waits. */
@@ -251,7 +255,9 @@ static void plan_generated_rows(ps_scheduler *scheduler, step_record *step)
 static void plan_prompt_chunk(const ps_scheduler *scheduler, step_record *step,
                               ps_sequence *sequence)
 {
-    const int32_t budget = scheduler->limits.max_rows - step->n_rows;
+    const int32_t n_outputs = scheduler->limits.max_outputs - step->n_outputs;
+    const int32_t budget = PS_MIN(scheduler->limits.max_rows - step->n_rows,
+                                  ps_sequence_rows_for_outputs(sequence, n_outputs));
     const int32_t n_rows = PS_MIN(sequence->n_prompt_rows - sequence->n_scheduled, budget);
     if (n_rows > 0)
         add_span(step, sequence, PS_ROWS_PROMPT, n_rows);
@@ -264,7 +270,8 @@ static void plan_prompt_rows(ps_scheduler *scheduler, step_record *step)
     ps_sequence *sequence;
     TAILQ_FOREACH (sequence, &scheduler->running, link)
         plan_prompt_chunk(scheduler, step, sequence);
-    while (step->n_rows < scheduler->limits.max_rows) {
+    while (step->n_rows < scheduler->limits.max_rows &&
+           step->n_outputs < scheduler->limits.max_outputs) {
         sequence = admit(scheduler);
         if (!sequence)
             return;
@@ -295,26 +302,40 @@ static void commit_rows(ps_scheduler *scheduler, ps_sequence *sequence, int32_t 
                      shareable_tokens(scheduler, sequence));
 }
 
+/* `scores` has room for the span's outputs. False when the span gives no event. */
+static bool complete_span(ps_scheduler *scheduler, const ps_span *span, ps_sequence *sequence,
+                          const ps_sampled *outputs, ps_prompt_logprob *scores, ps_event *event)
+{
+    commit_rows(scheduler, sequence, span->n_rows);
+    if (span->draw.targets)
+        *event = ps_sequence_score(sequence, outputs, span->n_outputs, scores);
+    else if (sequence->table.n_committed >= sequence->n_known)
+        *event = ps_sequence_advance(sequence, span->n_outputs ? outputs : NULL);
+    else
+        return false;
+    /* An output that isn't finite may come from any page before it. */
+    if (event->finish == PS_FINISH_ERROR && span->n_outputs > 0)
+        ps_cache_withdraw(scheduler->cache, &sequence->table);
+    if (event->finish != PS_FINISH_NONE)
+        stop_running(scheduler, sequence);
+    return true;
+}
+
 int32_t ps_scheduler_complete(ps_scheduler *scheduler, const ps_sampled *sampled,
                               ps_advance *advances)
 {
     assert(scheduler->n_in_flight > 0);
     step_record *step = &scheduler->steps[scheduler->oldest_step];
-    int32_t n_advances = 0;
+    int32_t n_advances = 0, output = 0;
     for (int32_t i = 0; i < step->n_spans; i++) {
-        const ps_sampled *output = step->spans[i].n_outputs ? sampled++ : NULL;
         ps_sequence *sequence = step->owners[i];
-        if (!sequence)
-            continue;
-        commit_rows(scheduler, sequence, step->spans[i].n_rows);
-        if (sequence->table.n_committed < sequence->n_known)
-            continue;
-        const ps_event event = ps_sequence_advance(sequence, output);
-        advances[n_advances++] = (ps_advance){sequence, event};
-        if (event.finish != PS_FINISH_NONE)
-            stop_running(scheduler, sequence);
+        ps_event event;
+        if (sequence && complete_span(scheduler, &step->spans[i], sequence, sampled + output,
+                                      scheduler->scores + output, &event))
+            advances[n_advances++] = (ps_advance){sequence, event};
+        output += step->spans[i].n_outputs;
     }
-    step->n_spans = step->n_rows = 0;
+    step->n_spans = step->n_rows = step->n_outputs = 0;
     scheduler->oldest_step = (scheduler->oldest_step + 1) % PS_MAX_STEPS_IN_FLIGHT;
     scheduler->n_in_flight--;
     return n_advances;

@@ -19,7 +19,7 @@ typedef struct {
     ps_event event;
 } ps_advance;
 
-/* The cache must hold max_positions, and max_rows and max_outputs must be at least max_sequences.
+/* The cache must hold max_positions, and max_sequences <= max_outputs <= max_rows.
  * `kinds_agree` is the back end's. NULL without memory. */
 ps_scheduler *ps_scheduler_create(const ps_limits *limits, bool kinds_agree);
 /* Also destroys the unfinished sequences. */
@@ -34,7 +34,8 @@ void ps_scheduler_cancel(ps_scheduler *scheduler, ps_request_id id);
  * completes. The step is valid until the next call of any function here. */
 bool ps_scheduler_plan(ps_scheduler *scheduler, ps_step *step);
 /* Completes the oldest step in flight, given its outputs. Returns how many entries of `advances`
- * it wrote: at most one for each slot. */
+ * it wrote: at most one for each slot. Their events point into `sampled`, and last until the next
+ * step completes. */
 int32_t ps_scheduler_complete(ps_scheduler *scheduler, const ps_sampled *sampled,
                               ps_advance *advances);
 

@@ -3,9 +3,48 @@
 #include <stdlib.h>
 #include <string.h>
 
-ps_sequence *ps_sequence_create(const ps_request *request, ps_request_id id,
-                                const ps_stop_ids *stop_ids, const ps_tokenizer *tokenizer)
+#include "backends/sampling.h"
+
+#define NOT_FINITE "the model gave logits that aren't finite; its weights may be damaged"
+#define EMPTY_MASK "the token mask allows no token"
+
+/* ---- Creating ---- */
+
+/* A sum stays finite unless one of its terms is a ban. */
+static float *dense_bias(const ps_request *request, int32_t vocab_size)
 {
+    float *dense = calloc(vocab_size, sizeof *dense);
+    for (size_t i = 0; dense && i < request->n_biases; i++) {
+        const float term = request->biases[i].bias;
+        float *sum = &dense[request->biases[i].token];
+        *sum = term == -INFINITY || *sum == -INFINITY ? -INFINITY : ps_sample_clamp(*sum + term);
+    }
+    return dense;
+}
+
+/* Gives the draw what its stages need, and no more. False without memory. */
+static bool equip_draw(ps_sequence *sequence, const ps_request *request, ps_token_sets *sets)
+{
+    const bool has_dry = ps_sample_has_dry(&request->sampling);
+    const bool has_xtc = ps_sample_has_xtc(&request->sampling);
+    ps_draw *draw = &sequence->draw;
+    draw->history = sequence->tokens;
+    if (request->n_biases)
+        draw->bias = sequence->bias = dense_bias(request, sets->vocab_size);
+    if (has_dry)
+        draw->breakers = sequence->breakers = ps_token_sets_breakers(sets, request);
+    if (has_xtc)
+        draw->spared = ps_token_sets_spared(sets);
+    if (request->mask)
+        sequence->mask = ps_token_set_create(sets->vocab_size);
+    return (draw->bias || !request->n_biases) && (draw->breakers || !has_dry) &&
+           (draw->spared || !has_xtc) && (sequence->mask || !request->mask);
+}
+
+ps_sequence *ps_sequence_create(const ps_request *request, ps_request_id id, ps_route route,
+                                ps_token_sets *sets)
+{
+    const ps_tokenizer *tokenizer = sets->tokenizer;
     ps_sequence *sequence = malloc(sizeof *sequence);
     if (!sequence)
         return NULL;
@@ -15,10 +54,15 @@ ps_sequence *ps_sequence_create(const ps_request *request, ps_request_id id,
         .id = id,
         .user = request->user,
         .sampling = request->sampling,
-        .stop_ids = request->ignore_eos ? NULL : stop_ids,
+        .stop_ids = request->ignore_eos ? NULL : &sets->defaults->stop_ids,
         .use_prefix_cache = request->use_prefix_cache,
         .n_prompt = n_prompt,
         .max_length = max_length,
+        .draw = {.request = id, .n_top = request->n_top, .route = route},
+        .fill_mask = request->mask,
+        .vocab_size = sets->vocab_size,
+        .n_rows_to_score = request->prompt_logprobs ? n_prompt - 1 : 0,
+        .n_prompt_top = request->n_prompt_top,
         .tokens = malloc(max_length * sizeof(int32_t)),
         .n_known = n_prompt,
         .slot = PS_NO_SLOT,
@@ -28,7 +72,8 @@ ps_sequence *ps_sequence_create(const ps_request *request, ps_request_id id,
     if (tokenizer)
         sequence->detokenizer =
             ps_detokenizer_create(tokenizer, !request->starts_text, /*skip_special=*/true);
-    if (!sequence->tokens || !sequence->table.pages || (tokenizer && !sequence->detokenizer)) {
+    if (!sequence->tokens || !sequence->table.pages || (tokenizer && !sequence->detokenizer) ||
+        !equip_draw(sequence, request, sets)) {
         ps_sequence_destroy(sequence);
         return NULL;
     }
@@ -42,9 +87,94 @@ void ps_sequence_destroy(ps_sequence *sequence)
         return;
     if (sequence->detokenizer)
         ps_detokenizer_destroy(sequence->detokenizer);
+    free(sequence->bias);
+    free(sequence->breakers);
+    free(sequence->mask);
     free(sequence->tokens);
     free(sequence->table.pages);
     free(sequence);
+}
+
+/* ---- Planning outputs ---- */
+
+int32_t ps_sequence_first_output_row(const ps_sequence *sequence)
+{
+    return sequence->n_rows_scored < sequence->n_rows_to_score ? sequence->n_rows_scored
+                                                               : sequence->n_known - 1;
+}
+
+int32_t ps_sequence_rows_for_outputs(const ps_sequence *sequence, int32_t n_outputs)
+{
+    const int32_t first_unscored = PS_MAX(sequence->n_scheduled, sequence->n_rows_scored);
+    const int32_t end = first_unscored < sequence->n_rows_to_score
+                            ? PS_MIN(first_unscored + n_outputs, sequence->n_rows_to_score)
+                            : sequence->n_known - (n_outputs == 0);
+    return end - sequence->n_scheduled;
+}
+
+/* A draw that is planned again after a pre-emption keeps its mask: the hook hears each token once.
+ */
+static void update_mask(ps_sequence *sequence)
+{
+    const int32_t position = sequence->n_known;
+    if (!sequence->fill_mask || sequence->mask_position == position)
+        return;
+    const int32_t previous = position > sequence->n_prompt ? sequence->tokens[position - 1] : -1;
+    memset(sequence->mask, 0, ps_token_set_bytes(sequence->vocab_size));
+    sequence->fill_mask(sequence->user, previous, sequence->mask);
+    sequence->mask_position = position;
+    sequence->mask_is_empty = !ps_token_set_trim(sequence->mask, sequence->vocab_size);
+}
+
+void ps_sequence_plan_outputs(ps_sequence *sequence, ps_span *span)
+{
+    const int32_t end = span->first_position + span->n_rows;
+    const int32_t first_unscored = PS_MAX(span->first_position, sequence->n_rows_scored);
+    span->sampling = sequence->sampling;
+    span->draw = sequence->draw;
+    span->n_outputs = 0;
+    if (first_unscored < end && end <= sequence->n_rows_to_score) {
+        span->n_outputs = end - first_unscored;
+        span->draw.targets = sequence->tokens + first_unscored + 1;
+        span->draw.n_top = sequence->n_prompt_top;
+    } else if (end >= sequence->n_known && end < sequence->max_length) {
+        update_mask(sequence);
+        span->n_outputs = !sequence->mask_is_empty;
+        span->draw.mask = sequence->mask_is_empty ? NULL : sequence->mask;
+    }
+}
+
+/* ---- Events ---- */
+
+static ps_event empty_event(const ps_sequence *sequence)
+{
+    return (ps_event){.request = sequence->id,
+                      .user = sequence->user,
+                      .token = -1,
+                      .n_cached = sequence->n_cached};
+}
+
+static ps_event failed(ps_event event, const char *why)
+{
+    event.finish = PS_FINISH_ERROR;
+    event.error = why;
+    return event;
+}
+
+ps_event ps_sequence_score(ps_sequence *sequence, const ps_sampled *outputs, int32_t n_outputs,
+                           ps_prompt_logprob *scores)
+{
+    ps_event event = empty_event(sequence);
+    event.prompt_logprobs = scores;
+    for (const ps_sampled *output = outputs; output < outputs + n_outputs; output++) {
+        if (output->token < 0)
+            return failed(event, NOT_FINITE);
+        const int32_t position = ++sequence->n_rows_scored;
+        scores[event.n_prompt_logprobs++] =
+            (ps_prompt_logprob){position, sequence->tokens[position], output->logprob,
+                                sequence->n_prompt_top, output->top};
+    }
+    return event;
 }
 
 static ps_finish append_token(ps_sequence *sequence, int32_t token)
@@ -57,19 +187,20 @@ static ps_finish append_token(ps_sequence *sequence, int32_t token)
 
 ps_event ps_sequence_advance(ps_sequence *sequence, const ps_sampled *sampled)
 {
-    ps_event event = {.request = sequence->id,
-                      .user = sequence->user,
-                      .token = -1,
-                      .n_cached = sequence->n_cached};
+    ps_event event = empty_event(sequence);
+    if (sequence->mask_is_empty)
+        return failed(event, EMPTY_MASK);
     if (!sampled) {
         event.finish = PS_FINISH_LENGTH;
-    } else if (sampled->token < 0) {
-        event.finish = PS_FINISH_ERROR;
-    } else {
-        event.token = sampled->token;
-        event.logprob = sampled->logprob;
-        event.finish = append_token(sequence, sampled->token);
+        return event;
     }
+    if (sampled->token < 0)
+        return failed(event, NOT_FINITE);
+    event.token = sampled->token;
+    event.logprob = sampled->logprob;
+    event.top = sampled->top;
+    event.n_top = sequence->draw.n_top;
+    event.finish = append_token(sequence, sampled->token);
     return event;
 }
 

@@ -5,7 +5,7 @@
 #include <sys/queue.h>
 
 #include "cache/cache.h"
-#include "engine/defaults.h"
+#include "engine/token_sets.h"
 
 enum { PS_NO_SLOT = -1 };
 
@@ -25,6 +25,21 @@ typedef struct ps_sequence {
     int32_t n_prompt;
     int32_t max_length; /* prompt and reply together */
 
+    /* What its outputs need */
+    ps_draw draw;           /* of a token of the reply; it points to the three below */
+    float *bias;            /* [vocab_size], or NULL */
+    ps_token_set *breakers; /* NULL without DRY */
+    ps_token_set *mask;     /* NULL without a hook */
+    ps_mask_fn *fill_mask;
+    int32_t vocab_size;
+    int32_t mask_position; /* of the token that the mask was filled for; 0 before the first */
+    bool mask_is_empty;
+
+    /* Scoring the prompt: row p gives the log-probability of tokens[p + 1] */
+    int32_t n_rows_to_score; /* 0, or all of the prompt's but the last */
+    int32_t n_rows_scored;   /* and reported */
+    int32_t n_prompt_top;
+
     /* The tokens so far, and their text */
     int32_t *tokens; /* [max_length] */
     int32_t n_known;
@@ -40,16 +55,27 @@ typedef struct ps_sequence {
     bool was_preempted;
 } ps_sequence;
 
-/* Takes a normalised request, and allocates all that its steps need. Borrows the stop ids and the
- * tokenizer, which may be NULL. NULL without memory. */
-ps_sequence *ps_sequence_create(const ps_request *request, ps_request_id id,
-                                const ps_stop_ids *stop_ids, const ps_tokenizer *tokenizer);
+/* Takes a normalised request, and allocates all that its steps need. Borrows `sets` and what that
+ * borrows. NULL without memory. */
+ps_sequence *ps_sequence_create(const ps_request *request, ps_request_id id, ps_route route,
+                                ps_token_sets *sets);
 void ps_sequence_destroy(ps_sequence *sequence);
 
-/* Takes the next token, or NULL at the end of a prompt that wants none. Gives its event, so far
- * without text. */
+/* The first row whose logits are still needed, so that no cached page may stand in for it. */
+int32_t ps_sequence_first_output_row(const ps_sequence *sequence);
+/* The most known rows that its next span may hold, with room for `n_outputs`. A span either scores
+ * the prompt or ends in a draw, never both. */
+int32_t ps_sequence_rows_for_outputs(const ps_sequence *sequence, int32_t n_outputs);
+/* Sets n_outputs, sampling and draw of a span that has its rows. May call the mask hook. */
+void ps_sequence_plan_outputs(ps_sequence *sequence, ps_span *span);
+
+/* Takes the outputs of a span with targets. Gives their event, which points into both arrays. */
+ps_event ps_sequence_score(ps_sequence *sequence, const ps_sampled *outputs, int32_t n_outputs,
+                           ps_prompt_logprob *scores);
+/* Takes the next token, or NULL when the last known row had no output. Gives its event, which
+ * points into `sampled` and is so far without text. */
 ps_event ps_sequence_advance(ps_sequence *sequence, const ps_sampled *sampled);
-/* Appends the text of the event that ps_sequence_advance last gave. */
+/* Appends the text of the sequence's latest event. */
 void ps_sequence_append_text(ps_sequence *sequence, const ps_event *event, ps_buffer *text);
 
 #endif

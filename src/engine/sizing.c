@@ -3,6 +3,8 @@
 enum {
     /* A model with room for less context than this is refused, unless the settings ask for less. */
     SMALLEST_DEFAULT_CONTEXT = 512,
+    /* Rows of logits that a step has room for, so that scoring a prompt is not one row a step. */
+    SCORING_TILE_ROWS = 32,
     /* So that a count of positions in the cache fits in 32 bits. */
     MAX_PAGES = INT32_MAX / PS_PAGE_TOKENS - 1,
 };
@@ -30,8 +32,10 @@ static ps_limits limits_with(const sizing *sizes, int32_t n_pages)
     const int64_t parallel = sizes->settings->parallel;
     const int64_t context = PS_MIN(sizes->wanted_context, (int64_t)n_pages * PS_PAGE_TOKENS);
     const int32_t step_rows = ps_sizing_step_rows(sizes->settings, sizes->backend);
-    return (ps_limits){.max_rows = (int32_t)PS_MIN(step_rows, context * parallel),
-                       .max_outputs = (int32_t)parallel,
+    const int32_t max_rows = (int32_t)PS_MIN(step_rows, context * parallel);
+    return (ps_limits){.max_rows = max_rows,
+                       .max_outputs =
+                           (int32_t)PS_MAX(parallel, PS_MIN(SCORING_TILE_ROWS, max_rows)),
                        .max_sequences = (int32_t)parallel,
                        .max_positions = (int32_t)context,
                        .n_pages = n_pages};

@@ -17,8 +17,10 @@ ps_status ps_engine_submit(ps_engine *engine, const ps_request *request, ps_requ
     ps_request normal = *request;
     PS_TRY(ps_request_normalise(&normal, engine->plan->vocab_size, engine->limits.max_positions,
                                 error));
-    ps_sequence *sequence = ps_sequence_create(&normal, engine->last_id + 1,
-                                               &engine->defaults.stop_ids, engine->tokenizer);
+    const ps_route route =
+        ps_routing_choose(&engine->routing, &normal.sampling, engine->plan->vocab_size);
+    ps_sequence *sequence =
+        ps_sequence_create(&normal, engine->last_id + 1, route, &engine->token_sets);
     if (!sequence)
         return PS_FAIL_MEMORY(error);
     ps_scheduler_add(engine->scheduler, sequence);

@@ -11,9 +11,6 @@ enum { PS_TOKEN_LAST_SAMPLED = -1 };
 /* A row's bits may depend on its kind, and on nothing else about the step that holds it. */
 typedef enum { PS_ROWS_GENERATED, PS_ROWS_PROMPT } ps_row_kind;
 
-/* A set of tokens: bit t % 32 of word t / 32, in as many words as the vocabulary needs. */
-typedef uint32_t ps_token_set;
-
 /* What a span's outputs need besides their ps_sampling. All zero asks for none of it. */
 typedef struct {
     /* While a slot's spans name the same request, `bias`, `breakers` and `spared` don't change, nor
