@@ -4,8 +4,10 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
+#include "backends/sampling.h"
 #include "engine/engine.h"
 
 enum { VOCAB_SIZE = 200, MODEL_CONTEXT = 4096, STOP_ID = 7, OTHER_STOP_ID = 11, MAX_REPLY = 256 };
@@ -16,6 +18,12 @@ static inline void assert_ok(ps_status status, const ps_error *error)
         fail_msg("%s", error->message);
         abort(); /* not reached, which static analysis can't know */
     }
+}
+
+static inline void assert_contains(const char *text, const char *part)
+{
+    if (!strstr(text, part))
+        fail_msg("\"%s\" is not in \"%s\"", part, text);
 }
 
 /* `pairs` holds names and values, then NULL. */
@@ -64,9 +72,36 @@ typedef struct {
     ps_request_id id;
     int32_t tokens[MAX_REPLY], n_tokens, n_cached;
     float logprobs[MAX_REPLY];
+    uint64_t tops[MAX_REPLY]; /* digests of the alternatives */
+
+    float prompt_logprobs[MAX_REPLY]; /* from position 1 */
+    uint64_t prompt_tops[MAX_REPLY];
+    int32_t n_prompt_logprobs, largest_tile;
+
+    uint64_t heard; /* a digest of what the mask hook was told */
     ps_finish finish;
+    const char *error;
     bool was_cancelled;
 } reply;
+
+static inline uint64_t digest(const ps_token_logprob *top, int32_t n_top)
+{
+    uint64_t sum = 0;
+    for (int32_t i = 0; i < n_top; i++)
+        sum = ps_sample_mix(sum + ps_sample_key(top[i].logprob, top[i].token));
+    return sum;
+}
+
+/* A mask hook that allows one token in eight, chosen by all that it has heard. */
+static inline void sparse_mask(void *user, int32_t previous_token, ps_token_set *allowed)
+{
+    reply *record = user;
+    assert_int_equal(previous_token, record->n_tokens ? record->tokens[record->n_tokens - 1] : -1);
+    record->heard = ps_sample_stream(record->heard, 0, previous_token);
+    for (int32_t token = 0; token < VOCAB_SIZE; token++)
+        allowed[token / 32] |= (uint32_t)(ps_sample_random(record->heard, token) % 8 == 0)
+                               << token % 32;
+}
 
 static inline void submit(ps_engine *engine, ps_request request, reply *record)
 {
@@ -74,6 +109,19 @@ static inline void submit(ps_engine *engine, ps_request request, reply *record)
     *record = (reply){0};
     request.user = record;
     assert_ok(ps_engine_submit(engine, &request, &record->id, &error), &error);
+}
+
+static inline void record_prompt_logprobs(const ps_event *event, reply *record)
+{
+    record->largest_tile = PS_MAX(record->largest_tile, event->n_prompt_logprobs);
+    for (int32_t i = 0; i < event->n_prompt_logprobs; i++) {
+        const ps_prompt_logprob *score = &event->prompt_logprobs[i];
+        assert_int_equal(record->n_tokens, 0);
+        assert_int_equal(score->position, record->n_prompt_logprobs + 1);
+        assert_true(score->position < MAX_REPLY);
+        record->prompt_tops[record->n_prompt_logprobs] = digest(score->top, score->n_top);
+        record->prompt_logprobs[record->n_prompt_logprobs++] = score->logprob;
+    }
 }
 
 static inline void step(ps_engine *engine)
@@ -88,9 +136,13 @@ static inline void step(ps_engine *engine)
         assert_int_equal(event->text_size, 0);
         assert_false(record->finish || record->was_cancelled);
         record->finish = event->finish;
+        record->error = event->error;
+        assert_int_equal(event->error != NULL, event->finish == PS_FINISH_ERROR);
         record->n_cached = event->n_cached;
+        record_prompt_logprobs(event, record);
         if (event->token >= 0) {
             assert_true(record->n_tokens < MAX_REPLY);
+            record->tops[record->n_tokens] = digest(event->top, event->n_top);
             record->logprobs[record->n_tokens] = event->logprob;
             record->tokens[record->n_tokens++] = event->token;
         }
@@ -104,6 +156,24 @@ static inline void finish_all(ps_engine *engine)
         step(engine);
     }
     assert_int_equal(ps_scheduler_free_pages(engine->scheduler), engine->limits.n_pages);
+}
+
+/* A reply that was cancelled may stop short. */
+static inline void assert_reply(const reply *found, const reply *expected)
+{
+    const size_t n_tokens = found->n_tokens, n_scored = found->n_prompt_logprobs;
+    assert_memory_equal(found->tokens, expected->tokens, n_tokens * sizeof(int32_t));
+    assert_memory_equal(found->logprobs, expected->logprobs, n_tokens * sizeof(float));
+    assert_memory_equal(found->tops, expected->tops, n_tokens * sizeof(uint64_t));
+    assert_memory_equal(found->prompt_logprobs, expected->prompt_logprobs,
+                        n_scored * sizeof(float));
+    assert_memory_equal(found->prompt_tops, expected->prompt_tops, n_scored * sizeof(uint64_t));
+    if (found->was_cancelled && !found->finish)
+        return;
+    assert_int_equal(n_tokens, expected->n_tokens);
+    assert_int_equal(n_scored, expected->n_prompt_logprobs);
+    assert_int_equal(found->heard, expected->heard);
+    assert_int_equal(found->finish, expected->finish);
 }
 
 static inline reply run_alone(ps_engine *engine, ps_request request)

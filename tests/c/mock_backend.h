@@ -10,14 +10,24 @@
 #include "backends/backend.h"
 #include "backends/sampling.h"
 
-enum { MOCK_MAX_SLOTS = 64, MOCK_WEIGHT_BYTES = 100000000, MOCK_PAGE_BYTES = 1000000 };
+enum {
+    MOCK_MAX_SLOTS = 64,
+    MOCK_MAX_OUTPUTS = 64,
+    MOCK_WEIGHT_BYTES = 100000000,
+    MOCK_PAGE_BYTES = 1000000
+};
+
+typedef struct {
+    uint64_t entry;
+    int32_t token;
+} mock_cell;
 
 typedef struct {
     ps_backend base;
 
     /* The script */
     size_t free_bytes;
-    int32_t poison_token; /* a row that takes it gives logits that aren't finite */
+    int32_t poison_token; /* from its row on, the logits aren't finite */
     bool is_broken;       /* submit fails */
 
     /* What it saw */
@@ -25,13 +35,15 @@ typedef struct {
     int32_t n_replayed_spans;   /* generated spans of several rows */
     int32_t n_device_tokens;    /* rows that took PS_TOKEN_LAST_SAMPLED */
     int32_t last_rows[2];       /* of the last step, by kind */
+    int32_t n_rescored_rows;    /* of spans with targets, before their outputs */
     ps_sampling last_sampling;
+    ps_draw last_draws[MOCK_MAX_SLOTS];
 
     ps_limits limits;
     int32_t vocab_size;
-    uint64_t *cache; /* [n_pages, PS_PAGE_TOKENS] */
+    mock_cell *cache; /* [n_pages, PS_PAGE_TOKENS] */
     int32_t last_sampled[MOCK_MAX_SLOTS];
-    ps_sampled outputs[2][MOCK_MAX_SLOTS];
+    ps_sampled outputs[2][MOCK_MAX_OUTPUTS];
     int32_t n_outputs[2], n_collected;
 } mock_backend;
 
@@ -47,39 +59,81 @@ static inline int32_t mock_draw(uint64_t entry, uint64_t seed, int32_t vocab_siz
     return (int32_t)(ps_sample_mix(entry ^ seed) % (uint64_t)vocab_size);
 }
 
-static inline uint64_t *mock_cell(const mock_backend *mock, const ps_span *span, int32_t position)
+/* Scores the target or, for -1, draws a token that the mask allows. */
+static inline ps_sampled mock_output(uint64_t entry, uint64_t seed, int32_t target,
+                                     const ps_token_set *mask, int32_t n_top, int32_t vocab_size)
+{
+    ps_sampled output = {.token = target >= 0 ? target : mock_draw(entry, seed, vocab_size)};
+    for (int32_t n_tried = 1; mask && !ps_sample_in_set(mask, output.token); n_tried++) {
+        assert_true(n_tried < vocab_size);
+        output.token = (output.token + 1) % vocab_size;
+    }
+    output.logprob = -(float)mock_draw(entry, output.token, 1 << 20);
+    for (int32_t i = 0; i < n_top; i++)
+        output.top[i] = (ps_token_logprob){mock_draw(entry, i, vocab_size), -(float)i};
+    return output;
+}
+
+static inline mock_cell *mock_cell_at(const mock_backend *mock, const ps_span *span,
+                                      int32_t position)
 {
     const int32_t page = span->pages[position / PS_PAGE_TOKENS];
     assert_in_range(page, 0, mock->limits.n_pages - 1);
     return &mock->cache[page * PS_PAGE_TOKENS + position % PS_PAGE_TOKENS];
 }
 
-static inline ps_sampled mock_run_span(mock_backend *mock, const ps_span *span)
+static inline void mock_run_span(mock_backend *mock, const ps_span *span, ps_sampled *outputs)
 {
-    uint64_t history = 0, entry = 0;
-    int32_t token = 0;
-    for (int32_t position = 0; position < span->first_position; position++)
-        history += *mock_cell(mock, span, position);
+    const ps_draw *draw = &span->draw;
+    uint64_t history = 0;
+    bool is_poisoned = false;
+    for (int32_t position = 0; position < span->first_position; position++) {
+        const mock_cell *cell = mock_cell_at(mock, span, position);
+        assert_int_equal(draw->history[position], cell->token);
+        history += cell->entry;
+        is_poisoned |= cell->token == mock->poison_token;
+    }
     for (int32_t row = 0; row < span->n_rows; row++) {
-        token = span->tokens[row];
+        int32_t token = span->tokens[row];
         if (token == PS_TOKEN_LAST_SAMPLED) {
+            assert_null(draw->mask);
             token = mock->last_sampled[span->slot];
             mock->n_device_tokens++;
         }
-        entry = mock_entry(history, token, span->kind, mock->base.kinds_agree);
-        *mock_cell(mock, span, span->first_position + row) = entry;
+        const uint64_t entry = mock_entry(history, token, span->kind, mock->base.kinds_agree);
+        *mock_cell_at(mock, span, span->first_position + row) = (mock_cell){entry, token};
         history += entry;
+        is_poisoned |= token == mock->poison_token;
+
+        const int32_t output = row - (span->n_rows - span->n_outputs);
+        if (output < 0)
+            continue;
+        outputs[output] =
+            mock_output(entry, span->sampling.seed, draw->targets ? draw->targets[output] : -1,
+                        draw->mask, draw->n_top, mock->vocab_size);
+        if (is_poisoned)
+            outputs[output].token = -1;
+        mock->last_sampled[span->slot] = outputs[output].token;
     }
-    if (token == mock->poison_token)
-        return (ps_sampled){.token = -1};
-    const int32_t drawn = mock_draw(entry, span->sampling.seed, mock->vocab_size);
-    return (ps_sampled){.token = drawn, .logprob = -(float)drawn};
+}
+
+static inline void mock_check_draw(mock_backend *mock, const ps_span *span)
+{
+    const ps_draw *draw = &span->draw;
+    ps_draw *last = &mock->last_draws[span->slot];
+    assert_int_not_equal(draw->request, 0);
+    assert_in_range(draw->n_top, 0, PS_MAX_TOP_LOGPROBS);
+    assert_true(draw->route == PS_ROUTE_SELECT || ps_sample_can_reject(&span->sampling));
+    if (draw->request == last->request)
+        assert_true(draw->bias == last->bias && draw->breakers == last->breakers &&
+                    draw->spared == last->spared);
+    *last = *draw;
 }
 
 static inline void mock_check_step(mock_backend *mock, const ps_step *step)
 {
     bool slot_is_used[MOCK_MAX_SLOTS] = {0};
-    int32_t *rows = mock->last_rows;
+    int32_t *rows = mock->last_rows, n_outputs = 0;
     rows[PS_ROWS_GENERATED] = rows[PS_ROWS_PROMPT] = 0;
     assert_true(step->n_spans > 0);
     for (const ps_span *span = step->spans; span < step->spans + step->n_spans; span++) {
@@ -87,11 +141,14 @@ static inline void mock_check_step(mock_backend *mock, const ps_step *step)
         assert_false(slot_is_used[span->slot]);
         slot_is_used[span->slot] = true;
         assert_in_range(span->n_rows, 1, mock->limits.max_positions - span->first_position);
-        assert_in_range(span->n_outputs, 0, 1);
+        assert_in_range(span->n_outputs, 0, span->draw.targets ? span->n_rows : 1);
+        n_outputs += span->n_outputs;
+        mock_check_draw(mock, span);
         assert_in_range(span->sampling.top_k, 0, mock->vocab_size - 1);
         assert_true(span->kind == PS_ROWS_PROMPT || rows[PS_ROWS_PROMPT] == 0);
         rows[span->kind] += span->n_rows;
     }
+    assert_true(n_outputs <= mock->limits.max_outputs);
     assert_true(rows[PS_ROWS_GENERATED] <= mock->limits.max_outputs);
     assert_true(rows[PS_ROWS_GENERATED] + rows[PS_ROWS_PROMPT] <= mock->limits.max_rows);
 }
@@ -106,11 +163,9 @@ static inline ps_status mock_submit(ps_backend *backend, const ps_step *step, ps
     const int32_t turn = mock->n_steps++ % 2;
     mock->n_outputs[turn] = 0;
     for (const ps_span *span = step->spans; span < step->spans + step->n_spans; span++) {
-        const ps_sampled sampled = mock_run_span(mock, span);
-        if (span->n_outputs) {
-            mock->outputs[turn][mock->n_outputs[turn]++] = sampled;
-            mock->last_sampled[span->slot] = sampled.token;
-        }
+        mock_run_span(mock, span, &mock->outputs[turn][mock->n_outputs[turn]]);
+        mock->n_outputs[turn] += span->n_outputs;
+        mock->n_rescored_rows += span->draw.targets ? span->n_rows - span->n_outputs : 0;
         mock->n_rows[span->kind] += span->n_rows;
         mock->n_replayed_spans += span->kind == PS_ROWS_GENERATED && span->n_rows > 1;
         mock->last_sampling = span->sampling;
@@ -132,7 +187,7 @@ static inline ps_status mock_load(ps_backend *backend, const ps_plan *plan, cons
                                   ps_error *error)
 {
     mock_backend *mock = (mock_backend *)backend;
-    assert_true(limits->max_sequences <= MOCK_MAX_SLOTS);
+    assert_true(limits->max_sequences <= MOCK_MAX_SLOTS && limits->max_outputs <= MOCK_MAX_OUTPUTS);
     mock->limits = *limits;
     mock->vocab_size = plan->vocab_size;
     mock->cache = calloc((size_t)limits->n_pages * PS_PAGE_TOKENS, sizeof *mock->cache);

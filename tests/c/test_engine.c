@@ -1,4 +1,4 @@
-/* The engine's scheduling, checks and sizing, on a mock device. */
+/* The engine's scheduling and sizing, on a mock device. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -23,6 +23,40 @@ static mock_backend *mock_of(const ps_engine *engine)
     return (mock_backend *)engine->backend;
 }
 
+/* Like sparse_mask, but now and then it names only a token that doesn't exist. */
+static void failing_mask(void *user, int32_t previous_token, ps_token_set *allowed)
+{
+    enum { LAST_WORD = VOCAB_SIZE / 32 };
+    sparse_mask(user, previous_token, allowed);
+    if (((reply *)user)->heard % 50 == 0) {
+        memset(allowed, 0, LAST_WORD * sizeof *allowed);
+        allowed[LAST_WORD] = 1u << VOCAB_SIZE % 32;
+    }
+}
+
+/* Appends the token that follows a row with this entry, and sets the finish if there is one. */
+static void expect_token(const ps_request *request, uint64_t entry, reply *expected)
+{
+    const int32_t index = expected->n_tokens;
+    ps_token_set mask[PS_CEIL_DIV(VOCAB_SIZE, 32)] = {0};
+    bool can_draw = !request->mask;
+    if (request->mask)
+        request->mask(expected, index ? expected->tokens[index - 1] : -1, mask);
+    for (int32_t token = 0; token < VOCAB_SIZE && !can_draw; token++)
+        can_draw = ps_sample_in_set(mask, token);
+    if (!can_draw) {
+        expected->finish = PS_FINISH_ERROR;
+        return;
+    }
+    const ps_sampled output = mock_output(entry, request->sampling.seed, -1,
+                                          request->mask ? mask : NULL, request->n_top, VOCAB_SIZE);
+    expected->logprobs[index] = output.logprob;
+    expected->tops[index] = digest(output.top, request->n_top);
+    expected->tokens[expected->n_tokens++] = output.token;
+    if (!request->ignore_eos && (output.token == STOP_ID || output.token == OTHER_STOP_ID))
+        expected->finish = PS_FINISH_STOP;
+}
+
 /* The mock model's reply, worked out with no scheduler and no cache. */
 static reply expected_reply(const ps_engine *engine, const ps_request *request)
 {
@@ -30,32 +64,25 @@ static reply expected_reply(const ps_engine *engine, const ps_request *request)
     reply expected = {.finish = PS_FINISH_LENGTH};
     uint64_t history = 0, entry = 0;
     for (size_t i = 0; i < request->n_prompt; i++) {
+        if (i > 0 && request->prompt_logprobs) {
+            const ps_sampled score =
+                mock_output(entry, 0, request->prompt[i], NULL, request->n_prompt_top, VOCAB_SIZE);
+            expected.prompt_tops[i - 1] = digest(score.top, request->n_prompt_top);
+            expected.prompt_logprobs[expected.n_prompt_logprobs++] = score.logprob;
+        }
         entry = mock_entry(history, request->prompt[i], PS_ROWS_PROMPT, agree);
         history += entry;
     }
     const int32_t room = ps_engine_context_size(engine) - (int32_t)request->n_prompt;
     while (expected.n_tokens < room && expected.n_tokens != request->max_tokens) {
-        const int32_t token = mock_draw(entry, request->sampling.seed, VOCAB_SIZE);
-        expected.logprobs[expected.n_tokens] = -(float)token;
-        expected.tokens[expected.n_tokens++] = token;
-        if (!request->ignore_eos && (token == STOP_ID || token == OTHER_STOP_ID)) {
-            expected.finish = PS_FINISH_STOP;
+        expect_token(request, entry, &expected);
+        if (expected.finish != PS_FINISH_LENGTH)
             break;
-        }
-        entry = mock_entry(history, token, PS_ROWS_GENERATED, agree);
+        entry =
+            mock_entry(history, expected.tokens[expected.n_tokens - 1], PS_ROWS_GENERATED, agree);
         history += entry;
     }
     return expected;
-}
-
-static void assert_reply(const reply *found, const reply *expected)
-{
-    assert_memory_equal(found->tokens, expected->tokens, found->n_tokens * sizeof(int32_t));
-    assert_memory_equal(found->logprobs, expected->logprobs, found->n_tokens * sizeof(float));
-    if (found->was_cancelled && !found->finish)
-        return;
-    assert_int_equal(found->n_tokens, expected->n_tokens);
-    assert_int_equal(found->finish, expected->finish);
 }
 
 static reply run_and_check(ps_engine *engine, ps_request request)
@@ -63,12 +90,6 @@ static reply run_and_check(ps_engine *engine, ps_request request)
     const reply found = run_alone(engine, request), expected = expected_reply(engine, &request);
     assert_reply(&found, &expected);
     return found;
-}
-
-static void assert_contains(const char *text, const char *part)
-{
-    if (!strstr(text, part))
-        fail_msg("\"%s\" is not in \"%s\"", part, text);
 }
 
 /* ---- Ending ---- */
@@ -132,10 +153,57 @@ static void bad_logits_end_only_their_own_request(void **state)
         finish_all(engine);
         assert_int_equal(replies[0].finish, PS_FINISH_ERROR);
         assert_int_equal(replies[0].n_tokens, 2);
+        assert_contains(replies[0].error, "finite");
         const reply expected = expected_reply(engine, &sound);
         assert_reply(&replies[1], &expected);
         ps_engine_destroy(engine);
     }
+}
+
+static void bad_logits_leave_only_shared_pages_in_the_cache(void **state)
+{
+    (void)state;
+    enum { POISON_POSITION = 70 };
+    for (int i = 0; i < 2 * N_DEVICES; i++) {
+        ps_engine *engine = start(i % N_DEVICES, SETTINGS("step-tokens", "40"));
+        int32_t prompt[150] = {0};
+        ps_request request = make_request(engine, prompt, 1, 2, 1);
+        request.n_prompt = 150;
+        prompt[40] = 1; /* a sound prompt that shares the first page */
+        run_and_check(engine, request);
+
+        prompt[40] = 0;
+        prompt[POISON_POSITION] = mock_of(engine)->poison_token = 2;
+        request.prompt_logprobs = i >= N_DEVICES;
+        const reply failed = run_alone(engine, request);
+        assert_int_equal(failed.finish, PS_FINISH_ERROR);
+        assert_int_equal(failed.n_prompt_logprobs, request.prompt_logprobs ? POISON_POSITION : 0);
+
+        mock_of(engine)->poison_token = INT32_MAX;
+        request.prompt_logprobs = false;
+        assert_int_equal(run_and_check(engine, request).n_cached, PS_PAGE_TOKENS);
+        ps_engine_destroy(engine);
+    }
+}
+
+static void allow_nothing(void *user, int32_t previous_token, ps_token_set *allowed)
+{
+    (void)user;
+    (void)previous_token;
+    (void)allowed;
+}
+
+static void an_empty_mask_ends_its_request_and_says_so(void **state)
+{
+    (void)state;
+    ps_engine *engine = start(1, SETTINGS("parallel", "1"));
+    int32_t prompt[40];
+    ps_request request = make_request(engine, prompt, 40, 5, 1);
+    request.mask = allow_nothing;
+    assert_contains(run_and_check(engine, request).error, "mask");
+    request.mask = NULL;
+    assert_int_equal(run_and_check(engine, request).n_cached, PS_PAGE_TOKENS);
+    ps_engine_destroy(engine);
 }
 
 static void a_device_failure_lasts(void **state)
@@ -175,6 +243,52 @@ static void a_long_prompt_does_not_stall_a_reply(void **state)
             step(engine);
             assert_int_equal(talker.n_tokens, 2 + i);
             assert_int_equal(mock_of(engine)->last_rows[PS_ROWS_PROMPT], 10);
+        }
+        ps_engine_destroy(engine);
+    }
+}
+
+static void only_a_masked_request_waits_for_its_last_token(void **state)
+{
+    (void)state;
+    ps_engine *engine = start(1, SETTINGS("parallel", "2"));
+    int32_t prompt[3];
+    ps_request request = make_request(engine, prompt, 3, 30, 1);
+    reply plain, masked;
+    submit(engine, request, &plain);
+    request.mask = sparse_mask;
+    submit(engine, request, &masked);
+    for (int i = 1; i <= 30; i++) {
+        step(engine);
+        assert_int_equal(plain.n_tokens, i);
+    }
+    assert_int_equal(masked.n_tokens, 15);
+    finish_all(engine);
+    assert_int_equal(mock_of(engine)->n_device_tokens, 29);
+    const reply expected = expected_reply(engine, &request);
+    assert_reply(&masked, &expected);
+    ps_engine_destroy(engine);
+}
+
+static void a_prompt_is_scored_in_tiles_whatever_the_cache_holds(void **state)
+{
+    (void)state;
+    static const int32_t lengths[] = {1, 2, 33, 34, 200};
+    for (int device = 0; device < N_DEVICES; device++) {
+        ps_engine *engine = start(device, SETTINGS("parallel", "1"));
+        for (size_t i = 0; i < 2 * PS_COUNT(lengths); i++) {
+            int32_t prompt[200];
+            const int32_t n_prompt = lengths[i / 2], max_tokens = i % 2;
+            ps_request request = make_request(engine, prompt, n_prompt, max_tokens, 1);
+            request.prompt_logprobs = true;
+            request.n_prompt_top = 3;
+            const reply found = run_and_check(engine, request);
+            assert_int_equal(found.n_prompt_logprobs, n_prompt - 1);
+            assert_int_equal(found.largest_tile, PS_MIN(n_prompt - 1, 32));
+            assert_int_equal(found.n_tokens, max_tokens);
+            assert_int_equal(found.n_cached, 0);
+            request.prompt_logprobs = false;
+            assert_int_equal(run_and_check(engine, request).n_cached, (n_prompt - 1) / 32 * 32);
         }
         ps_engine_destroy(engine);
     }
@@ -230,6 +344,22 @@ typedef struct {
     reply found, expected;
 } client;
 
+static void choose_random_options(ps_request *request, unsigned *random)
+{
+    static const ps_logit_bias bias = {3, 1};
+    request->ignore_eos = rand_r(random) % 2;
+    request->use_prefix_cache = rand_r(random) % 5;
+    request->biases = &bias;
+    request->n_biases = rand_r(random) % 2;
+    request->sampling.top_k = rand_r(random) % 2;
+    request->sampling.dry_multiplier = (float)(rand_r(random) % 2);
+    request->sampling.xtc_probability = (float)(rand_r(random) % 2);
+    request->mask = rand_r(random) % 3 ? NULL : failing_mask;
+    request->n_top = rand_r(random) % (PS_MAX_TOP_LOGPROBS + 1);
+    request->prompt_logprobs = rand_r(random) % 3 == 0;
+    request->n_prompt_top = rand_r(random) % 3;
+}
+
 /* Most prompts begin with part of an earlier prompt and its reply, as a chat's next turn does. */
 static void submit_random_request(ps_engine *engine, client *clients, int index, unsigned *random)
 {
@@ -243,8 +373,7 @@ static void submit_random_request(ps_engine *engine, client *clients, int index,
         memcpy(self->tokens, earlier->tokens,
                PS_MIN(n_prompt, earlier->n_tokens) * sizeof(int32_t));
     }
-    request.ignore_eos = rand_r(random) % 2;
-    request.use_prefix_cache = rand_r(random) % 5;
+    choose_random_options(&request, random);
     self->expected = expected_reply(engine, &request);
     submit(engine, request, &self->found);
     memcpy(self->tokens + n_prompt, self->expected.tokens,
@@ -273,7 +402,7 @@ static void random_traffic_gives_every_request_its_own_tokens(void **state)
 {
     (void)state;
     client *clients = test_calloc(TRAFFIC_REQUESTS, sizeof *clients);
-    int n_hits = 0, n_stops = 0, n_cancelled = 0, n_replays = 0;
+    int n_hits = 0, n_stops = 0, n_cancelled = 0, n_replays = 0, n_empty_masks = 0, n_rescored = 0;
     for (unsigned seed = 0; seed < 200; seed++) {
         unsigned random = seed;
         ps_settings *settings = SETTINGS("ctx-size", "200");
@@ -287,76 +416,15 @@ static void random_traffic_gives_every_request_its_own_tokens(void **state)
             n_hits += clients[i].found.n_cached > 0;
             n_stops += clients[i].found.finish == PS_FINISH_STOP;
             n_cancelled += clients[i].found.finish == PS_FINISH_NONE;
+            n_empty_masks += clients[i].found.finish == PS_FINISH_ERROR;
         }
         n_replays += mock_of(engine)->n_replayed_spans;
+        n_rescored += mock_of(engine)->n_rescored_rows;
         ps_engine_destroy(engine);
     }
     assert_true(n_hits > 100 && n_stops > 100 && n_cancelled > 100 && n_replays > 100);
+    assert_true(n_empty_masks > 100 && n_rescored > 100);
     test_free(clients);
-}
-
-/* ---- Checking requests ---- */
-
-static void assert_refused(ps_engine *engine, ps_request request, ps_status code, const char *words)
-{
-    ps_error error;
-    ps_request_id id;
-    assert_int_equal(ps_engine_submit(engine, &request, &id, &error), code);
-    assert_contains(error.message, words);
-    assert_false(ps_engine_busy(engine));
-}
-
-static void a_bad_request_is_refused_by_name(void **state)
-{
-    (void)state;
-    ps_engine *engine = start(0, SETTINGS("ctx-size", "512"));
-    int32_t prompt[600];
-    assert_refused(engine, make_request(engine, prompt, 0, 1, 1), PS_ERROR_ARGUMENT, "empty");
-    assert_refused(engine, make_request(engine, prompt, 600, 0, 1), PS_ERROR_CONTEXT,
-                   "600 tokens, but the context holds only 512");
-    assert_refused(engine, make_request(engine, prompt, 512, 1, 1), PS_ERROR_CONTEXT, "no room");
-
-    ps_request request = make_request(engine, prompt, 3, 2, 1);
-    prompt[2] = VOCAB_SIZE;
-    assert_refused(engine, request, PS_ERROR_ARGUMENT, "token 2 has id 200");
-    prompt[2] = -1;
-    assert_refused(engine, request, PS_ERROR_ARGUMENT, "token 2 has id -1");
-    prompt[2] = VOCAB_SIZE - 1;
-
-    static const struct {
-        ps_sampling sampling;
-        const char *name;
-    } cases[] = {
-        {{.temperature = -1}, "temperature"},
-        {{.temperature = NAN}, "temperature"},
-        {{.temperature = INFINITY}, "temperature"},
-        {{.top_p = 1.5f}, "top_p"},
-        {{.top_p = NAN}, "top_p"},
-        {{.min_p = -0.1f}, "min_p"},
-    };
-    for (size_t i = 0; i < PS_COUNT(cases); i++) {
-        ps_request bad = request;
-        bad.sampling = cases[i].sampling;
-        assert_refused(engine, bad, PS_ERROR_ARGUMENT, cases[i].name);
-    }
-    run_and_check(engine, request);
-    ps_engine_destroy(engine);
-}
-
-static void a_top_k_that_cannot_bind_reaches_the_device_as_off(void **state)
-{
-    (void)state;
-    static const struct {
-        const char *setting;
-        int32_t top_k;
-    } cases[] = {{"1", 1}, {"199", 199}, {"200", 0}, {"5000000", 0}, {"4294967297", 0}, {"-1", 0}};
-    for (size_t i = 0; i < PS_COUNT(cases); i++) {
-        ps_engine *engine = start(0, SETTINGS("top-k", cases[i].setting));
-        int32_t prompt[1];
-        run_alone(engine, make_request(engine, prompt, 1, 1, 1));
-        assert_int_equal(mock_of(engine)->last_sampling.top_k, cases[i].top_k);
-        ps_engine_destroy(engine);
-    }
 }
 
 /* ---- Sizing ---- */
@@ -447,13 +515,15 @@ int main(void)
         cmocka_unit_test(no_row_runs_past_the_token_limit_or_the_context),
         cmocka_unit_test(every_stop_id_ends_a_reply_unless_ignored),
         cmocka_unit_test(bad_logits_end_only_their_own_request),
+        cmocka_unit_test(bad_logits_leave_only_shared_pages_in_the_cache),
+        cmocka_unit_test(an_empty_mask_ends_its_request_and_says_so),
         cmocka_unit_test(a_device_failure_lasts),
         cmocka_unit_test(a_long_prompt_does_not_stall_a_reply),
+        cmocka_unit_test(only_a_masked_request_waits_for_its_last_token),
+        cmocka_unit_test(a_prompt_is_scored_in_tiles_whatever_the_cache_holds),
         cmocka_unit_test(a_later_turn_reuses_the_rows_that_give_the_same_bits),
         cmocka_unit_test(a_cancelled_prompt_keeps_its_finished_pages),
         cmocka_unit_test(random_traffic_gives_every_request_its_own_tokens),
-        cmocka_unit_test(a_bad_request_is_refused_by_name),
-        cmocka_unit_test(a_top_k_that_cannot_bind_reaches_the_device_as_off),
         cmocka_unit_test(sizes_follow_the_settings_and_the_free_memory),
         cmocka_unit_test(a_trial_fits_its_context_and_computes_every_prompt),
     };

@@ -6,6 +6,7 @@
 
 #include <cmocka.h>
 
+#include <float.h>
 #include <string.h>
 
 #include "engine_fixture.h"
@@ -18,19 +19,31 @@ static const char *const devices[] = {"ref", "cpu"};
 static ps_request numbered_request(const ps_engine *engine, int32_t *prompt, int number)
 {
     ps_request request = make_request(engine, prompt, 1 + 13 * number, N_TOKENS, number / 2);
-    request.sampling = (ps_sampling){.temperature = number % 3 ? 1 : 0,
-                                     .top_k = number % 2 ? 40 : 0,
-                                     .top_p = number % 4 ? 0.9f : 1,
-                                     .seed = number};
+    static const ps_logit_bias biases[] = {{5, 2}, {6, -INFINITY}};
+    ps_sampling *sampling = &request.sampling;
+    *sampling = ps_sampling_neutral();
+    sampling->seed = number;
+    sampling->temperature = number % 3 ? 1 : 0;
+    sampling->top_k = number % 2 ? 40 : 0;
+    sampling->top_p = number % 4 ? 0.9f : 1;
+    sampling->repeat_penalty = number % 5 < 2 ? 1.3f : 1;
+    sampling->dry_multiplier = number % 4 == 2 ? 1 : 0;
+    sampling->dry_allowed_length = 1;
+    sampling->xtc_probability = number == 7 ? 0.5f : 0;
+    sampling->xtc_threshold = 0.02f;
+    request.biases = biases;
+    request.n_biases = number % 3;
+    request.mask = number % 4 == 1 ? sparse_mask : NULL;
+    request.n_top = number;
+    request.prompt_logprobs = number % 4 == 2;
+    request.n_prompt_top = 2;
     return request;
 }
 
-static bool same_bits(const reply *a, const reply *b)
+static bool same_tokens(const reply *a, const reply *b)
 {
-    bool same = a->n_tokens == N_TOKENS && b->n_tokens == N_TOKENS;
-    for (int i = 0; i < N_TOKENS; i++)
-        same = same && a->tokens[i] == b->tokens[i] && a->logprobs[i] == b->logprobs[i];
-    return same;
+    assert_true(a->n_tokens == N_TOKENS && b->n_tokens == N_TOKENS);
+    return !memcmp(a->tokens, b->tokens, sizeof a->tokens);
 }
 
 static void a_crowded_cache_and_batch_change_no_bit(void **state)
@@ -54,7 +67,8 @@ static void a_crowded_cache_and_batch_change_no_bit(void **state)
             ps_request request = numbered_request(quiet, prompt, i);
             request.use_prefix_cache = false;
             const reply alone = run_alone(quiet, request);
-            assert_true(same_bits(&alone, &together[i]));
+            assert_int_equal(alone.n_tokens, N_TOKENS);
+            assert_reply(&together[i], &alone);
             n_cached += together[i].n_cached;
         }
         assert_true(n_cached > 0);
@@ -73,11 +87,82 @@ static void the_seed_alone_decides_a_draw(void **state)
     request.sampling.seed++;
     const reply other = run_alone(engine, request);
     request.sampling.seed--;
+    request.sampling.choice++;
+    const reply second_choice = run_alone(engine, request);
+    request.sampling.choice--;
     const reply again = run_alone(engine, request);
-    assert_true(same_bits(&first, &again));
-    assert_false(same_bits(&first, &other));
+    assert_reply(&again, &first);
+    assert_false(same_tokens(&first, &other) || same_tokens(&first, &second_choice));
     assert_int_not_equal(ps_engine_default_request(engine).sampling.seed,
                          ps_engine_default_request(engine).sampling.seed);
+    ps_engine_destroy(engine);
+}
+
+static void draws_keep_to_the_mask_and_the_bans(void **state)
+{
+    (void)state;
+    ps_engine *engine = load_tiny_model(SETTINGS("device", "cpu", "threads", "1"), NULL);
+    int32_t prompt[MAX_PROMPT];
+    ps_request request = numbered_request(engine, prompt, 1);
+    ps_logit_bias bans[VOCAB_SIZE / 2];
+    for (int32_t i = 0; i < VOCAB_SIZE / 2; i++)
+        bans[i] = (ps_logit_bias){2 * i, -INFINITY};
+    request.biases = bans;
+    request.n_biases = PS_COUNT(bans);
+    const reply found = run_alone(engine, request);
+    assert_int_equal(found.n_tokens, N_TOKENS);
+    for (reply told = {0}; told.n_tokens < N_TOKENS; told.n_tokens++) {
+        const int32_t i = told.n_tokens;
+        ps_token_set allowed[PS_CEIL_DIV(VOCAB_SIZE, 32)] = {0};
+        sparse_mask(&told, i ? told.tokens[i - 1] : -1, allowed);
+        told.tokens[i] = found.tokens[i];
+        assert_true(ps_sample_in_set(allowed, found.tokens[i]) && found.tokens[i] % 2 == 1);
+    }
+    ps_engine_destroy(engine);
+}
+
+static void extreme_values_still_give_a_whole_reply(void **state)
+{
+    (void)state;
+    static const float fractions[] = {0, FLT_TRUE_MIN, 0.5f, 1};
+    static const float sizes[] = {FLT_TRUE_MIN, 1e-30f, 1e-5f, 1, 1e30f, FLT_MAX};
+    static const float offsets[] = {-FLT_MAX, -1, 0, 0, FLT_TRUE_MIN, FLT_MAX};
+    static const int32_t counts[] = {0, 1, VOCAB_SIZE, INT32_MAX};
+#define ANY(values) (values)[rand_r(&random) % PS_COUNT(values)]
+    ps_engine *engine = load_tiny_model(SETTINGS("device", "cpu", "threads", "1"), NULL);
+    unsigned random = 1;
+    for (uint32_t i = 0; i < 300; i++) {
+        int32_t prompt[4];
+        ps_request request = make_request(engine, prompt, 4, 6, i);
+        ps_logit_bias biases[] = {{0, -INFINITY}, {0, FLT_MAX}, {1, 0}, {1, 0}};
+        biases[2].bias = biases[3].bias = ANY(offsets);
+        request.biases = biases;
+        request.n_biases = PS_COUNT(biases);
+        ps_sampling *sampling = &request.sampling;
+        sampling->repeat_penalty = ANY(sizes);
+        sampling->frequency_penalty = ANY(offsets);
+        sampling->presence_penalty = ANY(offsets);
+        sampling->repeat_last_n = ANY(counts);
+        sampling->dry_multiplier = ANY(sizes);
+        sampling->dry_base = ANY(sizes);
+        sampling->dry_allowed_length = ANY(counts);
+        sampling->dry_penalty_last_n = ANY(counts);
+        sampling->top_n_sigma = ANY(offsets);
+        sampling->top_k = ANY(counts);
+        sampling->typical_p = ANY(fractions);
+        sampling->top_p = ANY(fractions);
+        sampling->min_p = ANY(fractions);
+        sampling->xtc_probability = ANY(fractions);
+        sampling->xtc_threshold = ANY(fractions);
+        sampling->temperature = ANY(sizes);
+        sampling->temperature_first = i % 2;
+        const reply found = run_alone(engine, request);
+        assert_int_equal(found.n_tokens, 6);
+        for (int32_t j = 0; j < found.n_tokens; j++) {
+            assert_in_range(found.tokens[j], 1, VOCAB_SIZE - 1);
+            assert_true(isfinite(found.logprobs[j]));
+        }
+    }
     ps_engine_destroy(engine);
 }
 
@@ -100,6 +185,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_crowded_cache_and_batch_change_no_bit),
         cmocka_unit_test(the_seed_alone_decides_a_draw),
+        cmocka_unit_test(draws_keep_to_the_mask_and_the_bans),
+        cmocka_unit_test(extreme_values_still_give_a_whole_reply),
         cmocka_unit_test(random_weights_have_no_text),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

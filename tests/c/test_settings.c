@@ -5,6 +5,7 @@
 
 #include <cmocka.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -71,6 +72,26 @@ static void each_type_is_read(void **state)
     assert_string_equal(settings->prompt, "copied");
 }
 
+static void repeated_flags_keep_every_value(void **state)
+{
+    static const struct {
+        const char *text;
+        ps_logit_bias bias;
+    } cases[] = {{"15043+1", {15043, 1}}, {"2-0.5", {2, -0.5f}}, {"0-inf", {0, -INFINITY}},
+                 {"7=2e1", {7, 20}},      {"7=-3", {7, -3}},     {"7=-Infinity", {7, -INFINITY}}};
+    ps_settings *settings = *state;
+    for (size_t i = 0; i < PS_COUNT(cases); i++) {
+        const ps_bias_list *before = settings->logit_biases;
+        set(settings, "logit-bias", cases[i].text);
+        assert_memory_equal(&settings->logit_biases->bias, &cases[i].bias, sizeof cases[i].bias);
+        assert_ptr_equal(settings->logit_biases->earlier, before);
+    }
+    set(settings, "dry-sequence-breaker", "\\n\\\\n\\x\\");
+    set(settings, "dry-sequence-breaker", "*");
+    assert_string_equal(settings->dry_breakers->text, "*");
+    assert_string_equal(settings->dry_breakers->earlier->text, "\n\\n\\x\\");
+}
+
 static void choices_match_their_enumerations(void **state)
 {
     ps_settings *settings = *state;
@@ -122,6 +143,17 @@ static void invalid_values_change_nothing(void **state)
         {"batch", "8,0"},
         {"batch", "1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17"},
         {"model", ""},
+        {"logit-bias", "15"},
+        {"logit-bias", "15+"},
+        {"logit-bias", "15.5"},
+        {"logit-bias", "-15+1"},
+        {"logit-bias", "=1"},
+        {"logit-bias", "15+-1"},
+        {"logit-bias", "15+inf"},
+        {"logit-bias", "15=nan"},
+        {"logit-bias", "15=1e99"},
+        {"logit-bias", "4294967297+1"},
+        {"dry-sequence-breaker", ""},
         {"no-such-setting", "1"},
     };
     ps_settings *settings = *state;
@@ -198,6 +230,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(defaults_apply),
         TEST(each_type_is_read),
+        TEST(repeated_flags_keep_every_value),
         TEST(choices_match_their_enumerations),
         TEST(invalid_values_change_nothing),
         TEST(printed_numbers_read_back),
