@@ -38,16 +38,55 @@ static void test_every_model_has_a_plan(void **state)
     }
 }
 
-typedef enum { NOT_FINITE, INACCURATE, BATCH_BIT, CUT_BIT, WRONG_DRAW, STALE_TOKEN } fault;
+typedef enum {
+    NOT_FINITE,
+    INACCURATE,
+    BATCH_BIT,
+    CUT_BIT,
+    WRONG_DRAW,
+    STALE_TOKEN,
+    STALE_HISTORY,
+    GAP_IN_HISTORY
+} fault;
 
 static fault injected;
 static const ps_backend_ops *sound_ops;
+
+enum { MAX_SLOTS = 9, MAX_POSITIONS = 41 };
+
+/* Keeps each slot's tokens, as a GPU does, but misses a new request or the tokens it sampled. */
+static const int32_t *faulty_history(const ps_ref *ref, const ps_span *span)
+{
+    static struct {
+        int32_t tokens[MAX_POSITIONS], size;
+        ps_request_id request;
+    } slots[MAX_SLOTS];
+    int32_t *tokens = slots[span->slot].tokens, *size = &slots[span->slot].size;
+    if (injected != STALE_HISTORY && slots[span->slot].request != span->draw.request)
+        *size = 0;
+    slots[span->slot].request = span->draw.request;
+    for (; *size < span->first_position; ++*size)
+        tokens[*size] = span->draw.history[*size];
+    for (int32_t i = 0; i < span->n_rows; i++) {
+        if (span->tokens[i] != PS_TOKEN_LAST_SAMPLED)
+            tokens[span->first_position + i] = span->tokens[i];
+        else if (injected != GAP_IN_HISTORY)
+            tokens[span->first_position + i] = ref->last_sampled[span->slot];
+    }
+    *size = span->first_position + span->n_rows;
+    return tokens;
+}
 
 static ps_status faulty_submit(ps_backend *backend, const ps_step *step, ps_error *error)
 {
     ps_ref *ref = (ps_ref *)backend;
     const ps_span *first = step->spans;
-    PS_TRY(sound_ops->submit(backend, step, error));
+    ps_span spans[MAX_SLOTS];
+    for (int32_t i = 0; i < step->n_spans; i++) {
+        spans[i] = step->spans[i];
+        spans[i].draw.history = faulty_history(ref, &step->spans[i]);
+    }
+    PS_TRY(sound_ops->submit(backend, &(ps_step){.spans = spans, .n_spans = step->n_spans}, error));
     if (injected == NOT_FINITE)
         ref->logits[3] = NAN;
     if (injected == INACCURATE)
@@ -80,11 +119,12 @@ static void test_the_suite_finds_faults(void **state)
         [NOT_FINITE] = "is inf from ref's", [INACCURATE] = "from ref's",
         [BATCH_BIT] = "in a batch",         [CUT_BIT] = "with the prompt cut",
         [WRONG_DRAW] = "sampled",           [STALE_TOKEN] = "PS_TOKEN_LAST_SAMPLED",
+        [STALE_HISTORY] = "mid-sequence",   [GAP_IN_HISTORY] = "PS_TOKEN_LAST_SAMPLED",
     };
     ps_conformance suite = SUITE;
     suite.open = faulty_open;
     suite.tolerance = 1e-3f;
-    for (injected = NOT_FINITE; injected <= STALE_TOKEN; injected++) {
+    for (injected = NOT_FINITE; injected <= GAP_IN_HISTORY; injected++) {
         ps_error error;
         assert_int_equal(ps_conformance_check_list(&suite, PS_MODELS_SMOKE, &error),
                          PS_ERROR_DEVICE);

@@ -6,8 +6,9 @@
 
 #include "backends/sampler.h"
 #include "backends/sampling.h"
+#include "draws.h"
 
-enum { N_TEXTS = 3, MIN_SLOTS = 4, CHAINED_STEPS = 3 };
+enum { N_TEXTS = 3, SHORT_PROMPT = 5, MIN_SLOTS = 4, CHAINED_STEPS = 4 };
 
 /* Fixed tokens: a prompt, then rows that are fed as generated ones. */
 typedef struct {
@@ -21,6 +22,7 @@ typedef struct {
     const text *source;
     int32_t position;
     int32_t *pages;
+    ps_request_id request;
 } sequence;
 
 typedef enum {
@@ -46,6 +48,7 @@ typedef struct {
     sequence *slots;
     int32_t *pool; /* every page once; slots take them in turn */
     int32_t n_pages_taken;
+    ps_request_id n_requests;
 
     ps_span *spans; /* the step being gathered */
     int32_t n_spans, n_rows;
@@ -64,6 +67,16 @@ static int32_t random_below(session *run, int32_t limit)
     return (int32_t)(ps_sample_mix(++run->counter) % (uint64_t)limit);
 }
 
+/* The tokens of the history win, the rarest first, so that any fault in it shows. */
+static void depend_on_history(ps_sampling *sampling)
+{
+    sampling->repeat_last_n = -1;
+    sampling->presence_penalty = -100;
+    sampling->frequency_penalty = 8;
+    sampling->dry_multiplier = 2;
+    sampling->dry_allowed_length = 1;
+}
+
 static ps_sampling next_sampling(session *run)
 {
     static const float temperatures[] = {0, 1e-30f, 0.8f, 1, 2, 5}, top_ps[] = {1, 0.95f, 0.5f};
@@ -73,6 +86,10 @@ static ps_sampling next_sampling(session *run)
     sampling.top_k = 5 * random_below(run, 4);
     sampling.min_p = 0.1f * (float)random_below(run, 2);
     sampling.seed = ps_sample_mix(run->counter);
+    if (random_below(run, 3) == 0) {
+        depend_on_history(&sampling);
+        sampling.repeat_last_n = random_below(run, 2) ? -1 : 4;
+    }
     return sampling;
 }
 
@@ -107,20 +124,14 @@ static ps_status check_logits(session *run, float *stored)
     return PS_OK;
 }
 
-static ps_status check_draw(session *run, const ps_span *span, int32_t position, ps_sampled found)
+/* Of the logits last read. */
+static ps_status check_draw(session *run, const ps_span *span, int32_t output,
+                            const ps_sampled *found)
 {
-    const ps_sampling *sampling = &span->sampling;
-    const int32_t output = position - (span->first_position + span->n_rows - span->n_outputs);
     ps_sampled expected;
     ps_sample_output(run->row, run->plan->vocab_size, span, output, span->tokens, run->scratch,
                      &expected);
-    if (found.token == expected.token && fabsf(found.logprob - expected.logprob) <= 1e-4f)
-        return PS_OK;
-    return PS_FAIL(run->error, PS_ERROR_DEVICE,
-                   "sampled %d (logprob %g) in place of %d (%g) at temperature %g, top-k %d, "
-                   "top-p %g, min-p %g",
-                   found.token, found.logprob, expected.token, expected.logprob,
-                   sampling->temperature, sampling->top_k, sampling->top_p, sampling->min_p);
+    return ps_draw_compare(span, found, &expected, run->error);
 }
 
 static ps_status run_step(session *run)
@@ -137,7 +148,8 @@ static ps_status run_step(session *run)
                 run->slots[span->slot].source->logits + (size_t)position * run->plan->vocab_size;
             PS_TRY(backend->ops->read_logits(backend, output, run->row, run->error));
             if (check_logits(run, stored) != PS_OK ||
-                check_draw(run, span, position, run->sampled[output]) != PS_OK)
+                check_draw(run, span, position - (end - span->n_outputs), &run->sampled[output]) !=
+                    PS_OK)
                 return ps_error_prefix(
                     run->error,
                     "%s row at position %d of slot %d, in a step of %d rows in %d spans",
@@ -171,7 +183,7 @@ static void begin_stage(session *run, const char *stage)
 
 static void start(session *run, int32_t slot, const text *source)
 {
-    run->slots[slot] = (sequence){source, 0, run->pool + run->n_pages_taken};
+    run->slots[slot] = (sequence){source, 0, run->pool + run->n_pages_taken, ++run->n_requests};
     run->n_pages_taken += PS_CEIL_DIV(source->size, PS_PAGE_TOKENS);
 }
 
@@ -181,7 +193,8 @@ static ps_span *add(session *run, int32_t slot, int32_t n_rows, int32_t n_output
     if (run->n_rows + n_rows > run->limits.max_rows)
         flush(run);
     sequence *at = &run->slots[slot];
-    run->spans[run->n_spans] = (ps_span){
+    ps_span *span = &run->spans[run->n_spans++];
+    *span = (ps_span){
         .slot = slot,
         .kind = at->position < at->source->n_prompt ? PS_ROWS_PROMPT : PS_ROWS_GENERATED,
         .first_position = at->position,
@@ -190,10 +203,13 @@ static ps_span *add(session *run, int32_t slot, int32_t n_rows, int32_t n_output
         .tokens = at->source->tokens + at->position,
         .pages = at->pages,
         .sampling = next_sampling(run),
+        .draw = {.request = at->request, .history = at->source->tokens},
     };
+    if (ps_sample_can_reject(&span->sampling) && random_below(run, 2))
+        span->draw.route = PS_ROUTE_REJECTION;
     at->position += n_rows;
     run->n_rows += n_rows;
-    return &run->spans[run->n_spans++];
+    return span;
 }
 
 static void step(session *run, int32_t slot, int32_t n_rows, int32_t n_outputs)
@@ -274,6 +290,25 @@ static void run_batches(session *run)
     }
 }
 
+/* As after a hit in the prefix cache, a request starts mid-sequence on pages that another filled.
+ * Its slot last held a third request, with a longer history. */
+static void run_resumed(session *run)
+{
+    begin_stage(run, "starting mid-sequence in a used slot");
+    const text *source = &run->texts[0], *other = &run->texts[2];
+    const int32_t head = PS_MIN(source->n_prompt, other->n_prompt) - 1;
+    start(run, 3, other);
+    start(run, 0, source);
+    depend_on_history(&add(run, 3, other->n_prompt, 1)->sampling);
+    add(run, 0, head, 0);
+    flush(run);
+    run->slots[3] = run->slots[0];
+    run->slots[3].request = ++run->n_requests;
+    const int32_t n_rows = PS_MIN(source->n_prompt - head, 6);
+    depend_on_history(&add(run, 3, n_rows, n_rows)->sampling);
+    flush(run);
+}
+
 static void run_as_one_prompt(session *run)
 {
     begin_stage(run, "with generated rows fed as prompt rows");
@@ -281,41 +316,78 @@ static void run_as_one_prompt(session *run)
     step(run, 2, run->texts[0].size, run->texts[0].size);
 }
 
-/* Two slots generate, changing places in each step. Tokens go through the host or stay behind. */
-static ps_status generate(session *run, bool through_host, ps_sampled results[CHAINED_STEPS][2])
+/* Two slots generate, changing places in each step. */
+typedef struct {
+    int32_t tokens[2][SHORT_PROMPT + CHAINED_STEPS]; /* of slots 1 and 2, once collected */
+    ps_sampled results[CHAINED_STEPS][2];
+    int32_t n_collected;
+} generation;
+
+static int32_t generating_slot(int32_t step, int32_t output)
 {
-    ps_backend *backend = run->backend;
-    const int32_t in_flight = through_host ? 1 : backend->steps_in_flight;
+    return 1 + (step + output) % 2;
+}
+
+static ps_status submit_generated(session *run, generation *made, int32_t step, bool through_host)
+{
+    static const int32_t last_sampled = PS_TOKEN_LAST_SAMPLED;
+    for (int32_t output = 0; output < 2; output++) {
+        const int32_t slot = generating_slot(step, output);
+        ps_span *span = add(run, slot, step ? 1 : run->slots[slot].source->n_prompt, 1);
+        span->sampling = ps_sampling_neutral();
+        span->sampling.seed = slot;
+        depend_on_history(&span->sampling);
+        span->draw.route = slot == 1 ? PS_ROUTE_SELECT : PS_ROUTE_REJECTION;
+        span->draw.history = made->tokens[slot - 1];
+        span->tokens =
+            step && !through_host ? &last_sampled : span->draw.history + span->first_position;
+    }
+    run->n_spans = run->n_rows = 0;
+    return run->backend->ops->submit(run->backend, &(ps_step){.spans = run->spans, .n_spans = 2},
+                                     run->error);
+}
+
+static ps_status collect_generated(session *run, generation *made, bool through_host)
+{
+    const int32_t step = made->n_collected++;
+    PS_TRY(run->backend->ops->collect(run->backend, made->results[step], run->error));
+    for (int32_t output = 0; output < 2; output++) {
+        const int32_t slot = generating_slot(step, output);
+        const ps_sampled *found = &made->results[step][output];
+        made->tokens[slot - 1][run->slots[slot].source->n_prompt + step] = PS_MAX(found->token, 0);
+        if (!through_host)
+            continue;
+        PS_TRY(run->backend->ops->read_logits(run->backend, output, run->row, run->error));
+        if (check_draw(run, &run->spans[output], 0, found) != PS_OK)
+            return ps_error_prefix(run->error, "generating, in step %d", step);
+    }
+    return PS_OK;
+}
+
+/* Tokens go through the host or stay behind. */
+static ps_status generate(session *run, bool through_host, generation *made)
+{
+    const int32_t in_flight = through_host ? 1 : run->backend->steps_in_flight;
     begin_stage(run, "generating");
-    start(run, 1, &run->texts[1]);
-    start(run, 2, &run->texts[2]);
-    int32_t n_collected = 0;
+    for (int32_t slot = 1; slot <= 2; slot++) {
+        const text *source = &run->texts[slot];
+        start(run, slot, source);
+        memcpy(made->tokens[slot - 1], source->tokens, source->n_prompt * sizeof(int32_t));
+    }
     for (int32_t i = 0; i < CHAINED_STEPS; i++) {
-        int32_t tokens[2];
-        for (int32_t j = 0; j < 2; j++) {
-            const int32_t slot = 1 + (i + j) % 2;
-            const int32_t n_rows = i ? 1 : run->slots[slot].source->n_prompt;
-            ps_span *span = add(run, slot, n_rows, 1);
-            span->sampling = ps_sampling_neutral();
-            span->sampling.temperature = 2;
-            span->sampling.seed = slot;
-            tokens[j] = i && through_host ? results[i - 1][1 - j].token : PS_TOKEN_LAST_SAMPLED;
-            span->tokens = i ? &tokens[j] : span->tokens;
-        }
-        run->n_spans = run->n_rows = 0;
-        PS_TRY(backend->ops->submit(backend, &(ps_step){.spans = run->spans, .n_spans = 2},
-                                    run->error));
-        while (n_collected <= (i == CHAINED_STEPS - 1 ? i : i + 1 - in_flight))
-            PS_TRY(backend->ops->collect(backend, results[n_collected++], run->error));
+        PS_TRY(submit_generated(run, made, i, through_host));
+        while (made->n_collected <= (i == CHAINED_STEPS - 1 ? i : i + 1 - in_flight))
+            PS_TRY(collect_generated(run, made, through_host));
     }
     return PS_OK;
 }
 
 static ps_status check_last_sampled(session *run)
 {
-    ps_sampled expected[CHAINED_STEPS][2] = {0}, found[CHAINED_STEPS][2] = {0};
-    PS_TRY(generate(run, true, expected));
-    PS_TRY(generate(run, false, found));
+    generation chained = {0}, plain = {0};
+    PS_TRY(generate(run, false, &chained)); /* first, or the right tokens would be in the slots */
+    PS_TRY(generate(run, true, &plain));
+    ps_sampled(*found)[2] = chained.results, (*expected)[2] = plain.results;
     for (int32_t i = 0; i < CHAINED_STEPS; i++)
         for (int32_t j = 0; j < 2; j++)
             if (found[i][j].token != expected[i][j].token ||
@@ -339,7 +411,7 @@ static void *allocate(session *run, size_t count, size_t item_size)
 
 static void make_texts(session *run)
 {
-    const int32_t prompts[N_TEXTS] = {PS_MAX(run->suite->prompt_rows, 3), 2, 5};
+    const int32_t prompts[N_TEXTS] = {PS_MAX(run->suite->prompt_rows, 3), 2, SHORT_PROMPT};
     const int32_t n_generated = PS_MAX(run->suite->batch_sizes.count, 4);
     for (int32_t i = 0; i < N_TEXTS; i++) {
         text *made = &run->texts[i];
@@ -403,6 +475,7 @@ static ps_status run_stages(session *run)
         run_cut(run, suite->cuts.values[i]);
     run_mixed(run);
     run_batches(run);
+    run_resumed(run);
     if (run->backend->kinds_agree)
         run_as_one_prompt(run);
     return failed(run) ? run->error->code : check_last_sampled(run);

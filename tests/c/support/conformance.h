@@ -1,6 +1,7 @@
 /* What every back end must do, checked on small models with random weights:
  *   - logits near ref's, for prompt rows and generated rows;
- *   - each sampled token is the one that ps_sample_output draws from the back end's logits;
+ *   - each sampled token is the one that ps_sample_output draws from the back end's logits,
+ *     with penalties and DRY, in reused slots and in requests that start mid-sequence;
  *   - the same bits with other pages and slots, with the prompt cut differently, in multi-row
  *     generated spans, in batches, in mixed steps and, if it says so, for both kinds of row;
  *   - PS_TOKEN_LAST_SAMPLED, with as many steps in flight as the back end takes.
