@@ -1,20 +1,17 @@
 /* The GPU back end against ref. This file is built twice: test_gpu runs on a real GPU, with the
  * best kernels and the portable ones, and test_gpu_emulated on the host, at both wave sizes. */
-#include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include <cmocka.h>
 
 #include "backends/gpu/host/emulator.h"
 #include "backends/gpu/kernels.h"
-#include "backends/sampler.h"
-#include "backends/sampling.h"
 #include "support/conformance.h"
+#include "support/draws.h"
 
 #ifdef EMULATED
 enum { IS_EMULATED = true };
@@ -116,88 +113,37 @@ static void test_long_contexts(void **state)
         check(suite, &model);
 }
 
-/* ---- The sampler, on rows that no small model gives ---- */
-
-static uint64_t next_random(uint64_t *counter)
-{
-    return ps_sample_mix(++*counter * 0x9e3779b97f4a7c15u);
-}
-
-/* Flat or peaked, with or without many ties, and now and then not finite. */
-static void make_logits(float *logits, int32_t vocab_size, uint64_t *counter)
-{
-    static const float spreads[] = {0, 0.01f, 4, 40, 1e30f};
-    static const float faults[] = {NAN, INFINITY, -INFINITY};
-    const float spread = spreads[next_random(counter) % PS_COUNT(spreads)];
-    const uint64_t n_levels = next_random(counter) % 2 ? 1 << 20 : 30;
-    for (int32_t i = 0; i < vocab_size; i++) {
-        const float level = (float)(next_random(counter) % n_levels) / (float)n_levels;
-        logits[i] = spread * (powf(level, 9) - 0.5f);
-    }
-    if (next_random(counter) % 16 == 0)
-        logits[next_random(counter) % vocab_size] = faults[next_random(counter) % PS_COUNT(faults)];
-}
-
-static ps_sampling make_sampling(int32_t vocab_size, uint64_t *counter)
-{
-    static const float temperatures[] = {0, 1e-5f, 0.8f, 1, 50};
-    static const float top_ps[] = {1, 1, 0.95f, 0.3f, 0}, min_ps[] = {0, 0, 0.05f, 1};
-    const int32_t top_ks[] = {0, 0, 1, 5, 40, 300, 600, vocab_size - 1};
-    ps_sampling sampling = {.temperature = temperatures[next_random(counter) % 5]};
-    sampling.top_k = top_ks[next_random(counter) % PS_COUNT(top_ks)] % vocab_size;
-    sampling.top_p = top_ps[next_random(counter) % PS_COUNT(top_ps)];
-    sampling.min_p = min_ps[next_random(counter) % PS_COUNT(min_ps)];
-    sampling.seed = next_random(counter);
-    return sampling;
-}
-
-static void check_draws(ps_gpu_device *device, int32_t vocab_size, int32_t n_rows)
-{
-    const size_t n_chunks = PS_CEIL_DIV(vocab_size, PS_GPU_SAMPLE_CHUNK);
-    float *logits = ps_gpu_alloc_pinned(device, vocab_size * sizeof(float));
-    ps_gpu_output *output = ps_gpu_alloc_pinned(device, sizeof *output);
-    ps_sampled *found = ps_gpu_alloc_pinned(device, sizeof *found);
-    uint64_t *scratch = calloc(vocab_size, sizeof *scratch), counter = vocab_size;
-    const ps_gpu_sample_args args = {
-        .logits = {logits, vocab_size},
-        .vocab_size = vocab_size,
-        .outputs = output,
-        .summaries = ps_gpu_alloc(device, n_chunks * sizeof(ps_gpu_chunk_summary))};
-    for (int32_t row = 0; row < n_rows; row++) {
-        make_logits(logits, vocab_size, &counter);
-        *output = (ps_gpu_output){make_sampling(vocab_size, &counter), PS_NONE, row, found};
-        ps_gpu_sample(device, &args, 1);
-        ps_gpu_mark(device, 0);
-        ps_gpu_wait(device, 0);
-        assert_int_equal(device->failure.code, PS_OK);
-        const ps_sampled expected =
-            ps_sample_row(logits, vocab_size, &output->sampling, row, scratch);
-        if (found->token != expected.token ||
-            (expected.token >= 0 && !(fabsf(found->logprob - expected.logprob) <= 1e-4f)))
-            fail_msg("row %d of vocabulary %d: token %d (logprob %g), expected %d (%g)", row,
-                     vocab_size, found->token, found->logprob, expected.token, expected.logprob);
-    }
-    ps_gpu_free(args.summaries);
-    ps_gpu_free_pinned(logits);
-    ps_gpu_free_pinned(output);
-    ps_gpu_free_pinned(found);
-    free(scratch);
-}
-
 static void test_sampler_agrees_with_the_host(void **state)
 {
     (void)state;
     skip_without_gpu();
-    ps_gpu_device device;
+    static const struct {
+        int32_t vocab_size, emulated_rows, real_rows;
+    } sizes[] = {{1, 4, 100},        {64, 30, 50000},   {513, 40, 40000},
+                 {12007, 24, 10000}, {152064, 2, 1000}, {300007, 0, 100}};
+    for (size_t i = 0; i < PS_COUNT(sizes); i++) {
+        const ps_draw_check cases = {.open = ps_gpu_open,
+                                     .settings = &settings,
+                                     .vocab_size = sizes[i].vocab_size,
+                                     .n_rows =
+                                         IS_EMULATED ? sizes[i].emulated_rows : sizes[i].real_rows,
+                                     .max_batch = IS_EMULATED ? 4 : 33,
+                                     .max_history = 1200,
+                                     .seed = 2 * i + is_second_variant};
+        ps_error error;
+        if (cases.n_rows > 0 && ps_draw_check_cases(&cases, &error) != PS_OK)
+            fail_msg("%s", error.message);
+    }
+}
+
+static void test_top_k_beyond_the_vocabulary(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    const ps_draw_check cases = {ps_gpu_open, &settings, .n_rows = IS_EMULATED ? 1 : 200};
     ps_error error;
-    assert_int_equal(ps_gpu_device_open(settings.kernels == PS_KERNELS_PORTABLE, &device, &error),
-                     PS_OK);
-    const int32_t effort = IS_EMULATED ? 1 : 20;
-    check_draws(&device, 1, 4);
-    check_draws(&device, 513, 40 * effort);
-    check_draws(&device, 12007, 60 * effort);
-    check_draws(&device, 151936, 6 * effort);
-    ps_gpu_device_close(&device);
+    if (ps_draw_check_large_top_k(&cases, &error) != PS_OK)
+        fail_msg("%s", error.message);
 }
 
 int main(int argc, char **argv)
@@ -208,6 +154,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_large_matrices),
         cmocka_unit_test(test_long_contexts),
         cmocka_unit_test(test_sampler_agrees_with_the_host),
+        cmocka_unit_test(test_top_k_beyond_the_vocabulary),
     };
     is_second_variant = argc > 1 && strcmp(argv[1], IS_EMULATED ? "64" : "portable") == 0;
 #ifdef EMULATED

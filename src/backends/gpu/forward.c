@@ -112,8 +112,9 @@ static void sample(const pass *rows)
     const ps_gpu_sample_args args = {.logits = memory->logits,
                                      .vocab_size = rows->plan->vocab_size,
                                      .outputs = memory->description.outputs,
+                                     .adjusted = memory->adjusted,
                                      .summaries = memory->summaries,
-                                     .last_tokens = memory->last_tokens};
+                                     .passes = memory->passes};
     ps_gpu_sample(rows->device, &args, rows->n_rows);
 }
 
@@ -143,13 +144,16 @@ void ps_gpu_forward(ps_gpu_device *device, const ps_plan *plan, const ps_gpu_mem
 {
     const ps_op *end = plan->ops + plan->n_ops, *logits = end - 2;
     const int32_t n_generated = shape->n_generated_rows;
-    run_ops(&(pass){device, plan, memory, shape, PS_ROWS_GENERATED, 0, n_generated}, plan->ops,
-            logits);
-    run_ops(&(pass){device, plan, memory, shape, PS_ROWS_PROMPT, n_generated, shape->n_prompt_rows},
-            plan->ops, logits);
+    const pass generated = {device, plan, memory, shape, PS_ROWS_GENERATED, 0, n_generated};
+    const pass prompt = {
+        device, plan, memory, shape, PS_ROWS_PROMPT, n_generated, shape->n_prompt_rows};
     /* Outputs of both kinds share the head, which sums as it does for generated rows. */
-    run_ops(&(pass){device, plan, memory, shape, PS_ROWS_GENERATED, 0, shape->n_outputs}, logits,
-            end);
+    const pass outputs = {device, plan, memory, shape, PS_ROWS_GENERATED, 0, shape->n_outputs};
+    if (!shape->sample_only) {
+        run_ops(&generated, plan->ops, logits);
+        run_ops(&prompt, plan->ops, logits);
+    }
+    run_ops(&outputs, shape->sample_only ? logits + 1 : logits, end);
 }
 
 static bool has_usable_types(const ps_op *op, const ps_gpu_memory *memory)

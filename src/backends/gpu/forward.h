@@ -8,6 +8,7 @@
 typedef struct {
     int32_t n_generated_rows, n_prompt_rows, n_outputs;
     int32_t n_prompt_spans, longest_prompt_span;
+    bool sample_only;
 } ps_gpu_step_shape;
 
 /* Refuses a plan that asks for something that the kernels lack. */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backends/gpu/draws.h"
 #include "backends/gpu/forward.h"
 #include "base/system.h"
 
@@ -22,11 +23,18 @@ typedef struct {
     const ps_plan *plan;
     ps_limits limits;
     ps_gpu_memory memory;
-    ps_gpu_graph **graphs; /* [max_outputs + 1], set at the sizes that graph_rows gives */
+    ps_gpu_graph **graphs; /* [max_sequences + 1], set at the sizes that graph_rows gives */
     int32_t *page_table;   /* what the device's holds */
+    ps_gpu_slot *slots;
     flight flights[STEPS_IN_FLIGHT];
     uint32_t n_submitted, n_collected;
 } gpu_backend;
+
+/* More generated rows than sequences occur only when a pre-empted one replays its own. */
+static int32_t largest_graph(const gpu_backend *gpu)
+{
+    return PS_MIN(gpu->limits.max_sequences, gpu->limits.max_outputs);
+}
 
 /* The size of the graph that serves `n_rows` generated rows. Rows of padding cost little, since
  * products work on 8 or 32 rows at a time anyway and the other kernels skip them. */
@@ -35,12 +43,12 @@ static int32_t graph_rows(const gpu_backend *gpu, int32_t n_rows)
     int32_t size = 1;
     while (size < n_rows)
         size += PS_MIN(size, 32);
-    return PS_MIN(size, gpu->limits.max_outputs);
+    return PS_MIN(size, largest_graph(gpu));
 }
 
 static void capture_graphs(gpu_backend *gpu)
 {
-    for (int32_t size = 0; size < gpu->limits.max_outputs;) {
+    for (int32_t size = 0; size < largest_graph(gpu);) {
         size = graph_rows(gpu, size + 1);
         ps_gpu_capture_begin(&gpu->device);
         ps_gpu_forward(&gpu->device, gpu->plan, &gpu->memory,
@@ -69,9 +77,10 @@ static ps_status gpu_load(ps_backend *backend, const ps_plan *plan, const ps_lim
     PS_TRY(ps_gpu_check_plan(plan, &gpu->memory, error));
     PS_TRY(ps_gpu_load_weights(device, plan, &gpu->memory, gpu->n_load_threads, error));
 
-    gpu->graphs = calloc(limits->max_outputs + 1, sizeof(ps_gpu_graph *));
+    gpu->graphs = calloc(limits->max_sequences + 1, sizeof(ps_gpu_graph *));
     gpu->page_table = calloc(limits->max_sequences, gpu->memory.page_table_pitch * sizeof(int32_t));
-    if (!gpu->graphs || !gpu->page_table)
+    gpu->slots = calloc(limits->max_sequences, sizeof *gpu->slots);
+    if (!gpu->graphs || !gpu->page_table || !gpu->slots)
         return PS_FAIL_MEMORY(error);
     for (flight *step = gpu->flights; step < gpu->flights + STEPS_IN_FLIGHT; step++) {
         step->description =
@@ -97,23 +106,31 @@ static void update_page_table(gpu_backend *gpu, const ps_span *span)
     ps_gpu_upload(&gpu->device, gpu->memory.page_table + start + first, known + first, size);
 }
 
-static void describe_span(const ps_span *span, const ps_gpu_description *to, ps_sampled *results,
+/* Comes before describe_rows, while the shape's rows are still those before the span. */
+static void describe_outputs(gpu_backend *gpu, const ps_span *span, const ps_gpu_description *to,
+                             ps_sampled *results, ps_gpu_step_shape *shape)
+{
+    const int32_t first = span->n_rows - span->n_outputs;
+    ps_gpu_output output = ps_gpu_prepare_draws(&gpu->device, &gpu->memory, gpu->plan->vocab_size,
+                                                span, &gpu->slots[span->slot]);
+    for (int32_t i = 0; i < span->n_outputs; i++) {
+        const int32_t index = shape->n_outputs++;
+        output.position = span->first_position + first + i;
+        output.target = span->draw.targets ? span->draw.targets[i] : -1;
+        output.last_token = i == span->n_outputs - 1 ? gpu->memory.last_tokens + span->slot : NULL;
+        output.result = results + index;
+        to->outputs[index] = output;
+        to->output_rows[index] = shape->n_generated_rows + shape->n_prompt_rows + first + i;
+    }
+}
+
+static void describe_rows(const ps_span *span, const ps_gpu_description *to,
                           ps_gpu_step_shape *shape)
 {
-    const int32_t first_row = shape->n_generated_rows + shape->n_prompt_rows;
-    for (int32_t i = 0; i < span->n_rows; i++) {
-        const int32_t position = span->first_position + i;
-        to->rows[first_row + i] =
-            (ps_gpu_row){span->tokens[i], span->slot, position, span->first_position};
-        if (i < span->n_rows - span->n_outputs)
-            continue;
-        const int32_t output = shape->n_outputs++;
-        to->output_rows[output] = first_row + i;
-        to->outputs[output] = (ps_gpu_output){.sampling = span->sampling,
-                                              .slot = i == span->n_rows - 1 ? span->slot : PS_NONE,
-                                              .position = position,
-                                              .result = results + output};
-    }
+    ps_gpu_row *rows = to->rows + shape->n_generated_rows + shape->n_prompt_rows;
+    for (int32_t i = 0; i < span->n_rows; i++)
+        rows[i] = (ps_gpu_row){span->tokens[i], span->slot, span->first_position + i,
+                               span->first_position};
     if (span->kind == PS_ROWS_GENERATED) {
         shape->n_generated_rows += span->n_rows;
         return;
@@ -142,13 +159,17 @@ static ps_status gpu_submit(ps_backend *backend, const ps_step *step, ps_error *
     ps_gpu_device_select(device);
 
     const ps_gpu_description description = ps_gpu_description_at(own->description, &gpu->limits);
-    ps_gpu_step_shape shape = {0};
+    ps_gpu_step_shape shape = {.sample_only = step->sample_only};
     for (const ps_span *span = step->spans; span < step->spans + step->n_spans; span++) {
-        update_page_table(gpu, span);
-        describe_span(span, &description, own->results, &shape);
+        if (!step->sample_only)
+            update_page_table(gpu, span);
+        if (span->n_outputs > 0)
+            describe_outputs(gpu, span, &description, own->results, &shape);
+        describe_rows(span, &description, &shape);
     }
     own->n_outputs = shape.n_outputs;
-    const bool has_graph = shape.n_prompt_rows == 0 && shape.n_outputs > 0;
+    const bool has_graph = !step->sample_only && shape.n_prompt_rows == 0 && shape.n_outputs > 0 &&
+                           shape.n_generated_rows <= largest_graph(gpu);
     if (has_graph)
         pad_description(&description, graph_rows(gpu, shape.n_generated_rows), &shape);
 
@@ -174,13 +195,26 @@ static ps_status gpu_collect(ps_backend *backend, ps_sampled *sampled, ps_error 
     return ps_gpu_check(&gpu->device, error);
 }
 
+static float *logits_of(const gpu_backend *gpu, int32_t output)
+{
+    return (float *)gpu->memory.logits.data + (size_t)output * gpu->memory.logits.pitch;
+}
+
 static ps_status gpu_read_logits(ps_backend *backend, int32_t output, float *logits,
                                  ps_error *error)
 {
     gpu_backend *gpu = (gpu_backend *)backend;
-    const ps_gpu_buffer *all = &gpu->memory.logits;
-    ps_gpu_download(&gpu->device, logits, (const float *)all->data + (size_t)output * all->pitch,
+    ps_gpu_download(&gpu->device, logits, logits_of(gpu, output),
                     gpu->plan->vocab_size * sizeof(float));
+    return ps_gpu_check(&gpu->device, error);
+}
+
+static ps_status gpu_write_logits(ps_backend *backend, int32_t output, const float *logits,
+                                  ps_error *error)
+{
+    gpu_backend *gpu = (gpu_backend *)backend;
+    ps_gpu_upload(&gpu->device, logits_of(gpu, output), logits,
+                  gpu->plan->vocab_size * sizeof(float));
     return ps_gpu_check(&gpu->device, error);
 }
 
@@ -227,7 +261,7 @@ static void gpu_destroy(ps_backend *backend)
     gpu_backend *gpu = (gpu_backend *)backend;
     for (; gpu->n_collected != gpu->n_submitted; gpu->n_collected++)
         ps_gpu_wait(&gpu->device, gpu->n_collected % STEPS_IN_FLIGHT);
-    for (int32_t size = 1; gpu->graphs && size <= gpu->limits.max_outputs; size++)
+    for (int32_t size = 1; gpu->graphs && size <= largest_graph(gpu); size++)
         ps_gpu_graph_destroy(gpu->graphs[size]);
     for (flight *step = gpu->flights; step < gpu->flights + STEPS_IN_FLIGHT; step++) {
         ps_gpu_free_pinned(step->description);
@@ -237,6 +271,7 @@ static void gpu_destroy(ps_backend *backend)
     ps_gpu_device_close(&gpu->device);
     free(gpu->graphs);
     free(gpu->page_table);
+    free(gpu->slots);
     free(gpu);
 }
 
@@ -248,6 +283,7 @@ static const ps_backend_ops gpu_ops = {
     .submit = gpu_submit,
     .collect = gpu_collect,
     .read_logits = gpu_read_logits,
+    .write_logits = gpu_write_logits,
     .measure_bandwidth = gpu_measure_bandwidth,
 };
 

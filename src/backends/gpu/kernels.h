@@ -22,11 +22,16 @@ typedef struct {
     int32_t first_row, n_rows; /* among the prompt rows */
 } ps_gpu_span;
 
+/* The fields are those of ps_draw, with the device's copies. */
 typedef struct {
     ps_sampling sampling;
-    int32_t slot; /* whose last sampled token this is, or PS_NONE */
-    int32_t position;
-    ps_sampled *result; /* in pinned memory; NULL in an output that only fills up a batch */
+    ps_route route;
+    int32_t position, target, n_top;
+    int32_t *history; /* [position + 2]; read only by penalties and DRY */
+    const float *bias;
+    const ps_token_set *breakers, *spared, *mask;
+    int32_t *last_token; /* set for a span's last output, whose token also joins the history */
+    ps_sampled *result;  /* in pinned memory; NULL in an output that only fills up a batch */
 } ps_gpu_output;
 
 /* ---- Weights ---- */
@@ -171,16 +176,28 @@ enum { PS_GPU_SAMPLE_CHUNK = 256 };
 
 /* Of PS_GPU_SAMPLE_CHUNK logits. */
 typedef struct {
-    uint64_t best_key;
-    float exponential_sum; /* relative to the best logit; NaN when a logit isn't finite */
+    uint64_t own_key, adjusted_key; /* the best, before and after ps_sample_adjusted */
+    float exponential_sum; /* of the model's own, relative to their best; NaN unless all finite */
 } ps_gpu_chunk_summary;
+
+/* One pass of many blocks over a row: its progress, and its sums or its histogram. */
+typedef struct {
+    int32_t n_taken, n_done;
+    uint32_t counts[256];
+    unsigned long long sums[256];
+} ps_gpu_pass;
+
+/* The rejection route at its longest: 2 for top-n-sigma, 9 surveys, 9 for the top-k mass, 18 for
+ * the exact finish, and 1 that is cleared in advance. The whole select route takes 33. */
+enum { PS_GPU_MAX_PASSES = 39 };
 
 typedef struct {
     ps_gpu_buffer logits;
     int32_t vocab_size;
     const ps_gpu_output *outputs;
+    float *adjusted;                 /* scratch, like the logits */
     ps_gpu_chunk_summary *summaries; /* scratch, [outputs, chunks] */
-    int32_t *last_tokens;            /* [slots] */
+    ps_gpu_pass *passes;             /* scratch, [outputs, PS_GPU_MAX_PASSES] */
 } ps_gpu_sample_args;
 
 void ps_gpu_sample(ps_gpu_device *device, const ps_gpu_sample_args *args, int32_t n_outputs);

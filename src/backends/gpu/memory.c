@@ -140,6 +140,22 @@ static void carve_attention_scratch(carver *from, const ps_plan *plan, const ps_
         carve(from, (size_t)limits->max_sequences * memory->page_table_pitch, sizeof(int32_t));
 }
 
+static void carve_sampler_scratch(carver *from, const ps_plan *plan, const ps_limits *limits,
+                                  ps_gpu_memory *memory)
+{
+    const size_t n_outputs = limits->max_outputs, n_slots = limits->max_sequences;
+    memory->adjusted = carve(from, n_outputs * memory->logits.pitch, sizeof(float));
+    memory->summaries = carve(from, n_outputs * PS_CEIL_DIV(plan->vocab_size, PS_GPU_SAMPLE_CHUNK),
+                              sizeof(ps_gpu_chunk_summary));
+    memory->passes = carve(from, n_outputs * PS_GPU_MAX_PASSES, sizeof(ps_gpu_pass));
+    memory->last_tokens = carve(from, n_slots, sizeof(int32_t));
+    memory->history_pitch = limits->max_positions + 1;
+    memory->histories = carve(from, n_slots * memory->history_pitch, sizeof(int32_t));
+    memory->biases = carve(from, n_slots * plan->vocab_size, sizeof(float));
+    memory->token_sets = carve(from, n_slots * PS_GPU_SLOT_SETS * PS_CEIL_DIV(plan->vocab_size, 32),
+                               sizeof(ps_token_set));
+}
+
 size_t ps_gpu_staged_row_bytes(const ps_weight *weight)
 {
     const size_t n_groups = weight->format.bits ? weight->columns / weight->format.group_size : 0;
@@ -172,9 +188,7 @@ static ps_footprint lay_out(const ps_plan *plan, const ps_limits *limits, ps_gpu
     carve_buffers(&from, plan, limits, memory);
     carve_product_scratch(&from, plan, limits, memory);
     carve_attention_scratch(&from, plan, limits, memory);
-    memory->summaries = carve(&from, PS_CEIL_DIV(plan->vocab_size, PS_GPU_SAMPLE_CHUNK),
-                              limits->max_outputs * sizeof(ps_gpu_chunk_summary));
-    memory->last_tokens = carve(&from, limits->max_sequences, sizeof(int32_t));
+    carve_sampler_scratch(&from, plan, limits, memory);
     char *description = carve(&from, ps_gpu_description_bytes(limits, limits->max_rows), 1);
     if (description)
         memory->description = ps_gpu_description_at(description, limits);

@@ -5,6 +5,8 @@
 #include "backends/backend.h"
 #include "backends/gpu/kernels.h"
 
+enum { PS_GPU_SLOT_SETS = 3 }; /* breakers, spared and mask */
+
 /* A step's description. Its parts lie together, rows last, so that one copy uploads it. */
 typedef struct {
     ps_gpu_output *outputs; /* [max_outputs] */
@@ -26,13 +28,18 @@ typedef struct {
     uint16_t *normed, *queries;
     float *partials, *split_results;
     uint32_t *arrivals;
-    ps_gpu_chunk_summary *summaries;
     int32_t max_splits;
+    float *adjusted;
+    ps_gpu_chunk_summary *summaries;
+    ps_gpu_pass *passes;
+
+    /* For each slot */
+    int32_t *last_tokens, *histories, *page_table;
+    int32_t history_pitch, page_table_pitch;
+    float *biases;            /* [slots, vocab_size] */
+    ps_token_set *token_sets; /* [slots, PS_GPU_SLOT_SETS] */
 
     ps_gpu_description description;
-    int32_t *last_tokens;
-    int32_t *page_table;
-    int32_t page_table_pitch;
 
     char *staging; /* for rows of weights on their way in */
     size_t staging_bytes;

@@ -55,6 +55,12 @@ T atomicAdd(T *address, T value)
 }
 
 template <class T>
+void atomicMax(T *address, T value)
+{
+    *address = max(*address, value);
+}
+
+template <class T>
 T shuffle_xor(T value, int distance, int width)
 {
     emulator::Offer offer = {};

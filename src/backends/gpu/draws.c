@@ -1,0 +1,58 @@
+#include "backends/gpu/draws.h"
+
+#include "backends/sampling.h"
+
+/* The sampler adds each token that it draws, so a decoding sequence uploads nothing. */
+static void update_history(ps_gpu_device *device, int32_t *history, const ps_span *span,
+                           ps_gpu_slot *slot)
+{
+    const int32_t known = PS_MIN(slot->history_size, span->first_position);
+    if (known < span->first_position)
+        ps_gpu_upload(device, history + known, span->draw.history + known,
+                      (span->first_position - known) * sizeof *history);
+    const int32_t first = span->tokens[0] == PS_TOKEN_LAST_SAMPLED;
+    if (first < span->n_rows)
+        ps_gpu_upload(device, history + span->first_position + first, span->tokens + first,
+                      (span->n_rows - first) * sizeof *history);
+}
+
+/* The device's copy of `data`, or NULL for NULL. */
+static const void *copy_once(ps_gpu_device *device, void *copy, const void *data, size_t size,
+                             bool *is_there)
+{
+    if (data && !*is_there)
+        ps_gpu_upload(device, copy, data, size);
+    *is_there |= data != NULL;
+    return data ? copy : NULL;
+}
+
+ps_gpu_output ps_gpu_prepare_draws(ps_gpu_device *device, const ps_gpu_memory *memory,
+                                   int32_t vocab_size, const ps_span *span, ps_gpu_slot *slot)
+{
+    const ps_draw *draw = &span->draw;
+    if (slot->request != draw->request || draw->request == 0)
+        *slot = (ps_gpu_slot){.request = draw->request};
+
+    int32_t *history = memory->histories + (size_t)span->slot * memory->history_pitch;
+    const int32_t end = span->first_position + span->n_rows;
+    if (ps_sample_has_penalties(&span->sampling) || ps_sample_has_dry(&span->sampling)) {
+        update_history(device, history, span, slot);
+        slot->history_size = end;
+    }
+    slot->history_size = PS_MIN(slot->history_size, end); /* the draw overwrites the next one */
+
+    const size_t set_words = PS_CEIL_DIV(vocab_size, 32),
+                 set_bytes = set_words * sizeof(ps_token_set);
+    ps_token_set *sets = memory->token_sets + span->slot * set_words * PS_GPU_SLOT_SETS;
+    return (ps_gpu_output){
+        .sampling = span->sampling,
+        .route = draw->route,
+        .n_top = draw->n_top,
+        .history = history,
+        .bias = copy_once(device, memory->biases + (size_t)span->slot * vocab_size, draw->bias,
+                          vocab_size * sizeof(float), &slot->has_bias),
+        .breakers = copy_once(device, sets, draw->breakers, set_bytes, &slot->has_breakers),
+        .spared = copy_once(device, sets + set_words, draw->spared, set_bytes, &slot->has_spared),
+        .mask = copy_once(device, sets + 2 * set_words, draw->mask, set_bytes, &(bool){false}),
+    };
+}
