@@ -68,7 +68,9 @@ def dry(logits, history, breakers, sampling):
         n = max(n for n in lengths if tokens[place - n : place] == tokens[len(tokens) - n :])
         if n >= sampling.dry_allowed_length and not breaks[place]:
             power = sampling.dry_base ** (n - sampling.dry_allowed_length)
-            penalties[tokens[place]] = max(penalties[tokens[place]], sampling.dry_multiplier * power)
+            penalties[tokens[place]] = max(
+                penalties[tokens[place]], sampling.dry_multiplier * power
+            )
     return logits - penalties
 
 

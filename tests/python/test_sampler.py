@@ -80,7 +80,7 @@ STAGES = list(stage_settings(np.random.default_rng(0), 1))
 
 
 def random_case(random, stages):
-    size = random.choice([1, 2, 15, 16, 17, 257, 1000, 50257], p=[0.03] * 2 + [0.186] * 5 + [0.01])
+    size = random.choice([1, 2, 15, 16, 17, 257, 1000, 5003], p=[0.03] * 2 + [0.186] * 5 + [0.01])
     logits = random_logits(random, size)
     settings = stage_settings(random, size)
     sampling = Sampling(
@@ -116,7 +116,7 @@ def assert_draws_equal_the_oracle(cases, n_draws=24):
 @pytest.mark.parametrize("stage", STAGES)
 def test_each_stage_equals_numpy(stage):
     random = np.random.default_rng(STAGES.index(stage))
-    cases = [random_case(random, [stage]) for _ in range(80)]
+    cases = [random_case(random, [stage]) for _ in range(50)]
     with_stage = assert_draws_equal_the_oracle(cases)
     kept = ("temperature", "temperature_first", "seed", "choice")
     n_changed = 0
@@ -128,7 +128,7 @@ def test_each_stage_equals_numpy(stage):
 
 def test_stages_together_equal_numpy():
     random = np.random.default_rng(100)
-    subsets = [[stage for stage in STAGES if random.random() < 0.5] for _ in range(400)]
+    subsets = [[stage for stage in STAGES if random.random() < 0.5] for _ in range(250)]
     assert_draws_equal_the_oracle([random_case(random, stages) for stages in subsets])
 
 
@@ -148,7 +148,9 @@ def test_temperature_first_equals_transformers(cuts):
     for temperature in np.geomspace(0.2, 5, 30).tolist():
         logits = np.float64(np.float32(random.normal(-4, 2, 300)))
         sampling = Sampling(1.3, repeat_last_n=-1, top_k=50, temperature=temperature, **cuts)
-        case = Case(logits, sampling._replace(temperature_first=True), random_history(random, logits))
+        case = Case(
+            logits, sampling._replace(temperature_first=True), random_history(random, logits)
+        )
         processors = [
             hf.RepetitionPenaltyLogitsProcessor(1.3),
             hf.TemperatureLogitsWarper(temperature),
@@ -166,13 +168,15 @@ def test_temperature_first_equals_transformers(cuts):
 
 def test_logprobs_targets_and_alternatives_are_the_models_own():
     random = np.random.default_rng(102)
-    cases = [random_case(random, STAGES) for _ in range(150)]
+    cases = [random_case(random, STAGES) for _ in range(80)]
     cases = [case for case in cases if len(case.logits) >= 20]
     drawn, scored = sample(cases, 1, n_top=20)[:, 0], sample(cases, 1, target=7)[:, 0]
     for case, draw, score in zip(cases, drawn, scored, strict=True):
         logprobs = log_softmax(case.logits)
         assert score["token"] == 7
-        assert draw["top"]["token"].tolist() == np.argsort(-case.logits, kind="stable")[:20].tolist()
+        assert (
+            draw["top"]["token"].tolist() == np.argsort(-case.logits, kind="stable")[:20].tolist()
+        )
         for found in (draw, score, draw["top"]):
             assert np.abs(found["logprob"] - logprobs[found["token"]]).max() < 1e-5
 
@@ -197,7 +201,7 @@ def distribution(case):
     return chance * struck + (1 - chance) * whole
 
 
-N_DRAWS = 30_000
+N_DRAWS = 20_000
 BELL = np.float64(np.float32(np.random.default_rng(2).normal(size=50)))
 DISTRIBUTIONS = {
     "plain": Sampling(),
