@@ -122,6 +122,8 @@ typedef struct {
 /* The largest vocabulary at which top-k together with top-p takes the rejection route on the
  * engine's device. 0 when the device is not measured, or the route is turned off. */
 PS_API int32_t ps_engine_rejection_cap(const ps_engine *engine);
+/* The route that a request with this sampling takes, and why. */
+PS_API ps_route_choice ps_engine_route(const ps_engine *engine, const ps_sampling *sampling);
 
 enum { PS_MAX_TOP_LOGPROBS = 20, PS_MAX_DRY_BREAKERS = 64, PS_MAX_DRY_BREAKER_BYTES = 256 };
 

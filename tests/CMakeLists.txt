@@ -15,6 +15,7 @@ foreach(source ${unit_tests})
   target_link_libraries(${name} PRIVATE test_support PkgConfig::CMOCKA)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+target_compile_definitions(test_routing PRIVATE TESTS_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
 
 # The emulation's objects come before the archive, and so stand in for the program's GPU.
 add_executable(test_gpu_emulated c/test_gpu.c $<TARGET_OBJECTS:penstock_gpu_host>)

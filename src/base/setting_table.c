@@ -5,6 +5,7 @@
     .name = (flag), .type = PS_SETTING_##kind, .offset = offsetof(ps_settings, member)
 
 #define ENGINE_COMMANDS "run, generate, bench"
+#define DEVICE_COMMANDS ENGINE_COMMANDS ", tune"
 #define TEXT_COMMANDS "run, generate"
 
 /* A sampler stage's value, which the model's generation_config.json may also give. */
@@ -118,17 +119,25 @@ const ps_setting ps_setting_table[] = {
     {ROW("batch", INTEGER_LIST, bench_batch), .min = 1, .max = 4096, .default_value = "1",
      .placeholder = "N,N", .commands = "bench", .help = "Numbers of sequences to run at once"},
     {ROW("repeats", INTEGER, bench_repeats), .min = 1, .max = 1000, .default_value = "3",
-     .placeholder = "N", .commands = "bench", .help = "Timed runs of each test"},
+     .placeholder = "N", .commands = "bench, tune",
+     .help = "Timed runs of each test; for tune, the fewest"},
+
+    /* The tuner */
+    {ROW("seconds", OPTIONAL_REAL, tune_seconds), .max = 86400,
+     .default_words = "20 on a GPU, 40 on a CPU", .placeholder = "S", .commands = "tune",
+     .help = "About how long to measure; longer is steadier"},
+    {ROW("csv", TEXT, csv), .placeholder = "FILE", .commands = "tune",
+     .help = "A file to write every cell to"},
 
     /* The engine */
     {ROW("device", CHOICE, device), .variable = "PENSTOCK_DEVICE",
      .choices = "auto, cpu, cuda, ref", .default_value = "auto", .placeholder = "DEVICE",
-     .commands = ENGINE_COMMANDS, .help = "Where the model runs; ref is the slow, plain reference"},
+     .commands = DEVICE_COMMANDS, .help = "Where the model runs; ref is the slow, plain reference"},
     {ROW("kernels", CHOICE, kernels), .variable = "PENSTOCK_KERNELS",
      .choices = "best, avx2, portable", .default_value = "best", .placeholder = "SET",
-     .commands = ENGINE_COMMANDS, .help = "The newest instructions that kernels may use"},
+     .commands = DEVICE_COMMANDS, .help = "The newest instructions that kernels may use"},
     {ROW("threads", INTEGER, threads), .short_flag = 't', .variable = "PENSTOCK_THREADS",
-     .max = 1024, .default_value = "0", .placeholder = "N", .commands = ENGINE_COMMANDS,
+     .max = 1024, .default_value = "0", .placeholder = "N", .commands = DEVICE_COMMANDS,
      .help = "CPU threads; 0 is one for each physical core"},
     {ROW("ctx-size", INTEGER, ctx_size), .short_flag = 'c', .variable = "PENSTOCK_CTX_SIZE",
      .max = 1 << 30, .default_value = "0", .placeholder = "N", .commands = TEXT_COMMANDS,
@@ -147,7 +156,7 @@ const ps_setting ps_setting_table[] = {
     {ROW("tuning-dir", TEXT, tuning_dir), .variable = "PENSTOCK_TUNING_DIR",
      .default_words = "XDG_CACHE_HOME/penstock/tuning", .help = "The folder of tuning files"},
 
-    {ROW("json", BOOLEAN, json), .commands = "generate, bench, list",
+    {ROW("json", BOOLEAN, json), .commands = "generate, bench, tune, list",
      .help = "Print the result as JSON"},
 
     /* The model hub, under the variables that Hugging Face's own tools read */

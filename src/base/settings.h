@@ -90,6 +90,8 @@ struct ps_settings {
     bool raw, json;
     int64_t bench_prompt_tokens, bench_decode_tokens, bench_depth, bench_repeats;
     ps_integer_list bench_batch;
+    ps_optional_real tune_seconds;
+    const char *csv;
 
     /* The model hub */
     const char *hub_endpoint, *hub_cache, *hub_home, *hub_token, *hub_token_path;

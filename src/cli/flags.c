@@ -1,5 +1,6 @@
 #include "cli/flags.h"
 
+#include <ctype.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -69,6 +70,12 @@ static bool takes_positional_model(const ps_command *command)
     return !strncmp(command->usage + (*command->usage == '['), "MODEL", strlen("MODEL"));
 }
 
+static bool is_required_word(const ps_command *command, const char *argument)
+{
+    const size_t size = strcspn(command->usage, " ");
+    return strlen(argument) == size && !strncmp(command->usage, argument, size);
+}
+
 bool ps_flags_is_help(const char *argument)
 {
     return !strcmp(argument, "--help") || !strcmp(argument, "-h");
@@ -78,11 +85,13 @@ ps_status ps_flags_read(const ps_command *command, char **arguments, ps_settings
                         bool *wants_help, ps_error *error)
 {
     const char *model = NULL;
-    bool flags_ended = false;
+    bool flags_ended = false, lacks_word = islower((unsigned char)*command->usage);
     *wants_help = false;
     for (char **cursor = arguments; *cursor; cursor++) {
         const char *argument = *cursor;
-        if (flags_ended || argument[0] != '-' || !argument[1]) {
+        if (lacks_word && is_required_word(command, argument)) {
+            lacks_word = false;
+        } else if (flags_ended || argument[0] != '-' || !argument[1]) {
             if (model || !takes_positional_model(command))
                 return PS_FAIL(error, PS_ERROR_ARGUMENT,
                                "unexpected argument \"%.200s\"; usage: penstock %s %s", argument,
@@ -97,6 +106,9 @@ ps_status ps_flags_read(const ps_command *command, char **arguments, ps_settings
             PS_TRY(read_flag(command, &cursor, settings, error));
         }
     }
+    if (lacks_word)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "say what to %s; usage: penstock %s %s",
+                       command->name, command->name, command->usage);
     if (model && settings->model)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "two models given: %s and %s", model,
                        settings->model);

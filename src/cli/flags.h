@@ -7,7 +7,9 @@
 typedef struct {
     const char *name;
     ps_status (*run)(const ps_settings *settings, ps_error *error);
-    const char *usage; /* what follows the name; a leading MODEL or [MODEL] is positional */
+    /* What follows the name. A leading MODEL or [MODEL] is positional, and a leading word in lower
+     * case must be typed as it stands. */
+    const char *usage;
     const char *summary;
 } ps_command;
 

@@ -115,6 +115,7 @@ static json_object *reply_json(const ps_reply *reply, const ps_settings *setting
     for (size_t i = 0; i < reply->n_prompt; i++)
         json_object_array_add(prompt_ids, json_object_new_int(reply->prompt[i]));
     const char *finish = reply->finish == PS_FINISH_STOP ? "stop" : "length";
+    const char *route = reply->sampler.route == PS_ROUTE_REJECTION ? "rejection" : "select";
 
     json_object *object = json_object_new_object();
     json_object_object_add(object, "text",
@@ -131,6 +132,9 @@ static json_object *reply_json(const ps_reply *reply, const ps_settings *setting
         json_object_object_add(object, "top_logprobs", reply_list(reply, alternatives_json));
     json_object_object_add(object, "finish_reason", json_object_new_string(finish));
     json_object_object_add(object, "seed", json_object_new_uint64(reply->seed));
+    json_object_object_add(object, "sampler_route", json_object_new_string(route));
+    json_object_object_add(object, "sampler_route_reason",
+                           json_object_new_string(reply->sampler.reason));
     json_object_object_add(object, "timings", timings_json(reply));
     return object;
 }

@@ -23,6 +23,8 @@ static const ps_command commands[] = {
     {"generate", ps_cli_generate, "-m MODEL [-p TEXT | -f FILE] [FLAGS]",
      "Answer or continue one prompt"},
     {"bench", ps_cli_bench, "(-m MODEL | --config FILE) [FLAGS]", "Measure speed and memory"},
+    {"tune", ps_cli_tune, "sampler [--csv FILE] [--json] [FLAGS]",
+     "Time the sampler's routes on this device, and store which to take"},
     {"quantize", ps_cli_quantize, "-m MODEL -o DIR [--bits B] [--group-size G]",
      "Write a smaller copy of a model, in MLX's format"},
     {"download", ps_cli_download, "MODEL", "Download a model from the hub, or update it"},

@@ -119,6 +119,7 @@ ps_status ps_reply_generate(ps_engine *engine, const ps_reply_options *options, 
     request.n_prompt = reply->n_prompt;
     request.starts_text = options->is_chat;
     reply->seed = request.sampling.seed;
+    reply->sampler = ps_engine_route(engine, &request.sampling);
 
     ps_request_id id;
     PS_TRY(ps_engine_submit(engine, &request, &id, error));

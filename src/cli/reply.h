@@ -26,6 +26,7 @@ typedef struct {
     size_t n_prompt, n_cached;
     ps_scored_tokens prompt_scores; /* from its second token on, when the settings ask for them */
     uint64_t seed;
+    ps_route_choice sampler;
 
     ps_buffer text;
     ps_scored_tokens tokens;

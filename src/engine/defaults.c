@@ -297,8 +297,10 @@ ps_status ps_defaults_read(const ps_settings *settings, const char *folder,
 {
     const defaults_reader reader = {tokenizer, vocab_size, defaults};
     defaults->request = usual_request();
-    PS_TRY(folder ? read_folder(&reader, folder, error)
-                  : read_file(&reader, settings->config, read_eos_ids, error));
+    if (folder)
+        PS_TRY(read_folder(&reader, folder, error));
+    else if (settings->config)
+        PS_TRY(read_file(&reader, settings->config, read_eos_ids, error));
     PS_TRY(apply_settings(settings, defaults, error));
     return ps_request_check_options(&defaults->request, vocab_size, error);
 }

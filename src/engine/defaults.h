@@ -19,7 +19,7 @@ typedef struct {
 } ps_defaults;
 
 /* Reads a checkpoint's folder. With a NULL folder and tokenizer, reads only the "config" setting's
- * file. The caller frees the defaults, whatever the result. */
+ * file, if any. The caller frees the defaults, whatever the result. */
 ps_status ps_defaults_read(const ps_settings *settings, const char *folder,
                            const ps_tokenizer *tokenizer, int32_t vocab_size, ps_defaults *defaults,
                            ps_error *error);

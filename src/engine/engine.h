@@ -40,6 +40,9 @@ struct ps_engine {
  * becomes the engine's, whatever the result. */
 ps_status ps_engine_open(const ps_settings *settings, ps_backend *backend, ps_engine **engine,
                          ps_error *error);
+/* Opens an engine for a model without files, which becomes the engine's whatever the result. */
+ps_status ps_engine_open_model(const ps_settings *settings, ps_model *model, ps_engine **engine,
+                               ps_error *error);
 ps_status ps_engine_load(ps_engine *engine, const ps_settings *settings, ps_error *error);
 
 #endif

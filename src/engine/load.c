@@ -39,15 +39,21 @@ static ps_status open_random(ps_engine *engine, const ps_settings *settings, ps_
     return read_defaults(engine, settings, NULL, error);
 }
 
-static ps_status open_parts(ps_engine *engine, const ps_settings *settings, ps_error *error)
+static ps_status open_model(ps_engine *engine, const ps_settings *settings, ps_error *error)
 {
     if (settings->model && settings->config)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "give a model or a config, not both");
     if (!settings->model && !settings->config)
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
                        "no model given: name a folder or a hub model with -m");
-    PS_TRY(settings->model ? open_checkpoint(engine, settings, error)
-                           : open_random(engine, settings, error));
+    return settings->model ? open_checkpoint(engine, settings, error)
+                           : open_random(engine, settings, error);
+}
+
+static ps_status open_parts(ps_engine *engine, const ps_settings *settings, ps_error *error)
+{
+    PS_TRY(engine->model ? read_defaults(engine, settings, NULL, error)
+                         : open_model(engine, settings, error));
     engine->plan = ps_model_plan(engine->model);
     if (!engine->backend)
         PS_TRY(ps_backend_open(settings, &engine->backend, error));
@@ -55,14 +61,17 @@ static ps_status open_parts(ps_engine *engine, const ps_settings *settings, ps_e
     return PS_OK;
 }
 
-ps_status ps_engine_open(const ps_settings *settings, ps_backend *backend, ps_engine **engine,
-                         ps_error *error)
+/* Takes the model and the back end, and opens those that are NULL. */
+static ps_status open_engine(const ps_settings *settings, ps_model *model, ps_backend *backend,
+                             ps_engine **engine, ps_error *error)
 {
     *engine = calloc(1, sizeof **engine);
     if (!*engine) {
         ps_backend_destroy(backend);
+        ps_model_destroy(model);
         return PS_FAIL_MEMORY(error);
     }
+    (*engine)->model = model;
     (*engine)->backend = backend;
     const ps_status status = open_parts(*engine, settings, error);
     if (status != PS_OK) {
@@ -70,6 +79,18 @@ ps_status ps_engine_open(const ps_settings *settings, ps_backend *backend, ps_en
         *engine = NULL;
     }
     return status;
+}
+
+ps_status ps_engine_open(const ps_settings *settings, ps_backend *backend, ps_engine **engine,
+                         ps_error *error)
+{
+    return open_engine(settings, NULL, backend, engine, error);
+}
+
+ps_status ps_engine_open_model(const ps_settings *settings, ps_model *model, ps_engine **engine,
+                               ps_error *error)
+{
+    return open_engine(settings, model, NULL, engine, error);
 }
 
 ps_status ps_engine_load(ps_engine *engine, const ps_settings *settings, ps_error *error)

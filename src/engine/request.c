@@ -146,6 +146,13 @@ static ps_status check_prompt(const ps_request *request, int32_t vocab_size, int
     return PS_OK;
 }
 
+ps_sampling ps_sampling_normalised(ps_sampling sampling, int32_t vocab_size)
+{
+    if (sampling.top_k < 0 || sampling.top_k >= vocab_size)
+        sampling.top_k = 0;
+    return sampling;
+}
+
 ps_status ps_request_normalise(ps_request *request, int32_t vocab_size, int32_t context_size,
                                ps_error *error)
 {
@@ -155,8 +162,7 @@ ps_status ps_request_normalise(ps_request *request, int32_t vocab_size, int32_t 
     const int32_t room = context_size - (int32_t)request->n_prompt;
     if (request->max_tokens < 0 || request->max_tokens > room)
         request->max_tokens = room;
-    if (request->sampling.top_k < 0 || request->sampling.top_k >= vocab_size)
-        request->sampling.top_k = 0;
+    request->sampling = ps_sampling_normalised(request->sampling, vocab_size);
     request->n_top = PS_MIN(request->n_top, vocab_size);
     request->n_prompt_top = PS_MIN(request->n_prompt_top, vocab_size);
     return PS_OK;

@@ -28,6 +28,12 @@ ps_status ps_engine_submit(ps_engine *engine, const ps_request *request, ps_requ
     return PS_OK;
 }
 
+ps_route_choice ps_engine_route(const ps_engine *engine, const ps_sampling *sampling)
+{
+    const ps_sampling normal = ps_sampling_normalised(*sampling, engine->plan->vocab_size);
+    return ps_routing_explain(&engine->routing, &normal, engine->plan->vocab_size);
+}
+
 void ps_engine_cancel(ps_engine *engine, ps_request_id id)
 {
     ps_scheduler_cancel(engine->scheduler, id);

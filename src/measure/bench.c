@@ -6,6 +6,7 @@
 #include "base/system.h"
 #include "engine/engine.h"
 #include "engine/sizing.h"
+#include "measure/statistics.h"
 #include "measure/trial.h"
 
 const char *ps_bench_kind_name(ps_bench_kind kind)
@@ -60,12 +61,6 @@ static ps_status warm_up(ps_engine *engine, ps_bench_test test, ps_error *error)
     return ps_trial_run(engine, &test, 0, &ignored, error);
 }
 
-static int compare_reals(const void *a, const void *b)
-{
-    const double x = *(const double *)a, y = *(const double *)b;
-    return (x > y) - (x < y);
-}
-
 /* `rates` has room for the repeats. */
 static ps_status run_test(ps_engine *engine, int32_t n_repeats, double *rates,
                           ps_bench_result *result, ps_error *error)
@@ -77,10 +72,9 @@ static ps_status run_test(ps_engine *engine, int32_t n_repeats, double *rates,
         PS_TRY(ps_trial_run(engine, &result->test, i + 1, &trial, error));
         rates[i] = n_tokens / trial.seconds;
     }
-    qsort(rates, n_repeats, sizeof *rates, compare_reals);
-    result->slowest = rates[0];
-    result->fastest = rates[n_repeats - 1];
-    result->median = (rates[(n_repeats - 1) / 2] + rates[n_repeats / 2]) / 2;
+    result->slowest = ps_quantile(rates, n_repeats, 0);
+    result->median = ps_quantile(rates, n_repeats, 0.5);
+    result->fastest = ps_quantile(rates, n_repeats, 1);
     result->bytes_per_second = result->median * trial.bytes / n_tokens;
     return PS_OK;
 }

@@ -8,9 +8,10 @@ typedef enum { PS_BENCH_PREFILL, PS_BENCH_DECODE } ps_bench_kind;
 
 typedef struct {
     ps_bench_kind kind;
-    int32_t batch;    /* sequences at once */
-    int32_t n_tokens; /* timed, in each of them */
-    int32_t depth;    /* tokens before those */
+    int32_t batch;               /* sequences at once */
+    int32_t n_tokens;            /* timed, in each of them */
+    int32_t depth;               /* tokens before those */
+    const ps_sampling *sampling; /* NULL: the engine's defaults */
 } ps_bench_test;
 
 typedef struct {

@@ -36,6 +36,8 @@ static ps_status submit_batch(ps_engine *engine, const ps_bench_test *test, uint
     if (!prompt)
         return PS_FAIL_MEMORY(error);
     ps_request request = ps_engine_default_request(engine);
+    if (test->sampling)
+        request.sampling = *test->sampling;
     request.prompt = prompt;
     request.n_prompt = n_prompt;
     request.max_tokens = test->kind == PS_BENCH_PREFILL ? 1 : -1;

@@ -79,11 +79,10 @@ static ps_status build(ps_model *model, ps_tensor_source source)
     return status;
 }
 
-static ps_status open_model(const char *config_path, ps_tensor_source source, ps_model **model,
-                            ps_error *error)
+/* Releases the config's object. */
+static ps_status open_parsed(ps_config config, ps_tensor_source source, ps_model **model)
 {
-    ps_config config = {.path = config_path, .error = error};
-    PS_TRY(ps_json_read_file(config_path, &config.object, error));
+    ps_error *error = config.error;
     error->code = PS_OK;
     source.config = &config;
     ps_model *opened = calloc(1, sizeof *opened);
@@ -94,6 +93,14 @@ static ps_status open_model(const char *config_path, ps_tensor_source source, ps
     else
         ps_model_destroy(opened);
     return status;
+}
+
+static ps_status open_model(const char *config_path, ps_tensor_source source, ps_model **model,
+                            ps_error *error)
+{
+    ps_config config = {.path = config_path, .error = error};
+    PS_TRY(ps_json_read_file(config_path, &config.object, error));
+    return open_parsed(config, source, model);
 }
 
 ps_status ps_model_open(const char *folder, ps_model **model, ps_error *error)
@@ -118,6 +125,17 @@ ps_status ps_model_open_random(const char *config_path, ps_weight_format format,
     if (format.bits)
         PS_TRY(ps_weight_check_affine(format.bits, format.group_size, error));
     return open_model(config_path, (ps_tensor_source){.random_format = format}, model, error);
+}
+
+ps_status ps_model_open_random_text(const char *config_text, ps_weight_format format,
+                                    ps_model **model, ps_error *error)
+{
+    *model = NULL;
+    if (format.bits)
+        PS_TRY(ps_weight_check_affine(format.bits, format.group_size, error));
+    ps_config config = {.path = "config", .error = error};
+    PS_TRY(ps_json_parse(config_text, strlen(config_text), &config.object, error));
+    return open_parsed(config, (ps_tensor_source){.random_format = format}, model);
 }
 
 void ps_model_destroy(ps_model *model)

@@ -17,6 +17,9 @@ ps_status ps_model_open(const char *folder, ps_model **model, ps_error *error);
  * the group size doesn't divide stays in floats. */
 ps_status ps_model_open_random(const char *config_path, ps_weight_format format, ps_model **model,
                                ps_error *error);
+/* The same from the text of a config. */
+ps_status ps_model_open_random_text(const char *config_text, ps_weight_format format,
+                                    ps_model **model, ps_error *error);
 void ps_model_destroy(ps_model *model);
 
 const ps_plan *ps_model_plan(const ps_model *model);

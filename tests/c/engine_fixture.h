@@ -31,6 +31,7 @@ static inline ps_settings *settings_from(const char *const *pairs)
 {
     ps_error error;
     ps_settings *settings = ps_settings_create();
+    settings->user_home = "/nonexistent"; /* so that the user's own tuning isn't read */
     for (; *pairs; pairs += 2)
         assert_ok(ps_settings_set(settings, pairs[0], pairs[1], &error), &error);
     return settings;
