@@ -234,7 +234,7 @@ static void test_the_identity_has_the_kernels_and_not_the_threads(void **state)
     ps_engine *two = load_tiny_model(SETTINGS("device", "cpu", "threads", "2"), NULL);
     ps_engine *plain = load_tiny_model(SETTINGS("device", "cpu", "kernels", "portable"), NULL);
     assert_string_equal(one->backend->identity, two->backend->identity);
-    assert_has(plain->backend->identity, ", portable)");
+    assert_has(plain->backend->identity, ", portable C)");
     assert_null(strstr(plain->backend->identity, "unknown"));
     ps_engine_destroy(one);
     ps_engine_destroy(two);
