@@ -176,8 +176,9 @@ enum { PS_GPU_SAMPLE_CHUNK = 256 };
 
 /* Of PS_GPU_SAMPLE_CHUNK logits. */
 typedef struct {
-    uint64_t own_key, adjusted_key; /* the best, before and after ps_sample_adjusted */
-    float exponential_sum; /* of the model's own, relative to their best; NaN unless all finite */
+    uint64_t best_key;
+    float second_logit;    /* the best of the others */
+    float exponential_sum; /* relative to the best; NaN unless all are finite */
 } ps_gpu_chunk_summary;
 
 /* One pass of many blocks over a row: its progress, and its sums or its histogram. */
@@ -196,7 +197,7 @@ typedef struct {
     int32_t vocab_size;
     const ps_gpu_output *outputs;
     float *adjusted;                 /* scratch, like the logits */
-    ps_gpu_chunk_summary *summaries; /* scratch, [outputs, chunks] */
+    ps_gpu_chunk_summary *summaries; /* scratch, [outputs, the model's own | adjusted, chunks] */
     ps_gpu_pass *passes;             /* scratch, [outputs, PS_GPU_MAX_PASSES] */
 } ps_gpu_sample_args;
 

@@ -145,8 +145,9 @@ static void carve_sampler_scratch(carver *from, const ps_plan *plan, const ps_li
 {
     const size_t n_outputs = limits->max_outputs, n_slots = limits->max_sequences;
     memory->adjusted = carve(from, n_outputs * memory->logits.pitch, sizeof(float));
-    memory->summaries = carve(from, n_outputs * PS_CEIL_DIV(plan->vocab_size, PS_GPU_SAMPLE_CHUNK),
-                              sizeof(ps_gpu_chunk_summary));
+    memory->summaries =
+        carve(from, n_outputs * 2 * PS_CEIL_DIV(plan->vocab_size, PS_GPU_SAMPLE_CHUNK),
+              sizeof(ps_gpu_chunk_summary));
     memory->passes = carve(from, n_outputs * PS_GPU_MAX_PASSES, sizeof(ps_gpu_pass));
     memory->last_tokens = carve(from, n_slots, sizeof(int32_t));
     memory->history_pitch = limits->max_positions + 1;

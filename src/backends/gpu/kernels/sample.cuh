@@ -19,6 +19,16 @@ __host__ DEVICE_FN int count_chunks(const ps_gpu_sample_args &args)
     return PS_CEIL_DIV(args.vocab_size, PS_GPU_SAMPLE_CHUNK);
 }
 
+DEVICE_FN bool reads_history(const ps_gpu_output &output)
+{
+    return ps_sample_has_penalties(&output.sampling) || ps_sample_has_dry(&output.sampling);
+}
+
+DEVICE_FN bool has_adjustments(const ps_gpu_output &output)
+{
+    return reads_history(output) || output.bias || output.mask;
+}
+
 /* By a whole block. */
 DEVICE_FN void clear_pass(ps_gpu_pass *pass)
 {
@@ -29,22 +39,31 @@ DEVICE_FN void clear_pass(ps_gpu_pass *pass)
 /* One output's logits, the model's own or the adjusted ones. Runs are dealt out to the chunks in
  * turn, since likely tokens have neighbouring ids and should not all fall into a few chunks. */
 struct LogitRow {
-    float *logits;
+    float *logits; /* without adjustments, the adjusted row is the model's own within `limit` */
+    float limit;
     ps_gpu_chunk_summary *summaries;
     int vocab_size, n_chunks;
-    bool is_adjusted;
 
     DEVICE_FN LogitRow(const ps_gpu_sample_args &args, size_t output, bool adjusted)
-        : logits((adjusted ? args.adjusted : static_cast<float *>(args.logits.data)) +
-                 output * args.logits.pitch),
-          summaries(args.summaries + output * count_chunks(args)), vocab_size(args.vocab_size),
-          n_chunks(count_chunks(args)), is_adjusted(adjusted)
+        : logits(static_cast<float *>(args.logits.data)), limit(INFINITY),
+          summaries(args.summaries + (output * 2 + adjusted) * count_chunks(args)),
+          vocab_size(args.vocab_size), n_chunks(count_chunks(args))
     {
+        if (adjusted && has_adjustments(args.outputs[output]))
+            logits = args.adjusted;
+        else if (adjusted)
+            limit = PS_LOGIT_LIMIT;
+        logits += output * args.logits.pitch;
+    }
+
+    DEVICE_FN Word key_of(int token) const
+    {
+        return ps_sample_key(fminf(fmaxf(logits[token], -limit), limit), token);
     }
 
     DEVICE_FN Word best_key(int chunk) const
     {
-        return is_adjusted ? summaries[chunk].adjusted_key : summaries[chunk].own_key;
+        return summaries[chunk].best_key;
     }
 
     /* Of this lane's run; past the vocabulary for a chunk that doesn't exist. */
@@ -66,17 +85,23 @@ struct LogitRow {
         }
     }
 
-    /* Calls visit(key) for this lane's run of a chunk. */
+    DEVICE_FN void store_run(int first, const float (&values)[RUN]) const
+    {
+#pragma unroll
+        for (int i = 0; i < RUN && first < vocab_size; i += 4)
+            *reinterpret_cast<float4 *>(logits + first + i) =
+                make_float4(values[i], values[i + 1], values[i + 2], values[i + 3]);
+    }
+
+    /* Calls visit(key) for this lane's run of a chunk. The loop stays rolled: most of this code
+     * runs once a step, and fetching instructions then takes longer than running them. */
     template <class Visit>
     DEVICE_FN void for_run(int chunk, Visit visit) const
     {
-        const int first = first_token(chunk);
-        float values[RUN];
-        load_run(first, values);
-#pragma unroll
-        for (int i = 0; i < RUN; i++)
-            if (first + i < vocab_size)
-                visit((Word)ps_sample_key(values[i], first + i));
+        const int first = first_token(chunk), end = min(first + RUN, vocab_size);
+#pragma unroll 1
+        for (int token = first; token < end; token++)
+            visit(key_of(token));
     }
 };
 

@@ -201,7 +201,7 @@ struct Chain {
             const int token = ps_sample_key_token(above.largest);
             if (token == ps_sample_key_token(best_key) || (!sampling.top_k && sampling.top_p >= 1))
                 return token;
-            const Word key = ps_sample_key(row.logits[token], token);
+            const Word key = row.key_of(token);
             above = survey_above(key, pool);
             if ((!sampling.top_k || above.count < (Word)sampling.top_k) &&
                 (sampling.top_p >= 1 || passes_top_p(key, above, least_mass, most_mass)))

@@ -7,18 +7,25 @@ namespace
 /* What a block of the grid's y does. The ones after these two help the first with long rows. */
 enum { DRAWS = 0, LISTS_ALTERNATIVES = 1, N_ROLES = 2 };
 
-/* The softmax of the model's own logits. */
-struct Softmax {
-    float max_logit, total; /* NaN when a logit isn't finite */
+/* What a whole row's summaries add up to. */
+struct RowSummary {
+    Word best_key;          /* of the adjusted logits */
+    float max_logit, total; /* of the softmax of the model's own; NaN when a logit isn't finite */
 
-    DEVICE_FN explicit Softmax(const LogitRow &row) : max_logit(-INFINITY), total(0)
+    DEVICE_FN RowSummary(const LogitRow &own, const LogitRow &adjusted)
+        : best_key(0), max_logit(-INFINITY), total(0)
     {
-        for (int chunk = threadIdx.x; chunk < row.n_chunks; chunk += SAMPLE_THREADS)
-            max_logit = fmaxf(max_logit, ps_sample_key_value(row.best_key(chunk)));
+#pragma unroll 3
+        for (int chunk = threadIdx.x; chunk < own.n_chunks; chunk += SAMPLE_THREADS) {
+            max_logit = fmaxf(max_logit, ps_sample_key_value(own.best_key(chunk)));
+            best_key = Max()(best_key, adjusted.best_key(chunk));
+        }
         max_logit = reduce_block<SAMPLE_THREADS>(max_logit, Max());
-        for (int chunk = threadIdx.x; chunk < row.n_chunks; chunk += SAMPLE_THREADS)
-            total += row.summaries[chunk].exponential_sum *
-                     expf(ps_sample_key_value(row.best_key(chunk)) - max_logit);
+        best_key = reduce_block<SAMPLE_THREADS>(best_key, Max());
+#pragma unroll 1
+        for (int chunk = threadIdx.x; chunk < own.n_chunks; chunk += SAMPLE_THREADS)
+            total += own.summaries[chunk].exponential_sum *
+                     fast_exp2((ps_sample_key_value(own.best_key(chunk)) - max_logit) * LOG2_E);
         total = reduce_block<SAMPLE_THREADS>(total, Sum());
     }
 
@@ -28,21 +35,13 @@ struct Softmax {
     }
 };
 
-DEVICE_FN Word best_key_of(const LogitRow &row)
-{
-    Word best = 0;
-    for (int chunk = threadIdx.x; chunk < row.n_chunks; chunk += SAMPLE_THREADS)
-        best = Max()(best, row.best_key(chunk));
-    return reduce_block<SAMPLE_THREADS>(best, Max());
-}
-
-DEVICE_FN void report_alternatives(const ShortList &list, const Softmax &softmax,
+DEVICE_FN void report_alternatives(const ShortList &list, const RowSummary &summary,
                                    const ps_gpu_output &output)
 {
     const Word place = list.weight_before(CountKeys()(list.key));
     if (list.key && place < (Word)output.n_top)
         output.result->top[place] = {ps_sample_key_token(list.key),
-                                     softmax.logprob(ps_sample_key_value(list.key))};
+                                     summary.logprob(ps_sample_key_value(list.key))};
 }
 
 template <class Set>
@@ -55,7 +54,7 @@ DEVICE_FN int draw_from(Set set, const LogitRow &row, const ps_gpu_output &outpu
     return token;
 }
 
-KERNEL(SAMPLE_THREADS, 1) void draw(ps_gpu_sample_args args)
+KERNEL(SAMPLE_THREADS, 2) void draw(ps_gpu_sample_args args)
 {
     const ps_gpu_output output = args.outputs[blockIdx.x];
     const ps_sampling &sampling = output.sampling;
@@ -68,10 +67,10 @@ KERNEL(SAMPLE_THREADS, 1) void draw(ps_gpu_sample_args args)
     const LogitRow own(args, blockIdx.x, false), adjusted(args, blockIdx.x, true);
     await_earlier_kernels();
 
-    const Softmax softmax(own);
+    const RowSummary summary(own, adjusted);
     int token = -1, n_rounds = 0;
-    if (softmax.total < INFINITY) {
-        const Word best_key = best_key_of(adjusted);
+    if (summary.total < INFINITY) {
+        const Word best_key = summary.best_key;
         if (!lists && output.target >= 0) {
             token = output.target;
         } else if (!lists && ps_sample_takes_first(&sampling, ps_sample_key_value(best_key))) {
@@ -80,7 +79,7 @@ KERNEL(SAMPLE_THREADS, 1) void draw(ps_gpu_sample_args args)
             const ShortList list =
                 list_best(lists ? own : adjusted, lists ? output.n_top : sampling.top_k);
             if (lists)
-                report_alternatives(list, softmax, output);
+                report_alternatives(list, summary, output);
             else
                 token = draw_from(list, adjusted, output, best_key, n_rounds);
         } else {
@@ -91,7 +90,7 @@ KERNEL(SAMPLE_THREADS, 1) void draw(ps_gpu_sample_args args)
     if (blockIdx.y != DRAWS || threadIdx.x != 0)
         return;
     output.result->token = token;
-    output.result->logprob = token < 0 ? 0 : softmax.logprob(own.logits[token]);
+    output.result->logprob = token < 0 ? 0 : summary.logprob(own.logits[token]);
     output.result->rounds = n_rounds;
     if (output.last_token)
         *output.last_token = output.history[output.position + 1] = max(token, 0);
@@ -103,6 +102,7 @@ void ps_gpu_sample(ps_gpu_device *device, const ps_gpu_sample_args *args, int32_
 {
     launch_summaries(device, *args, n_outputs);
     const int n_parts = PS_CEIL_DIV(count_chunks(*args), BLOCK_CHUNKS);
-    const int n_helpers = PS_MIN(n_parts - 1, 2 * device->n_multiprocessors / n_outputs);
+    const int n_at_once = 2 * device->n_multiprocessors / n_outputs;
+    const int n_helpers = PS_MAX(PS_MIN(n_parts - 1, n_at_once - N_ROLES), 0);
     launch(device, draw, dim3(n_outputs, N_ROLES + n_helpers), SAMPLE_THREADS, 0, *args);
 }

@@ -68,7 +68,7 @@ struct ShortList {
         __syncthreads();
         Word before = 0;
         if (own.rank) {
-#pragma unroll 8
+#pragma unroll 4
             for (int i = 0; i < size; i++)
                 before += grades[i].rank > own.rank ? grades[i].weight : 0;
         }
@@ -91,47 +91,42 @@ struct ShortList {
 /* The largest k for which list_best is quick. */
 constexpr int MAX_LISTED_BEST = SAMPLE_THREADS / 2;
 
-/* Lists the keys from `floor` up, or as many of them as fit. Returns how many there are. */
+/* Lists the keys from `floor` up, or as many of them as fit. Returns more than
+ * SAMPLE_THREADS when they don't. */
 DEVICE_FN int list_keys(const LogitRow &row, Word floor, ShortList &list)
 {
     __shared__ Word keys[SAMPLE_THREADS];
-    __shared__ int chunks[4 * SAMPLE_THREADS], n_chunks, n_keys;
+    __shared__ int chunks[SAMPLE_THREADS], n_chunks, n_keys;
+    const auto add = [&](Word key) {
+        if (key < floor)
+            return;
+        const int index = atomicAdd(&n_keys, 1);
+        if (index < SAMPLE_THREADS)
+            keys[index] = key;
+    };
     __syncthreads();
     if (threadIdx.x == 0)
-        n_keys = 0;
-    for (int first = 0; first < row.n_chunks; first += PS_COUNT(chunks)) {
-        if (threadIdx.x == 0)
-            n_chunks = 0;
-        __syncthreads();
-        const int end = min(row.n_chunks, first + (int)PS_COUNT(chunks));
-        for (int chunk = first + threadIdx.x; chunk < end; chunk += SAMPLE_THREADS)
-            if (row.best_key(chunk) >= floor)
-                chunks[atomicAdd(&n_chunks, 1)] = chunk;
-        __syncthreads();
-        /* Several chunks at a time, so that their loads overlap. */
-        constexpr int AT_ONCE = 6;
-        for (int i = team_index(); i < n_chunks; i += AT_ONCE * BLOCK_CHUNKS) {
-            int firsts[AT_ONCE];
-            float runs[AT_ONCE][RUN];
-#pragma unroll
-            for (int j = 0; j < AT_ONCE; j++) {
-                const int index = i + j * BLOCK_CHUNKS;
-                firsts[j] = row.first_token(index < n_chunks ? chunks[index] : row.n_chunks);
-                row.load_run(firsts[j], runs[j]);
-            }
-#pragma unroll
-            for (int j = 0; j < AT_ONCE * RUN; j++) {
-                const int token = firsts[j / RUN] + j % RUN;
-                const Word key = ps_sample_key(runs[j / RUN][j % RUN], token);
-                if (token < row.vocab_size && key >= floor) {
-                    const int index = atomicAdd(&n_keys, 1);
-                    if (index < SAMPLE_THREADS)
-                        keys[index] = key;
-                }
-            }
+        n_keys = n_chunks = 0;
+    __syncthreads();
+    /* Few chunks have a second key that high, and only those are read again. */
+#pragma unroll 1
+    for (int chunk = threadIdx.x; chunk < row.n_chunks; chunk += SAMPLE_THREADS) {
+        const ps_gpu_chunk_summary summary = row.summaries[chunk];
+        if (ps_sample_key(summary.second_logit, 0) < floor) {
+            add(summary.best_key);
+        } else if (summary.best_key >= floor) {
+            const int index = atomicAdd(&n_chunks, 1);
+            if (index < SAMPLE_THREADS)
+                chunks[index] = chunk;
+            else
+                add(summary.best_key); /* with a key from each listed chunk, the list overflows */
         }
-        __syncthreads();
     }
+    __syncthreads();
+#pragma unroll 1
+    for (int i = team_index(); i < min(n_chunks, SAMPLE_THREADS); i += BLOCK_CHUNKS)
+        row.for_run(chunks[i], add);
+    __syncthreads();
     list = {(int)threadIdx.x < n_keys ? keys[threadIdx.x] : 0, min(n_keys, SAMPLE_THREADS)};
     return n_keys;
 }
@@ -142,6 +137,7 @@ DEVICE_FN ShortList list_best(const LogitRow &row, int k)
 {
     ShortList list = {0, min(min(row.n_chunks, SAMPLE_THREADS), 3 * k)};
     if ((int)threadIdx.x < list.size)
+#pragma unroll 2
         for (int chunk = threadIdx.x; chunk < row.n_chunks; chunk += list.size)
             list.key = Max()(list.key, row.best_key(chunk));
     while (list_keys(row, list.size >= k ? list.cut(k, CountKeys()) : 1, list) > SAMPLE_THREADS) {

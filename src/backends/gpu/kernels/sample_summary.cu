@@ -47,52 +47,72 @@ DEVICE_FN void read_history(const ps_gpu_output &output, int n_chunks, Sightings
     __syncthreads();
 }
 
+/* By a team, from each lane's run. Values past the vocabulary are ignored. */
+DEVICE_FN ps_gpu_chunk_summary summarize_chunk(const float (&values)[RUN], int first,
+                                               int vocab_size)
+{
+    float best = -INFINITY, second = -INFINITY;
+    int best_token = first;
+#pragma unroll
+    for (int i = 0; i < RUN; i++) {
+        const float value = first + i < vocab_size ? values[i] : -INFINITY;
+        second = fmaxf(second, fminf(best, value));
+        best_token = value > best ? first + i : best_token;
+        best = fmaxf(best, value);
+    }
+    const Word own_key = ps_sample_key(best, best_token), key = reduce_lanes(own_key, TEAM, Max());
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < RUN; i++)
+        if (first + i < vocab_size) /* 0 * x is 0 for a finite x only */
+            sum += fast_exp2((values[i] - ps_sample_key_value(key)) * LOG2_E) + 0 * values[i];
+    return {key, reduce_lanes(own_key == key ? second : best, TEAM, Max()),
+            reduce_lanes(sum, TEAM, Sum())};
+}
+
 /* The grid is outputs by chunks, a team for each. */
-KERNEL(SAMPLE_THREADS, 1) void summarize(ps_gpu_sample_args args)
+KERNEL(SAMPLE_THREADS, 5) void summarize(ps_gpu_sample_args args)
 {
     __shared__ Sightings seen;
     allow_next_kernel();
-    const ps_gpu_output output = args.outputs[blockIdx.x];
+    const ps_gpu_output &output = args.outputs[blockIdx.x];
     if (!output.result)
         return;
     const LogitRow own(args, blockIdx.x, false), adjusted(args, blockIdx.x, true);
     const int chunk = blockIdx.y * BLOCK_CHUNKS + team_index(), first = own.first_token(chunk);
-    const bool has_history =
-        ps_sample_has_penalties(&output.sampling) || ps_sample_has_dry(&output.sampling);
+    const bool has_history = reads_history(output), is_adjusted = has_adjustments(output);
     if (has_history) /* it was complete before this step's description was uploaded */
         read_history(output, own.n_chunks, seen);
     await_earlier_kernels();
+    if (blockIdx.y == 0)
+        clear_pass(args.passes + (size_t)blockIdx.x * PS_GPU_MAX_PASSES);
+    if (chunk >= own.n_chunks)
+        return;
 
     float logits[RUN];
     own.load_run(first, logits);
-    const int n_own = min(RUN, args.vocab_size - first);
-    Word own_key = 0, adjusted_key = 0;
+    ps_gpu_chunk_summary summary = summarize_chunk(logits, first, args.vocab_size);
+    if (team_lane() == 0)
+        own.summaries[chunk] = summary;
+    float largest = 0;
 #pragma unroll
-    for (int i = 0; i < RUN; i++) {
-        if (i >= n_own)
-            continue;
-        const int token = first + i, place = threadIdx.x * RUN + i;
-        const float logit = ps_sample_adjusted(
-            &output.sampling, logits[i], output.bias ? output.bias[token] : 0,
-            has_history ? seen.counts[place] : 0, has_history ? seen.repetitions[place] : -1,
-            output.mask && !ps_sample_in_set(output.mask, token));
-        adjusted.logits[token] = logit;
-        own_key = Max()(own_key, (Word)ps_sample_key(logits[i], token));
-        adjusted_key = Max()(adjusted_key, (Word)ps_sample_key(logit, token));
+    for (const float logit : logits)
+        largest = fmaxf(largest, fabsf(logit));
+    if (is_adjusted || reduce_lanes(largest, TEAM, Max()) > PS_LOGIT_LIMIT) {
+#pragma unroll
+        for (int i = 0; i < RUN; i++) {
+            const int token = min(first + i, args.vocab_size - 1), place = threadIdx.x * RUN + i;
+            logits[i] = ps_sample_adjusted(
+                &output.sampling, logits[i], output.bias ? output.bias[token] : 0,
+                has_history ? seen.counts[place] : 0, has_history ? seen.repetitions[place] : -1,
+                output.mask && !ps_sample_in_set(output.mask, token));
+        }
+        summary = summarize_chunk(logits, first, args.vocab_size);
     }
-    own_key = reduce_lanes(own_key, TEAM, Max());
-    adjusted_key = reduce_lanes(adjusted_key, TEAM, Max());
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < RUN; i++)
-        if (i < n_own)
-            sum +=
-                fabsf(logits[i]) < INFINITY ? expf(logits[i] - ps_sample_key_value(own_key)) : NAN;
-    sum = reduce_lanes(sum, TEAM, Sum());
-    if (team_lane() == 0 && chunk < own.n_chunks)
-        own.summaries[chunk] = {own_key, adjusted_key, sum};
-    if (blockIdx.y == 0)
-        clear_pass(args.passes + (size_t)blockIdx.x * PS_GPU_MAX_PASSES);
+    if (is_adjusted)
+        adjusted.store_run(first, logits);
+    if (team_lane() == 0)
+        adjusted.summaries[chunk] = summary;
 }
 
 } // namespace
