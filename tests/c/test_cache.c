@@ -153,6 +153,28 @@ static void a_prefix_computed_twice_is_kept_once(void **state)
     ps_cache_destroy(cache);
 }
 
+static void withdrawing_spares_what_others_hold_or_continue(void **state)
+{
+    (void)state;
+    ps_cache *cache = ps_cache_create(8);
+    sequence failed, other;
+    leave_in_cache(cache, "ax");
+    spell(&failed, "abc");
+    spell(&other, "ab");
+    compute(cache, &failed);
+    compute(cache, &other);
+    ps_cache_withdraw(cache, &failed.table);
+    ps_cache_release(cache, &failed.table);
+    assert_int_equal(matched_pages(cache, "abc"), 2);
+    ps_cache_withdraw(cache, &other.table);
+    ps_cache_release(cache, &other.table);
+    assert_int_equal(matched_pages(cache, "abc"), 1);
+    assert_int_equal(matched_pages(cache, "ax"), 2);
+    leave_in_cache(cache, "12345678");
+    assert_int_equal(ps_cache_free_pages(cache), 8);
+    ps_cache_destroy(cache);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -163,6 +185,7 @@ int main(void)
         cmocka_unit_test(blank_pages_go_before_untouched_and_cached_ones),
         cmocka_unit_test(a_refused_reservation_changes_nothing),
         cmocka_unit_test(a_prefix_computed_twice_is_kept_once),
+        cmocka_unit_test(withdrawing_spares_what_others_hold_or_continue),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

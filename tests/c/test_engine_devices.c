@@ -90,6 +90,8 @@ static void the_seed_alone_decides_a_draw(void **state)
     request.sampling.choice++;
     const reply second_choice = run_alone(engine, request);
     request.sampling.choice--;
+    int32_t unrelated[MAX_PROMPT];
+    run_alone(engine, numbered_request(engine, unrelated, 5));
     const reply again = run_alone(engine, request);
     assert_reply(&again, &first);
     assert_false(same_tokens(&first, &other) || same_tokens(&first, &second_choice));
