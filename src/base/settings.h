@@ -72,7 +72,6 @@ struct ps_settings {
 
     /* A request's defaults */
     int64_t max_tokens; /* negative: until the context is full */
-    bool ignore_eos;
     const ps_bias_list *logit_biases;
     ps_optional_real repeat_penalty, frequency_penalty, presence_penalty;
     ps_optional_real dry_multiplier, dry_base;
@@ -80,10 +79,9 @@ struct ps_settings {
     const ps_text_list *dry_breakers;
     ps_optional_real top_n_sigma, typical_p, top_p, min_p, xtc_probability, xtc_threshold;
     ps_optional_real temperature;
-    bool temperature_first;
     ps_optional_integer top_k, seed; /* the seed is a uint64_t's bits */
     int64_t top_logprobs;
-    bool prompt_logprobs;
+    bool temperature_first, prompt_logprobs, ignore_eos;
 
     /* The command line alone */
     const char *prompt, *prompt_file, *system_prompt, *output;

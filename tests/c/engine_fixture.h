@@ -80,8 +80,8 @@ typedef struct {
     int32_t n_prompt_logprobs, largest_tile;
 
     uint64_t heard; /* a digest of what the mask hook was told */
-    ps_finish finish;
     const char *error;
+    ps_finish finish;
     bool was_cancelled;
 } reply;
 
