@@ -14,9 +14,9 @@ const int32_t ps_tune_batches[] = {1, 4, PS_TUNE_MAX_BATCH};
 
 enum { GPU_SECONDS = 20, CPU_SECONDS = 40, MAX_PAIRS = 1000 };
 
-/* Shares of the whole time for one comparison. Half goes to the 24 that decide the cap. */
-static const double JOINT_DECODE_SHARE = 0.5 / 24, OTHER_DECODE_SHARE = 0.25 / 72,
-                    SAMPLER_SHARE = 0.15 / 192, END_TO_END_SHARE = 0.1 / 2;
+/* Shares of the whole time for one comparison. The 24 that decide the cap get the most. */
+static const double JOINT_DECODE_SHARE = 0.45 / 24, OTHER_DECODE_SHARE = 0.2 / 72,
+                    SAMPLER_SHARE = 0.25 / 192, END_TO_END_SHARE = 0.1 / 2;
 
 typedef struct {
     ps_settings settings; /* with the device settled */
@@ -76,6 +76,11 @@ static ps_status time_sampler(void *user, const ps_compare_run *run, double *sec
         const size_t source = (run->number + row) % PS_TUNE_MAX_BATCH;
         PS_TRY(backend->ops->write_logits(
             backend, row, work->logits + source * work->engine->plan->vocab_size, error));
+    }
+    /* A GPU may still be copying them, which one untimed step waits out. */
+    if (backend->is_gpu) {
+        PS_TRY(submit_draws(work, run, run->n_steps, error));
+        PS_TRY(collect_draws(work, run, error));
     }
     const double start = ps_system_seconds();
     for (int32_t n_submitted = 0, n_collected = 0; n_collected < run->n_steps; n_collected++) {
