@@ -67,7 +67,6 @@ struct ps_settings {
     int64_t parallel;     /* sequences that run at once */
     int64_t cache_tokens; /* 0: ctx_size for each of them, or as much as fits */
     int64_t step_tokens;  /* the scheduler's budget of rows for a step; 0: the back end's choice */
-    bool sampling_rejection;
     const char *tuning_dir;
 
     /* A request's defaults */
@@ -81,13 +80,13 @@ struct ps_settings {
     ps_optional_real temperature;
     ps_optional_integer top_k, seed; /* the seed is a uint64_t's bits */
     int64_t top_logprobs;
-    bool temperature_first, prompt_logprobs, ignore_eos;
+    bool temperature_first, prompt_logprobs, ignore_eos, sampling_rejection;
 
     /* The command line alone */
     const char *prompt, *prompt_file, *system_prompt, *output;
-    bool raw, json;
     int64_t bench_prompt_tokens, bench_decode_tokens, bench_depth, bench_repeats;
     ps_integer_list bench_batch;
+    bool raw, json;
     ps_optional_real tune_seconds;
     const char *csv;
 
