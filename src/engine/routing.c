@@ -7,6 +7,7 @@
 
 /* A row is the "device" and "cap" of a tuning file, which is kept in tests/tuning/built_in. */
 const ps_measured_cap ps_built_in_caps[] = {
+    {"cuda (NVIDIA H100 80GB HBM3)", 0}, /* the routes tie: pipe_x is 0.98 to 1.06 */
     {0},
 };
 
