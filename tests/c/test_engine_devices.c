@@ -13,8 +13,6 @@
 
 enum { N_REQUESTS = 8, MAX_PROMPT = 100, N_TOKENS = 40 };
 
-static const char *const devices[] = {"ref", "cpu"};
-
 /* Greedy and sampled requests of many lengths, in pairs that start alike. */
 static ps_request numbered_request(const ps_engine *engine, int32_t *prompt, int number)
 {
@@ -46,35 +44,52 @@ static bool same_tokens(const reply *a, const reply *b)
     return !memcmp(a->tokens, b->tokens, sizeof a->tokens);
 }
 
+static void check_crowded(const char *device)
+{
+    ps_engine *quiet = load_tiny_model(SETTINGS("device", device, "threads", "1"), NULL);
+    /* Too small a cache for five replies at once, so some are pre-empted. */
+    ps_engine *crowded =
+        load_tiny_model(SETTINGS("device", device, "threads", "1", "parallel", "5", "step-tokens",
+                                 "19", "ctx-size", "160", "cache-tokens", "256"),
+                        NULL);
+    int32_t prompt[MAX_PROMPT];
+    reply together[N_REQUESTS];
+    for (int i = 0; i < N_REQUESTS; i++)
+        submit(crowded, numbered_request(crowded, prompt, i), &together[i]);
+    finish_all(crowded);
+
+    int32_t n_cached = 0;
+    for (int i = 0; i < N_REQUESTS; i++) {
+        ps_request request = numbered_request(quiet, prompt, i);
+        request.use_prefix_cache = false;
+        const reply alone = run_alone(quiet, request);
+        assert_int_equal(alone.n_tokens, N_TOKENS);
+        assert_reply(&together[i], &alone);
+        n_cached += together[i].n_cached;
+    }
+    assert_true(n_cached > 0);
+    ps_engine_destroy(quiet);
+    ps_engine_destroy(crowded);
+}
+
 static void a_crowded_cache_and_batch_change_no_bit(void **state)
 {
     (void)state;
-    for (size_t d = 0; d < PS_COUNT(devices); d++) {
-        ps_engine *quiet = load_tiny_model(SETTINGS("device", devices[d], "threads", "1"), NULL);
-        /* Too small a cache for five replies at once, so some are pre-empted. */
-        ps_engine *crowded =
-            load_tiny_model(SETTINGS("device", devices[d], "threads", "1", "parallel", "5",
-                                     "step-tokens", "19", "ctx-size", "160", "cache-tokens", "256"),
-                            NULL);
-        int32_t prompt[MAX_PROMPT];
-        reply together[N_REQUESTS];
-        for (int i = 0; i < N_REQUESTS; i++)
-            submit(crowded, numbered_request(crowded, prompt, i), &together[i]);
-        finish_all(crowded);
+    check_crowded("ref");
+    check_crowded("cpu");
+}
 
-        int32_t n_cached = 0;
-        for (int i = 0; i < N_REQUESTS; i++) {
-            ps_request request = numbered_request(quiet, prompt, i);
-            request.use_prefix_cache = false;
-            const reply alone = run_alone(quiet, request);
-            assert_int_equal(alone.n_tokens, N_TOKENS);
-            assert_reply(&together[i], &alone);
-            n_cached += together[i].n_cached;
-        }
-        assert_true(n_cached > 0);
-        ps_engine_destroy(quiet);
-        ps_engine_destroy(crowded);
+static void nor_do_they_on_a_gpu(void **state)
+{
+    (void)state;
+    ps_backend *backend;
+    ps_error error;
+    if (ps_backend_open(&(ps_settings){.device = PS_DEVICE_CUDA}, &backend, &error) != PS_OK) {
+        print_message("skipped: %s\n", error.message);
+        skip();
     }
+    ps_backend_destroy(backend);
+    check_crowded("cuda");
 }
 
 static void the_seed_alone_decides_a_draw(void **state)
@@ -186,6 +201,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_crowded_cache_and_batch_change_no_bit),
+        cmocka_unit_test(nor_do_they_on_a_gpu),
         cmocka_unit_test(the_seed_alone_decides_a_draw),
         cmocka_unit_test(draws_keep_to_the_mask_and_the_bans),
         cmocka_unit_test(extreme_values_still_give_a_whole_reply),
