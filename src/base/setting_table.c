@@ -23,7 +23,7 @@ const ps_setting ps_setting_table[] = {
      .help = "A config.json whose shape gets random weights, in place of a model"},
     {ROW("bits", INTEGER, bits), .choices = "2, 3, 4, 5, 6, 8, 16", .default_value = "4",
      .placeholder = "B", .commands = "bench, quantize",
-     .help = "Bits for each weight; 16, for bench, is not quantised"},
+     .help = "Bits for each weight; for bench, of --config's, where 16 is BF16"},
     {ROW("group-size", INTEGER, group_size), .choices = "32, 64, 128", .default_value = "64",
      .placeholder = "G", .commands = "bench, quantize", .help = "Weights that share one scale"},
     {ROW("output", TEXT, output), .short_flag = 'o', .placeholder = "DIR", .commands = "quantize",

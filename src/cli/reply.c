@@ -6,6 +6,7 @@
 
 #include "base/system.h"
 #include "cli/cli.h"
+#include "text/tokenizer/unicode.h"
 
 /* ---- The prompt ---- */
 
@@ -46,6 +47,11 @@ ps_status ps_conversation_start(const ps_engine *engine, const ps_settings *sett
 ps_status ps_reply_encode(const ps_engine *engine, json_object *messages, const ps_buffer *text,
                           ps_reply *reply, ps_error *error)
 {
+    /* The tokenizer checks too, but its offset would count the template's text. */
+    const size_t n_valid = ps_utf8_valid_size(ps_slice_of_buffer(text));
+    if (n_valid < text->size)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "the prompt is not valid UTF-8 at byte %zu",
+                       n_valid);
     if (!messages)
         return ps_engine_encode(engine, text->data, text->size, &reply->prompt, &reply->n_prompt,
                                 error);

@@ -62,6 +62,9 @@ static void remove_staging(const ps_writer *writer)
 static ps_status take_folder(ps_writer *writer, ps_error *error)
 {
     writer->made_folder = mkdir(writer->folder, 0777) == 0;
+    if (!writer->made_folder && errno == ENOENT)
+        return PS_FAIL(error, PS_ERROR_FILE, "%s: the folder that should hold it doesn't exist",
+                       writer->folder);
     if (writer->made_folder || errno == EEXIST)
         writer->listing = opendir(writer->folder);
     if (!writer->listing)

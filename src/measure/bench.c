@@ -96,6 +96,20 @@ static ps_status run_tests(ps_engine *engine, const ps_settings *settings, ps_be
     return status;
 }
 
+/* Says so where the weights are not all in the format that --bits and --group-size name. */
+static void note_weights(const ps_settings *settings, const ps_plan *plan)
+{
+    int32_t n_floats = 0;
+    for (int32_t i = 0; i < plan->n_weights; i++)
+        n_floats += plan->weights[i].format.bits == 0;
+    if (settings->model)
+        ps_log(settings,
+               "timing the model's own weights: --bits and --group-size are for --config");
+    else if (settings->bits != 16 && n_floats > 0)
+        ps_log(settings, "%d of %d matrices stay in floats: groups of %d don't divide their width",
+               n_floats, plan->n_weights, (int)settings->group_size);
+}
+
 /* How far `after` is above `before`, or 0. */
 static size_t growth(size_t before, size_t after)
 {
@@ -118,6 +132,7 @@ static ps_status measure(ps_engine *engine, const ps_settings *settings, size_t 
     const size_t empty_free_bytes = backend->ops->free_bytes(backend);
 
     PS_TRY(ps_engine_load(engine, &sized, error));
+    note_weights(settings, engine->plan);
     PS_TRY(run_tests(engine, settings, report, error));
 
     const size_t running_peak = ps_system_peak_bytes();

@@ -126,6 +126,8 @@ static void scale(rope *table)
         scale_yarn(table);
     else if (strcmp(kind, "longrope") == 0)
         scale_longrope(table);
+    else if (strcmp(kind, "dynamic") == 0)
+        return; /* it changes nothing up to max_position_embeddings, where the plan ends */
     else if (strcmp(kind, "default") != 0)
         ps_config_refuse(&table->parameters, key);
     else if (!ps_config_has(&table->parameters, key) && ps_config_has(&table->parameters, "factor"))

@@ -9,34 +9,7 @@
 #include <float.h>
 #include <string.h>
 
-#include "engine_fixture.h"
-
-enum { N_REQUESTS = 8, MAX_PROMPT = 100, N_TOKENS = 40 };
-
-/* Greedy and sampled requests of many lengths, in pairs that start alike. */
-static ps_request numbered_request(const ps_engine *engine, int32_t *prompt, int number)
-{
-    ps_request request = make_request(engine, prompt, 1 + 13 * number, N_TOKENS, number / 2);
-    static const ps_logit_bias biases[] = {{5, 2}, {6, -INFINITY}};
-    ps_sampling *sampling = &request.sampling;
-    *sampling = ps_sampling_neutral();
-    sampling->seed = number;
-    sampling->temperature = number % 3 ? 1 : 0;
-    sampling->top_k = number % 2 ? 40 : 0;
-    sampling->top_p = number % 4 ? 0.9f : 1;
-    sampling->repeat_penalty = number % 5 < 2 ? 1.3f : 1;
-    sampling->dry_multiplier = number % 4 == 2 ? 1 : 0;
-    sampling->dry_allowed_length = 1;
-    sampling->xtc_probability = number == 7 ? 0.5f : 0;
-    sampling->xtc_threshold = 0.02f;
-    request.biases = biases;
-    request.n_biases = number % 3;
-    request.mask = number % 4 == 1 ? sparse_mask : NULL;
-    request.n_top = number;
-    request.prompt_logprobs = number % 4 == 2;
-    request.n_prompt_top = 2;
-    return request;
-}
+#include "engine_crowd.h"
 
 static bool same_tokens(const reply *a, const reply *b)
 {
@@ -44,52 +17,11 @@ static bool same_tokens(const reply *a, const reply *b)
     return !memcmp(a->tokens, b->tokens, sizeof a->tokens);
 }
 
-static void check_crowded(const char *device)
-{
-    ps_engine *quiet = load_tiny_model(SETTINGS("device", device, "threads", "1"), NULL);
-    /* Too small a cache for five replies at once, so some are pre-empted. */
-    ps_engine *crowded =
-        load_tiny_model(SETTINGS("device", device, "threads", "1", "parallel", "5", "step-tokens",
-                                 "19", "ctx-size", "160", "cache-tokens", "256"),
-                        NULL);
-    int32_t prompt[MAX_PROMPT];
-    reply together[N_REQUESTS];
-    for (int i = 0; i < N_REQUESTS; i++)
-        submit(crowded, numbered_request(crowded, prompt, i), &together[i]);
-    finish_all(crowded);
-
-    int32_t n_cached = 0;
-    for (int i = 0; i < N_REQUESTS; i++) {
-        ps_request request = numbered_request(quiet, prompt, i);
-        request.use_prefix_cache = false;
-        const reply alone = run_alone(quiet, request);
-        assert_int_equal(alone.n_tokens, N_TOKENS);
-        assert_reply(&together[i], &alone);
-        n_cached += together[i].n_cached;
-    }
-    assert_true(n_cached > 0);
-    ps_engine_destroy(quiet);
-    ps_engine_destroy(crowded);
-}
-
 static void a_crowded_cache_and_batch_change_no_bit(void **state)
 {
     (void)state;
-    check_crowded("ref");
-    check_crowded("cpu");
-}
-
-static void nor_do_they_on_a_gpu(void **state)
-{
-    (void)state;
-    ps_backend *backend;
-    ps_error error;
-    if (ps_backend_open(&(ps_settings){.device = PS_DEVICE_CUDA}, &backend, &error) != PS_OK) {
-        print_message("skipped: %s\n", error.message);
-        skip();
-    }
-    ps_backend_destroy(backend);
-    check_crowded("cuda");
+    check_crowd(ps_ref_open, PS_KERNELS_BEST);
+    check_crowd(ps_cpu_open, PS_KERNELS_BEST);
 }
 
 static void the_seed_alone_decides_a_draw(void **state)
@@ -201,7 +133,6 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_crowded_cache_and_batch_change_no_bit),
-        cmocka_unit_test(nor_do_they_on_a_gpu),
         cmocka_unit_test(the_seed_alone_decides_a_draw),
         cmocka_unit_test(draws_keep_to_the_mask_and_the_bans),
         cmocka_unit_test(extreme_values_still_give_a_whole_reply),

@@ -10,6 +10,7 @@
 
 #include "backends/gpu/host/emulator.h"
 #include "backends/gpu/kernels.h"
+#include "engine_crowd.h"
 #include "support/conformance.h"
 #include "support/draws.h"
 
@@ -146,6 +147,14 @@ static void test_top_k_beyond_the_vocabulary(void **state)
         fail_msg("%s", error.message);
 }
 
+/* Pre-emption, shared pages, masks and cancellation, with two steps in flight. */
+static void test_under_the_scheduler(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    check_crowd(ps_gpu_open, settings.kernels);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -155,6 +164,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_long_contexts),
         cmocka_unit_test(test_sampler_agrees_with_the_host),
         cmocka_unit_test(test_top_k_beyond_the_vocabulary),
+        cmocka_unit_test(test_under_the_scheduler),
     };
     is_second_variant = argc > 1 && strcmp(argv[1], IS_EMULATED ? "64" : "portable") == 0;
 #ifdef EMULATED

@@ -44,6 +44,7 @@ CASES = {
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}, {"hidden_act": "gelu"}),
     "llama-gelu": ("llama", {"hidden_act": "gelu", "head_dim": 20}, {"hidden_act": "silu"}),
     "linear": ("llama", rope({"rope_type": "linear", "factor": 3.0}), rope({})),
+    "dynamic": ("llama", rope({"rope_type": "dynamic", "factor": 3.0}), rope(YARN)),
     "llama3": ("llama", rope(LLAMA3), rope(LLAMA3, high_freq_factor=3.0)),
     "yarn": ("llama", rope(YARN), rope(YARN, attention_factor=1.0)),
     "yarn-untruncated": ("llama", rope(YARN, truncate=False), rope(YARN)),

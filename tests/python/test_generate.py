@@ -153,7 +153,7 @@ def test_a_prompt_is_the_same_from_a_flag_a_file_or_a_pipe(base, tmp_path):
     "flags, stdin, words",
     [
         (["-c", 512], b"a" * 600, ["600", "512"]),
-        ([], b"caf\xe9", ["UTF-8"]),
+        ([], b"caf\xe9", ["UTF-8 at byte 3"]),
         ([], b"", ["empty"]),
         (["-c", 100001], b"a", ["100001", "100000"]),
         (["-f", "no-such-prompt.txt"], b"", ["no-such-prompt.txt"]),

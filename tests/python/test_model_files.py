@@ -156,7 +156,7 @@ def test_tensors_need_no_alignment_and_may_differ_in_type(tmp_path):
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"hidden_act": "relu2"}, 'hidden_act is "relu2"'),
         ({"rope_theta": 0}, "rope_theta is 0"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_scaling.type is "dynamic"'),
+        ({"rope_scaling": {"type": "su", "factor": 2}}, 'rope_scaling.type is "su"'),
         ({"rope_scaling": {"factor": 2}}, "rope_scaling.rope_type is missing"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
         ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "must list 8 numbers"),

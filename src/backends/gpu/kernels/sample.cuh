@@ -19,14 +19,16 @@ __host__ DEVICE_FN int count_chunks(const ps_gpu_sample_args &args)
     return PS_CEIL_DIV(args.vocab_size, PS_GPU_SAMPLE_CHUNK);
 }
 
+/* An output with a target is only scored, by the model's own logits. */
 DEVICE_FN bool reads_history(const ps_gpu_output &output)
 {
-    return ps_sample_has_penalties(&output.sampling) || ps_sample_has_dry(&output.sampling);
+    return output.target < 0 &&
+           (ps_sample_has_penalties(&output.sampling) || ps_sample_has_dry(&output.sampling));
 }
 
 DEVICE_FN bool has_adjustments(const ps_gpu_output &output)
 {
-    return reads_history(output) || output.bias || output.mask;
+    return reads_history(output) || (output.target < 0 && (output.bias || output.mask));
 }
 
 /* By a whole block. */
