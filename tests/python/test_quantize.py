@@ -50,7 +50,13 @@ def quantize(source, target, *flags, **options):
 
 def start_and_pause(source, target):
     """A process that is stopped while it writes the weights."""
-    process = subprocess.Popen(command(source, target), stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        command(source, target),
+        stderr=subprocess.PIPE,
+        text=True,
+        # A background job's children inherit SIGINT as ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     while not list(target.glob(".*/model.safetensors")):
         assert process.poll() is None
         time.sleep(0.001)
@@ -97,7 +103,7 @@ def test_nothing_is_overwritten(source, target):
 def test_bad_requests_write_nothing(source, target, tmp_path):
     assert_refused(quantize(source, target, "--bits", "16"), "bits", "16")
     assert_refused(quantize(source, target, "--group-size", "128"), "groups of 128")
-    assert_refused(quantize(source, target / "below"), "No such file")
+    assert_refused(quantize(source, target / "below"), "doesn't exist")
     no_output = subprocess.run(command(source, target)[:4], capture_output=True, text=True)
     assert_refused(no_output, "-o DIR")
     assert quantize(source, tmp_path / "once").returncode == 0
