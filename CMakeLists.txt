@@ -47,12 +47,15 @@ add_library(penstock_shared SHARED ${gpu_objects})
 target_link_libraries(penstock_shared PRIVATE penstock_objects)
 set_target_properties(penstock_static penstock_shared PROPERTIES OUTPUT_NAME penstock)
 
+# The server is the program's, so that libpenstock needs no libevent.
+file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c src/server/*/*.c)
+add_library(penstock_server STATIC ${server_sources})
+target_link_libraries(penstock_server PUBLIC penstock_static ${server_dependencies})
+target_compile_definitions(penstock_server PUBLIC PS_VERSION="${PROJECT_VERSION}")
+
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
-if(cli_sources)
-  add_executable(penstock ${cli_sources})
-  target_link_libraries(penstock PRIVATE penstock_static ${cli_dependencies})
-  target_compile_definitions(penstock PRIVATE PS_VERSION="${PROJECT_VERSION}")
-endif()
+add_executable(penstock ${cli_sources})
+target_link_libraries(penstock PRIVATE penstock_server ${cli_dependencies})
 
 if(PENSTOCK_TESTS)
   enable_testing()

@@ -17,6 +17,7 @@ build     libjson-c-dev         pkg-config --exists json-c
 build     libpcre2-dev          pkg-config --exists libpcre2-8
 build     libutf8proc-dev       pkg-config --exists libutf8proc
 build     libedit-dev           pkg-config --exists libedit
+build     libevent-dev          pkg-config --exists libevent_openssl
 download  ca-certificates       has_package ca-certificates
 test      libcmocka-dev         pkg-config --exists cmocka
 test      python3-venv          has_venv

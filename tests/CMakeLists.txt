@@ -4,7 +4,7 @@ pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 file(GLOB support_sources CONFIGURE_DEPENDS c/support/*.c)
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support INTERFACE c)
-target_link_libraries(test_support PUBLIC penstock_static)
+target_link_libraries(test_support PUBLIC penstock_server)
 
 # c/test_NAME.c is a cmocka program that ctest runs.
 file(GLOB unit_tests CONFIGURE_DEPENDS c/test_*.c)

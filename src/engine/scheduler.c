@@ -27,6 +27,8 @@ struct ps_scheduler {
 
     int32_t *free_slots; /* a stack */
     int32_t n_free_slots;
+    ps_sequence **slots; /* [max_sequences] */
+    int64_t n_preemptions;
 
     step_record steps[PS_MAX_STEPS_IN_FLIGHT]; /* a ring */
     int32_t oldest_step, n_in_flight;
@@ -49,7 +51,8 @@ static bool allocate_arrays(ps_scheduler *scheduler)
     scheduler->free_slots = ps_arena_alloc(&scheduler->memory, n_slots, sizeof(int32_t));
     scheduler->scores = ps_arena_alloc(&scheduler->memory, scheduler->limits.max_outputs,
                                        sizeof(ps_prompt_logprob));
-    return scheduler->free_slots && scheduler->scores;
+    scheduler->slots = ps_arena_alloc(&scheduler->memory, n_slots, sizeof(ps_sequence *));
+    return scheduler->free_slots && scheduler->scores && scheduler->slots;
 }
 
 ps_scheduler *ps_scheduler_create(const ps_limits *limits, bool kinds_agree)
@@ -105,6 +108,16 @@ int32_t ps_scheduler_free_pages(const ps_scheduler *scheduler)
     return ps_cache_free_pages(scheduler->cache);
 }
 
+const ps_sequence *ps_scheduler_slot(const ps_scheduler *scheduler, int32_t slot)
+{
+    return scheduler->slots[slot];
+}
+
+int64_t ps_scheduler_preemptions(const ps_scheduler *scheduler)
+{
+    return scheduler->n_preemptions;
+}
+
 /* ---- Starting and stopping sequences ---- */
 
 /* How many leading tokens may share pages with other sequences. Where the kinds of row differ, a
@@ -132,6 +145,7 @@ static ps_sequence *admit(ps_scheduler *scheduler)
         return NULL;
     }
     sequence->slot = scheduler->free_slots[--scheduler->n_free_slots];
+    scheduler->slots[sequence->slot] = sequence;
     sequence->n_scheduled = sequence->table.n_committed;
     if (!sequence->was_preempted)
         sequence->n_cached = sequence->table.n_committed;
@@ -152,6 +166,7 @@ static void stop_running(ps_scheduler *scheduler, ps_sequence *sequence)
     TAILQ_REMOVE(&scheduler->running, sequence, link);
     ps_cache_release(scheduler->cache, &sequence->table);
     scheduler->free_slots[scheduler->n_free_slots++] = sequence->slot;
+    scheduler->slots[sequence->slot] = NULL;
     sequence->slot = PS_NO_SLOT;
     scheduler->admission_paused = false;
 }
@@ -161,6 +176,7 @@ static void preempt(ps_scheduler *scheduler, ps_sequence *sequence)
 {
     stop_running(scheduler, sequence);
     sequence->was_preempted = true;
+    scheduler->n_preemptions++;
     if (scheduler->kinds_agree)
         sequence->n_prompt_rows = sequence->n_known; /* a step has room for more of that kind */
     TAILQ_INSERT_HEAD(&scheduler->waiting, sequence, link);

@@ -14,6 +14,11 @@ void ps_tokenizer_destroy(ps_tokenizer *tokenizer);
 int32_t ps_tokenizer_size(const ps_tokenizer *tokenizer);
 /* The id of the token spelled exactly so, or -1. */
 int32_t ps_tokenizer_find(const ps_tokenizer *tokenizer, const char *token);
+/* Whether a reply's text leaves the token out. */
+bool ps_tokenizer_is_special(const ps_tokenizer *tokenizer, int32_t id);
+/* Appends the bytes that the token stands for in the middle of a text, which may be only part of a
+ * character. A special token gives its spelling, and an id that has no token gives nothing. */
+void ps_tokenizer_token_bytes(const ps_tokenizer *tokenizer, int32_t id, ps_buffer *bytes);
 
 /* `add_special` adds the post-processor's tokens (BOS). Invalid UTF-8 is refused. free() the ids.
  */

@@ -1,4 +1,5 @@
-/* The decoders, run as a chain that takes one token at a time. Every link passes on valid UTF-8. */
+/* The decoders, run as a chain that takes one token at a time. Every link passes on valid UTF-8,
+ * unless one token's own bytes are wanted. */
 #include <ctype.h>
 #include <stdlib.h>
 
@@ -14,6 +15,7 @@ typedef struct {
 struct ps_detokenizer {
     const ps_tokenizer *tokenizer;
     bool skip_special;
+    bool keeps_bytes;       /* passes on bytes that aren't valid UTF-8 as they are */
     decoder_state states[]; /* [n_decoders] */
 };
 
@@ -64,7 +66,7 @@ static void strip(const ps_decoder *step, decoder_state *state, ps_slice token)
 }
 
 /* A token with a character that stands for no byte, as an added token may have, is plain text. */
-static void decode_byte_level(decoder_state *state, ps_slice token)
+static void hold_byte_level(decoder_state *state, ps_slice token)
 {
     ps_buffer *held = &state->held;
     const size_t n_earlier = held->size;
@@ -77,6 +79,11 @@ static void decode_byte_level(decoder_state *state, ps_slice token)
         }
         ps_buffer_append(held, &(unsigned char){byte}, 1);
     }
+}
+
+static void pass_whole_characters(decoder_state *state)
+{
+    ps_buffer *held = &state->held;
     const size_t n_unfinished = ps_utf8_append_repaired(&state->output, ps_slice_of_buffer(held));
     if (n_unfinished)
         memmove(held->data, held->data + held->size - n_unfinished, n_unfinished);
@@ -104,7 +111,7 @@ static void release(ps_detokenizer *detokenizer, size_t index, ps_buffer *text)
     text->failed |= buffer->failed;
     if (!held.size)
         return;
-    if (ps_utf8_valid_size(held) == held.size) {
+    if (detokenizer->keeps_bytes || ps_utf8_valid_size(held) == held.size) {
         run_from(detokenizer, index + 1, held, text);
     } else {
         const bool is_run = detokenizer->tokenizer->decoders[index].kind == PS_DECODE_BYTE_FALLBACK;
@@ -139,7 +146,9 @@ static void run_from(ps_detokenizer *detokenizer, size_t index, ps_slice token, 
         ps_slice_append(&state->output, token);
         break;
     case PS_DECODE_BYTE_LEVEL:
-        decode_byte_level(state, token);
+        hold_byte_level(state, token);
+        if (!detokenizer->keeps_bytes)
+            pass_whole_characters(state);
         break;
     case PS_DECODE_STRIP:
         strip(step, state, token);
@@ -156,19 +165,30 @@ static bool is_special(const ps_added_tokens *added, ps_slice token)
     return index >= 0 && added->tokens[index].special;
 }
 
+/* The data is NULL when the id has no token. */
+static ps_slice spelling(const ps_tokenizer *tokenizer, int32_t id)
+{
+    if (id < 0 || id >= tokenizer->size)
+        return (ps_slice){0};
+    const ps_added_tokens *added = &tokenizer->added;
+    const int32_t index = added->by_id[id] - 1;
+    if (index < 0)
+        return ps_vocabulary_token(&tokenizer->vocabulary, id);
+    const bool normalized = added->tokens[index].normalized;
+    return ps_vocabulary_token(normalized ? &added->normalized : &added->raw, index);
+}
+
+bool ps_tokenizer_is_special(const ps_tokenizer *tokenizer, int32_t id)
+{
+    const ps_slice token = spelling(tokenizer, id);
+    return token.data && is_special(&tokenizer->added, token);
+}
+
 void ps_detokenizer_push(ps_detokenizer *detokenizer, int32_t id, ps_buffer *text)
 {
     const ps_tokenizer *tokenizer = detokenizer->tokenizer;
-    if (id < 0 || id >= tokenizer->size)
-        return;
-    const ps_added_tokens *added = &tokenizer->added;
-    const int32_t index = added->by_id[id] - 1;
-    ps_slice token = ps_vocabulary_token(&tokenizer->vocabulary, id);
-    if (index >= 0) {
-        const bool normalized = added->tokens[index].normalized;
-        token = ps_vocabulary_token(normalized ? &added->normalized : &added->raw, index);
-    }
-    if (token.data && !(detokenizer->skip_special && is_special(added, token)))
+    const ps_slice token = spelling(tokenizer, id);
+    if (token.data && !(detokenizer->skip_special && is_special(&tokenizer->added, token)))
         run_from(detokenizer, 0, token, text);
 }
 
@@ -176,4 +196,18 @@ void ps_detokenizer_finish(ps_detokenizer *detokenizer, ps_buffer *text)
 {
     for (size_t i = 0; i < detokenizer->tokenizer->n_decoders; i++)
         release(detokenizer, i, text);
+}
+
+void ps_tokenizer_token_bytes(const ps_tokenizer *tokenizer, int32_t id, ps_buffer *bytes)
+{
+    ps_detokenizer *detokenizer =
+        ps_detokenizer_create(tokenizer, /*continues_text=*/true, /*skip_special=*/false);
+    if (!detokenizer) {
+        bytes->failed = true;
+        return;
+    }
+    detokenizer->keeps_bytes = true;
+    ps_detokenizer_push(detokenizer, id, bytes);
+    ps_detokenizer_finish(detokenizer, bytes);
+    ps_detokenizer_destroy(detokenizer);
 }
