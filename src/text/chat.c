@@ -14,6 +14,7 @@ static const char *const template_names[N_TEMPLATES] = {"default", "tool_use"};
 /* A template that doesn't parse fails only when it is used, so the model still completes text. */
 typedef struct {
     bool is_present;
+    ps_buffer source;
     ps_jinja *jinja; /* NULL when `fault` says why not */
     ps_error fault;
 } named_template;
@@ -30,6 +31,8 @@ static void parse_template(named_template *template, const char *file, const cha
 {
     ps_jinja_destroy(template->jinja);
     template->is_present = true;
+    ps_buffer_truncate(&template->source, 0);
+    ps_buffer_append(&template->source, source, size);
     if (ps_jinja_create(source, size, &template->jinja, &template->fault) != PS_OK)
         ps_error_prefix(&template->fault, "%s", file);
 }
@@ -173,16 +176,34 @@ static ps_status read_defaults(ps_chat_template *chat, const char *folder, json_
 
 /* ---- The interface ---- */
 
-ps_status ps_chat_template_load(const char *folder, ps_chat_template **chat, ps_error *error)
+static ps_status use_source(ps_chat_template *chat, const char *source, size_t size,
+                            ps_error *error)
+{
+    named_template *template = &chat->templates[TEMPLATE_DEFAULT];
+    parse_template(template, "chat template", source, size);
+    if (template->jinja)
+        return PS_OK;
+    *error = template->fault;
+    if (error->code != PS_ERROR_MEMORY)
+        error->code = PS_ERROR_ARGUMENT;
+    return error->code;
+}
+
+ps_status ps_chat_template_load_source(const char *folder, const char *source, size_t size,
+                                       ps_chat_template **chat, ps_error *error)
 {
     *chat = calloc(1, sizeof **chat);
     if (!*chat)
         return PS_FAIL_MEMORY(error);
     json_object *config;
-    bool found = false;
+    bool found = source;
     ps_status status = ps_json_read_optional(folder, "tokenizer_config.json", &config, error);
     if (status == PS_OK)
-        status = read_templates(*chat, folder, config, &found, error);
+        status = source ? use_source(*chat, source, size, error)
+                        : read_templates(*chat, folder, config, &found, error);
+    for (size_t i = 0; status == PS_OK && i < N_TEMPLATES; i++)
+        if ((*chat)->templates[i].source.failed)
+            status = PS_FAIL_MEMORY(error);
     if (status == PS_OK && found)
         status = read_defaults(*chat, folder, config, error);
     json_object_put(config);
@@ -193,22 +214,53 @@ ps_status ps_chat_template_load(const char *folder, ps_chat_template **chat, ps_
     return status;
 }
 
+ps_status ps_chat_template_load(const char *folder, ps_chat_template **chat, ps_error *error)
+{
+    return ps_chat_template_load_source(folder, NULL, 0, chat, error);
+}
+
 void ps_chat_template_destroy(ps_chat_template *chat)
 {
     if (!chat)
         return;
-    for (size_t i = 0; i < N_TEMPLATES; i++)
+    for (size_t i = 0; i < N_TEMPLATES; i++) {
         ps_jinja_destroy(chat->templates[i].jinja);
+        ps_buffer_free(&chat->templates[i].source);
+    }
     json_object_put(chat->defaults);
     free(chat);
+}
+
+static const named_template *choose_template(const ps_chat_template *chat, bool has_tools)
+{
+    const bool for_tools = has_tools && chat->templates[TEMPLATE_TOOL_USE].is_present;
+    return &chat->templates[for_tools ? TEMPLATE_TOOL_USE : TEMPLATE_DEFAULT];
+}
+
+static const char *source_of(const named_template *template)
+{
+    return template->source.data ? template->source.data : "";
+}
+
+const char *ps_chat_template_source(const ps_chat_template *chat)
+{
+    return source_of(choose_template(chat, false));
+}
+
+const char *ps_chat_template_tool_source(const ps_chat_template *chat)
+{
+    return source_of(choose_template(chat, true));
+}
+
+const char *ps_chat_template_token(const ps_chat_template *chat, const char *name)
+{
+    return ps_json_get_string(chat->defaults, name);
 }
 
 ps_status ps_chat_template_render(const ps_chat_template *chat, json_object *variables,
                                   ps_buffer *prompt, ps_error *error)
 {
-    const named_template *template = &chat->templates[TEMPLATE_TOOL_USE];
-    if (!template->is_present || !ps_json_get(variables, "tools"))
-        template = &chat->templates[TEMPLATE_DEFAULT];
+    const named_template *template = choose_template(chat, ps_json_get(variables, "tools"));
     if (!template->is_present)
         ps_error_set(error, PS_ERROR_FORMAT, "none of the model's templates is named 'default'");
     else if (!template->jinja)
