@@ -211,13 +211,15 @@ static void unescape(char *text)
     *text = '\0';
 }
 
-static bool add_text(ps_arena *arena, const char *text, const ps_text_list **member)
+static bool add_text(ps_arena *arena, const char *text, bool has_escapes,
+                     const ps_text_list **member)
 {
     ps_text_list *item = ps_arena_alloc(arena, 1, sizeof *item);
     char *copy = ps_arena_copy(arena, text, strlen(text));
     if (!item || !copy)
         return false;
-    unescape(copy);
+    if (has_escapes)
+        unescape(copy);
     *item = (ps_text_list){copy, *member};
     *member = item;
     return true;
@@ -261,8 +263,10 @@ ps_status ps_setting_read(const ps_setting *setting, const char *label, const ch
         valid = read_seed(value, member);
         break;
     case PS_SETTING_TEXT_LIST:
+    case PS_SETTING_KEY_LIST:
         valid = *value;
-        if (valid && !add_text(settings->text, value, member))
+        if (valid &&
+            !add_text(settings->text, value, setting->type == PS_SETTING_TEXT_LIST, member))
             return PS_FAIL_MEMORY(error);
         break;
     case PS_SETTING_BIAS_LIST: {
@@ -291,6 +295,7 @@ ps_setting_words ps_setting_expected(const ps_setting *setting)
         [PS_SETTING_OPTIONAL_REAL] = "a number",
         [PS_SETTING_SEED] = "a whole number from 0 to 2^64-1, or -1 for a random one",
         [PS_SETTING_TEXT_LIST] = "some text",
+        [PS_SETTING_KEY_LIST] = "some text",
         [PS_SETTING_BIAS_LIST] = "ID+BIAS, ID-BIAS or ID=BIAS, with a bias of -inf or",
     };
     _Static_assert(PS_SETTING_LIST_MAX == 16, "the words above state the limit");

@@ -16,6 +16,7 @@ typedef enum {
     PS_SETTING_OPTIONAL_REAL,    /* ps_optional_real */
     PS_SETTING_SEED,             /* ps_optional_integer: any uint64_t, or -1 for none */
     PS_SETTING_TEXT_LIST,        /* const ps_text_list *: each value adds to it */
+    PS_SETTING_KEY_LIST,         /* likewise, but a backslash is no escape */
     PS_SETTING_BIAS_LIST,        /* const ps_bias_list *: likewise; the range is the bias's */
 } ps_setting_type;
 
@@ -31,6 +32,7 @@ typedef struct {
     const char *choices;
     const char *default_value; /* read like a flag's; without one the member is zero */
     const char *default_words; /* what applies when there is no default_value */
+    const char *flag_default;  /* replaces default_value in the commands that take the flag */
     const char *commands;      /* those that take the flag */
     const char *placeholder;   /* the value's name in --help */
     const char *help;

@@ -4,20 +4,24 @@
 #define ROW(flag, kind, member)                                                                    \
     .name = (flag), .type = PS_SETTING_##kind, .offset = offsetof(ps_settings, member)
 
-#define ENGINE_COMMANDS "run, generate, bench"
+#define ENGINE_COMMANDS "run, generate, serve, bench"
 #define DEVICE_COMMANDS ENGINE_COMMANDS ", tune"
-#define TEXT_COMMANDS "run, generate"
+#define TEXT_COMMANDS "run, generate, serve"
 
 /* A sampler stage's value, which the model's generation_config.json may also give. */
 #define SAMPLING_ROW(flag, kind, member, usual)                                                    \
     ROW(flag, OPTIONAL_##kind, member), .commands = ENGINE_COMMANDS,                               \
                                         .default_words = "the model's, else " usual
+#define SERVER_ROW(flag, kind, member) ROW(flag, kind, member), .commands = "serve"
+#define SECONDS_ROW(flag, member, usual)                                                           \
+    SERVER_ROW(flag, OPTIONAL_REAL, member), .max = LARGE, .default_value = (usual),               \
+                                             .placeholder = "S"
 #define LARGE 1000000
 
 const ps_setting ps_setting_table[] = {
     /* The model */
     {ROW("model", TEXT, model), .short_flag = 'm', .placeholder = "MODEL",
-     .commands = "run, generate, bench, quantize, download, rm",
+     .commands = "run, generate, serve, bench, quantize, download, rm",
      .help = "A folder, or a hub name: OWNER/NAME or OWNER/NAME@REVISION"},
     {ROW("config", TEXT, config), .placeholder = "FILE", .commands = "bench",
      .help = "A config.json whose shape gets random weights, in place of a model"},
@@ -34,7 +38,7 @@ const ps_setting ps_setting_table[] = {
      .default_words = "standard input", .commands = "generate", .help = "The prompt"},
     {ROW("prompt-file", TEXT, prompt_file), .short_flag = 'f', .placeholder = "FILE",
      .commands = "generate", .help = "A file that holds the prompt"},
-    {ROW("system", ANY_TEXT, system_prompt), .placeholder = "TEXT", .commands = TEXT_COMMANDS,
+    {ROW("system", ANY_TEXT, system_prompt), .placeholder = "TEXT", .commands = "run, generate",
      .help = "The system message"},
     {ROW("raw", BOOLEAN, raw), .commands = "generate", .help = "Skip the chat template"},
     {ROW("max-tokens", INTEGER, max_tokens), .short_flag = 'n', .variable = "PENSTOCK_MAX_TOKENS",
@@ -146,15 +150,78 @@ const ps_setting ps_setting_table[] = {
      .default_value = "0", .placeholder = "N", .commands = ENGINE_COMMANDS,
      .help = "Tokens computed in one step; 0 lets the device choose"},
     {ROW("parallel", INTEGER, parallel), .variable = "PENSTOCK_PARALLEL", .min = 1, .max = 4096,
-     .default_value = "1", .help = "Requests that the library runs at once"},
+     .default_value = "1", .flag_default = "64", .placeholder = "N", .commands = "serve",
+     .help = "Requests that run at once"},
     {ROW("cache-tokens", INTEGER, cache_tokens), .variable = "PENSTOCK_CACHE_TOKENS",
-     .max = 1 << 30, .default_value = "0",
-     .help = "Tokens in the KV cache; 0 is a context for each request, or what fits"},
+     .max = 1 << 30, .default_value = "0", .placeholder = "N", .commands = "serve",
+     .help = "Tokens in the KV cache, which all requests share; 0 suits the free memory"},
     {ROW("sampling-rejection", BOOLEAN, sampling_rejection),
      .variable = "PENSTOCK_SAMPLING_REJECTION", .default_value = "on",
      .help = "Let the sampler take its rejection route, which gives the same tokens"},
     {ROW("tuning-dir", TEXT, tuning_dir), .variable = "PENSTOCK_TUNING_DIR",
      .default_words = "XDG_CACHE_HOME/penstock/tuning", .help = "The folder of tuning files"},
+
+    /* The server */
+    {SERVER_ROW("host", TEXT, host), .variable = "PENSTOCK_HOST", .default_value = "127.0.0.1",
+     .placeholder = "HOST", .help = "The address to listen on; 0.0.0.0 or :: is every address"},
+    {SERVER_ROW("port", INTEGER, port), .variable = "PENSTOCK_PORT", .max = 65535,
+     .default_value = "8080", .placeholder = "PORT", .help = "The port; 0 takes a free one"},
+    {SERVER_ROW("api-prefix", ANY_TEXT, api_prefix), .placeholder = "PATH",
+     .help = "A path that every route starts with, such as /llm"},
+    {SERVER_ROW("alias", TEXT, alias), .short_flag = 'a', .default_words = "the model's",
+     .placeholder = "NAME", .help = "The model's name in replies"},
+    {SERVER_ROW("chat-template", TEXT, chat_template), .default_words = "the model's",
+     .placeholder = "JINJA", .help = "The source of a chat template"},
+    {SERVER_ROW("chat-template-file", TEXT, chat_template_file), .placeholder = "FILE",
+     .help = "A file that holds a chat template"},
+    {SERVER_ROW("chat-template-kwargs", TEXT, chat_template_kwargs), .placeholder = "JSON",
+     .help = "An object of further variables for the chat template"},
+    {SERVER_ROW("reasoning", CHOICE, reasoning), .choices = "auto, off, on",
+     .default_value = "auto", .placeholder = "MODE",
+     .help = "Whether the model thinks first; auto leaves it to the template"},
+    {SERVER_ROW("reasoning-format", CHOICE, reasoning_format), .choices = "auto, none, deepseek",
+     .default_value = "auto", .placeholder = "FORMAT",
+     .help = "With none, reasoning and its tags stay in the answer's text"},
+    {SERVER_ROW("reasoning-budget", INTEGER, reasoning_budget), .min = -1, .max = INT32_MAX,
+     .default_value = "-1", .placeholder = "N",
+     .help = "The most tokens of reasoning before the answer; -1 is no limit"},
+    {SERVER_ROW("api-key", KEY_LIST, api_keys), .variable = "PENSTOCK_API_KEY",
+     .default_words = "none is needed", .placeholder = "KEY,KEY",
+     .help = "Keys, of which a request must have one. May be repeated"},
+    {SERVER_ROW("api-key-file", TEXT, api_key_file), .placeholder = "FILE",
+     .help = "A file of further keys, one on each line"},
+    {SERVER_ROW("ssl-key-file", TEXT, ssl_key_file), .placeholder = "FILE",
+     .help = "The private key for HTTPS, as PEM"},
+    {SERVER_ROW("ssl-cert-file", TEXT, ssl_cert_file), .placeholder = "FILE",
+     .help = "The certificate for HTTPS and its chain, as PEM"},
+    {SERVER_ROW("allowed-origins", TEXT, allowed_origins), .variable = "PENSTOCK_ALLOWED_ORIGINS",
+     .default_words = "the server's own", .placeholder = "URL,URL",
+     .help = "Origins whose web pages may use the server; * is all"},
+    {SERVER_ROW("allowed-hosts", TEXT, allowed_hosts), .variable = "PENSTOCK_ALLOWED_HOSTS",
+     .default_words = "localhost", .placeholder = "NAME,NAME",
+     .help = "Names by which a server on loopback may be reached, such as a proxy's; * is all"},
+    {SERVER_ROW("no-webui", BOOLEAN, no_webui), .help = "Don't serve the chat page"},
+    {SERVER_ROW("no-slots", BOOLEAN, no_slots), .help = "Don't serve /slots"},
+    {SERVER_ROW("max-queue", INTEGER, max_queue), .min = 1, .max = LARGE, .default_value = "1024",
+     .placeholder = "N", .help = "Requests that may wait for their turn"},
+    {SERVER_ROW("max-connections", INTEGER, max_connections), .min = 1, .max = LARGE,
+     .default_value = "4096", .placeholder = "N", .help = "Connections that may be open"},
+    {SERVER_ROW("max-body-mib", INTEGER, max_body_mib), .min = 1, .max = 1024,
+     .default_value = "32", .placeholder = "N", .help = "The largest request body, in MiB"},
+    {SERVER_ROW("body-memory-mib", INTEGER, body_memory_mib), .min = 1, .max = LARGE,
+     .default_value = "1024", .placeholder = "N",
+     .help = "The memory that all requests' bodies may take together, in MiB"},
+    {SECONDS_ROW("queue-timeout", queue_seconds, "240"),
+     .help = "Seconds that a request may wait for its turn; 0 is no limit"},
+    {SECONDS_ROW("idle-timeout", idle_seconds, "120"),
+     .help = "Seconds that a client may stall or leave a connection unused; 0 is no limit"},
+    {SECONDS_ROW("drain-timeout", drain_seconds, "30"),
+     .help = "Seconds that requests have to finish after SIGTERM"},
+    {SECONDS_ROW("step-timeout", step_seconds, "600"),
+     .help = "Seconds after which a step has stalled and the server exits; 0 is no limit"},
+    {ROW("keep-alive-seconds", OPTIONAL_REAL, keep_alive_seconds), .max = LARGE,
+     .variable = "PENSTOCK_KEEP_ALIVE_SECONDS", .default_value = "15",
+     .help = "Silence after which the server sends a stream's keep-alive event; 0 is never"},
 
     {ROW("json", BOOLEAN, json), .commands = "generate, bench, tune, list",
      .help = "Print the result as JSON"},

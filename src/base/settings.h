@@ -12,6 +12,13 @@ typedef enum { PS_DEVICE_AUTO, PS_DEVICE_CPU, PS_DEVICE_CUDA, PS_DEVICE_REF } ps
 /* "portable" is AVX-free C on a CPU, and on a GPU what an sm_80 card with 99 KB would run. */
 typedef enum { PS_KERNELS_BEST, PS_KERNELS_AVX2, PS_KERNELS_PORTABLE } ps_kernels;
 
+/* "none" leaves reasoning and its tags in the answer's text. The others part it from the answer. */
+typedef enum {
+    PS_REASONING_FORMAT_AUTO,
+    PS_REASONING_FORMAT_NONE,
+    PS_REASONING_FORMAT_DEEPSEEK,
+} ps_reasoning_format;
+
 enum { PS_SETTING_LIST_MAX = 16 };
 
 typedef struct {
@@ -89,6 +96,24 @@ struct ps_settings {
     bool raw, json;
     ps_optional_real tune_seconds;
     const char *csv;
+
+    /* The server's model. Texts are NULL when not given. */
+    const char *alias;
+    const char *chat_template, *chat_template_file; /* Jinja source, or a file of it */
+    const char *chat_template_kwargs;               /* JSON */
+    int reasoning;                                  /* ps_switch */
+    int reasoning_format;                           /* ps_reasoning_format */
+    int64_t reasoning_budget;                       /* negative: none */
+
+    /* The server's HTTP side. Lists are separated by commas. */
+    const char *host, *api_prefix;
+    int64_t port;
+    const ps_text_list *api_keys;
+    const char *api_key_file, *ssl_key_file, *ssl_cert_file;
+    const char *allowed_origins, *allowed_hosts;
+    bool no_webui, no_slots;
+    int64_t max_queue, max_connections, max_body_mib, body_memory_mib;
+    ps_optional_real queue_seconds, idle_seconds, drain_seconds, step_seconds, keep_alive_seconds;
 
     /* The model hub */
     const char *hub_endpoint, *hub_cache, *hub_home, *hub_token, *hub_token_path;

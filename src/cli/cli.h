@@ -7,6 +7,7 @@
 
 ps_status ps_cli_run(const ps_settings *settings, ps_error *error);
 ps_status ps_cli_generate(const ps_settings *settings, ps_error *error);
+ps_status ps_cli_serve(const ps_settings *settings, ps_error *error);
 ps_status ps_cli_bench(const ps_settings *settings, ps_error *error);
 ps_status ps_cli_tune(const ps_settings *settings, ps_error *error);
 ps_status ps_cli_quantize(const ps_settings *settings, ps_error *error);
