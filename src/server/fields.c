@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 ps_field ps_field_of_body(json_object *body, ps_error *error)
@@ -174,4 +175,40 @@ bool ps_field_choice(const ps_field *field, const char *key, const char *const *
     ps_field_fail(&found, "must be one of %s, not \"%.64s\"", list.size ? list.data : "", word);
     ps_buffer_free(&list);
     return false;
+}
+
+bool ps_field_saturated(const ps_field *field, const char *key, int32_t *value)
+{
+    const ps_field found = member_or_self(field, key);
+    if (!is_readable(&found))
+        return false;
+    const double number = number_of(&found);
+    if (number != floor(number))
+        return ps_field_fail(&found, "must be a whole number");
+    *value = (int32_t)fmax(fmin(number, INT32_MAX), INT32_MIN);
+    return true;
+}
+
+static const char *plain_text(const ps_field *field)
+{
+    const char *text = json_object_to_json_string_ext(field->value, JSON_C_TO_STRING_PLAIN);
+    return text ? text : "";
+}
+
+static bool is_neutral(const ps_field *field, const char *neutral)
+{
+    char *end;
+    const double number = strtod(neutral, &end);
+    return *end ? !strcmp(plain_text(field), neutral) : number_of(field) == number;
+}
+
+void ps_field_refuse(const ps_field *object, const ps_unsupported_field *members)
+{
+    for (const ps_unsupported_field *member = members; member->key; member++) {
+        const ps_field field = ps_field_member(object, member->key);
+        if (field.value && !member->neutral)
+            ps_field_fail(&field, "is not supported");
+        else if (field.value && !is_neutral(&field, member->neutral))
+            ps_field_fail(&field, "is not supported, except as %s", member->neutral);
+    }
 }

@@ -47,5 +47,16 @@ bool ps_field_text(const ps_field *field, const char *key, ps_text *value);
 bool ps_field_string(const ps_field *field, const char *key, const char **value);
 /* Its place among `words`, which ends with NULL. */
 bool ps_field_choice(const ps_field *field, const char *key, const char *const *words, int *value);
+/* Any whole number. One beyond 32 bits becomes the nearest within them. */
+bool ps_field_saturated(const ps_field *field, const char *key, int32_t *value);
+
+/* A member that asks for something which Penstock lacks. */
+typedef struct {
+    const char *key;
+    const char *neutral; /* the JSON that asks for nothing, or NULL if there is none */
+} ps_unsupported_field;
+
+/* Fails when one of these members is neither absent nor neutral. The list ends without a key. */
+void ps_field_refuse(const ps_field *object, const ps_unsupported_field *members);
 
 #endif

@@ -6,7 +6,8 @@
 
 /* `stream`, the sampler's fields under OpenAI's, vLLM's and llama-server's names, `seed`,
  * `logit_bias`, `ignore_eos`, `min_tokens`, `stop_token_ids` and `cache_prompt`. For a chat also
- * `chat_template_kwargs` and the thinking budget. */
+ * `chat_template_kwargs` and the thinking budget. Refuses the peers' fields that Penstock can't
+ * honour. Call it after reading the route's own switches for thinking, which these override. */
 void ps_options_read(const ps_field *body, const ps_service *service, ps_task *task);
 /* A string or a list of them. */
 void ps_options_read_stops(const ps_field *stops, ps_task *task);
@@ -15,5 +16,8 @@ void ps_options_read_effort(const ps_field *effort, ps_task *task);
 /* {"type": "text", "json_object" or "json_schema"}, with the schema at `schema` or at
  * `json_schema.schema`. */
 void ps_options_read_format(const ps_field *format, ps_task *task);
+/* The peers' other ways to constrain an answer: `grammar`, `json_schema`, `structured_outputs` and
+ * the `guided_` fields. */
+void ps_options_read_constraints(const ps_field *body, ps_task *task);
 
 #endif
