@@ -32,6 +32,10 @@ typedef struct {
                       ps_error *error);
     /* Starts a step. Nothing of `step` is used after the call. Steps run in order. */
     ps_status (*submit)(ps_backend *backend, const ps_step *step, ps_error *error);
+    /* Finishes the latest step if it has masks_follow, before another is submitted. `masks` has an
+     * entry, or NULL, for each of its outputs. Only a back end with two steps in flight needs it.
+     */
+    ps_status (*draw)(ps_backend *backend, const ps_token_set *const *masks, ps_error *error);
     /* Waits for the oldest step that is not yet collected and writes one entry for each output. */
     ps_status (*collect)(ps_backend *backend, ps_sampled *sampled, ps_error *error);
     /* Copies [vocab_size] logits of one output of the last step, once all steps are collected. */
@@ -49,11 +53,20 @@ struct ps_backend {
     char description[320];   /* "cpu (AVX-512, 8 threads)" */
     int32_t steps_in_flight; /* 1 or 2: how many steps may be submitted and not yet collected */
     int32_t step_rows;       /* a good budget of rows for a step */
-    bool kinds_agree;        /* prompt rows and generated rows give the same bits */
-    bool is_gpu;             /* set by ps_backend_open */
+    /* The most prompt rows in a step that also has generated ones, which wait for it; 0: any. */
+    int32_t prompt_rows_beside_replies;
+    bool kinds_agree; /* prompt rows and generated rows give the same bits */
+    bool is_gpu;      /* set by ps_backend_open */
     /* Kind, model and kernel set, under which tuning is stored: "cpu (AMD EPYC 9654, AVX-512)". */
     char identity[320];
 };
+
+/* The most prompt rows that the device wants in a step. */
+static inline int32_t ps_backend_prompt_rows(const ps_backend *backend, bool beside_replies)
+{
+    const int32_t limit = beside_replies ? backend->prompt_rows_beside_replies : 0;
+    return limit ? limit : INT32_MAX;
+}
 
 /* Opens the device that the settings ask for, or the best one present. Logs its description, and
  * why a GPU that is present went unused. */

@@ -99,7 +99,7 @@ ps_status ps_engine_load(ps_engine *engine, const ps_settings *settings, ps_erro
     PS_TRY(ps_sizing_choose(settings, backend, engine->plan, &engine->limits, error));
 
     const int32_t n_slots = engine->limits.max_sequences;
-    engine->scheduler = ps_scheduler_create(&engine->limits, backend->kinds_agree);
+    engine->scheduler = ps_scheduler_create(&engine->limits, backend);
     engine->sampled = calloc(engine->limits.max_outputs, sizeof *engine->sampled);
     engine->advances = calloc(n_slots, sizeof *engine->advances);
     engine->events = calloc(n_slots, sizeof *engine->events);

@@ -1,9 +1,13 @@
-/* Sequences run in the order of their arrival, and only an older one pre-empts a younger. The
- * oldest therefore always advances, since the cache can hold any one sequence. */
+/* Sequences start in the order of their arrival, except that a short prompt may pass a long one.
+ * Only one that started earlier pre-empts another. The oldest therefore always advances, since the
+ * cache can hold any one sequence. */
 #include "engine/scheduler.h"
 
 #include <assert.h>
 #include <stdlib.h>
+
+/* How far into the queue a step looks for a short prompt. Each costs a match with the cache. */
+enum { QUEUE_LOOKAHEAD = 8 };
 
 TAILQ_HEAD(sequence_queue, ps_sequence);
 
@@ -12,16 +16,17 @@ typedef struct {
     ps_span *spans;       /* [max_sequences] */
     ps_sequence **owners; /* of each span; NULL once its result is no longer wanted */
     int32_t n_spans, n_rows, n_outputs;
+    bool awaits_masks;
 } step_record;
 
 struct ps_scheduler {
     ps_limits limits;
-    bool kinds_agree;
+    const ps_backend *backend;
     ps_cache *cache;
 
-    /* Oldest first. Every running sequence is older than every waiting one. */
+    /* In the order in which they started, and in which they will. */
     struct sequence_queue running, waiting;
-    /* The first that waits found too few pages. Matching its prompt again at every step would be
+    /* One that waits found too few pages. Matching its prompt again at every step would be
      * wasted until some sequence leaves. */
     bool admission_paused;
 
@@ -33,7 +38,10 @@ struct ps_scheduler {
     step_record steps[PS_MAX_STEPS_IN_FLIGHT]; /* a ring */
     int32_t oldest_step, n_in_flight;
 
-    ps_prompt_logprob *scores; /* [max_outputs], of the last completed step */
+    int64_t n_planned;
+
+    ps_prompt_logprob *scores;  /* [max_outputs], of the last completed step */
+    const ps_token_set **masks; /* [max_outputs] */
 
     ps_arena memory;
 };
@@ -52,16 +60,18 @@ static bool allocate_arrays(ps_scheduler *scheduler)
     scheduler->scores = ps_arena_alloc(&scheduler->memory, scheduler->limits.max_outputs,
                                        sizeof(ps_prompt_logprob));
     scheduler->slots = ps_arena_alloc(&scheduler->memory, n_slots, sizeof(ps_sequence *));
-    return scheduler->free_slots && scheduler->scores && scheduler->slots;
+    scheduler->masks =
+        ps_arena_alloc(&scheduler->memory, scheduler->limits.max_outputs, sizeof(ps_token_set *));
+    return scheduler->free_slots && scheduler->scores && scheduler->slots && scheduler->masks;
 }
 
-ps_scheduler *ps_scheduler_create(const ps_limits *limits, bool kinds_agree)
+ps_scheduler *ps_scheduler_create(const ps_limits *limits, const ps_backend *backend)
 {
     ps_scheduler *scheduler = calloc(1, sizeof *scheduler);
     if (!scheduler)
         return NULL;
     scheduler->limits = *limits;
-    scheduler->kinds_agree = kinds_agree;
+    scheduler->backend = backend;
     TAILQ_INIT(&scheduler->running);
     TAILQ_INIT(&scheduler->waiting);
     scheduler->cache = ps_cache_create(limits->n_pages);
@@ -126,23 +136,24 @@ static int32_t shareable_tokens(const ps_scheduler *scheduler, const ps_sequence
 {
     if (!sequence->use_prefix_cache)
         return 0;
-    return scheduler->kinds_agree ? sequence->n_known : sequence->n_prompt;
+    return scheduler->backend->kinds_agree ? sequence->n_known : sequence->n_prompt;
 }
 
-/* Starts the first waiting sequence if there is a slot, and pages for all its known tokens. */
-static ps_sequence *admit(ps_scheduler *scheduler)
+/* Starts a waiting sequence if there is a slot, and pages for all its known tokens, and the cache
+ * leaves no more than `most_rows` of them to compute. */
+static bool admit(ps_scheduler *scheduler, ps_sequence *sequence, int32_t most_rows)
 {
-    ps_sequence *sequence = TAILQ_FIRST(&scheduler->waiting);
-    if (!sequence || scheduler->n_free_slots == 0 || scheduler->admission_paused)
-        return NULL;
+    if (scheduler->n_free_slots == 0 || scheduler->admission_paused)
+        return false;
 
     const int32_t n_matchable =
         PS_MIN(shareable_tokens(scheduler, sequence), ps_sequence_first_output_row(sequence));
     ps_cache_match(scheduler->cache, &sequence->table, sequence->tokens, n_matchable);
-    if (!ps_cache_reserve(scheduler->cache, &sequence->table, sequence->n_known)) {
+    const bool is_short = sequence->n_known - sequence->table.n_committed <= most_rows;
+    if (!is_short || !ps_cache_reserve(scheduler->cache, &sequence->table, sequence->n_known)) {
         ps_cache_release(scheduler->cache, &sequence->table);
-        scheduler->admission_paused = true;
-        return NULL;
+        scheduler->admission_paused = is_short;
+        return false;
     }
     sequence->slot = scheduler->free_slots[--scheduler->n_free_slots];
     scheduler->slots[sequence->slot] = sequence;
@@ -151,7 +162,7 @@ static ps_sequence *admit(ps_scheduler *scheduler)
         sequence->n_cached = sequence->table.n_committed;
     TAILQ_REMOVE(&scheduler->waiting, sequence, link);
     TAILQ_INSERT_TAIL(&scheduler->running, sequence, link);
-    return sequence;
+    return true;
 }
 
 /* Takes a running sequence's slot and pages, and discards the rows that it has in flight. */
@@ -177,7 +188,7 @@ static void preempt(ps_scheduler *scheduler, ps_sequence *sequence)
     stop_running(scheduler, sequence);
     sequence->was_preempted = true;
     scheduler->n_preemptions++;
-    if (scheduler->kinds_agree)
+    if (scheduler->backend->kinds_agree)
         sequence->n_prompt_rows = sequence->n_known; /* a step has room for more of that kind */
     TAILQ_INSERT_HEAD(&scheduler->waiting, sequence, link);
 }
@@ -227,6 +238,7 @@ static void add_span(step_record *step, ps_sequence *sequence, ps_row_kind kind,
         .pages = sequence->table.pages,
     };
     ps_sequence_plan_outputs(sequence, span);
+    step->awaits_masks |= first == sequence->n_known && sequence->fill_mask;
     step->n_rows += n_rows;
     step->n_outputs += span->n_outputs;
     sequence->n_scheduled += n_rows;
@@ -239,9 +251,8 @@ static int32_t generated_rows_ready(const ps_sequence *sequence)
         return 0;
     if (sequence->n_scheduled < sequence->n_known)
         return sequence->n_known - sequence->n_scheduled;
-    /* Its next token is in flight. A row may take that on the device, unless it is the last, or
-     * the mask hook has to hear it first. */
-    return sequence->n_known + 1 < sequence->max_length && !sequence->fill_mask;
+    /* Its next token is in flight. A row may take that on the device, unless it is the last. */
+    return sequence->n_known + 1 < sequence->max_length;
 }
 
 /* Finds pages for `n_rows` more, at the cost of younger sequences. The youngest just waits. */
@@ -267,32 +278,68 @@ static void plan_generated_rows(ps_scheduler *scheduler, step_record *step)
     }
 }
 
-/* Prompt rows got their pages on admission. */
+static int32_t prompt_rows_left(const ps_sequence *sequence)
+{
+    return sequence->n_prompt_rows - sequence->n_scheduled;
+}
+
+/* Fills the step up to `max_rows`. Prompt rows got their pages on admission. */
 static void plan_prompt_chunk(const ps_scheduler *scheduler, step_record *step,
-                              ps_sequence *sequence)
+                              ps_sequence *sequence, int32_t max_rows)
 {
     const int32_t n_outputs = scheduler->limits.max_outputs - step->n_outputs;
-    const int32_t budget = PS_MIN(scheduler->limits.max_rows - step->n_rows,
-                                  ps_sequence_rows_for_outputs(sequence, n_outputs));
-    const int32_t n_rows = PS_MIN(sequence->n_prompt_rows - sequence->n_scheduled, budget);
-    if (n_rows > 0)
+    const int32_t budget =
+        PS_MIN(max_rows - step->n_rows, ps_sequence_rows_for_outputs(sequence, n_outputs));
+    const int32_t n_rows = PS_MIN(prompt_rows_left(sequence), budget);
+    if (n_rows > 0 && sequence->last_prompt_step != scheduler->n_planned) {
+        sequence->last_prompt_step = scheduler->n_planned;
         add_span(step, sequence, PS_ROWS_PROMPT, n_rows);
+    }
+}
+
+static bool has_room(const ps_scheduler *scheduler, const step_record *step, int32_t max_rows)
+{
+    return step->n_rows < max_rows && step->n_outputs < scheduler->limits.max_outputs;
+}
+
+/* While the oldest prompt needs more than this step, those with at most half as much left share the
+ * rows up to `max_rows`. Prompts of like length still go one by one, which gives the least mean
+ * wait, and lets each reuse what the one before it put in the cache. */
+static void plan_short_prompts(ps_scheduler *scheduler, step_record *step, int32_t most_rows,
+                               int32_t max_rows)
+{
+    ps_sequence *sequence, *next;
+    TAILQ_FOREACH (sequence, &scheduler->running, link)
+        if (prompt_rows_left(sequence) <= most_rows)
+            plan_prompt_chunk(scheduler, step, sequence, max_rows);
+    sequence = TAILQ_FIRST(&scheduler->waiting);
+    for (int i = 0; sequence && i < QUEUE_LOOKAHEAD && has_room(scheduler, step, max_rows); i++) {
+        next = TAILQ_NEXT(sequence, link);
+        if (admit(scheduler, sequence, most_rows))
+            plan_prompt_chunk(scheduler, step, sequence, max_rows);
+        sequence = next;
+    }
 }
 
 /* A sequence is admitted only once there are rows for it. The later that is, the more of its
  * prompt the ones before it may have put in the cache. */
 static void plan_prompt_rows(ps_scheduler *scheduler, step_record *step)
 {
-    ps_sequence *sequence;
-    TAILQ_FOREACH (sequence, &scheduler->running, link)
-        plan_prompt_chunk(scheduler, step, sequence);
-    while (step->n_rows < scheduler->limits.max_rows &&
-           step->n_outputs < scheduler->limits.max_outputs) {
-        sequence = admit(scheduler);
-        if (!sequence)
-            return;
-        plan_prompt_chunk(scheduler, step, sequence);
-    }
+    const int32_t budget = PS_MIN(scheduler->limits.max_rows - step->n_rows,
+                                  ps_backend_prompt_rows(scheduler->backend, step->n_rows > 0));
+    const int32_t max_rows = step->n_rows + budget;
+    ps_sequence *sequence = TAILQ_FIRST(&scheduler->running);
+    while (sequence && prompt_rows_left(sequence) <= 0)
+        sequence = TAILQ_NEXT(sequence, link);
+    if (sequence && prompt_rows_left(sequence) > budget)
+        plan_short_prompts(scheduler, step, prompt_rows_left(sequence) / 2,
+                           step->n_rows + budget / 2);
+
+    for (; sequence; sequence = TAILQ_NEXT(sequence, link))
+        plan_prompt_chunk(scheduler, step, sequence, max_rows);
+    while (has_room(scheduler, step, max_rows) && (sequence = TAILQ_FIRST(&scheduler->waiting)) &&
+           admit(scheduler, sequence, INT32_MAX))
+        plan_prompt_chunk(scheduler, step, sequence, max_rows);
 }
 
 bool ps_scheduler_plan(ps_scheduler *scheduler, ps_step *planned)
@@ -300,13 +347,30 @@ bool ps_scheduler_plan(ps_scheduler *scheduler, ps_step *planned)
     assert(scheduler->n_in_flight < PS_MAX_STEPS_IN_FLIGHT);
     const int32_t next = (scheduler->oldest_step + scheduler->n_in_flight) % PS_MAX_STEPS_IN_FLIGHT;
     step_record *step = &scheduler->steps[next];
+    scheduler->n_planned++;
     plan_generated_rows(scheduler, step);
     plan_prompt_rows(scheduler, step);
     if (step->n_spans == 0)
         return false;
     scheduler->n_in_flight++;
-    *planned = (ps_step){.spans = step->spans, .n_spans = step->n_spans};
+    *planned = (ps_step){
+        .spans = step->spans, .n_spans = step->n_spans, .masks_follow = step->awaits_masks};
     return true;
+}
+
+const ps_token_set *const *ps_scheduler_take_masks(ps_scheduler *scheduler)
+{
+    step_record *step = &scheduler->steps[scheduler->oldest_step];
+    if (!step->awaits_masks)
+        return NULL;
+    step->awaits_masks = false;
+    const ps_token_set **mask = scheduler->masks;
+    for (int32_t i = 0; i < step->n_spans; i++) {
+        const bool draws = step->owners[i] && !step->spans[i].draw.targets;
+        for (int32_t output = 0; output < step->spans[i].n_outputs; output++)
+            *mask++ = draws ? ps_sequence_mask(step->owners[i]) : NULL;
+    }
+    return scheduler->masks;
 }
 
 /* ---- Completing a step ---- */
@@ -330,7 +394,7 @@ static bool complete_span(ps_scheduler *scheduler, const ps_span *span, ps_seque
     else
         return false;
     /* An output that isn't finite may come from any page before it. */
-    if (event->finish == PS_FINISH_ERROR && span->n_outputs > 0)
+    if (event->finish == PS_FINISH_ERROR && !sequence->mask_is_empty)
         ps_cache_withdraw(scheduler->cache, &sequence->table);
     if (event->finish != PS_FINISH_NONE)
         stop_running(scheduler, sequence);

@@ -1,4 +1,4 @@
-/* Decides what each step computes. It knows neither a device nor text.
+/* Decides what each step computes. It drives no device and knows no text.
  *
  * A step spends one budget of rows on closing the gap between each sequence's known tokens and its
  * scheduled rows, oldest sequence first. Decoding, chunked prefill and the replay after a
@@ -6,6 +6,7 @@
 #ifndef PS_ENGINE_SCHEDULER_H
 #define PS_ENGINE_SCHEDULER_H
 
+#include "backends/backend.h"
 #include "engine/sequence.h"
 
 enum { PS_MAX_STEPS_IN_FLIGHT = 2 };
@@ -20,8 +21,8 @@ typedef struct {
 } ps_advance;
 
 /* The cache must hold max_positions, and max_sequences <= max_outputs <= max_rows.
- * `kinds_agree` is the back end's. NULL without memory. */
-ps_scheduler *ps_scheduler_create(const ps_limits *limits, bool kinds_agree);
+ * Borrows the back end, and only reads its traits. NULL without memory. */
+ps_scheduler *ps_scheduler_create(const ps_limits *limits, const ps_backend *backend);
 /* Also destroys the unfinished sequences. */
 void ps_scheduler_destroy(ps_scheduler *scheduler);
 
@@ -33,6 +34,9 @@ void ps_scheduler_cancel(ps_scheduler *scheduler, ps_request_id id);
 /* Plans the next step, which is then in flight. False when there is nothing to do until a step
  * completes. The step is valid until the next call of any function here. */
 bool ps_scheduler_plan(ps_scheduler *scheduler, ps_step *step);
+/* Once the step before it has completed, a step with masks_follow gets its masks here, one entry
+ * for each output. NULL when no step waits for them. */
+const ps_token_set *const *ps_scheduler_take_masks(ps_scheduler *scheduler);
 /* Completes the oldest step in flight, given its outputs. Returns how many entries of `advances`
  * it wrote: at most one for each slot. Their events point into `sampled`, and last until the next
  * step completes. */

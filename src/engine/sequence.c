@@ -126,6 +126,12 @@ static void update_mask(ps_sequence *sequence)
     sequence->mask_is_empty = !ps_token_set_trim(sequence->mask, sequence->vocab_size);
 }
 
+const ps_token_set *ps_sequence_mask(ps_sequence *sequence)
+{
+    update_mask(sequence);
+    return sequence->mask_is_empty ? NULL : sequence->mask;
+}
+
 void ps_sequence_plan_outputs(ps_sequence *sequence, ps_span *span)
 {
     const int32_t end = span->first_position + span->n_rows;
@@ -138,9 +144,8 @@ void ps_sequence_plan_outputs(ps_sequence *sequence, ps_span *span)
         span->draw.targets = sequence->tokens + first_unscored + 1;
         span->draw.n_top = sequence->n_prompt_top;
     } else if (end >= sequence->n_known && end < sequence->max_length) {
-        update_mask(sequence);
-        span->n_outputs = !sequence->mask_is_empty;
-        span->draw.mask = sequence->mask_is_empty ? NULL : sequence->mask;
+        span->n_outputs = 1;
+        span->draw.mask = end == sequence->n_known ? ps_sequence_mask(sequence) : NULL;
     }
 }
 

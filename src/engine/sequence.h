@@ -49,9 +49,10 @@ typedef struct ps_sequence {
     TAILQ_ENTRY(ps_sequence) link;
     int32_t slot; /* PS_NO_SLOT while it waits */
     ps_page_table table;
-    int32_t n_scheduled;   /* rows that are computed or in flight */
-    int32_t n_prompt_rows; /* rows of the prompt kind; the rest are generated rows */
-    int32_t n_cached;      /* prompt tokens found in the cache when it first ran */
+    int32_t n_scheduled;      /* rows that are computed or in flight */
+    int32_t n_prompt_rows;    /* rows of the prompt kind; the rest are generated rows */
+    int32_t n_cached;         /* prompt tokens found in the cache when it first ran */
+    int64_t last_prompt_step; /* the latest that holds a chunk of its prompt */
     bool was_preempted;
 } ps_sequence;
 
@@ -66,8 +67,12 @@ int32_t ps_sequence_first_output_row(const ps_sequence *sequence);
 /* The most known rows that its next span may hold, with room for `n_outputs`. A span either scores
  * the prompt or ends in a draw, never both. */
 int32_t ps_sequence_rows_for_outputs(const ps_sequence *sequence, int32_t n_outputs);
-/* Sets n_outputs, sampling and draw of a span that has its rows. May call the mask hook. */
+/* Sets n_outputs, sampling and draw of a span that has its rows. A row that takes a token in flight
+ * is left without its mask. */
 void ps_sequence_plan_outputs(ps_sequence *sequence, ps_span *span);
+/* The mask for the token after the known ones, from the hook. NULL without a hook, and for an empty
+ * mask, whose draw then ends the sequence. */
+const ps_token_set *ps_sequence_mask(ps_sequence *sequence);
 
 /* Takes the outputs of a span with targets. Gives their event, which points into both arrays. */
 ps_event ps_sequence_score(ps_sequence *sequence, const ps_sampled *outputs, int32_t n_outputs,

@@ -48,6 +48,10 @@ bool ps_engine_busy(const ps_engine *engine)
 static ps_status submit_steps(ps_engine *engine, ps_error *error)
 {
     ps_backend *backend = engine->backend;
+    /* The caller has heard the last step's tokens by now, and so can its mask hooks. */
+    const ps_token_set *const *masks = ps_scheduler_take_masks(engine->scheduler);
+    if (masks)
+        PS_TRY(backend->ops->draw(backend, masks, error));
     ps_step step;
     while (ps_scheduler_steps_in_flight(engine->scheduler) < backend->steps_in_flight &&
            ps_scheduler_plan(engine->scheduler, &step))

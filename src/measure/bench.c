@@ -41,7 +41,7 @@ static ps_settings sized_for_tests(const ps_settings *settings, const ps_backend
         sized.parallel = PS_MAX(sized.parallel, report->results[i].test.batch);
     const int32_t step_rows = ps_sizing_step_rows(&sized, backend);
     for (int32_t i = 0; i < report->n_results; i++) {
-        const int64_t context = ps_trial_context(&report->results[i].test, step_rows);
+        const int64_t context = ps_trial_context(&report->results[i].test, step_rows, backend);
         sized.ctx_size = PS_MAX(sized.ctx_size, context);
     }
     sized.cache_tokens = sized.parallel * PS_ROUND_UP(sized.ctx_size, PS_PAGE_TOKENS);

@@ -17,14 +17,15 @@ static int32_t prompt_length(const ps_bench_test *test)
     return test->kind == PS_BENCH_PREFILL ? test->n_tokens : PS_MAX(test->depth, 1);
 }
 
-int64_t ps_trial_context(const ps_bench_test *test, int32_t step_rows)
+int64_t ps_trial_context(const ps_bench_test *test, int32_t step_rows, const ps_backend *backend)
 {
     const int64_t after_prefill = (int64_t)prompt_length(test) + 1;
     if (test->kind == PS_BENCH_PREFILL)
         return after_prefill;
     /* The first sequence is already decoding during the steps that compute the others' prompts. */
     const int64_t others = test->batch - 1;
-    const int64_t head_start = PS_CEIL_DIV(others * prompt_length(test), step_rows - others);
+    const int64_t prompt_rows = PS_MIN(step_rows - others, ps_backend_prompt_rows(backend, true));
+    const int64_t head_start = PS_CEIL_DIV(others * prompt_length(test), prompt_rows);
     return after_prefill + head_start + test->n_tokens;
 }
 

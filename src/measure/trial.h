@@ -10,7 +10,7 @@ typedef struct {
 } ps_trial;
 
 /* The context that each of the test's sequences needs, given the engine's budget for a step. */
-int64_t ps_trial_context(const ps_bench_test *test, int32_t step_rows);
+int64_t ps_trial_context(const ps_bench_test *test, int32_t step_rows, const ps_backend *backend);
 
 /* Takes an idle engine and leaves it idle. `seed` picks the prompts and the draws. */
 ps_status ps_trial_run(ps_engine *engine, const ps_bench_test *test, uint64_t seed, ps_trial *trial,

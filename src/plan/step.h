@@ -44,6 +44,9 @@ typedef struct {
     const ps_span *spans;
     int32_t n_spans;
     bool sample_only; /* runs no layer, and draws from the logits that are already there */
+    /* Some mask depends on a token that is still in flight. The step stops at its logits, and its
+     * spans' masks aren't read: the back end's `draw` brings them. */
+    bool masks_follow;
 } ps_step;
 
 typedef struct {

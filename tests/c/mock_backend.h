@@ -22,6 +22,13 @@ typedef struct {
     int32_t token;
 } mock_cell;
 
+/* All that one output depends on, but for its mask. */
+typedef struct {
+    uint64_t entry, seed;
+    int32_t target, n_top, slot;
+    bool is_poisoned;
+} mock_pending;
+
 typedef struct {
     ps_backend base;
 
@@ -45,6 +52,8 @@ typedef struct {
     int32_t last_sampled[MOCK_MAX_SLOTS];
     ps_sampled outputs[2][MOCK_MAX_OUTPUTS];
     int32_t n_outputs[2], n_collected;
+    mock_pending draws[MOCK_MAX_OUTPUTS]; /* of the latest step */
+    bool awaits_masks;
 } mock_backend;
 
 /* The model. `history` is the sum of the entries before this one. */
@@ -82,7 +91,7 @@ static inline mock_cell *mock_cell_at(const mock_backend *mock, const ps_span *s
     return &mock->cache[page * PS_PAGE_TOKENS + position % PS_PAGE_TOKENS];
 }
 
-static inline void mock_run_span(mock_backend *mock, const ps_span *span, ps_sampled *outputs)
+static inline void mock_run_span(mock_backend *mock, const ps_span *span, mock_pending *outputs)
 {
     const ps_draw *draw = &span->draw;
     uint64_t history = 0;
@@ -106,15 +115,31 @@ static inline void mock_run_span(mock_backend *mock, const ps_span *span, ps_sam
         is_poisoned |= token == mock->poison_token;
 
         const int32_t output = row - (span->n_rows - span->n_outputs);
-        if (output < 0)
-            continue;
-        outputs[output] =
-            mock_output(entry, span->sampling.seed, draw->targets ? draw->targets[output] : -1,
-                        draw->mask, draw->n_top, mock->vocab_size);
-        if (is_poisoned)
-            outputs[output].token = -1;
-        mock->last_sampled[span->slot] = outputs[output].token;
+        if (output >= 0)
+            outputs[output] = (mock_pending){
+                entry,       span->sampling.seed, draw->targets ? draw->targets[output] : -1,
+                draw->n_top, span->slot,          is_poisoned};
     }
+}
+
+static inline ps_status mock_finish(ps_backend *backend, const ps_token_set *const *masks,
+                                    ps_error *error)
+{
+    (void)error;
+    mock_backend *mock = (mock_backend *)backend;
+    const int32_t turn = (mock->n_steps - 1) % 2;
+    assert_true(mock->awaits_masks);
+    mock->awaits_masks = false;
+    for (int32_t i = 0; i < mock->n_outputs[turn]; i++) {
+        const mock_pending *draw = &mock->draws[i];
+        ps_sampled *output = &mock->outputs[turn][i];
+        *output = mock_output(draw->entry, draw->seed, draw->target, masks[i], draw->n_top,
+                              mock->vocab_size);
+        if (draw->is_poisoned)
+            output->token = -1;
+        mock->last_sampled[draw->slot] = output->token;
+    }
+    return PS_OK;
 }
 
 static inline void mock_check_draw(mock_backend *mock, const ps_span *span)
@@ -159,25 +184,30 @@ static inline ps_status mock_submit(ps_backend *backend, const ps_step *step, ps
     if (mock->is_broken)
         return PS_FAIL(error, PS_ERROR_DEVICE, "the mock is broken");
     assert_true(mock->n_steps - mock->n_collected < backend->steps_in_flight);
+    assert_false(mock->awaits_masks);
+    assert_true(!step->masks_follow || mock->n_steps > mock->n_collected);
     mock_check_step(mock, step);
+    const ps_token_set *masks[MOCK_MAX_OUTPUTS] = {0};
     const int32_t turn = mock->n_steps++ % 2;
     mock->n_outputs[turn] = 0;
     for (const ps_span *span = step->spans; span < step->spans + step->n_spans; span++) {
-        mock_run_span(mock, span, &mock->outputs[turn][mock->n_outputs[turn]]);
-        mock->n_outputs[turn] += span->n_outputs;
+        mock_run_span(mock, span, &mock->draws[mock->n_outputs[turn]]);
+        for (int32_t i = 0; i < span->n_outputs; i++)
+            masks[mock->n_outputs[turn]++] = span->draw.mask;
         mock->n_rescored_rows += span->draw.targets ? span->n_rows - span->n_outputs : 0;
         mock->n_rows[span->kind] += span->n_rows;
         mock->n_replayed_spans += span->kind == PS_ROWS_GENERATED && span->n_rows > 1;
         mock->last_sampling = span->sampling;
     }
-    return PS_OK;
+    mock->awaits_masks = true;
+    return step->masks_follow ? PS_OK : mock_finish(backend, masks, error);
 }
 
 static inline ps_status mock_collect(ps_backend *backend, ps_sampled *sampled, ps_error *error)
 {
     (void)error;
     mock_backend *mock = (mock_backend *)backend;
-    assert_true(mock->n_collected < mock->n_steps);
+    assert_true(mock->n_collected < mock->n_steps - mock->awaits_masks);
     const int32_t turn = mock->n_collected++ % 2;
     memcpy(sampled, mock->outputs[turn], mock->n_outputs[turn] * sizeof *sampled);
     return PS_OK;
@@ -220,6 +250,7 @@ static inline mock_backend *mock_create(int32_t steps_in_flight, bool kinds_agre
                                        .footprint = mock_footprint,
                                        .load = mock_load,
                                        .submit = mock_submit,
+                                       .draw = mock_finish,
                                        .collect = mock_collect};
     mock_backend *mock = malloc(sizeof *mock);
     if (!mock)

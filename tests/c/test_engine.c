@@ -248,7 +248,45 @@ static void a_long_prompt_does_not_stall_a_reply(void **state)
     }
 }
 
-static void only_a_masked_request_waits_for_its_last_token(void **state)
+static void a_slow_device_takes_fewer_prompt_rows_beside_a_reply(void **state)
+{
+    (void)state;
+    ps_engine *engine = start(0, SETTINGS("parallel", "2", "step-tokens", "40"));
+    engine->backend->prompt_rows_beside_replies = 10;
+    int32_t prompt[200];
+    reply talker, reader;
+    submit(engine, make_request(engine, prompt, 40, 2, 1), &talker);
+    submit(engine, make_request(engine, prompt, 200, 1, 2), &reader);
+    static const int32_t expected_rows[] = {40, 10, 40};
+    for (size_t i = 0; i < PS_COUNT(expected_rows); i++) {
+        step(engine);
+        assert_int_equal(mock_of(engine)->last_rows[PS_ROWS_PROMPT], expected_rows[i]);
+    }
+    ps_engine_destroy(engine);
+}
+
+static void a_short_prompt_passes_long_ones_which_keep_their_order(void **state)
+{
+    (void)state;
+    for (int device = 0; device < N_DEVICES; device++) {
+        ps_engine *engine = start(device, SETTINGS("parallel", "3", "step-tokens", "20"));
+        int32_t prompt[640];
+        reply first, twin, brief;
+        submit(engine, make_request(engine, prompt, 640, 1, 1), &first);
+        submit(engine, make_request(engine, prompt, 640, 1, 1), &twin);
+        step(engine);
+        submit(engine, make_request(engine, prompt, 30, 1, 2), &brief);
+        for (int i = 0; i < 4; i++)
+            step(engine);
+        assert_int_equal(brief.finish, PS_FINISH_LENGTH);
+        assert_int_equal(first.n_tokens, 0);
+        finish_all(engine);
+        assert_true(twin.n_cached >= 640 - 2 * PS_PAGE_TOKENS);
+        ps_engine_destroy(engine);
+    }
+}
+
+static void a_masked_request_runs_ahead_like_any_other(void **state)
 {
     (void)state;
     ps_engine *engine = start(1, SETTINGS("parallel", "2"));
@@ -261,10 +299,10 @@ static void only_a_masked_request_waits_for_its_last_token(void **state)
     for (int i = 1; i <= 30; i++) {
         step(engine);
         assert_int_equal(plain.n_tokens, i);
+        assert_int_equal(masked.n_tokens, i);
     }
-    assert_int_equal(masked.n_tokens, 15);
     finish_all(engine);
-    assert_int_equal(mock_of(engine)->n_device_tokens, 29);
+    assert_int_equal(mock_of(engine)->n_device_tokens, 2 * 29);
     const reply expected = expected_reply(engine, &request);
     assert_reply(&masked, &expected);
     ps_engine_destroy(engine);
@@ -492,8 +530,10 @@ static void a_trial_fits_its_context_and_computes_every_prompt(void **state)
         ps_settings *settings = SETTINGS("seed", "1");
         settings->parallel = test.batch;
         settings->step_tokens = test.batch + rand_r(&random) % 60;
-        settings->ctx_size = ps_trial_context(&test, (int32_t)settings->step_tokens);
-        ps_engine *engine = start(i % N_DEVICES, settings);
+        ps_backend *backend = &mock_create(1 + i % 2, i / 2 % 2)->base;
+        backend->prompt_rows_beside_replies = rand_r(&random) % 40;
+        settings->ctx_size = ps_trial_context(&test, (int32_t)settings->step_tokens, backend);
+        ps_engine *engine = load_tiny_model(settings, backend);
         ps_trial trial;
         ps_error error;
         for (int repeat = 0; repeat < 2; repeat++)
@@ -519,7 +559,9 @@ int main(void)
         cmocka_unit_test(an_empty_mask_ends_its_request_and_says_so),
         cmocka_unit_test(a_device_failure_lasts),
         cmocka_unit_test(a_long_prompt_does_not_stall_a_reply),
-        cmocka_unit_test(only_a_masked_request_waits_for_its_last_token),
+        cmocka_unit_test(a_slow_device_takes_fewer_prompt_rows_beside_a_reply),
+        cmocka_unit_test(a_short_prompt_passes_long_ones_which_keep_their_order),
+        cmocka_unit_test(a_masked_request_runs_ahead_like_any_other),
         cmocka_unit_test(a_prompt_is_scored_in_tiles_whatever_the_cache_holds),
         cmocka_unit_test(a_later_turn_reuses_the_rows_that_give_the_same_bits),
         cmocka_unit_test(a_cancelled_prompt_keeps_its_finished_pages),

@@ -11,6 +11,8 @@
 enum {
     /* Products gain nothing from more rows, and other sequences would wait longer for a token. */
     STEP_ROWS = 256,
+    /* Still enough to keep products bound by arithmetic, with a quarter of the wait. */
+    PROMPT_ROWS_BESIDE_REPLIES = 64,
     BANDWIDTH_BYTES = 1 << 30, /* more than any processor's caches */
     BANDWIDTH_TASK_BYTES = 1 << 20,
     BANDWIDTH_PASSES = 4,
@@ -138,6 +140,7 @@ ps_status ps_cpu_open_with(const ps_cpu_kernels *kernels, int32_t n_threads, ps_
         .base = {.ops = &cpu_ops,
                  .steps_in_flight = 1,
                  .step_rows = STEP_ROWS,
+                 .prompt_rows_beside_replies = PROMPT_ROWS_BESIDE_REPLIES,
                  .kinds_agree = true},
         .kernels = kernels,
         .n_threads = n_threads,

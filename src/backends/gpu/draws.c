@@ -1,5 +1,7 @@
 #include "backends/gpu/draws.h"
 
+#include <string.h>
+
 #include "backends/sampling.h"
 
 /* The sampler adds each token that it draws, so a decoding sequence uploads nothing. */
@@ -53,6 +55,21 @@ ps_gpu_output ps_gpu_prepare_draws(ps_gpu_device *device, const ps_gpu_memory *m
                           vocab_size * sizeof(float), &slot->has_bias),
         .breakers = copy_once(device, sets, draw->breakers, set_bytes, &slot->has_breakers),
         .spared = copy_once(device, sets + set_words, draw->spared, set_bytes, &slot->has_spared),
-        .mask = copy_once(device, sets + 2 * set_words, draw->mask, set_bytes, &(bool){false}),
     };
+}
+
+void ps_gpu_upload_masked_draws(ps_gpu_device *device, const ps_gpu_memory *memory,
+                                int32_t vocab_size, ps_gpu_output *outputs, int32_t n_outputs,
+                                const ps_token_set *const *masks)
+{
+    const size_t mask_bytes = ps_gpu_masked_draws_bytes(0, 1, vocab_size);
+    size_t size = ps_gpu_masked_draws_bytes(n_outputs, 0, vocab_size);
+    for (int32_t i = 0; i < n_outputs; i++) {
+        if (!masks[i])
+            continue;
+        memcpy((char *)outputs + size, masks[i], mask_bytes);
+        outputs[i].mask = (const ps_token_set *)((char *)memory->masked_draws + size);
+        size += mask_bytes;
+    }
+    ps_gpu_upload(device, memory->masked_draws, outputs, size);
 }

@@ -106,16 +106,16 @@ static void attend(const pass *rows, const ps_op *op)
         ps_gpu_attend_prompt(rows->device, &args);
 }
 
-static void sample(const pass *rows)
+void ps_gpu_draw(ps_gpu_device *device, const ps_plan *plan, const ps_gpu_memory *memory,
+                 const ps_gpu_output *outputs, int32_t n_outputs)
 {
-    const ps_gpu_memory *memory = rows->memory;
     const ps_gpu_sample_args args = {.logits = memory->logits,
-                                     .vocab_size = rows->plan->vocab_size,
-                                     .outputs = memory->description.outputs,
+                                     .vocab_size = plan->vocab_size,
+                                     .outputs = outputs,
                                      .adjusted = memory->adjusted,
                                      .summaries = memory->summaries,
                                      .passes = memory->passes};
-    ps_gpu_sample(rows->device, &args, rows->n_rows);
+    ps_gpu_sample(device, &args, n_outputs);
 }
 
 static void run_ops(const pass *rows, const ps_op *begin, const ps_op *end)
@@ -133,7 +133,8 @@ static void run_ops(const pass *rows, const ps_op *begin, const ps_op *end)
             attend(rows, op);
             break;
         case PS_OP_SAMPLE:
-            sample(rows);
+            ps_gpu_draw(rows->device, rows->plan, rows->memory, rows->memory->description.outputs,
+                        rows->n_rows);
             break;
         }
     }

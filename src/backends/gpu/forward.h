@@ -15,5 +15,8 @@ typedef struct {
 ps_status ps_gpu_check_plan(const ps_plan *plan, const ps_gpu_memory *memory, ps_error *error);
 void ps_gpu_forward(ps_gpu_device *device, const ps_plan *plan, const ps_gpu_memory *memory,
                     const ps_gpu_step_shape *shape);
+/* Only the sampler, on the logits that are there. */
+void ps_gpu_draw(ps_gpu_device *device, const ps_plan *plan, const ps_gpu_memory *memory,
+                 const ps_gpu_output *outputs, int32_t n_outputs);
 
 #endif

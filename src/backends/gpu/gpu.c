@@ -12,6 +12,7 @@ enum { STEPS_IN_FLIGHT = PS_GPU_MARKS, STEP_ROWS = 2048 };
 /* A step between submit and collect. Its memory is pinned. */
 typedef struct {
     char *description;
+    ps_gpu_output *masked_draws;
     ps_sampled *results; /* [max_outputs] */
     int32_t n_outputs;
 } flight;
@@ -26,6 +27,7 @@ typedef struct {
     ps_gpu_graph **graphs; /* [max_sequences + 1], set at the sizes that graph_rows gives */
     int32_t *page_table;   /* what the device's holds */
     ps_gpu_slot *slots;
+    const ps_token_set **masks; /* [max_outputs], of the step being submitted */
     flight flights[STEPS_IN_FLIGHT];
     uint32_t n_submitted, n_collected;
 } gpu_backend;
@@ -80,11 +82,15 @@ static ps_status gpu_load(ps_backend *backend, const ps_plan *plan, const ps_lim
     gpu->graphs = calloc(limits->max_sequences + 1, sizeof(ps_gpu_graph *));
     gpu->page_table = calloc(limits->max_sequences, gpu->memory.page_table_pitch * sizeof(int32_t));
     gpu->slots = calloc(limits->max_sequences, sizeof *gpu->slots);
-    if (!gpu->graphs || !gpu->page_table || !gpu->slots)
+    gpu->masks = calloc(limits->max_outputs, sizeof(ps_token_set *));
+    if (!gpu->graphs || !gpu->page_table || !gpu->slots || !gpu->masks)
         return PS_FAIL_MEMORY(error);
     for (flight *step = gpu->flights; step < gpu->flights + STEPS_IN_FLIGHT; step++) {
         step->description =
             ps_gpu_alloc_pinned(device, ps_gpu_description_bytes(limits, gpu->limits.max_rows));
+        step->masked_draws = ps_gpu_alloc_pinned(
+            device,
+            ps_gpu_masked_draws_bytes(limits->max_outputs, limits->max_outputs, plan->vocab_size));
         step->results = ps_gpu_alloc_pinned(device, limits->max_outputs * sizeof(ps_sampled));
     }
     capture_graphs(gpu);
@@ -120,6 +126,7 @@ static void describe_outputs(gpu_backend *gpu, const ps_span *span, const ps_gpu
         output.last_token = i == span->n_outputs - 1 ? gpu->memory.last_tokens + span->slot : NULL;
         output.result = results + index;
         to->outputs[index] = output;
+        gpu->masks[index] = span->draw.mask;
         to->output_rows[index] = shape->n_generated_rows + shape->n_prompt_rows + first + i;
     }
 }
@@ -150,6 +157,29 @@ static void pad_description(const ps_gpu_description *to, int32_t size, ps_gpu_s
     }
 }
 
+/* The step's own sampler then has nothing to do, and gpu_draw launches it again. */
+static void hold_back_draws(flight *own, ps_gpu_output *outputs)
+{
+    for (int32_t i = 0; i < own->n_outputs; i++) {
+        own->masked_draws[i] = outputs[i];
+        outputs[i].result = NULL;
+    }
+}
+
+static ps_status gpu_draw(ps_backend *backend, const ps_token_set *const *masks, ps_error *error)
+{
+    gpu_backend *gpu = (gpu_backend *)backend;
+    ps_gpu_device *device = &gpu->device;
+    const int32_t mark = (gpu->n_submitted - 1) % STEPS_IN_FLIGHT;
+    const flight *own = &gpu->flights[mark];
+    ps_gpu_device_select(device);
+    ps_gpu_upload_masked_draws(device, &gpu->memory, gpu->plan->vocab_size, own->masked_draws,
+                               own->n_outputs, masks);
+    ps_gpu_draw(device, gpu->plan, &gpu->memory, gpu->memory.masked_draws, own->n_outputs);
+    ps_gpu_mark(device, mark);
+    return ps_gpu_check(device, error);
+}
+
 static ps_status gpu_submit(ps_backend *backend, const ps_step *step, ps_error *error)
 {
     gpu_backend *gpu = (gpu_backend *)backend;
@@ -160,14 +190,18 @@ static ps_status gpu_submit(ps_backend *backend, const ps_step *step, ps_error *
 
     const ps_gpu_description description = ps_gpu_description_at(own->description, &gpu->limits);
     ps_gpu_step_shape shape = {.sample_only = step->sample_only};
+    bool has_masks = step->masks_follow;
     for (const ps_span *span = step->spans; span < step->spans + step->n_spans; span++) {
         if (!step->sample_only)
             update_page_table(gpu, span);
         if (span->n_outputs > 0)
             describe_outputs(gpu, span, &description, own->results, &shape);
         describe_rows(span, &description, &shape);
+        has_masks |= span->n_outputs > 0 && span->draw.mask;
     }
     own->n_outputs = shape.n_outputs;
+    if (has_masks)
+        hold_back_draws(own, description.outputs);
     const bool has_graph = !step->sample_only && shape.n_prompt_rows == 0 && shape.n_outputs > 0 &&
                            shape.n_generated_rows <= largest_graph(gpu);
     if (has_graph)
@@ -180,6 +214,8 @@ static ps_status gpu_submit(ps_backend *backend, const ps_step *step, ps_error *
         ps_gpu_graph_launch(device, gpu->graphs[n_rows]);
     else
         ps_gpu_forward(device, gpu->plan, &gpu->memory, &shape);
+    if (has_masks && !step->masks_follow)
+        return gpu_draw(backend, gpu->masks, error);
     ps_gpu_mark(device, mark);
     return ps_gpu_check(device, error);
 }
@@ -265,6 +301,7 @@ static void gpu_destroy(ps_backend *backend)
         ps_gpu_graph_destroy(gpu->graphs[size]);
     for (flight *step = gpu->flights; step < gpu->flights + STEPS_IN_FLIGHT; step++) {
         ps_gpu_free_pinned(step->description);
+        ps_gpu_free_pinned(step->masked_draws);
         ps_gpu_free_pinned(step->results);
     }
     ps_gpu_memory_release(&gpu->memory);
@@ -272,6 +309,7 @@ static void gpu_destroy(ps_backend *backend)
     free(gpu->graphs);
     free(gpu->page_table);
     free(gpu->slots);
+    free(gpu->masks);
     free(gpu);
 }
 
@@ -281,6 +319,7 @@ static const ps_backend_ops gpu_ops = {
     .footprint = gpu_footprint,
     .load = gpu_load,
     .submit = gpu_submit,
+    .draw = gpu_draw,
     .collect = gpu_collect,
     .read_logits = gpu_read_logits,
     .write_logits = gpu_write_logits,

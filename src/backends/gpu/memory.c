@@ -155,6 +155,15 @@ static void carve_sampler_scratch(carver *from, const ps_plan *plan, const ps_li
     memory->biases = carve(from, n_slots * plan->vocab_size, sizeof(float));
     memory->token_sets = carve(from, n_slots * PS_GPU_SLOT_SETS * PS_CEIL_DIV(plan->vocab_size, 32),
                                sizeof(ps_token_set));
+    memory->masked_draws = carve(
+        from, ps_gpu_masked_draws_bytes(limits->max_outputs, limits->max_outputs, plan->vocab_size),
+        1);
+}
+
+size_t ps_gpu_masked_draws_bytes(int32_t n_outputs, int32_t n_masks, int32_t vocab_size)
+{
+    return n_outputs * sizeof(ps_gpu_output) +
+           (size_t)n_masks * PS_CEIL_DIV(vocab_size, 32) * sizeof(ps_token_set);
 }
 
 size_t ps_gpu_staged_row_bytes(const ps_weight *weight)

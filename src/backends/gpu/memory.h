@@ -5,7 +5,7 @@
 #include "backends/backend.h"
 #include "backends/gpu/kernels.h"
 
-enum { PS_GPU_SLOT_SETS = 3 }; /* breakers, spared and mask */
+enum { PS_GPU_SLOT_SETS = 2 }; /* breakers and spared */
 
 /* A step's description. Its parts lie together, rows last, so that one copy uploads it. */
 typedef struct {
@@ -40,6 +40,7 @@ typedef struct {
     ps_token_set *token_sets; /* [slots, PS_GPU_SLOT_SETS] */
 
     ps_gpu_description description;
+    ps_gpu_output *masked_draws; /* see ps_gpu_masked_draws_bytes */
 
     char *staging; /* for rows of weights on their way in */
     size_t staging_bytes;
@@ -55,6 +56,9 @@ void ps_gpu_memory_release(ps_gpu_memory *memory);
 size_t ps_gpu_description_bytes(const ps_limits *limits, int32_t n_rows);
 /* The parts of a description that starts at `start`, on the host or the device. */
 ps_gpu_description ps_gpu_description_at(char *start, const ps_limits *limits);
+
+/* The draws of a step with masks are uploaded on their own: its outputs, then the masks. */
+size_t ps_gpu_masked_draws_bytes(int32_t n_outputs, int32_t n_masks, int32_t vocab_size);
 
 /* Staging for one row of a weight: its values, then floats for its scales and biases. */
 size_t ps_gpu_staged_row_bytes(const ps_weight *weight);

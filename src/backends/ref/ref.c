@@ -232,9 +232,17 @@ static ps_status measure_bandwidth(ps_backend *backend, double *bytes_per_second
 
 ps_status ps_ref_open(const ps_settings *settings, ps_backend **backend, ps_error *error)
 {
-    static const ps_backend_ops ops = {destroy,     free_bytes,   footprint,
-                                       load,        submit,       collect,
-                                       read_logits, write_logits, measure_bandwidth};
+    static const ps_backend_ops ops = {
+        .destroy = destroy,
+        .free_bytes = free_bytes,
+        .footprint = footprint,
+        .load = load,
+        .submit = submit,
+        .collect = collect,
+        .read_logits = read_logits,
+        .write_logits = write_logits,
+        .measure_bandwidth = measure_bandwidth,
+    };
     (void)settings;
     ps_ref *ref = calloc(1, sizeof *ref);
     *backend = (ps_backend *)ref;
