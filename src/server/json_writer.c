@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "text/tokenizer/unicode.h"
@@ -90,17 +91,17 @@ void ps_write_string(ps_buffer *out, const char *key, const char *string)
 
 void ps_write_integer(ps_buffer *out, const char *key, int64_t value)
 {
-    start_value(out, key);
-    ps_buffer_printf(out, "%" PRId64, value);
+    char digits[24];
+    snprintf(digits, sizeof digits, "%" PRId64, value);
+    ps_write_raw(out, key, digits);
 }
 
 void ps_write_real(ps_buffer *out, const char *key, double value)
 {
-    start_value(out, key);
+    char digits[24] = "null";
     if (isfinite(value))
-        ps_buffer_printf(out, "%.9g", value);
-    else
-        ps_buffer_append_text(out, "null");
+        snprintf(digits, sizeof digits, "%.9g", value);
+    ps_write_raw(out, key, digits);
 }
 
 void ps_write_boolean(ps_buffer *out, const char *key, bool value)

@@ -45,7 +45,8 @@ static void read_stop_ids(const ps_field *list, const ps_service *service, ps_ta
         ps_field_fail(list, "must have at most %d ids", MAX_STOP_IDS);
     if (count == 0 || count > MAX_STOP_IDS)
         return;
-    task->stop_ids = ps_field_allocated(list, ps_arena_alloc(&task->memory, count, sizeof(int32_t)));
+    task->stop_ids =
+        ps_field_allocated(list, ps_arena_alloc(&task->memory, count, sizeof(int32_t)));
     for (size_t i = 0; task->stop_ids && i < count; i++) {
         const ps_field id = ps_field_item(list, i);
         if (ps_field_require(&id))
@@ -76,7 +77,8 @@ static void read_thinking(const ps_field *body, ps_task *task)
         merged = ps_field_allocated(body, is_copied ? ps_task_keep(task, merged) : NULL);
         for (struct lh_entry *entry = lh_table_head(json_object_get_object(variables.value));
              merged && entry; entry = lh_entry_next(entry))
-            if (json_object_object_add(merged, lh_entry_k(entry), json_object_get(lh_entry_v(entry))))
+            if (json_object_object_add(merged, lh_entry_k(entry),
+                                       json_object_get(lh_entry_v(entry))))
                 merged = ps_field_allocated(body, NULL);
     }
     task->conversation.template_variables = merged;

@@ -1,7 +1,6 @@
 #include "server/sampler_options.h"
 
 #include <float.h>
-#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -78,16 +77,16 @@ void ps_sampler_options_write(ps_buffer *out, const ps_sampling *sampling)
             ps_write_real(out, numbers[i].name, *(const float *)member);
     }
     ps_write_boolean(out, "temperature_first", sampling->temperature_first);
-    ps_write_raw(out, "seed", "");
-    ps_buffer_printf(out, "%" PRId64, (int64_t)sampling->seed);
+    ps_write_integer(out, "seed", (int64_t)sampling->seed);
 }
 
 /* ---- llama-server's list of stages ---- */
 
 enum { PENALTIES, DRY, TOP_N_SIGMA, TOP_K, TYPICAL, TOP_P, MIN_P, XTC, TEMPERATURE, N_STAGES };
 
-static const char *const stage_names[] = {"penalties", "dry",   "top_n_sigma", "top_k",       "typ_p",
-                                          "top_p",     "min_p", "xtc",         "temperature", NULL};
+static const char *const stage_names[] = {"penalties",   "dry",   "top_n_sigma", "top_k",
+                                          "typ_p",       "top_p", "min_p",       "xtc",
+                                          "temperature", NULL};
 static const char stage_letters[] = "edskypmxt";
 
 /* Returns whether the stage was on. */
