@@ -52,6 +52,7 @@ file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c src/server/*/*.c)
 add_library(penstock_server STATIC ${server_sources})
 target_link_libraries(penstock_server PUBLIC penstock_static ${server_dependencies})
 target_compile_definitions(penstock_server PUBLIC PS_VERSION="${PROJECT_VERSION}")
+include(cmake/page.cmake)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(penstock ${cli_sources})

@@ -1,0 +1,22 @@
+"""Starts a Penstock server or connects to one, to generate, chat and stream."""
+
+from openai import APIError
+
+from ._client import Client
+from ._options import ChatOptions, Options
+from ._replies import Delta, Reply, Stream, ToolCall, Usage
+from ._server import Server, StartError
+
+__all__ = [
+    "APIError",
+    "ChatOptions",
+    "Client",
+    "Delta",
+    "Options",
+    "Reply",
+    "Server",
+    "StartError",
+    "Stream",
+    "ToolCall",
+    "Usage",
+]
