@@ -21,6 +21,7 @@ build     libevent-dev          pkg-config --exists libevent_openssl
 download  ca-certificates       has_package ca-certificates
 test      libcmocka-dev         pkg-config --exists cmocka
 test      python3-venv          has_venv
+browser   chromium              command -v chromium
 lint      python3-venv          has_venv
 lint      clang-format          command -v clang-format
 lint      clang-tidy            command -v clang-tidy

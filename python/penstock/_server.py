@@ -104,20 +104,23 @@ class Server(Client):
         *,
         binary: Path | None = None,
         api_key: str | None = None,
+        api_prefix: str = "",
         timeout: float | None = None,
         start_timeout: float | None = None,
         **flags: Flag,
     ) -> None:
-        flags = {"model": model, "host": "127.0.0.1", "port": 0, **flags}
+        prefix = f"/{api_prefix.strip('/')}".rstrip("/")
+        flags = {"model": model, "host": "127.0.0.1", "port": 0, "api_prefix": prefix, **flags}
         command = [find_binary(binary), "serve", *arguments_of(flags)]
-        api_key = api_key or os.environ.get("LLAMA_API_KEY")
-        self._process = Process(command, {**os.environ, "LLAMA_API_KEY": api_key or ""})
+        keys = api_key or os.getenv("PENSTOCK_API_KEY") or os.getenv("LLAMA_API_KEY") or ""
+        self._process = Process(command, {**os.environ, "PENSTOCK_API_KEY": keys})
         self._stop = weakref.finalize(self, self._process.stop)
         self._deadline = None if start_timeout is None else time.monotonic() + start_timeout
         try:
             while not self._process.url:
                 self._wait()
-            super().__init__(self._process.url, api_key=api_key, timeout=timeout)
+            url = self._process.url + prefix
+            super().__init__(url, api_key=keys.split(",")[0].strip(), timeout=timeout)
             while not self._is_healthy():
                 self._wait()
         except BaseException:

@@ -130,16 +130,17 @@ class Parser {
   }
 
   openItem([marker, bullet, number, delimiter], line) {
-    const { columns } = unindent(line, 5);
-    const gap = columns === 5 || isBlank(line) ? 1 : columns;
+    const blanked = " ".repeat(marker.length) + line;
+    const gap = unindent(blanked, marker.length + 5).columns - marker.length;
+    const indent = marker.length + (gap === 5 || isBlank(line) ? 1 : gap);
     const kind = bullet ?? delimiter;
     let list = this.open[this.depth - 1].children.at(-1);
     if (list?.kind === kind) list.isLoose ||= this.followsBlank();
     else list = this.add({ type: "list", kind, start: number, children: [] });
-    const item = { type: "item", list, indent: marker.length + gap, children: [] };
+    const item = { type: "item", list, indent, children: [] };
     list.children.push(item);
     this.enter(item);
-    return unindent(line, gap).rest;
+    return unindent(blanked, indent).rest;
   }
 
   openMarkedLeaf(line) {

@@ -9,13 +9,13 @@ const TOKEN = new RegExp(
     /\\[!-/:-@[-`{-~\n]/, // an escape
     /`+|\*+|_+|~~+|!?\[|\]|\n/,
     /<(?:https?:\/\/|mailto:)[^\s<>]+>/,
-    /\bhttps?:\/\/[^\s<>`*"]{1,2000}/,
+    /\bhttps?:\/\/[^\s<>[\]`*"]+/,
     /&(?:#\d{1,7}|#x[\da-f]{1,6}|amp|lt|gt|quot|apos|nbsp);/,
   ].map((pattern) => pattern.source).join("|"),
   "gi",
 );
 const TARGET = /\( ?(?:<([^<>\n]*)>|((?:[^\s()]|\([^\s()]*\)){0,2000}))(?: +"([^"]*)")? ?\)/y;
-const UNFINISHED_TARGET = /\([^\s)]{0,2000}$/y;
+const UNFINISHED_TARGET = /\([^\s()]*$/y;
 const ENTITIES = { amp: "&", lt: "<", gt: ">", quot: '"', apos: "'", nbsp: "\u00a0" };
 
 export function element(tag, properties = {}, children = []) {
@@ -41,7 +41,7 @@ function decodeEntity(entity) {
 
 // Without the punctuation of the sentence around it.
 function trimAddress(address) {
-  const punctuation = address.includes("(") ? ".,:;!?'_~]" : ".,:;!?'_~])";
+  const punctuation = address.includes("(") ? ".,:;!?'_~" : ".,:;!?'_~)";
   let end = address.length;
   while (punctuation.includes(address[end - 1])) end--;
   return address.slice(0, end);
@@ -173,10 +173,9 @@ class Scanner {
       case "<":
         return this.readAddress(source.slice(1, -1));
       default: {
-        // In a link's text an address stays text, and must not swallow the bracket.
-        const address = this.brackets.length ? source.slice(0, 4) : trimAddress(source);
+        const address = trimAddress(source);
         this.at = start + address.length;
-        return this.readAddress(address);
+        return this.brackets.length ? address : this.readAddress(address);
       }
     }
   }
@@ -223,15 +222,13 @@ class Scanner {
 
 // With `isGrowing`, what has been opened is shown as though the text closed it.
 export function appendInline(parent, text, isGrowing) {
-  const scanner = new Scanner(text, isGrowing);
+  const scanner = new Scanner(isGrowing ? text.replace(/[*_~]{1,3}$/, "") : text, isGrowing);
   scanner.scan();
   const unclosed = pairRuns(scanner.runs);
   if (isGrowing) {
     for (const run of unclosed.filter((run) => !run.canClose)) {
       while (run.count) openTag(run, Math.min(run.count, 2));
     }
-    const last = scanner.tokens.findLast((token) => token !== "");
-    if (last?.mark) last.count = 0;
   }
   return assemble(parent, scanner.tokens);
 }
