@@ -81,6 +81,14 @@ bool ps_flags_is_help(const char *argument)
     return !strcmp(argument, "--help") || !strcmp(argument, "-h");
 }
 
+ps_status ps_flags_set_defaults(const ps_command *command, ps_settings *settings, ps_error *error)
+{
+    for (const ps_setting *row = ps_setting_table; row->name; row++)
+        if (row->flag_default && ps_setting_is_flag_of(row, command->name))
+            PS_TRY(ps_setting_read(row, row->name, row->flag_default, settings, error));
+    return PS_OK;
+}
+
 ps_status ps_flags_read(const ps_command *command, char **arguments, ps_settings *settings,
                         bool *wants_help, ps_error *error)
 {
@@ -124,6 +132,8 @@ static void print_flag(const ps_setting *setting)
 
     ps_buffer details = {0};
     const char *usual = setting->default_value ? setting->default_value : setting->default_words;
+    if (setting->flag_default)
+        usual = setting->flag_default;
     if (setting->choices)
         ps_buffer_printf(&details, "; one of %s", setting->choices);
     if (usual)
