@@ -1,23 +1,17 @@
 """Times Penstock and llama.cpp in turns, on the same shapes with random 4.5-bit weights."""
 
 import argparse
-import json
-import shlex
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from common import HERE, Row, positive, run_json, summary
 from random_gguf import read_shape, write_model
 
-HERE = Path(__file__).resolve().parent
 WEIGHT_ALLOWANCE = 1.05  # peak memory may be this times the weights, plus cache and scratch
-
-Row = dict[str, Any]
 
 
 @dataclass
@@ -29,15 +23,6 @@ class Comparison:
     peer: dict[tuple[str, int], list[float]] = field(default_factory=lambda: defaultdict(list))
     our_rows: list[Row] = field(default_factory=list)
     peer_rows: list[Row] = field(default_factory=list)
-
-
-def run_json(command: list[object]) -> list[Row]:
-    words = [str(word) for word in command]
-    result = subprocess.run(words, capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        raise ValueError(f"{shlex.join(words)} failed:\n{result.stderr.strip()}")
-    rows: list[Row] = json.loads(result.stdout)
-    return rows
 
 
 def shared_flags(options: argparse.Namespace) -> list[object]:
@@ -77,11 +62,6 @@ def compare(options: argparse.Namespace, config: Path) -> Comparison:
     return comparison
 
 
-def summary(rates: list[float]) -> str:
-    median = statistics.median(rates)
-    return f"{median:,.1f} | {(max(rates) - min(rates)) / median:.0%}"
-
-
 def print_speeds(comparisons: list[Comparison]) -> None:
     print("| Shape | Test | Penstock, tok/s | Spread | llama.cpp, tok/s | Spread | Ratio |")
     print("| --- | --- | --- | --- | --- | --- | --- |")
@@ -113,12 +93,6 @@ def print_devices(comparison: Comparison) -> None:
     print(f"Penstock: {ours['device']}, which reads {bandwidth:.1f} GB/s")
     hardware = peer["gpu_info"] or peer["cpu_info"]
     print(f"llama.cpp: build {peer['build_commit']}, {hardware}, {peer['n_threads']} threads")
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError
-    return int(text)
 
 
 def parse_options() -> argparse.Namespace:

@@ -8,6 +8,7 @@ from typing import Any
 import gguf
 import numpy as np
 from numpy.typing import NDArray
+from random_tokenizer import SPECIAL, TEMPLATE, Vocabulary
 
 FAMILIES = ("llama", "qwen3")
 BLOCK_WEIGHTS = 32
@@ -84,7 +85,6 @@ def random_matrix(rows: int, columns: int, generator: np.random.Generator) -> ND
 
 def describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
-    writer.add_tokenizer_model("none")
     writer.add_vocab_size(shape.vocab_size)
     writer.add_embedding_length(shape.hidden_size)
     writer.add_feed_forward_length(shape.intermediate_size)
@@ -98,11 +98,29 @@ def describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_layer_norm_rms_eps(shape.rms_norm_eps)
 
 
-def write_model(shape: Shape, path: Path) -> None:
+def describe_tokenizer(writer: gguf.GGUFWriter, vocabulary: Vocabulary) -> None:
+    tokens = vocabulary.tokens
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list(tokens + SPECIAL)
+    writer.add_token_types(
+        [gguf.TokenType.NORMAL] * len(tokens) + [gguf.TokenType.CONTROL] * len(SPECIAL)
+    )
+    writer.add_token_merges(vocabulary.merges)
+    writer.add_eos_token_id(len(tokens) + len(SPECIAL) - 1)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(TEMPLATE)
+
+
+def write_model(shape: Shape, path: Path, vocabulary: Vocabulary | None = None) -> None:
     """Holds one tensor in memory at a time."""
     tensors = list_tensors(shape)
     writer = gguf.GGUFWriter(path, shape.model_type)
     describe(writer, shape)
+    if vocabulary:
+        describe_tokenizer(writer, vocabulary)
+    else:
+        writer.add_tokenizer_model("none")
     for name, size in tensors.items():
         if len(size) == 1:
             writer.add_tensor_info(name, size, np.dtype(np.float32), 4 * size[0])

@@ -208,14 +208,10 @@ void ps_transcript_choose_tools(ps_transcript *transcript, const ps_field *sourc
 
 void ps_transcript_read_limit(ps_transcript *transcript, const char *key)
 {
-    const ps_field limit = ps_field_member(&transcript->body, key);
     int32_t *max_tokens = &transcript->exchange->task.request.max_tokens;
-    const bool is_number =
-        ps_field_is(&limit, json_type_int) || ps_field_is(&limit, json_type_double);
-    if (is_number && json_object_get_double(limit.value) > INT32_MAX)
-        *max_tokens = INT32_MAX;
-    else
-        ps_field_integer(&limit, NULL, 0, INT32_MAX, max_tokens);
+    const ps_field limit = ps_field_member(&transcript->body, key);
+    if (ps_field_saturated(&limit, NULL, max_tokens) && *max_tokens < 0)
+        ps_field_fail(&limit, "must not be negative");
     *max_tokens =
         PS_MIN(*max_tokens, ps_engine_context_size(transcript->exchange->service->engine));
 }

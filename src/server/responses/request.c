@@ -224,5 +224,7 @@ ps_status ps_responses_read(ps_exchange *exchange)
     read_options(&transcript);
     state->tools_text = tools.value ? ps_json_text(tools.value) : "[]";
     state->choice_text = choice.value ? ps_json_text(choice.value) : "\"auto\"";
+    if (!*state->tools_text || !*state->choice_text)
+        ps_field_allocated(body, NULL);
     return ps_transcript_close(&transcript, &input);
 }
