@@ -13,7 +13,7 @@ struct ps_engine {
     /* Set by ps_engine_open */
     ps_model *model;
     const ps_plan *plan;
-    ps_tokenizer *tokenizer; /* NULL for random weights */
+    ps_tokenizer *tokenizer; /* NULL for random weights with none beside their config */
     ps_chat_template *chat;  /* NULL when the model has none, or it is broken */
     ps_error chat_error;     /* why it is broken, kept until somebody wants to chat */
     ps_defaults defaults;

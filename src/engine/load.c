@@ -1,4 +1,5 @@
 /* Creating and destroying an engine. */
+#include <libgen.h>
 #include <stdlib.h>
 
 #include "engine/engine.h"
@@ -15,16 +16,22 @@ static ps_status read_defaults(ps_engine *engine, const ps_settings *settings, c
                             error);
 }
 
+static ps_status load_text_files(ps_engine *engine, const char *folder, ps_error *error)
+{
+    PS_TRY(ps_tokenizer_load(folder, &engine->tokenizer, error));
+    ps_error chat_error;
+    if (ps_chat_template_load(folder, &engine->chat, &chat_error) != PS_OK)
+        engine->chat_error = chat_error;
+    return PS_OK;
+}
+
 static ps_status open_checkpoint(ps_engine *engine, const ps_settings *settings, ps_error *error)
 {
     ps_path folder;
     PS_TRY(ps_hub_resolve(settings, settings->model, &folder, error));
     PS_TRY(ps_model_open(folder.text, &engine->model, error));
     /* Parsing a tokenizer briefly takes much memory, so it comes before the weights. */
-    PS_TRY(ps_tokenizer_load(folder.text, &engine->tokenizer, error));
-    ps_error chat_error;
-    if (ps_chat_template_load(folder.text, &engine->chat, &chat_error) != PS_OK)
-        engine->chat_error = chat_error;
+    PS_TRY(load_text_files(engine, folder.text, error));
     return read_defaults(engine, settings, folder.text, error);
 }
 
@@ -36,6 +43,11 @@ static ps_status open_random(ps_engine *engine, const ps_settings *settings, ps_
         format.group_size = (int32_t)settings->group_size;
     }
     PS_TRY(ps_model_open_random(settings->config, format, &engine->model, error));
+    ps_path config;
+    snprintf(config.text, sizeof config.text, "%s", settings->config);
+    const char *folder = dirname(config.text);
+    if (ps_path_exists(ps_path_join(folder, "tokenizer.json").text))
+        PS_TRY(load_text_files(engine, folder, error));
     return read_defaults(engine, settings, NULL, error);
 }
 

@@ -212,7 +212,8 @@ ps_status ps_responses_read(ps_exchange *exchange)
     ps_transcript transcript = ps_transcript_open(exchange);
     const ps_field *body = &transcript.body;
     refuse_unsupported(body);
-    state->tools = ps_field_allocated(body, ps_task_keep(&exchange->task, json_object_new_object()));
+    state->tools =
+        ps_field_allocated(body, ps_task_keep(&exchange->task, json_object_new_object()));
 
     const ps_field tools = ps_field_member(body, "tools");
     const ps_field choice = ps_field_member(body, "tool_choice");

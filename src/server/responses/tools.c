@@ -50,8 +50,9 @@ static void describe_format(const ps_field *tool, ps_buffer *description)
     const ps_field format = ps_field_member(tool, "format");
     if (!format.value || strcmp(ps_required_name(&format, "type"), "grammar") != 0)
         return;
-    ps_buffer_printf(description, "%sThe input must follow this %s grammar:",
-                     description->size ? "\n\n" : "", ps_required_name(&format, "syntax"));
+    ps_buffer_printf(description,
+                     "%sThe input must follow this %s grammar:", description->size ? "\n\n" : "",
+                     ps_required_name(&format, "syntax"));
     append_paragraph(description, ps_required_text(&format, "definition"));
 }
 
