@@ -31,6 +31,11 @@ struct ps_engine {
     ps_event *events;     /* [limits.max_sequences] */
     ps_buffer text;       /* the events', end to end */
 
+    /* The engine's driver may set it. It is called when a step is planned and has yet to run, and
+     * may only read the engine. */
+    void (*on_planned)(void *user);
+    void *on_planned_user;
+
     ps_request_id last_id;
     ps_error failure; /* of a step; it lasts */
 };

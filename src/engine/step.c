@@ -54,8 +54,11 @@ static ps_status submit_steps(ps_engine *engine, ps_error *error)
         PS_TRY(backend->ops->draw(backend, masks, error));
     ps_step step;
     while (ps_scheduler_steps_in_flight(engine->scheduler) < backend->steps_in_flight &&
-           ps_scheduler_plan(engine->scheduler, &step))
+           ps_scheduler_plan(engine->scheduler, &step)) {
+        if (engine->on_planned)
+            engine->on_planned(engine->on_planned_user);
         PS_TRY(backend->ops->submit(backend, &step, error));
+    }
     return PS_OK;
 }
 

@@ -12,7 +12,8 @@ typedef struct {
     const ps_settings *settings;
     ps_engine *engine;
     ps_dialect *dialect; /* NULL without a usable chat template */
-    ps_grammars *grammars;
+    ps_error why_no_dialect;
+    ps_grammars *grammars; /* NULL without a tokenizer */
     const char *model_name;
     int64_t created; /* Unix seconds */
 } ps_service;
@@ -21,5 +22,9 @@ typedef struct {
 ps_status ps_service_create(const ps_settings *settings, ps_engine *engine, ps_service **service,
                             ps_error *error);
 void ps_service_destroy(ps_service *service);
+
+/* A new object with the settings' chat_template_kwargs, since threads can't share json-c's. */
+ps_status ps_service_template_variables(const ps_settings *settings, json_object **variables,
+                                        ps_error *error);
 
 #endif
