@@ -32,6 +32,13 @@ typedef struct {
     json_object *script;
 } request_record;
 
+/* All that it takes to draw one output again. */
+typedef struct {
+    ps_span span;
+    int32_t index;       /* within the span */
+    int32_t first_token; /* the span's, also when that was on the device */
+} output_record;
+
 typedef struct {
     ps_backend base;
     json_object *script;
@@ -42,7 +49,8 @@ typedef struct {
     ps_arena memory;
     float *logits;
     void *scratch;
-    int32_t *last_sampled; /* of each slot */
+    int32_t *last_sampled;  /* of each slot */
+    output_record *records; /* of the latest step */
     ps_sampled *outputs[PS_MAX_STEPS_IN_FLIGHT];
     int32_t n_outputs[PS_MAX_STEPS_IN_FLIGHT];
     int64_t n_submitted, n_collected;
@@ -95,7 +103,8 @@ static int32_t scripted_token(const request_record *request, const ps_span *span
         const int32_t token =
             position < first ? span->draw.history[position] : tokens[position - first];
         const size_t place = find_id(reply, next, token);
-        if (place == next || (place < length && find_id(markers, 0, token) < ps_json_length(markers)))
+        if (place == next ||
+            (place < length && find_id(markers, 0, token) < ps_json_length(markers)))
             next = place + 1;
     }
     return next < length ? id_at(reply, next) : -1;
@@ -112,23 +121,21 @@ static const request_record *remember(scripted_backend *backend, const ps_span *
     return request;
 }
 
-static void run_span(scripted_backend *backend, const ps_span *span, ps_sampled *outputs)
+static void sample(scripted_backend *backend, const output_record *record, ps_sampled *output)
 {
-    int32_t *last_sampled = &backend->last_sampled[span->slot];
-    const int32_t *tokens = span->tokens[0] == PS_TOKEN_LAST_SAMPLED ? last_sampled : span->tokens;
+    const ps_span *span = &record->span;
+    const int32_t *tokens = span->n_rows == 1 ? &record->first_token : span->tokens;
     const json_object *fallbacks = ps_json_get(backend->script, "fallbacks");
-    for (int32_t output = 0; output < span->n_outputs; output++) {
-        memset(backend->logits, 0, backend->vocab_size * sizeof *backend->logits);
-        for (size_t i = 0; i < ps_json_length(fallbacks); i++)
-            backend->logits[id_at(fallbacks, i)] = FALLBACK_LOGIT / (float)(i + 1);
-        const int32_t token =
-            span->draw.targets ? -1 : scripted_token(remember(backend, span), span, tokens);
-        if (token >= 0)
-            backend->logits[token] = SCRIPTED_LOGIT;
-        ps_sample_output(backend->logits, backend->vocab_size, span, output, tokens,
-                         backend->scratch, &outputs[output]);
-        *last_sampled = outputs[output].token;
-    }
+    memset(backend->logits, 0, backend->vocab_size * sizeof *backend->logits);
+    for (size_t i = 0; i < ps_json_length(fallbacks); i++)
+        backend->logits[id_at(fallbacks, i)] = FALLBACK_LOGIT / (float)(i + 1);
+    const int32_t token =
+        span->draw.targets ? -1 : scripted_token(remember(backend, span), span, tokens);
+    if (token >= 0)
+        backend->logits[token] = SCRIPTED_LOGIT;
+    ps_sample_output(backend->logits, backend->vocab_size, span, record->index, tokens,
+                     backend->scratch, output);
+    backend->last_sampled[span->slot] = output->token;
 }
 
 static ps_status submit(ps_backend *base, const ps_step *step, ps_error *error)
@@ -136,10 +143,29 @@ static ps_status submit(ps_backend *base, const ps_step *step, ps_error *error)
     scripted_backend *backend = (scripted_backend *)base;
     PS_TRY(refresh_script(backend, error));
     const int turn = backend->n_submitted++ % PS_MAX_STEPS_IN_FLIGHT;
-    backend->n_outputs[turn] = 0;
+    int32_t n_outputs = 0;
     for (const ps_span *span = step->spans; span < step->spans + step->n_spans; span++) {
-        run_span(backend, span, backend->outputs[turn] + backend->n_outputs[turn]);
-        backend->n_outputs[turn] += span->n_outputs;
+        const bool is_on_device = span->tokens[0] == PS_TOKEN_LAST_SAMPLED;
+        const int32_t token = is_on_device ? backend->last_sampled[span->slot] : span->tokens[0];
+        for (int32_t i = 0; i < span->n_outputs; i++, n_outputs++) {
+            backend->records[n_outputs] = (output_record){*span, i, token};
+            sample(backend, &backend->records[n_outputs], &backend->outputs[turn][n_outputs]);
+        }
+    }
+    backend->n_outputs[turn] = n_outputs;
+    return PS_OK;
+}
+
+/* An output that gets a mask still has its sequence, so what its span points to is there. */
+static ps_status draw(ps_backend *base, const ps_token_set *const *masks, ps_error *error)
+{
+    (void)error;
+    scripted_backend *backend = (scripted_backend *)base;
+    const int turn = (backend->n_submitted - 1) % PS_MAX_STEPS_IN_FLIGHT;
+    for (int32_t i = 0; i < backend->n_outputs[turn]; i++) {
+        backend->records[i].span.draw.mask = masks[i];
+        if (masks[i])
+            sample(backend, &backend->records[i], &backend->outputs[turn][i]);
     }
     return PS_OK;
 }
@@ -170,6 +196,7 @@ static ps_status load(ps_backend *base, const ps_plan *plan, const ps_limits *li
     backend->logits = ps_arena_alloc(memory, plan->vocab_size, sizeof(float));
     backend->scratch = ps_arena_alloc(memory, ps_sample_scratch_bytes(plan->vocab_size), 1);
     backend->last_sampled = ps_arena_alloc(memory, limits->max_sequences, sizeof(int32_t));
+    backend->records = ps_arena_alloc(memory, limits->max_outputs, sizeof(output_record));
     for (int i = 0; i < PS_MAX_STEPS_IN_FLIGHT; i++)
         backend->outputs[i] = ps_arena_alloc(memory, limits->max_outputs, sizeof(ps_sampled));
     return refresh_script(backend, error);
@@ -206,6 +233,7 @@ static ps_status create_engine(const ps_settings *settings, ps_engine **engine, 
                                        .footprint = footprint,
                                        .load = load,
                                        .submit = submit,
+                                       .draw = draw,
                                        .collect = collect};
     scripted_backend *backend = calloc(1, sizeof *backend);
     if (!backend)

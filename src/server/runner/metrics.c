@@ -8,8 +8,9 @@ static const double first_token_bounds[] = {0.001, 0.005, 0.01, 0.02, 0.04, 0.06
                                             20,    40,    80,   160,  640,  2560, INFINITY};
 static const double token_bounds[] = {0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5,
                                       0.75, 1,     2.5,  5,     7.5, 10,   20,  40,  80,  INFINITY};
-static const double request_bounds[] = {0.3, 0.5, 0.8, 1,  1.5, 2,   2.5, 5,   10,   15,   20,
-                                        30,  40,  50,  60, 120, 240, 480, 960, 1920, 7680, INFINITY};
+static const double request_bounds[] = {0.3, 0.5, 0.8, 1,    1.5,  2,       2.5, 5,
+                                        10,  15,  20,  30,   40,   50,      60,  120,
+                                        240, 480, 960, 1920, 7680, INFINITY};
 static const double count_bounds[] = {1,   2,   5,   10,  20,  50,  100, 200, 500, 1e3,
                                       2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, 5e5, 1e6, INFINITY};
 
