@@ -1,0 +1,263 @@
+/* Numbers. One with bounds has no exponent, and is compared with them digit by digit. */
+#include <float.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "text/schema/translate.h"
+
+_Static_assert(LDBL_MANT_DIG >= 64, "a long double holds any 64-bit integer");
+
+/* Decimals of up to 15 digits are all different doubles, so a parser can't round one onto an
+ * excluded bound. That is the limit for a bounded number that has a fraction. */
+enum { MAX_WHOLE_DIGITS = 19, MAX_DIGITS_WITH_FRACTION = DBL_DIG };
+
+/* A number times 10^15. */
+typedef __int128 fixed;
+
+typedef struct {
+    long double value;
+    bool is_exclusive;
+} bound;
+
+typedef struct {
+    bound low, high;
+} interval;
+
+long double ps_schema_number(json_object *number)
+{
+    if (!json_object_is_type(number, json_type_int))
+        return json_object_get_double(number);
+    const int64_t value = json_object_get_int64(number);
+    return value < 0 ? (long double)value : (long double)json_object_get_uint64(number);
+}
+
+/* `sign` is 1 for a lower bound and -1 for an upper one. */
+static void tighten(bound *current, bound other, int sign)
+{
+    if (sign * other.value > sign * current->value ||
+        (other.value == current->value && other.is_exclusive))
+        *current = other;
+}
+
+static void read_bound(json_object *schema, const char *inclusive_keyword,
+                       const char *exclusive_keyword, bound *current, int sign)
+{
+    json_object *inclusive = ps_json_get(schema, inclusive_keyword);
+    json_object *exclusive = ps_json_get(schema, exclusive_keyword);
+    const bool is_flag = json_object_is_type(exclusive, json_type_boolean); /* Draft 4 */
+    if (inclusive)
+        tighten(current,
+                (bound){ps_schema_number(inclusive), is_flag && json_object_get_boolean(exclusive)},
+                sign);
+    if (exclusive && !is_flag)
+        tighten(current, (bound){ps_schema_number(exclusive), true}, sign);
+}
+
+/* "int32", "uint8" and the like. Any other format says nothing about a number. */
+static void read_format(const char *format, interval *range)
+{
+    static const char *const names[] = {"int8", "int16", "int32", "int64"};
+    const bool is_unsigned = format && *format == 'u';
+    for (size_t i = 0; format && i < PS_COUNT(names); i++) {
+        if (strcmp(format + is_unsigned, names[i]) != 0)
+            continue;
+        const long double end = ldexpl(1, (8 << i) - !is_unsigned);
+        tighten(&range->low, (bound){is_unsigned ? 0 : -end, false}, 1);
+        tighten(&range->high, (bound){end - 1, false}, -1);
+    }
+}
+
+static interval read_interval(const ps_schema_branch *branch)
+{
+    interval range = {{-INFINITY, false}, {INFINITY, false}};
+    for (size_t i = 0; i < branch->parts.count; i++) {
+        json_object *schema = branch->parts.items[i]->json;
+        read_bound(schema, "minimum", "exclusiveMinimum", &range.low, 1);
+        read_bound(schema, "maximum", "exclusiveMaximum", &range.high, -1);
+        read_format(ps_json_get_string(schema, "format"), &range);
+    }
+    return range;
+}
+
+bool ps_branch_accepts_number(const ps_schema_branch *branch, json_object *number)
+{
+    const interval range = read_interval(branch);
+    const long double value = ps_schema_number(number);
+    return (range.low.is_exclusive ? value > range.low.value : value >= range.low.value) &&
+           (range.high.is_exclusive ? value < range.high.value : value <= range.high.value);
+}
+
+static fixed power_of_ten(int exponent)
+{
+    fixed power = 1;
+    while (exponent-- > 0)
+        power *= 10;
+    return power;
+}
+
+/* Rounds towards zero. A fraction is taken as the shortest decimal that gives the same double. */
+static fixed to_fixed(long double magnitude, bool *is_exact)
+{
+    const fixed one = power_of_ten(MAX_DIGITS_WITH_FRACTION);
+    *is_exact = true;
+    if (magnitude == floorl(magnitude))
+        return (fixed)fminl(magnitude, power_of_ten(MAX_WHOLE_DIGITS) + 1) * one;
+    char text[40];
+    int n_decimals = -1;
+    do
+        snprintf(text, sizeof text, "%.*e", ++n_decimals, (double)magnitude);
+    while (strtod(text, NULL) != (double)magnitude);
+    fixed digits = 0;
+    const char *at = text;
+    for (; *at != 'e'; at++)
+        if (*at >= '0' && *at <= '9')
+            digits = digits * 10 + (*at - '0');
+    const int shift = (int)strtol(at + 1, NULL, 10) - n_decimals + MAX_DIGITS_WITH_FRACTION;
+    *is_exact = shift >= 0;
+    return shift >= 0 ? digits * power_of_ten(shift) : digits / power_of_ten(PS_MIN(-shift, 20));
+}
+
+/* The least value that a lower bound allows. */
+static fixed least_above(long double value, bool is_exclusive)
+{
+    bool is_exact;
+    const fixed magnitude = to_fixed(fabsl(value), &is_exact);
+    if (value < 0)
+        return -magnitude + (is_exact && is_exclusive);
+    return magnitude + (!is_exact || is_exclusive);
+}
+
+/* A magnitude's place between its bounds. It is also a rule's key, so it has no padding. */
+typedef struct {
+    char kind, has_fraction;
+    char n_whole_of[2];
+    /* The least and greatest magnitude: whole digits without leading zeros, then 15 decimals. */
+    char digits_of[2][MAX_WHOLE_DIGITS + MAX_DIGITS_WITH_FRACTION + 1];
+    char n_whole, n_decimals, is_past_point;
+    signed char order[2]; /* of the digits so far against as many of each bound's: -1, 0 or 1 */
+} cursor;
+
+enum { LOW, HIGH };
+
+static void set_bound(cursor *at, int side, fixed magnitude)
+{
+    int n_digits = MAX_DIGITS_WITH_FRACTION;
+    while (magnitude >= power_of_ten(n_digits))
+        n_digits++;
+    at->n_whole_of[side] = (char)(n_digits - MAX_DIGITS_WITH_FRACTION);
+    for (; n_digits-- > 0; magnitude /= 10)
+        at->digits_of[side][n_digits] = (char)(magnitude % 10);
+}
+
+static cursor after_digit(cursor at, int digit)
+{
+    for (int side = LOW; side <= HIGH; side++) {
+        const int other = (unsigned char)at.digits_of[side][at.n_whole + at.n_decimals];
+        if (!at.is_past_point && at.n_whole >= at.n_whole_of[side])
+            at.order[side] = 1;
+        else if (!at.order[side])
+            at.order[side] = (signed char)((digit > other) - (digit < other));
+    }
+    ++*(at.is_past_point ? &at.n_decimals : &at.n_whole);
+    return at;
+}
+
+/* Once the whole part has ended, its length counts before its digits. */
+static cursor after_whole(cursor at)
+{
+    for (int side = LOW; side <= HIGH; side++)
+        if (at.n_whole < at.n_whole_of[side])
+            at.order[side] = -1;
+    at.is_past_point = true;
+    return at;
+}
+
+static bool may_end(cursor at)
+{
+    for (size_t i = at.n_whole + at.n_decimals; !at.order[LOW] && i < sizeof at.digits_of[0]; i++)
+        if (at.digits_of[LOW][i])
+            return false;
+    return at.order[LOW] >= 0 && at.order[HIGH] <= 0;
+}
+
+static int translate_rest(ps_schema_context *context, cursor at);
+
+/* Adds an alternative for each run of digits that lead to the same place. */
+static void add_digits(ps_schema_context *context, int rule, cursor at, int first)
+{
+    for (int last = first; last <= 9; last++) {
+        const cursor next = after_digit(at, last), beyond = after_digit(at, last + 1);
+        if (last < 9 && !memcmp(&next, &beyond, sizeof next))
+            continue;
+        PS_RULE_ADD(context, rule, "[%d-%d]" PS_RULE, first, last, translate_rest(context, next));
+        first = last + 1;
+    }
+}
+
+/* The end of the number, or its point and decimals. */
+static void add_ending(ps_schema_context *context, int rule, cursor at)
+{
+    const cursor ended = after_whole(at);
+    if (may_end(ended))
+        ps_rule_add(context, rule, "\"\"");
+    if (at.has_fraction && at.n_whole < MAX_DIGITS_WITH_FRACTION)
+        PS_RULE_ADD(context, rule, "\".\"" PS_RULE, translate_rest(context, ended));
+}
+
+static int translate_rest(ps_schema_context *context, cursor at)
+{
+    int rule;
+    if (!ps_rule_create_once(context, &at, sizeof at, &rule))
+        return rule;
+    const int n_decimals_left = MAX_DIGITS_WITH_FRACTION - at.n_whole - at.n_decimals;
+    if (!at.is_past_point) {
+        add_ending(context, rule, at);
+        if (at.n_whole < at.n_whole_of[HIGH])
+            add_digits(context, rule, at, 0);
+    } else if (at.order[LOW] > 0 && at.order[HIGH] < 0) {
+        PS_RULE_ADD(context, rule, "[0-9]{%d,%d}", !at.n_decimals, n_decimals_left);
+    } else if (at.order[LOW] >= 0 && at.order[HIGH] <= 0) {
+        if (at.n_decimals && may_end(at))
+            ps_rule_add(context, rule, "\"\"");
+        if (n_decimals_left)
+            add_digits(context, rule, at, 0);
+    }
+    return rule;
+}
+
+static int translate_magnitudes(ps_schema_context *context, fixed low, fixed high,
+                                bool has_fraction)
+{
+    const int rule = ps_rule_create(context), after_zero = ps_rule_create(context);
+    high = PS_MIN(high, power_of_ten(MAX_WHOLE_DIGITS + MAX_DIGITS_WITH_FRACTION) - 1);
+    if (low > high)
+        return rule;
+    cursor at = {.kind = '#', .has_fraction = (char)has_fraction};
+    set_bound(&at, LOW, low);
+    set_bound(&at, HIGH, high);
+    add_ending(context, after_zero, at);
+    PS_RULE_ADD(context, rule, "\"0\"" PS_RULE, after_zero);
+    add_digits(context, rule, at, 1);
+    return rule;
+}
+
+int ps_translate_number(ps_schema_context *context, const ps_schema_branch *branch,
+                        bool has_fraction)
+{
+    const interval range = read_interval(branch);
+    if (range.low.value == -INFINITY && range.high.value == INFINITY) {
+        const int integer = ps_rule_shared(context, "\"-\"? (\"0\" | [1-9] [0-9]{0,18})");
+        const char *number = ps_schema_format(
+            context, PS_RULE "(\".\" [0-9]{1,20})? ([eE] [+\\x2D]? [0-9]{1,2})?", integer);
+        return has_fraction ? ps_rule_shared(context, number) : integer;
+    }
+    const fixed low = least_above(range.low.value, range.low.is_exclusive);
+    const fixed high = -least_above(-range.high.value, range.high.is_exclusive);
+    const int rule = ps_rule_create(context);
+    PS_RULE_ADD(context, rule, PS_RULE,
+                translate_magnitudes(context, PS_MAX(low, 0), high, has_fraction));
+    PS_RULE_ADD(context, rule, "\"-\"" PS_RULE,
+                translate_magnitudes(context, PS_MAX(-high, 1), -low, has_fraction));
+    return rule;
+}
