@@ -36,18 +36,11 @@ json_object *ps_task_keep(ps_task *task, json_object *value)
     return NULL;
 }
 
-/* Lays the request's template variables over the server's. What a request says about thinking, by
- * a variable or by a field, outranks what the server says in either way. */
+/* Lays the request's template variables, and its switches for thinking, over the server's. */
 static ps_status merge_variables(ps_task *task, const ps_settings *settings, ps_error *error)
 {
     ps_conversation *conversation = &task->conversation;
     json_object *own = conversation->template_variables, *merged;
-    if (own && !json_object_is_type(own, json_type_object))
-        return PS_FAIL(error, PS_ERROR_ARGUMENT, "chat_template_kwargs must be an object");
-    json_object *thinks = ps_json_get(own, "enable_thinking");
-    if (json_object_is_type(thinks, json_type_boolean) &&
-        conversation->thinking == (ps_switch)settings->reasoning)
-        conversation->thinking = json_object_get_boolean(thinks) ? PS_SWITCH_ON : PS_SWITCH_OFF;
     if (!settings->chat_template_kwargs)
         return PS_OK;
 
