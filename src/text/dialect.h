@@ -19,6 +19,9 @@ typedef struct {
     bool has_tools, has_parallel_calls, has_system_role, has_reasoning;
     /* What closes the reasoning and opens the answer, or NULL. */
     const char *reasoning_end;
+    /* The token that starts calls, or -1. Banning it keeps a model to PS_TOOLS_NONE, where what
+     * looks like a call would only be text. */
+    int32_t call_token;
 } ps_dialect_traits;
 
 ps_dialect_traits ps_dialect_describe(const ps_dialect *dialect);
