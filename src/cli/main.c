@@ -22,6 +22,8 @@ static const ps_command commands[] = {
     {"run", ps_cli_run, "[MODEL] [FLAGS]", "Chat in the terminal"},
     {"generate", ps_cli_generate, "-m MODEL [-p TEXT | -f FILE] [FLAGS]",
      "Answer or continue one prompt"},
+    {"serve", ps_cli_serve, "[MODEL] [--host HOST] [--port PORT] [FLAGS]",
+     "Serve OpenAI, Anthropic and llama-server clients"},
     {"bench", ps_cli_bench, "(-m MODEL | --config FILE) [FLAGS]", "Measure speed and memory"},
     {"tune", ps_cli_tune, "sampler [--csv FILE] [--json] [FLAGS]",
      "Time the sampler's routes on this device, and store which to take"},
@@ -117,6 +119,7 @@ static ps_status dispatch(char **arguments, ps_settings *settings, ps_error *err
     PS_TRY(find_command(arguments[is_help], &command, error));
     ps_settings_set_log(settings, print_notice, NULL);
     if (!is_help) {
+        PS_TRY(ps_flags_set_defaults(command, settings, error));
         PS_TRY(ps_settings_read_environment(settings, error));
         PS_TRY(ps_flags_read(command, arguments + 1, settings, &wants_help, error));
     }
