@@ -25,7 +25,7 @@ static int word_index(const char *list, const char *word)
     return -1;
 }
 
-static bool same_name(const char *typed, const char *name)
+bool ps_name_is_same(const char *typed, const char *name)
 {
     if (!name)
         return false;
@@ -59,7 +59,7 @@ int ps_name_distance(const char *typed, const char *name)
 const ps_setting *ps_setting_find(const char *name)
 {
     for (const ps_setting *setting = ps_setting_table; setting->name; setting++)
-        if (same_name(name, setting->name) || same_name(name, setting->alias))
+        if (ps_name_is_same(name, setting->name) || ps_name_is_same(name, setting->alias))
             return setting;
     return NULL;
 }

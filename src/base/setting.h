@@ -59,7 +59,12 @@ typedef struct {
 /* The valid values, such as "a whole number from 0 to 1024". */
 ps_setting_words ps_setting_expected(const ps_setting *setting);
 
+/* Where "_" is as good as "-". `name` may be NULL. */
+bool ps_name_is_same(const char *typed, const char *name);
 /* Edits between two names, or INT_MAX when they are too different for one to be a slip. */
 int ps_name_distance(const char *typed, const char *name);
+
+/* NULL when the variable is empty or not set, or for a NULL name. */
+const char *ps_settings_variable(const char *name);
 
 #endif

@@ -157,6 +157,8 @@ const ps_setting ps_setting_table[] = {
     {ROW("cache-tokens", INTEGER, cache_tokens), .variable = "PENSTOCK_CACHE_TOKENS",
      .max = 1 << 30, .default_value = "0", .placeholder = "N", .commands = "serve",
      .help = "Tokens in the KV cache, which all requests share; 0 suits the free memory"},
+    {ROW("gpu-layers", INTEGER, gpu_layers), .max = INT32_MAX, .default_value = "0",
+     .help = "From llama-server's -ngl: a model with more layers is refused; 0 allows any"},
     {ROW("sampling-rejection", BOOLEAN, sampling_rejection),
      .variable = "PENSTOCK_SAMPLING_REJECTION", .default_value = "on",
      .help = "Let the sampler take its rejection route, which gives the same tokens"},

@@ -54,12 +54,17 @@ void ps_settings_set_log(ps_settings *settings, ps_log_fn *log, void *user)
     settings->log_user = user;
 }
 
-/* An empty variable counts as one that is not set. */
+const char *ps_settings_variable(const char *name)
+{
+    const char *value = name ? getenv(name) : NULL;
+    return value && *value ? value : NULL;
+}
+
 static ps_status read_variable(const ps_setting *setting, const char *variable,
                                ps_settings *settings, ps_error *error)
 {
-    const char *value = variable ? getenv(variable) : NULL;
-    if (!value || !*value)
+    const char *value = ps_settings_variable(variable);
+    if (!value)
         return PS_OK;
     const ps_status status = ps_setting_read(setting, variable, value, settings, error);
     if (status != PS_ERROR_ARGUMENT)

@@ -74,6 +74,8 @@ struct ps_settings {
     int64_t parallel;     /* sequences that run at once */
     int64_t cache_tokens; /* 0: ctx_size for each of them, or as much as fits */
     int64_t step_tokens;  /* the scheduler's budget of rows for a step; 0: the back end's choice */
+    int64_t gpu_layers;   /* llama-server's; a model with more layers is refused. 0: any */
+    bool is_serving;      /* the server sets it, for sizes that suit many clients */
     const char *tuning_dir;
 
     /* A request's defaults */

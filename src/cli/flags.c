@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/setting.h"
+#include "base/setting_llama.h"
 
 /* One argument that starts with a dash: --name, --name=value, -n, -n=5 or -n5. */
 typedef struct {
@@ -44,24 +45,48 @@ static ps_status find_flag(const ps_command *command, const char *label, const p
                    command->name);
 }
 
+/* Unless it is attached, the value is the next argument, and the cursor moves on to it. */
+static ps_status take_value(typed_flag *flag, char ***cursor, const char *placeholder,
+                            bool is_any_text, ps_error *error)
+{
+    if (flag->value)
+        return PS_OK;
+    flag->value = *++*cursor;
+    /* `-m --json` has lost its value. A prompt, though, may be any text. */
+    if (!flag->value || (!strncmp(flag->value, "--", 2) && !is_any_text))
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "%s needs a value (%s)", flag->label, placeholder);
+    return PS_OK;
+}
+
+static bool takes_llama_flags(const ps_command *command)
+{
+    return !strcmp(command->name, "serve");
+}
+
+static ps_status read_llama_flag(const ps_llama_flag *row, typed_flag flag, char ***cursor,
+                                 ps_settings *settings, ps_error *error)
+{
+    const char *next = (*cursor)[1];
+    if (row->form == PS_LLAMA_VALUE ||
+        (row->form == PS_LLAMA_SWITCH_OR_AUTO && next && *next != '-'))
+        PS_TRY(take_value(&flag, cursor, "see 'penstock serve --help'", false, error));
+    return ps_llama_flag_read(row, flag.label, flag.value, settings, error);
+}
+
 /* Reads the flag at **cursor, and moves the cursor on to its value when that is separate. */
 static ps_status read_flag(const ps_command *command, char ***cursor, ps_settings *settings,
                            ps_error *error)
 {
     typed_flag flag = split_flag(**cursor);
+    const ps_llama_flag *row = takes_llama_flags(command) ? ps_llama_flag_find(flag.label) : NULL;
+    if (row)
+        return read_llama_flag(row, flag, cursor, settings, error);
     const ps_setting *setting;
     PS_TRY(find_flag(command, flag.label, &setting, error));
     if (!flag.value && setting->type == PS_SETTING_BOOLEAN)
         flag.value = "on";
-    if (!flag.value) {
-        flag.value = *++*cursor;
-        /* `-m --json` has lost its value. A prompt, though, may be any text. */
-        const bool is_flag =
-            flag.value && !strncmp(flag.value, "--", 2) && setting->type != PS_SETTING_ANY_TEXT;
-        if (!flag.value || is_flag)
-            return PS_FAIL(error, PS_ERROR_ARGUMENT, "%s needs a value (%s)", flag.label,
-                           setting->placeholder);
-    }
+    PS_TRY(take_value(&flag, cursor, setting->placeholder, setting->type == PS_SETTING_ANY_TEXT,
+                      error));
     return ps_setting_read(setting, flag.label, flag.value, settings, error);
 }
 
@@ -81,16 +106,23 @@ bool ps_flags_is_help(const char *argument)
     return !strcmp(argument, "--help") || !strcmp(argument, "-h");
 }
 
-ps_status ps_flags_set_defaults(const ps_command *command, ps_settings *settings, ps_error *error)
+/* A variable that a flag overrides isn't read at all, since its value might be refused. */
+static ps_status read_llama_variables(char **arguments, ps_settings *settings, ps_error *error)
 {
-    for (const ps_setting *row = ps_setting_table; row->name; row++)
-        if (row->flag_default && ps_setting_is_flag_of(row, command->name))
-            PS_TRY(ps_setting_read(row, row->name, row->flag_default, settings, error));
+    for (const ps_llama_flag *row = ps_llama_table; row->flags; row++) {
+        bool is_overridden = !ps_settings_variable(row->variable);
+        for (char **cursor = arguments; *cursor && !is_overridden; cursor++)
+            is_overridden = **cursor == '-' && (*cursor)[1] &&
+                            (ps_flags_is_help(*cursor) ||
+                             ps_llama_flag_find(split_flag(*cursor).label) == row);
+        if (!is_overridden)
+            PS_TRY(ps_llama_flag_read_variable(row, settings, error));
+    }
     return PS_OK;
 }
 
-ps_status ps_flags_read(const ps_command *command, char **arguments, ps_settings *settings,
-                        bool *wants_help, ps_error *error)
+static ps_status read_arguments(const ps_command *command, char **arguments, ps_settings *settings,
+                                bool *wants_help, ps_error *error)
 {
     const char *model = NULL;
     bool flags_ended = false, lacks_word = islower((unsigned char)*command->usage);
@@ -121,6 +153,40 @@ ps_status ps_flags_read(const ps_command *command, char **arguments, ps_settings
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "two models given: %s and %s", model,
                        settings->model);
     return model ? ps_settings_set(settings, "model", model, error) : PS_OK;
+}
+
+ps_status ps_flags_read(const ps_command *command, char **arguments, ps_settings *settings,
+                        bool *wants_help, ps_error *error)
+{
+    for (const ps_setting *row = ps_setting_table; row->name; row++)
+        if (row->flag_default && ps_setting_is_flag_of(row, command->name))
+            PS_TRY(ps_setting_read(row, row->name, row->flag_default, settings, error));
+    if (takes_llama_flags(command))
+        PS_TRY(read_llama_variables(arguments, settings, error));
+    PS_TRY(ps_settings_read_environment(settings, error));
+
+    /* Arguments would add to these two, or clash with them, where they are to replace them. */
+    const ps_settings variables = *settings;
+    settings->model = NULL;
+    settings->api_keys = NULL;
+    PS_TRY(read_arguments(command, arguments, settings, wants_help, error));
+    if (!settings->model && !settings->config)
+        settings->model = variables.model;
+    if (!settings->api_keys)
+        settings->api_keys = variables.api_keys;
+    return PS_OK;
+}
+
+static void print_llama_flags(void)
+{
+    printf("\nllama-server's flags and variables:\n");
+    for (const ps_llama_flag *row = ps_llama_table; row->flags; row++) {
+        ps_buffer effect = {0};
+        ps_llama_flag_describe(row, &effect);
+        printf("    %s%s%s\n        %s\n", row->flags, row->variable ? "; " : "",
+               row->variable ? row->variable : "", effect.failed ? "" : effect.data);
+        ps_buffer_free(&effect);
+    }
 }
 
 static void print_flag(const ps_setting *setting)
@@ -155,4 +221,6 @@ void ps_flags_print_help(const ps_command *command)
         if (ps_setting_is_flag_of(setting, command->name))
             print_flag(setting);
     printf("  -h, --help                Show this text\n");
+    if (takes_llama_flags(command))
+        print_llama_flags();
 }

@@ -118,11 +118,8 @@ static ps_status dispatch(char **arguments, ps_settings *settings, ps_error *err
     bool wants_help = is_help;
     PS_TRY(find_command(arguments[is_help], &command, error));
     ps_settings_set_log(settings, print_notice, NULL);
-    if (!is_help) {
-        PS_TRY(ps_flags_set_defaults(command, settings, error));
-        PS_TRY(ps_settings_read_environment(settings, error));
+    if (!is_help)
         PS_TRY(ps_flags_read(command, arguments + 1, settings, &wants_help, error));
-    }
     if (wants_help) {
         ps_flags_print_help(command);
         return PS_OK;

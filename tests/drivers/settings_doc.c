@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "base/setting.h"
+#include "base/setting_llama.h"
 
 static void print_variable(const ps_setting *setting)
 {
@@ -15,7 +16,9 @@ static void print_variable(const ps_setting *setting)
 static void print_value(const ps_setting *setting)
 {
     printf(" %s | %s |", setting->help, ps_setting_expected(setting).text);
-    if (setting->default_value)
+    if (setting->flag_default)
+        printf(" `%s`; from C, `%s`", setting->flag_default, setting->default_value);
+    else if (setting->default_value)
         printf(" `%s`", setting->default_value);
     else if (setting->default_words)
         printf(" %s", setting->default_words);
@@ -33,6 +36,20 @@ static void print_flag(const ps_setting *setting)
     if (setting->alias)
         printf("`, `--%s", setting->alias);
     printf("` | %s |", setting->commands);
+}
+
+static void print_llama_flags(void)
+{
+    printf("\n## llama-server's flags\n\n`serve` also takes these. A value such as `*:*` is a "
+           "shell pattern.\n\n| Flags | Variable | Effect |\n| --- | --- | --- |\n");
+    for (const ps_llama_flag *row = ps_llama_table; row->flags; row++) {
+        ps_buffer effect = {0};
+        ps_llama_flag_describe(row, &effect);
+        printf("| `%s` |", row->flags);
+        print_variable(&(ps_setting){.variable = row->variable});
+        printf(" %s |\n", effect.data);
+        ps_buffer_free(&effect);
+    }
 }
 
 int main(void)
@@ -55,5 +72,6 @@ int main(void)
         print_variable(setting);
         print_value(setting);
     }
+    print_llama_flags();
     return 0;
 }

@@ -33,7 +33,7 @@ def test_the_settings_page_matches_the_code():
 
 
 def test_help_lists_the_flags_that_the_page_gives_each_command(penstock):
-    page = (ROOT / "docs/settings.md").read_text()
+    page = (ROOT / "docs/settings.md").read_text().split("## llama-server's flags")[0]
     documented = {}
     for flag, commands in re.findall(r"^\| (?:`-\w`, )?`(--[\w-]+)[^|]*\| ([^|]*) \|", page, re.M):
         for command in commands.split(", "):
