@@ -2,15 +2,39 @@
 #include "base/setting_llama.h"
 
 #define ARG(name) "LLAMA_ARG_" name
-#define VALUE(flags, variable, ...) {flags, variable, PS_LLAMA_VALUE, {__VA_ARGS__}}
-#define SWITCH(flags, variable, ...) {flags, variable, PS_LLAMA_SWITCH, {__VA_ARGS__}}
+#define VALUE(flags, variable, ...)                                                                \
+    {                                                                                              \
+        flags, variable, PS_LLAMA_VALUE,                                                           \
+        {                                                                                          \
+            __VA_ARGS__                                                                            \
+        }                                                                                          \
+    }
+#define SWITCH(flags, variable, ...)                                                               \
+    {                                                                                              \
+        flags, variable, PS_LLAMA_SWITCH,                                                          \
+        {                                                                                          \
+            __VA_ARGS__                                                                            \
+        }                                                                                          \
+    }
 
 #define ANY NULL
-#define SETS(values, setting, value) {PS_LLAMA_SETS, values, setting, value}
+#define SETS(values, setting, value)                                                               \
+    {                                                                                              \
+        PS_LLAMA_SETS, values, setting, value                                                      \
+    }
 #define SAME(setting) SETS(ANY, setting, NULL)
-#define ACCEPTED(values) {PS_LLAMA_ACCEPTED, values, NULL, NULL}
-#define IGNORED(notice) {PS_LLAMA_IGNORED, ANY, NULL, notice}
-#define REFUSED(values, reason) {PS_LLAMA_REFUSED, values, NULL, reason}
+#define ACCEPTED(values)                                                                           \
+    {                                                                                              \
+        PS_LLAMA_ACCEPTED, values, NULL, NULL                                                      \
+    }
+#define IGNORED(notice)                                                                            \
+    {                                                                                              \
+        PS_LLAMA_IGNORED, ANY, NULL, notice                                                        \
+    }
+#define REFUSED(values, reason)                                                                    \
+    {                                                                                              \
+        PS_LLAMA_REFUSED, values, NULL, reason                                                     \
+    }
 /* Accepts the values that mean what Penstock does anyway, and refuses the others. */
 #define ONLY(values, reason) ACCEPTED(values), REFUSED(ANY, reason)
 

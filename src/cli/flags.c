@@ -112,9 +112,9 @@ static ps_status read_llama_variables(char **arguments, ps_settings *settings, p
     for (const ps_llama_flag *row = ps_llama_table; row->flags; row++) {
         bool is_overridden = !ps_settings_variable(row->variable);
         for (char **cursor = arguments; *cursor && !is_overridden; cursor++)
-            is_overridden = **cursor == '-' && (*cursor)[1] &&
-                            (ps_flags_is_help(*cursor) ||
-                             ps_llama_flag_find(split_flag(*cursor).label) == row);
+            is_overridden =
+                **cursor == '-' && (*cursor)[1] &&
+                (ps_flags_is_help(*cursor) || ps_llama_flag_find(split_flag(*cursor).label) == row);
         if (!is_overridden)
             PS_TRY(ps_llama_flag_read_variable(row, settings, error));
     }

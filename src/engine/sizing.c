@@ -7,6 +7,10 @@ enum {
     SCORING_TILE_ROWS = 32,
     /* So that a count of positions in the cache fits in 32 bits. */
     MAX_PAGES = INT32_MAX / PS_PAGE_TOKENS - 1,
+    /* What a CPU server's cache holds if it can: this many contexts, but at least this many tokens.
+     */
+    SERVER_CONTEXTS = 4,
+    SERVER_TOKENS = 1 << 16,
 };
 
 typedef struct {
@@ -65,9 +69,37 @@ static int32_t pages_that_fit(const sizing *sizes, int32_t fewest, int32_t most,
     return fewest;
 }
 
+/* A server's prefix cache fills up in time, and RAM is other programs' too. Of what the weights
+ * leave, the first context may take half, and the whole cache is raised to at most a quarter. */
+static int32_t pages_for_cpu_server(const sizing *sizes, int32_t fewest, int32_t most,
+                                    size_t free_bytes)
+{
+    const size_t weights = footprint_with(sizes, fewest).weights, spare = free_bytes - weights;
+    const int32_t context = pages_for(sizes->wanted_context);
+    const int32_t wanted =
+        pages_for(PS_MAX(SERVER_CONTEXTS * sizes->wanted_context, SERVER_TOKENS));
+    const int32_t first = pages_that_fit(sizes, fewest, PS_MIN(context, most), weights + spare / 2);
+    return pages_that_fit(sizes, first, PS_MIN(wanted, most), weights + spare / 4);
+}
+
+static ps_status check_gpu_layers(const ps_settings *settings, const ps_plan *plan, ps_error *error)
+{
+    int32_t n_layers = 0;
+    for (int32_t i = 0; i < plan->n_ops; i++)
+        n_layers = PS_MAX(n_layers, plan->ops[i].layer + 1);
+    if (settings->gpu_layers && settings->gpu_layers < n_layers)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "-ngl %d is not supported: all %d layers run on one device, which is the "
+                       "CPU with -ngl 0",
+                       (int)settings->gpu_layers, n_layers);
+    return PS_OK;
+}
+
 static ps_status check_settings(const ps_settings *settings, const ps_plan *plan, ps_error *error)
 {
-    if (settings->ctx_size > plan->max_positions)
+    PS_TRY(check_gpu_layers(settings, plan, error));
+    /* For llama-server it is the sum of all requests' contexts. */
+    if (settings->ctx_size > plan->max_positions && !settings->is_serving)
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
                        "a context of %lld tokens is beyond the model's limit of %d",
                        (long long)settings->ctx_size, plan->max_positions);
@@ -95,12 +127,16 @@ ps_status ps_sizing_choose(const ps_settings *settings, const ps_backend *backen
                            const ps_plan *plan, ps_limits *limits, ps_error *error)
 {
     PS_TRY(check_settings(settings, plan, error));
-    const int64_t context = settings->ctx_size ? settings->ctx_size : plan->max_positions;
+    const int64_t context =
+        settings->ctx_size ? PS_MIN(settings->ctx_size, plan->max_positions) : plan->max_positions;
     const sizing sizes = {settings, backend, plan, context};
 
-    int32_t fewest =
-        pages_for(settings->ctx_size ? context : PS_MIN(context, SMALLEST_DEFAULT_CONTEXT));
-    int32_t most = pages_for(PS_ROUND_UP(context, PS_PAGE_TOKENS) * settings->parallel);
+    int32_t fewest = pages_for(settings->ctx_size ? settings->ctx_size
+                                                  : PS_MIN(context, SMALLEST_DEFAULT_CONTEXT));
+    /* A server's cache also keeps the prefixes of requests that have ended. */
+    const int64_t n_contexts =
+        PS_MAX(settings->parallel, settings->is_serving ? SERVER_CONTEXTS : 1);
+    int32_t most = pages_for(PS_ROUND_UP(context, PS_PAGE_TOKENS) * n_contexts);
     if (settings->cache_tokens)
         fewest = most = pages_for(settings->cache_tokens);
 
@@ -108,7 +144,12 @@ ps_status ps_sizing_choose(const ps_settings *settings, const ps_backend *backen
     PS_TRY(check_fit(&sizes, fewest, free_bytes, error));
     /* What nobody asked for leaves a tenth of the memory to the driver and other programs. */
     const size_t budget = free_bytes - free_bytes / 10;
-    *limits = limits_with(&sizes, pages_that_fit(&sizes, fewest, most, budget));
+    *limits = limits_with(&sizes, settings->is_serving && !backend->is_gpu
+                                      ? pages_for_cpu_server(&sizes, fewest, most, free_bytes)
+                                      : pages_that_fit(&sizes, fewest, most, budget));
+    if (settings->ctx_size > context)
+        ps_log(settings, "context: the model's limit of %d tokens; -c %lld only sizes the cache",
+               plan->max_positions, (long long)settings->ctx_size);
     if (limits->max_positions < context)
         ps_log(settings, "context: %d of the model's %d tokens, as much as fits in %s",
                limits->max_positions, plan->max_positions,

@@ -63,9 +63,8 @@ static void log_call(const ps_call *call)
     char tokens[128] = "";
     const ps_outcome *outcome = call->exchange.outcome;
     if (outcome)
-        snprintf(tokens, sizeof tokens,
-                 " prompt=%" PRId64 " cached=%" PRId64 " generated=%" PRId64, outcome->n_prompt,
-                 outcome->n_cached, outcome->n_generated);
+        snprintf(tokens, sizeof tokens, " prompt=%" PRId64 " cached=%" PRId64 " generated=%" PRId64,
+                 outcome->n_prompt, outcome->n_cached, outcome->n_generated);
     ps_log(call->calls->settings, "%s %s %d%s %.3fs", call->method, call->target, call->status,
            tokens, ps_system_seconds() - call->arrived_at);
 }
@@ -428,12 +427,12 @@ ps_call *ps_call_create(ps_calls *calls, ps_connection *connection, const ps_rou
     const struct evhttp_uri *uri = evhttp_request_get_evhttp_uri(connection->request);
     const char *query = evhttp_uri_get_query(uri) ? evhttp_uri_get_query(uri) : "";
     ps_exchange *exchange = &call->exchange;
-    *exchange = (ps_exchange){
-        .service = calls->service,
-        .path = ps_arena_copy(&call->memory, path, strlen(path)),
-        .query = ps_arena_copy(&call->memory, query, strlen(query)),
-        .created = time(NULL),
-        .state = ps_arena_alloc(&call->memory, 1, route ? route->state_size + 1 : 1)};
+    *exchange =
+        (ps_exchange){.service = calls->service,
+                      .path = ps_arena_copy(&call->memory, path, strlen(path)),
+                      .query = ps_arena_copy(&call->memory, query, strlen(query)),
+                      .created = time(NULL),
+                      .state = ps_arena_alloc(&call->memory, 1, route ? route->state_size + 1 : 1)};
     if (!exchange->path || !exchange->query || !exchange->state) {
         free_call(call);
         return NULL;

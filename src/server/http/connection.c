@@ -14,7 +14,7 @@
 enum {
     MAX_HEADER_BYTES = 64 << 10,
     MAX_BACKLOG_BYTES = 16 << 20,
-    WRITE_BYTES = 256 << 10,  /* in one call */
+    WRITE_BYTES = 256 << 10, /* in one call */
     EXCESS_IDLE_SECONDS = 5, /* for a connection that is only there to be refused */
 };
 

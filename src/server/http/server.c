@@ -66,7 +66,8 @@ static void check_ending(evutil_socket_t unused, short what, void *user)
     http_server *server = user;
     const bool is_late = ps_system_seconds() > server->deadline;
     const bool has_work = server->failure.code == PS_OK && !LIST_EMPTY(&server->calls.list);
-    if ((!has_work && !server->connections.n_busy) || (is_late && server->phase == PHASE_FLUSHING)) {
+    if ((!has_work && !server->connections.n_busy) ||
+        (is_late && server->phase == PHASE_FLUSHING)) {
         event_base_loopexit(server->calls.loop, NULL);
     } else if (is_late) {
         ps_fault fault = {.status = HTTP_SERVUNAVAIL};
@@ -153,7 +154,8 @@ static void on_loaded(void *user)
 
 static ps_status create_events(http_server *server, ps_error *error)
 {
-    struct event_base *loop = server->calls.loop = evthread_use_pthreads() ? NULL : event_base_new();
+    struct event_base *loop = server->calls.loop =
+        evthread_use_pthreads() ? NULL : event_base_new();
     if (!loop)
         return PS_FAIL(error, PS_ERROR_MEMORY, "can't start the event loop");
     struct event **events = server->events;
@@ -205,6 +207,9 @@ static void destroy(http_server *server)
 
 ps_status ps_server_run(const ps_settings *settings, ps_engine_loader *loader, ps_error *error)
 {
+    ps_settings serving = *settings;
+    serving.is_serving = true;
+    settings = &serving;
     http_server server = {
         .calls = {.settings = settings,
                   .bodies = {.limit_bytes = (size_t)settings->body_memory_mib << 20}},
