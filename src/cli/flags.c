@@ -155,12 +155,18 @@ static ps_status read_arguments(const ps_command *command, char **arguments, ps_
     return model ? ps_settings_set(settings, "model", model, error) : PS_OK;
 }
 
-ps_status ps_flags_read(const ps_command *command, char **arguments, ps_settings *settings,
-                        bool *wants_help, ps_error *error)
+ps_status ps_flags_set_defaults(const ps_command *command, ps_settings *settings, ps_error *error)
 {
     for (const ps_setting *row = ps_setting_table; row->name; row++)
         if (row->flag_default && ps_setting_is_flag_of(row, command->name))
             PS_TRY(ps_setting_read(row, row->name, row->flag_default, settings, error));
+    return PS_OK;
+}
+
+ps_status ps_flags_read(const ps_command *command, char **arguments, ps_settings *settings,
+                        bool *wants_help, ps_error *error)
+{
+    PS_TRY(ps_flags_set_defaults(command, settings, error));
     if (takes_llama_flags(command))
         PS_TRY(read_llama_variables(arguments, settings, error));
     PS_TRY(ps_settings_read_environment(settings, error));
