@@ -1,12 +1,13 @@
 # A thin front for CMake.
 #
-#   make          build/penstock and libpenstock
-#   make demo     install what is missing, build, download a small model and stream an answer
-#   make test     install what is missing, build and run the tests
-#   make lint     the formatters' checks, the linters and the layering rules
-#   make format   reformat the sources
-#   make docs     rewrite the tables in docs/settings.md from the code
-#   make clean    delete the build folder
+#   make                build/penstock and libpenstock
+#   make demo           install what is missing, build, download a small model and stream an answer
+#   make test           install what is missing, build and run the tests
+#   make test-clients   the same for the tests that point lm-eval and guidellm at a server
+#   make lint           the formatters' checks, the linters and the layering rules
+#   make format         reformat the sources
+#   make docs           rewrite the tables in docs/settings.md from the code
+#   make clean          delete the build folder
 
 BUILD ?= build
 JOBS ?= $(shell nproc)
@@ -20,7 +21,7 @@ CONFIGURE = cmake -S . -B "$(BUILD)" --log-level=NOTICE $(CMAKE_FLAGS)
 # Without this make's flags, so that the inner one runs its own number of jobs.
 COMPILE = env -u MAKEFLAGS -u MAKELEVEL cmake --build "$(BUILD)" --parallel $(JOBS)
 
-.PHONY: all demo test lint format docs clean
+.PHONY: all demo test test-clients lint format docs clean
 .NOTPARALLEL:
 
 all:
@@ -42,6 +43,12 @@ test:
 	$(COMPILE)
 	ctest --test-dir "$(BUILD)" --parallel $(JOBS) --output-on-failure --no-tests=error
 	scripts/python.sh test -m pytest
+
+test-clients:
+	@scripts/packages.sh install build download test
+	$(CONFIGURE)
+	$(COMPILE) --target penstock
+	scripts/python.sh clients -m pytest -o pythonpath=tests/python tests/clients
 
 lint:
 	@scripts/packages.sh install build download test lint
