@@ -160,7 +160,7 @@ bool ps_field_string(const ps_field *field, const char *key, const char **value)
 bool ps_field_choice(const ps_field *field, const char *key, const char *const *words, int *value)
 {
     const ps_field found = member_or_self(field, key);
-    const char *word;
+    const char *word = "";
     if (!ps_field_string(&found, NULL, &word))
         return false;
     for (int i = 0; words[i]; i++) {

@@ -1,7 +1,5 @@
 #include "server/options.h"
 
-#include <string.h>
-
 #include "server/sampler_options.h"
 
 enum { MAX_STOP_IDS = 1024 };
@@ -67,21 +65,7 @@ static void read_thinking(const ps_field *body, ps_task *task)
     bool thinks;
     if (ps_field_boolean(&variables, "enable_thinking", &thinks))
         task->conversation.thinking = thinks ? PS_SWITCH_ON : PS_SWITCH_OFF;
-    if (!ps_field_is(&variables, json_type_object))
-        return;
-    /* The request's variables go over the server's, which every thread shares and so is copied. */
-    json_object *merged = variables.value, *defaults = task->conversation.template_variables;
-    if (defaults) {
-        merged = NULL;
-        const bool is_copied = json_object_deep_copy(defaults, &merged, NULL) == 0;
-        merged = ps_field_allocated(body, is_copied ? ps_task_keep(task, merged) : NULL);
-        for (struct lh_entry *entry = lh_table_head(json_object_get_object(variables.value));
-             merged && entry; entry = lh_entry_next(entry))
-            if (json_object_object_add(merged, lh_entry_k(entry),
-                                       json_object_get(lh_entry_v(entry))))
-                merged = ps_field_allocated(body, NULL);
-    }
-    task->conversation.template_variables = merged;
+    task->conversation.template_variables = variables.value;
 }
 
 void ps_options_read(const ps_field *body, const ps_service *service, ps_task *task)
