@@ -165,7 +165,9 @@ def test_an_agents_turns_reuse_their_prefix(tiny_model):
             call = {"id": f"c{turn}", "type": "function"}
             call["function"] = {"name": "read", "arguments": f'{{"line": {turn}}}'}
             messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
-            messages.append({"role": "tool", "tool_call_id": f"c{turn}", "content": noise(turn, 60)})
+            messages.append(
+                {"role": "tool", "tool_call_id": f"c{turn}", "content": noise(turn, 60)}
+            )
             for side in ["title", "summary"]:
                 aside = [{"role": "user", "content": noise(f"{side}{turn}", 200)}]
                 assert server.post(CHAT, {"messages": aside, "max_tokens": 8}).status == 200

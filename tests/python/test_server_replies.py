@@ -1,4 +1,4 @@
-"""From tokens to a reply, on a scripted model: characters, stops, limits and the thinking budget."""
+"""From a scripted model's tokens to a reply: characters, stops, limits and the thinking budget."""
 
 import json
 import random
