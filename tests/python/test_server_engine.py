@@ -1,5 +1,6 @@
 """Sampling, batching and the cache, as a client of the server sees them."""
 
+import json
 import random
 
 import numpy as np
@@ -228,4 +229,18 @@ def test_a_request_with_many_choices_lets_others_in(stepper):
         stepper.wait_for(lambda: stepper.metric(WAITING) > 0)
         assert stepper.post(COMPLETIONS, {"prompt": "y"}).status == 200
         assert stepper.metric(WAITING) > 0
+    wait_until_idle(stepper)
+
+
+def test_a_long_queue_is_served_whatever_leaves_it(stepper):
+    stepper.script("abc", stalls=True)
+    sent = [stepper.send("POST", COMPLETIONS, {"prompt": "x", "n": 1 + i % 3}) for i in range(150)]
+    stepper.wait_for(lambda: stepper.metric(WAITING) + stepper.metric(RUNNING) == 300)
+    stepper.script("abc")
+    random.Random(1).shuffle(sent)
+    for request in sent[:50]:
+        request.close()
+    for request in sent[50:]:
+        with request:
+            assert {choice["text"] for choice in json.load(request.response)["choices"]} == {"abc"}
     wait_until_idle(stepper)

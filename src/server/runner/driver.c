@@ -3,6 +3,10 @@
 #include "base/system.h"
 #include "server/runner/reply.h"
 
+/* Replies that the engine holds beyond two for each slot, for its scheduler to choose among. The
+ * rest wait here, where they take no copy of their prompt and biases. */
+enum { N_SPARE_REPLIES = 64 };
+
 void ps_driver_init(ps_driver *driver, ps_engine *engine)
 {
     *driver = (ps_driver){.engine = engine};
@@ -14,9 +18,11 @@ void ps_driver_init(ps_driver *driver, ps_engine *engine)
 
 static void withdraw(ps_driver *driver, ps_reply *reply)
 {
-    if (reply->id)
-        ps_engine_cancel(driver->engine, reply->id);
+    if (!reply->id)
+        return;
+    ps_engine_cancel(driver->engine, reply->id); /* which ignores one that has finished */
     reply->id = 0;
+    driver->n_in_engine--;
 }
 
 /* The job is valid until the notes are sent. */
@@ -31,12 +37,17 @@ static void release(ps_driver *driver, ps_job *job)
     STAILQ_INSERT_TAIL(&driver->notes, &job->released, link);
 }
 
-/* A job has no more replies in the engine than there are slots, which bounds its memory and lets
- * other jobs in between. A prompt's later replies wait until the first has put it in the cache. */
+static bool engine_has_room(const ps_driver *driver)
+{
+    return driver->n_in_engine < 2 * driver->engine->limits.max_sequences + N_SPARE_REPLIES;
+}
+
+/* A job has no more replies in the engine than there are slots, which lets other jobs in between.
+ * A prompt's later replies wait until the first has put it in the cache. */
 static bool may_submit(const ps_driver *driver, const ps_job *job)
 {
     const int32_t next = job->n_submitted, first = next - next % job->task->n_replies;
-    return next < job->outcome.n_choices &&
+    return next < job->outcome.n_choices && engine_has_room(driver) &&
            next - job->n_finished < driver->engine->limits.max_sequences &&
            (next == first || job->replies[first].has_read_prompt);
 }
@@ -49,16 +60,26 @@ static ps_status submit_replies(ps_driver *driver, ps_job *job, ps_error *error)
         request.user = reply;
         request.mask = ps_steering_is_needed(reply) ? ps_steering_mask : NULL;
         PS_TRY(ps_engine_submit(driver->engine, &request, &reply->id, error));
+        driver->n_in_engine++;
     }
     return PS_OK;
+}
+
+/* Oldest job first. Each that it passes has a reply in the engine, so a long queue costs nothing.
+ */
+static void feed_engine(ps_driver *driver)
+{
+    for (ps_job *job = TAILQ_FIRST(&driver->jobs), *next; job && engine_has_room(driver);
+         job = next) {
+        next = TAILQ_NEXT(job, link);
+        if (submit_replies(driver, job, &job->fault.error) != PS_OK)
+            release(driver, job);
+    }
 }
 
 void ps_driver_add(ps_driver *driver, ps_job *job)
 {
     TAILQ_INSERT_TAIL(&driver->jobs, job, link);
-    job->fault.error = driver->engine->failure;
-    if (job->fault.error.code != PS_OK || submit_replies(driver, job, &job->fault.error) != PS_OK)
-        release(driver, job);
 }
 
 void ps_driver_drop_cancelled(ps_driver *driver)
@@ -110,8 +131,6 @@ static ps_status take_event(ps_driver *driver, const ps_event *event, double now
 {
     ps_reply *reply = event->user;
     ps_job *job = reply->job;
-    if (event->finish != PS_FINISH_NONE)
-        reply->id = 0;
     if (error->code != PS_OK) /* from a mask of this job */
         return error->code;
     if (event->finish == PS_FINISH_ERROR)
@@ -130,7 +149,7 @@ static ps_status take_event(ps_driver *driver, const ps_event *event, double now
         job->n_finished++;
         driver->n_retired++;
     }
-    return submit_replies(driver, job, error);
+    return PS_OK;
 }
 
 void ps_driver_step(ps_driver *driver)
@@ -138,6 +157,7 @@ void ps_driver_step(ps_driver *driver)
     const ps_event *events;
     size_t n_events;
     ps_error error;
+    feed_engine(driver);
     if (ps_engine_step(driver->engine, &events, &n_events, &error) != PS_OK) {
         while (!TAILQ_EMPTY(&driver->jobs)) {
             TAILQ_FIRST(&driver->jobs)->fault.error = error;

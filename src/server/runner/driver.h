@@ -18,13 +18,14 @@ typedef struct {
     ps_engine *engine;
     struct ps_jobs jobs;   /* not yet released */
     struct ps_notes notes; /* not yet sent */
+    int32_t n_in_engine;   /* replies */
     int64_t n_retired, n_steps, n_busy_slots;
 } ps_driver;
 
 void ps_driver_init(ps_driver *driver, ps_engine *engine);
 void ps_driver_add(ps_driver *driver, ps_job *job);
 void ps_driver_drop_cancelled(ps_driver *driver);
-/* Runs one step. If the device fails, every job is released with its error. */
+/* Runs one step. If the device fails or has failed, every job is released with its error. */
 void ps_driver_step(ps_driver *driver);
 /* For the engine's on_planned: notes the replies that have just got a slot. */
 void ps_driver_note_starts(ps_driver *driver);
