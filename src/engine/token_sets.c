@@ -25,7 +25,7 @@ bool ps_token_set_trim(ps_token_set *set, int32_t vocab_size)
     return false;
 }
 
-static void add_token(ps_token_set *set, int32_t token)
+void ps_token_set_add(ps_token_set *set, int32_t token)
 {
     set[token / WORD_BITS] |= 1u << token % WORD_BITS;
 }
@@ -55,7 +55,7 @@ static ps_token_set *find_tokens(const ps_token_sets *sets, text_test *passes,
         ps_detokenizer_push(detokenizer, token, &text);
         ps_detokenizer_finish(detokenizer, &text);
         if (text.size > 0 && passes(&text, request))
-            add_token(set, token);
+            ps_token_set_add(set, token);
     }
     if (text.failed) {
         free(set);
@@ -112,6 +112,6 @@ const ps_token_set *ps_token_sets_spared(ps_token_sets *sets)
     const ps_stop_ids *stop_ids = &sets->defaults->stop_ids;
     for (size_t i = 0; sets->spared && i < stop_ids->count; i++)
         if (stop_ids->ids[i] < sets->vocab_size)
-            add_token(sets->spared, stop_ids->ids[i]);
+            ps_token_set_add(sets->spared, stop_ids->ids[i]);
     return sets->spared;
 }

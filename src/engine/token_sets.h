@@ -7,6 +7,7 @@
 size_t ps_token_set_bytes(int32_t vocab_size);
 /* An empty set to free(), or NULL without memory. */
 ps_token_set *ps_token_set_create(int32_t vocab_size);
+void ps_token_set_add(ps_token_set *set, int32_t token);
 /* Clears the bits past the vocabulary, and tells whether a token is left. */
 bool ps_token_set_trim(ps_token_set *set, int32_t vocab_size);
 

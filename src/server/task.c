@@ -90,7 +90,11 @@ ps_status ps_task_prepare(ps_task *task, const ps_service *service, ps_error *er
     }
     PS_TRY(merge_variables(task, service->settings, error));
     ps_buffer_truncate(&task->rendered, 0);
-    PS_TRY(ps_conversation_render(service->dialect, &task->conversation, &task->rendered, error));
+    if (ps_conversation_render(service->dialect, &task->conversation, &task->rendered, error)) {
+        if (error->code == PS_ERROR_FORMAT) /* a broken template: no retry would help */
+            error->code = PS_ERROR_UNSUPPORTED;
+        return error->code;
+    }
     ps_buffer_append(&task->rendered, "", 0);
     if (task->rendered.failed)
         return PS_FAIL_MEMORY(error);

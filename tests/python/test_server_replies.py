@@ -6,7 +6,6 @@ import re
 
 import jsonschema
 import pytest
-from commands import variant
 from serving import END, HELLO, Server, write_tiny_model
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -175,9 +174,9 @@ def test_refusals_come_before_a_stream(scripted, fields, words):
 )
 def test_a_model_that_cannot_chat_still_completes(tmp_path, template, words):
     model = write_tiny_model(tmp_path / "model", template=None)
-    with Server(
-        variant(model, tmp_path / "v", {"tokenizer_config.json": {"chat_template": template}})
-    ) as server:
+    if template:
+        (model / "chat_template.jinja").write_text(template)
+    with Server(model) as server:
         assert words in refusal(server, CHAT, {"messages": HELLO})
 
 
@@ -221,11 +220,12 @@ def test_the_servers_budget_with_markers_of_many_tokens(tmp_path):
         assert chat(server, thinking_budget_tokens=-1)[0]["reasoning_content"] == "abcXYZ"
 
 
-def test_a_requests_template_variables_go_over_the_servers(tiny_model):
-    template = "{{ a }} {{ b }} {{ enable_thinking }} {{ messages[0].content }}"
+def test_a_requests_template_variables_go_over_the_servers(tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{{ a }} {{ b }} {{ enable_thinking }} {{ messages[0].content }}")
+    model = write_tiny_model(tmp_path / "model", template)
     defaults = json.dumps({"a": 1, "b": 2, "enable_thinking": False})
-    flags = ["--chat-template", template, "--chat-template-kwargs", defaults]
-    with Server(tiny_model, *flags) as server:
+    with Server(model, "--chat-template-kwargs", defaults) as server:
         for own, prompt in [
             ({"b": 3, "enable_thinking": True}, "1 3 True Hello"),
             (None, "1 2 False Hello"),

@@ -92,11 +92,6 @@ void ps_job_close_replies(ps_job *job);
 /* The field that a fault of its grammar is blamed on. */
 const char *ps_job_constraint_name(const ps_job *job);
 
-static inline void ps_token_set_add(ps_token_set *set, int32_t token)
-{
-    set[token / 32] |= 1u << token % 32;
-}
-
 /* Adds an update's note to the outcome. `deltas` is a malloc'ed array to reuse. False without
  * memory. */
 bool ps_outcome_add(ps_outcome *outcome, int32_t n_replies, const ps_note *note, ps_delta **deltas,
