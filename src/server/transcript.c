@@ -1,5 +1,6 @@
 #include "server/transcript.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 enum { MAX_LOGGED_OMISSIONS = 8 };
@@ -44,6 +45,7 @@ ps_transcript ps_transcript_open(ps_exchange *exchange)
                                 .body = ps_field_of_body(exchange->body, &exchange->fault.error)};
     exchange->task.conversation.messages = kept(&transcript, json_object_new_array());
     transcript.tool_names = kept(&transcript, json_object_new_object());
+    transcript.tool_fields = kept(&transcript, json_object_new_array());
     return transcript;
 }
 
@@ -168,6 +170,15 @@ void ps_transcript_add_call(ps_transcript *transcript, const char *id, const cha
     append(transcript, transcript->calls, call);
 }
 
+static json_object *name_of(const ps_field *field)
+{
+    ps_error named = {.code = PS_OK};
+    ps_field copy = *field;
+    copy.error = &named;
+    ps_field_fail(&copy, "is named");
+    return json_object_new_string_len(named.message, (int)strcspn(named.message, " "));
+}
+
 void ps_transcript_add_tool(ps_transcript *transcript, const ps_field *source, const char *name,
                             ps_text description, json_object *parameters)
 {
@@ -178,6 +189,7 @@ void ps_transcript_add_tool(ps_transcript *transcript, const ps_field *source, c
         return;
     }
     ps_transcript_put(transcript, transcript->tool_names, name, json_object_new_boolean(true));
+    append(transcript, transcript->tool_fields, name_of(source));
 
     json_object *function = json_object_new_object();
     ps_transcript_put(transcript, function, "name", json_object_new_string(name));
@@ -244,7 +256,7 @@ json_object *ps_optional_object(const ps_field *object, const char *key)
     return NULL;
 }
 
-json_object *ps_parse_arguments(const char *text, size_t size)
+json_object *ps_parse_object(const char *text, size_t size)
 {
     json_object *value = NULL;
     ps_error error;
@@ -254,4 +266,32 @@ json_object *ps_parse_arguments(const char *text, size_t size)
         return value;
     json_object_put(value);
     return NULL;
+}
+
+/* Moves `text` past the prefix, if it has it. */
+static bool skip(char **text, const char *prefix)
+{
+    const bool has_prefix = !strncmp(*text, prefix, strlen(prefix));
+    *text += has_prefix ? strlen(prefix) : 0;
+    return has_prefix;
+}
+
+void ps_rename_tool_fault(ps_error *error, json_object *tool_fields, const char *schema_key)
+{
+    ps_error original = *error;
+    char *rest = original.message;
+    if (!skip(&rest, "tools["))
+        return;
+    const size_t index = strtoul(rest, &rest, 10);
+    if (index >= ps_json_length(tool_fields) || !skip(&rest, "].function."))
+        return;
+    const char *key = skip(&rest, "parameters") ? schema_key : "";
+    ps_error_set(error, original.code, "%s.%s%s",
+                 json_object_get_string(json_object_array_get_idx(tool_fields, index)), key, rest);
+}
+
+bool ps_block_is_cut(const ps_choice *choice, size_t index)
+{
+    return index + 1 == choice->n_blocks &&
+           (choice->end == PS_END_LENGTH || choice->end == PS_END_STOP);
 }

@@ -9,7 +9,8 @@
 typedef struct {
     ps_exchange *exchange;
     ps_field body;
-    json_object *tool_names; /* a set */
+    json_object *tool_names;  /* a set */
+    json_object *tool_fields; /* where each tool was in the body; it lasts as long as the task */
 
     /* The open message */
     const char *role; /* NULL when there is none */
@@ -46,7 +47,7 @@ void ps_transcript_add_call(ps_transcript *transcript, const char *id, const cha
 /* For the log: an item or a tool of this type is left out. */
 void ps_transcript_omit(ps_transcript *transcript, const char *what, const char *type);
 
-/* `source` is the field that the name came from. Borrows `parameters`, an object or NULL. */
+/* `source` is the tool as the client sent it. Borrows `parameters`, an object or NULL. */
 void ps_transcript_add_tool(ps_transcript *transcript, const ps_field *source, const char *name,
                             ps_text description, json_object *parameters);
 /* After the tools. `source` is the field that asks for this; `name` goes with PS_TOOLS_NAMED. */
@@ -66,7 +67,14 @@ const char *ps_required_name(const ps_field *object, const char *key);
 /* NULL when the member is absent. */
 json_object *ps_optional_object(const ps_field *object, const char *key);
 
-/* A call's arguments, to be released, or NULL unless they are a whole object. */
-json_object *ps_parse_arguments(const char *text, size_t size);
+/* To be released. NULL unless the text is a JSON object. */
+json_object *ps_parse_object(const char *text, size_t size);
+
+/* Turns a fault in "tools[0].function.parameters", say, into one in the client's own field. */
+void ps_rename_tool_fault(ps_error *error, json_object *tool_fields, const char *schema_key);
+
+/* Whether the reply was stopped within this block, or right after it. The parser closes such a
+ * call's arguments, so an agent that got them all would take them for whole, and run the tool. */
+bool ps_block_is_cut(const ps_choice *choice, size_t index);
 
 #endif

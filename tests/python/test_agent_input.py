@@ -1,7 +1,7 @@
 """Bad input to /v1/messages and /v1/responses."""
 
-import copy
 import functools
+import json
 import operator
 import random
 
@@ -78,7 +78,7 @@ BAD = {
         ("max_tokens", 1.5),
         ("tools", {}),
         ("tools.0.name", "a\0b"),
-        ("tools.0.name", "a\nb"),
+        ("tools.1.name", "a\nb"),
         ("tools.0.input_schema", []),
         ("tools.0.input_schema", {"type": "object", "dependentSchemas": {"a": {"not": {}}}}),
         ("tools.1", {"name": "f"}),
@@ -129,7 +129,7 @@ ODD_VALUES = [None, True, False, 0, -1, 2**31, 1e308, "", "\0", "é" * 300, "{}"
 
 
 def replaced(body, place, value):
-    body = copy.deepcopy(body)
+    body = json.loads(json.dumps(body))
     functools.reduce(operator.getitem, place[:-1], body)[place[-1]] = value
     return body
 

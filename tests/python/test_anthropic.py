@@ -132,9 +132,12 @@ def test_a_huge_limit_is_clamped(scripted, limit):
 @either_way
 def test_a_limit_cuts_a_call_short(scripted, ask):
     scripted.script(call("weather", city="x" * 100))
-    message = ask(scripted, tools=TOOLS, max_tokens=70)
+    request = {"tools": TOOLS, "max_tokens": 70}
+    message = ask(scripted, **request)
     assert message.stop_reason == "max_tokens"
     assert [(block.name, block.input) for block in message.content] == [("weather", {})]
+    pieces = [e.get("delta", {}).get("partial_json", "") for e in stream(scripted, **request)]
+    assert re.fullmatch('{"city": ?"x+', "".join(pieces))  # which no agent can take for whole
 
 
 @either_way

@@ -133,6 +133,7 @@ def test_a_call_cut_short_is_never_done_and_can_come_back(scripted, ask, name):
     response = ask(scripted, tools=TOOLS, max_output_tokens=80)
     (item,) = response.output
     assert (response.status, item.status, item.name) == ("incomplete", "incomplete", name)
+    assert body_of(item.to_dict()) == ""
     assert create(scripted, tools=TOOLS, input=[*HELLO, item.to_dict(), *HELLO]).output
 
 

@@ -229,7 +229,9 @@ static void read_options(ps_transcript *transcript)
 
 ps_status ps_anthropic_read(ps_exchange *exchange)
 {
+    ps_anthropic_state *state = exchange->state;
     ps_transcript transcript = ps_transcript_open(exchange);
+    state->tool_fields = transcript.tool_fields;
     const ps_field system = ps_field_member(&transcript.body, "system");
     ps_transcript_start(&transcript, "system");
     read_content(&transcript, &system, read_plain_block);

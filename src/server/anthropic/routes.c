@@ -11,11 +11,6 @@
 
 enum { STATUS_OVERLOADED = 529 };
 
-typedef struct {
-    bool has_started;
-    size_t n_opened; /* blocks; the last of them is still open */
-} stream_state;
-
 static const struct {
     const char *block, *delta, *member;
 } names[] = {
@@ -27,6 +22,11 @@ static const struct {
 static const ps_choice *choice_of(const ps_exchange *exchange)
 {
     return &exchange->outcome->choices[0];
+}
+
+static bool is_cut_call(const ps_choice *choice, size_t index)
+{
+    return choice->blocks[index].kind == PS_PIECE_CALL && ps_block_is_cut(choice, index);
 }
 
 static void write_id(ps_buffer *out, const char *prefix, const char *id)
@@ -46,9 +46,7 @@ static void write_block(ps_buffer *out, const char *key, const ps_block *block, 
     if (block->kind == PS_PIECE_CALL) {
         write_id(out, "toolu", block->id);
         ps_write_string(out, "name", block->name);
-        json_object *input = ps_parse_arguments(block->text.data, size);
-        ps_write_raw(out, "input", input ? ps_json_text(input) : "{}");
-        json_object_put(input);
+        ps_write_raw(out, "input", size ? block->text.data : "{}");
     } else {
         ps_write_text(out, names[block->kind].member, block->text.data, size);
     }
@@ -108,7 +106,7 @@ static void write_message(ps_exchange *exchange, const char *key, bool is_whole)
     ps_write_string(out, "model", exchange->service->model_name);
     ps_write_array(out, "content");
     for (size_t i = 0; is_whole && i < choice->n_blocks; i++)
-        write_block(out, NULL, &choice->blocks[i], true);
+        write_block(out, NULL, &choice->blocks[i], !is_cut_call(choice, i));
     ps_write_array_end(out);
     write_stop(exchange, is_whole);
     write_usage(out, exchange->outcome);
@@ -120,7 +118,7 @@ static void write_message(ps_exchange *exchange, const char *key, bool is_whole)
 /* It waits for the first token, if it can, because only then is the cached count known. */
 static void start_once(ps_exchange *exchange)
 {
-    stream_state *state = exchange->state;
+    ps_anthropic_state *state = exchange->state;
     if (state->has_started)
         return;
     state->has_started = true;
@@ -131,7 +129,7 @@ static void start_once(ps_exchange *exchange)
 
 static void start_block_frame(ps_exchange *exchange, const char *type)
 {
-    const stream_state *state = exchange->state;
+    const ps_anthropic_state *state = exchange->state;
     ps_write_frame(&exchange->out, type);
     ps_write_integer(&exchange->out, "index", (int64_t)state->n_opened - 1);
 }
@@ -150,7 +148,7 @@ static void write_delta(ps_exchange *exchange, const char *type, const char *mem
 /* NULL before the first. */
 static const ps_block *open_block(const ps_exchange *exchange)
 {
-    const stream_state *state = exchange->state;
+    const ps_anthropic_state *state = exchange->state;
     return state->n_opened ? &choice_of(exchange)->blocks[state->n_opened - 1] : NULL;
 }
 
@@ -175,7 +173,7 @@ static void close_block(ps_exchange *exchange)
 
 static void update(ps_exchange *exchange, const ps_update *update)
 {
-    stream_state *state = exchange->state;
+    ps_anthropic_state *state = exchange->state;
     start_once(exchange);
     for (size_t i = 0; i < update->n_deltas; i++) {
         const ps_delta *delta = &update->deltas[i];
@@ -187,7 +185,7 @@ static void update(ps_exchange *exchange, const ps_update *update)
                         false);
             ps_write_frame_end(&exchange->out);
         }
-        if (delta->text.size)
+        if (delta->text.size && !is_cut_call(choice_of(exchange), delta->block))
             extend_block(exchange, delta->text);
     }
 }
@@ -261,6 +259,9 @@ static void write_error(ps_buffer *out, const ps_fault *fault)
 
 static int refuse(ps_exchange *exchange)
 {
+    const ps_anthropic_state *state = exchange->state;
+    if (state)
+        ps_rename_tool_fault(&exchange->fault.error, state->tool_fields, "input_schema");
     ps_write_object(&exchange->out, NULL);
     ps_write_string(&exchange->out, "type", "error");
     write_error(&exchange->out, &exchange->fault);
@@ -289,13 +290,17 @@ static ps_status count_tokens(ps_exchange *exchange)
 const ps_route_entry ps_anthropic_routes[] = {
     {.path = "/v1/messages",
      .is_post = true,
-     .state_size = sizeof(stream_state),
+     .state_size = sizeof(ps_anthropic_state),
      .read = ps_anthropic_read,
      .update = update,
      .keep_alive = keep_alive,
      .end = end,
      .refuse = refuse,
      .abort = abort_stream},
-    {.path = "/v1/messages/count_tokens", .is_post = true, .read = count_tokens, .refuse = refuse},
+    {.path = "/v1/messages/count_tokens",
+     .is_post = true,
+     .state_size = sizeof(ps_anthropic_state),
+     .read = count_tokens,
+     .refuse = refuse},
     {0},
 };

@@ -74,18 +74,12 @@ static void add_call(ps_transcript *transcript, const ps_field *item, json_objec
 static void read_function_call(ps_transcript *transcript, const ps_field *item)
 {
     const ps_text text = ps_required_text(item, "arguments");
-    const char *status = "";
-    ps_field_string(item, "status", &status);
-    json_object *arguments = ps_parse_arguments(text.text, text.size);
-    if (!arguments && text.size) {
-        const ps_field field = ps_field_member(item, "arguments");
-        if (!strcmp(status, "incomplete")) /* as this server gave it out */
-            ps_transcript_omit(transcript, "arguments of an incomplete", "function_call");
-        else
-            ps_field_fail(&field, "must hold a JSON object");
-    }
-    add_call(transcript, item,
-             arguments ? arguments : ps_field_allocated(item, json_object_new_object()));
+    const ps_field field = ps_field_member(item, "arguments");
+    json_object *arguments = text.size ? ps_parse_object(text.text, text.size)
+                                       : ps_field_allocated(item, json_object_new_object());
+    if (!arguments)
+        ps_field_fail(&field, "must hold a JSON object");
+    add_call(transcript, item, arguments);
 }
 
 static void read_custom_call(ps_transcript *transcript, const ps_field *item)
@@ -212,6 +206,7 @@ ps_status ps_responses_read(ps_exchange *exchange)
     ps_transcript transcript = ps_transcript_open(exchange);
     const ps_field *body = &transcript.body;
     refuse_unsupported(body);
+    state->tool_fields = transcript.tool_fields;
     state->tools =
         ps_field_allocated(body, ps_task_keep(&exchange->task, json_object_new_object()));
 

@@ -20,6 +20,7 @@ typedef struct {
 typedef struct {
     /* For each name that the model sees, the client's {"type", "name", "namespace"} */
     json_object *tools;
+    json_object *tool_fields;             /* see ps_transcript */
     json_object *allowed;                 /* a set of those names, or NULL for all */
     const char *tools_text, *choice_text; /* the request's JSON, which a response repeats */
 

@@ -53,27 +53,26 @@ static ps_response_item item_at(const ps_exchange *exchange, size_t index)
 static item_stage final_stage(const ps_exchange *exchange, size_t index)
 {
     const ps_choice *choice = &exchange->outcome->choices[0];
-    const ps_block *block = &choice->blocks[index];
-    if (index + 1 == choice->n_blocks && (choice->end == PS_END_LENGTH || !choice->end))
-        return ITEM_INCOMPLETE;
-    if (block->kind != PS_PIECE_CALL)
-        return ITEM_COMPLETED;
-    json_object *arguments = ps_parse_arguments(block->text.data, block->text.size);
-    const item_stage stage = arguments ? ITEM_COMPLETED : ITEM_INCOMPLETE;
-    json_object_put(arguments);
-    return stage;
+    const bool has_failed = index + 1 == choice->n_blocks && choice->end == PS_END_NONE;
+    return has_failed || ps_block_is_cut(choice, index) ? ITEM_INCOMPLETE : ITEM_COMPLETED;
+}
+
+static bool is_call(const ps_response_item *item)
+{
+    return item->kind == PS_ITEM_FUNCTION || item->kind == PS_ITEM_CUSTOM;
 }
 
 /* A model that ignores the one argument gives the tool its JSON, and so hears what is wrong. */
 static void write_custom_input(ps_buffer *out, const char *key, const ps_buffer *text)
 {
-    json_object *arguments = ps_parse_arguments(text->data, text->size);
+    json_object *arguments = ps_parse_object(text->data, text->size);
+    out->failed |= !arguments;
     json_object *input = ps_json_get(arguments, PS_CUSTOM_ARGUMENT);
     if (json_object_is_type(input, json_type_string))
         ps_write_text(out, key, json_object_get_string(input),
                       (size_t)json_object_get_string_len(input));
     else
-        ps_write_text(out, key, text->data, arguments ? text->size : 0);
+        ps_write_text(out, key, text->data, text->size);
     json_object_put(arguments);
 }
 
@@ -81,7 +80,8 @@ static void write_body(ps_exchange *exchange, const char *key, const ps_response
                        item_stage stage)
 {
     const ps_buffer *text = &block_at(exchange, item->index)->text;
-    if (stage == ITEM_ADDED || (stage == ITEM_OPEN && item->kind == PS_ITEM_CUSTOM))
+    if (stage == ITEM_ADDED || (stage == ITEM_INCOMPLETE && is_call(item)) ||
+        (stage == ITEM_OPEN && item->kind == PS_ITEM_CUSTOM))
         ps_write_string(&exchange->out, key, "");
     else if (item->kind == PS_ITEM_CUSTOM)
         write_custom_input(&exchange->out, key, text);
@@ -128,7 +128,7 @@ static void write_item(ps_exchange *exchange, const char *key, const ps_response
         ps_write_string(out, "role", "assistant");
     if (item->kind == PS_ITEM_REASONING)
         ps_write_raw(out, "summary", "[]");
-    if (names[item->kind].part) {
+    if (!is_call(item)) {
         ps_write_array(out, "content");
         if (stage != ITEM_ADDED)
             write_part(exchange, NULL, item, stage);
@@ -241,14 +241,14 @@ static void start_item_event(ps_exchange *exchange, const char *type, const ps_r
     start_event(exchange, type);
     ps_write_string(&exchange->out, "item_id", item->id);
     ps_write_integer(&exchange->out, "output_index", (int64_t)item->index);
-    if (names[item->kind].part)
+    if (!is_call(item))
         ps_write_raw(&exchange->out, "content_index", "0");
 }
 
 static void send_part(ps_exchange *exchange, const char *type, const ps_response_item *item,
                       item_stage stage)
 {
-    if (!names[item->kind].part)
+    if (is_call(item))
         return;
     start_item_event(exchange, type, item);
     write_part(exchange, "part", item, stage);
@@ -269,7 +269,7 @@ static void close_item(ps_exchange *exchange)
         return;
     const ps_response_item *item = &state->open;
     const item_stage stage = final_stage(exchange, item->index);
-    if (stage == ITEM_INCOMPLETE && !names[item->kind].part)
+    if (stage == ITEM_INCOMPLETE && is_call(item))
         return; /* Codex runs any call that is reported as done, whatever its status. */
     if (item->kind == PS_ITEM_CUSTOM) {
         start_item_event(exchange, names[item->kind].delta_event, item);
@@ -295,7 +295,9 @@ static void update(ps_exchange *exchange, const ps_update *update)
             send_item(exchange, "response.output_item.added", item, ITEM_ADDED);
             send_part(exchange, "response.content_part.added", item, ITEM_ADDED);
         }
-        if (!delta->text.size || item->kind == PS_ITEM_CUSTOM)
+        const bool is_cut_call =
+            is_call(item) && ps_block_is_cut(&exchange->outcome->choices[0], item->index);
+        if (!delta->text.size || item->kind == PS_ITEM_CUSTOM || is_cut_call)
             continue;
         start_item_event(exchange, names[item->kind].delta_event, item);
         ps_write_text(&exchange->out, "delta", delta->text.text, delta->text.size);
@@ -335,6 +337,9 @@ static void abort_stream(ps_exchange *exchange)
 /* Codex knows that it must compact its history only from an event, and not from a status. */
 static int refuse(ps_exchange *exchange)
 {
+    const ps_responses_state *state = exchange->state;
+    if (state)
+        ps_rename_tool_fault(&exchange->fault.error, state->tool_fields, "parameters");
     if (exchange->fault.error.code != PS_ERROR_CONTEXT || !exchange->task.stream)
         return ps_openai_refuse(exchange);
     send_response(exchange, "response.created", IN_PROGRESS);

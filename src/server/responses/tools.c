@@ -92,7 +92,7 @@ static void read_callable(ps_transcript *transcript, const ps_field *tool, const
     json_object *parameters;
     if (!strcmp(type, "custom")) {
         describe_format(tool, &description);
-        parameters = ps_parse_arguments(custom_parameters, strlen(custom_parameters));
+        parameters = ps_parse_object(custom_parameters, strlen(custom_parameters));
         ps_field_allocated(tool, parameters);
     } else {
         parameters = json_object_get(ps_optional_object(tool, "parameters"));
