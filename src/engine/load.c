@@ -1,6 +1,7 @@
 /* Creating and destroying an engine. */
 #include <libgen.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "engine/engine.h"
 #include "engine/sizing.h"
@@ -16,9 +17,34 @@ static ps_status read_defaults(ps_engine *engine, const ps_settings *settings, c
                             error);
 }
 
-static ps_status load_text_files(ps_engine *engine, const char *folder, ps_error *error)
+static ps_status load_given_template(ps_engine *engine, const ps_settings *settings,
+                                     const char *folder, ps_error *error)
+{
+    if (settings->chat_template && settings->chat_template_file)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "give either --chat-template or --chat-template-file, not both");
+    ps_buffer file = {0};
+    const char *source = settings->chat_template;
+    ps_status status =
+        source ? PS_OK : ps_file_read_text(settings->chat_template_file, &file, error);
+    if (!source)
+        source = file.data ? file.data : "";
+    /* Such as the name of one of llama.cpp's templates, which would become the whole prompt. */
+    if (status == PS_OK && !strstr(source, "messages"))
+        status = PS_FAIL(error, PS_ERROR_ARGUMENT,
+                         "the chat template must be Jinja source that reads 'messages'");
+    if (status == PS_OK)
+        status = ps_chat_template_load_source(folder, source, strlen(source), &engine->chat, error);
+    ps_buffer_free(&file);
+    return status;
+}
+
+static ps_status load_text_files(ps_engine *engine, const ps_settings *settings, const char *folder,
+                                 ps_error *error)
 {
     PS_TRY(ps_tokenizer_load(folder, &engine->tokenizer, error));
+    if (settings->chat_template || settings->chat_template_file)
+        return load_given_template(engine, settings, folder, error);
     ps_error chat_error;
     if (ps_chat_template_load(folder, &engine->chat, &chat_error) != PS_OK)
         engine->chat_error = chat_error;
@@ -31,7 +57,7 @@ static ps_status open_checkpoint(ps_engine *engine, const ps_settings *settings,
     PS_TRY(ps_hub_resolve(settings, settings->model, &folder, error));
     PS_TRY(ps_model_open(folder.text, &engine->model, error));
     /* Parsing a tokenizer briefly takes much memory, so it comes before the weights. */
-    PS_TRY(load_text_files(engine, folder.text, error));
+    PS_TRY(load_text_files(engine, settings, folder.text, error));
     return read_defaults(engine, settings, folder.text, error);
 }
 
@@ -47,7 +73,7 @@ static ps_status open_random(ps_engine *engine, const ps_settings *settings, ps_
     snprintf(config.text, sizeof config.text, "%s", settings->config);
     const char *folder = dirname(config.text);
     if (ps_path_exists(ps_path_join(folder, "tokenizer.json").text))
-        PS_TRY(load_text_files(engine, folder, error));
+        PS_TRY(load_text_files(engine, settings, folder, error));
     return read_defaults(engine, settings, NULL, error);
 }
 

@@ -15,6 +15,8 @@ const ps_hub_small_file ps_hub_small_files[] = {
     {"tokenizer_config.json", false},
     {"special_tokens_map.json", false},
     {"chat_template.jinja", false},
+    {"additional_chat_templates/default.jinja", false},
+    {"additional_chat_templates/tool_use.jinja", false},
     {0},
 };
 

@@ -103,6 +103,8 @@ typedef enum {
     PS_START_IN_TEXT,
 } ps_reply_start;
 
+/* The switch that holds, from the template's variables, `thinking` and `effort`. */
+ps_switch ps_thinking_of(const ps_conversation *conversation);
 ps_reply_start ps_reply_start_of(const ps_dialect *dialect, const ps_conversation *conversation,
                                  const ps_buffer *prompt);
 

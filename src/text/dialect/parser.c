@@ -107,10 +107,8 @@ static void start_pairs(ps_reply_parser *parser)
 
 static unsigned types_of_key(const ps_reply_parser *parser)
 {
-    const json_object *properties =
-        ps_json_get(ps_schema_resolve(parser->schema, parser->schema), "properties");
-    const ps_value_rule rule =
-        ps_value_rule_of(ps_json_get(properties, ps_or_empty(parser->key.data)), parser->schema);
+    json_object *schema = ps_schema_of_argument(parser->schema, ps_or_empty(parser->key.data));
+    const ps_value_rule rule = ps_value_rule_of(schema, parser->schema);
     const bool is_json = ps_calls_are_forced(parser->conversation) && !ps_value_may_be_raw(&rule);
     return is_json ? rule.types & ~PS_JSON_STRING : rule.types;
 }

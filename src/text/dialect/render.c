@@ -98,7 +98,7 @@ static ps_status cut_at_mark(ps_buffer *prompt, ps_error *error)
 /* Templates have one name or the other for the same switch. */
 static const char *const thinking_switches[] = {"enable_thinking", "thinking"};
 
-static ps_switch thinking_of(const ps_conversation *conversation)
+ps_switch ps_thinking_of(const ps_conversation *conversation)
 {
     for (size_t i = 0; i < PS_COUNT(thinking_switches); i++) {
         const json_object *given =
@@ -113,7 +113,7 @@ static ps_switch thinking_of(const ps_conversation *conversation)
 
 static bool set_switches(const ps_conversation *conversation, json_object *variables)
 {
-    const ps_switch thinking = thinking_of(conversation);
+    const ps_switch thinking = ps_thinking_of(conversation);
     for (size_t i = 0; i < PS_COUNT(thinking_switches); i++)
         if (thinking != PS_SWITCH_DEFAULT && !ps_json_get(variables, thinking_switches[i]) &&
             !ps_json_add(variables, thinking_switches[i],
@@ -180,7 +180,7 @@ static ps_status render_history(const ps_dialect *dialect, const ps_conversation
     PS_TRY(run_template(dialect, conversation, history, opens_turn, "", prompt, error));
     /* Some templates open the reasoning whatever they are told. */
     const ps_reasoning_form *form = dialect->reasoning;
-    if (form && thinking_of(conversation) == PS_SWITCH_OFF &&
+    if (form && ps_thinking_of(conversation) == PS_SWITCH_OFF &&
         ends_with(ps_slice_of_buffer(prompt), form->open))
         ps_buffer_printf(prompt, "\n%s\n\n", form->close);
     return PS_OK;

@@ -51,6 +51,13 @@ json_object *ps_schema_resolve(json_object *schema, json_object *document)
     return schema;
 }
 
+json_object *ps_schema_of_argument(json_object *document, const char *key)
+{
+    const json_object *schema = ps_schema_resolve(document, document);
+    json_object *own = ps_json_get(ps_json_get(schema, "properties"), key);
+    return own ? own : ps_json_get(schema, "additionalProperties");
+}
+
 static unsigned types_named(json_object *type)
 {
     static const struct {

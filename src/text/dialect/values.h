@@ -18,6 +18,8 @@ ps_value_rule ps_value_rule_of(json_object *schema, json_object *document);
 bool ps_value_may_be_raw(const ps_value_rule *rule);
 /* What a schema that only refers to another one stands for. */
 json_object *ps_schema_resolve(json_object *schema, json_object *document);
+/* The schema of one member of the arguments that `document` describes, or NULL. */
+json_object *ps_schema_of_argument(json_object *document, const char *key);
 /* Whether a schema's keyword leaves all values valid. */
 bool ps_is_annotation(const char *keyword);
 
