@@ -6,7 +6,9 @@
  *   {"matcher": N, "gbnf": HEX, "start": RULE, "starts_text": B}    the time for ps_matcher_create
  *   {"matcher": N, "accept": IDS}                                   the mask after them, as hex
  *   {"matcher": N, "follow": IDS}                                   each one's time, mask included
+ *   {"race": IDS, "gbnf": HEX, "start": RULE}                       4 threads' masks after them
  */
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -115,6 +117,50 @@ static ps_status follow(driver *d, ps_matcher *matcher, const json_object *ids, 
     return PS_OK;
 }
 
+typedef struct {
+    pthread_t thread;
+    driver driver; /* with a mask of its own */
+    const json_object *request;
+    ps_buffer reply;
+    ps_error error;
+} racer;
+
+static void *run_racer(void *user)
+{
+    racer *r = user;
+    ps_matcher *matcher = NULL;
+    if (create(&r->driver, &matcher, r->request, &r->reply, &r->error) == PS_OK) {
+        ps_buffer_truncate(&r->reply, 0);
+        accept(&r->driver, matcher, ps_json_get(r->request, "race"), &r->reply, &r->error);
+    }
+    ps_matcher_destroy(matcher);
+    return NULL;
+}
+
+static ps_status race(const driver *d, const json_object *request, ps_buffer *reply,
+                      ps_error *error)
+{
+    racer racers[4];
+    for (racer *r = racers; r < racers + PS_COUNT(racers); r++) {
+        *r = (racer){.driver = *d, .request = request};
+        r->driver.allowed = malloc(d->mask_bytes);
+        if (!r->driver.allowed || pthread_create(&r->thread, NULL, run_racer, r))
+            abort();
+    }
+    error->code = PS_OK;
+    for (racer *r = racers; r < racers + PS_COUNT(racers); r++) {
+        pthread_join(r->thread, NULL);
+        if (r->error.code == PS_OK)
+            ps_buffer_printf(reply, "%c%s", r == racers ? '[' : ',', r->reply.data);
+        else
+            *error = r->error;
+        ps_buffer_free(&r->reply);
+        free(r->driver.allowed);
+    }
+    ps_buffer_append_text(reply, "]");
+    return error->code;
+}
+
 static ps_status answer(driver *d, const json_object *request, ps_buffer *reply, ps_error *error)
 {
     if (ps_json_get(request, "load"))
@@ -122,6 +168,8 @@ static ps_status answer(driver *d, const json_object *request, ps_buffer *reply,
     const size_t index = json_object_get_int(ps_json_get(request, "matcher"));
     if (!d->grammars || index >= PS_COUNT(d->matchers))
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "no tokenizer is loaded, or no such matcher");
+    if (ps_json_get(request, "race"))
+        return race(d, request, reply, error);
     if (ps_json_get(request, "gbnf"))
         return create(d, &d->matchers[index], request, reply, error);
     if (!d->matchers[index])
