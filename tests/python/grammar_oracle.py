@@ -82,7 +82,12 @@ def to_gbnf(rules, rng):
             case "rule", name:
                 return name
             case "repeat", part, least, most:
-                short = {(0, None): "*", (1, None): "+", (0, 1): "?", (least, least): f"{{{least}}}"}
+                short = {
+                    (0, None): "*",
+                    (1, None): "+",
+                    (0, 1): "?",
+                    (least, least): f"{{{least}}}",
+                }
                 return write(part) + short.get((least, most), f"{{{least},{most or ''}}}")
             case kind, parts:
                 space = rng.choice([" ", "\n\t", " # note\r\n"])
@@ -106,6 +111,7 @@ def codes_starting_with(prefix):
     return range(low, min(end, 0xD800) if 0xD000 <= low < 0xE000 else end)
 
 
+@functools.cache
 def class_meets(ranges, negated, codes):
     """If a class has any of the codes, it has the first or one at the edge of a range."""
     edges = [codes.start, *(low for low, _ in ranges), *(high + 1 for _, high in ranges)]
@@ -118,6 +124,8 @@ class Recogniser:
     def __init__(self, rules):
         self.rules = rules
         self.expand = functools.cache(self.expand)
+        self.by_head = functools.cache(self.by_head)
+        self.shared = functools.cache(lambda state: state)  # equal states are then quick to compare
         self.read_byte = functools.cache(self.read_byte)
         self.start = self.expand((("rule", "root"),))
 
@@ -150,29 +158,35 @@ class Recogniser:
                 raise OverflowError
         return frozenset(ready)
 
-    def read_byte(self, state, byte):
-        if len(state) > 60:
+    def by_head(self, state):
+        """The stacks, grouped by their first tree (None at the end) and the bytes held."""
+        if len(state) > 40:
             raise OverflowError
-        after = set()
+        groups = {}
         for stack, held in state:
+            groups.setdefault((stack[0] if stack else (None,), held), []).append(stack)
+        return [(head, held, stacks) for (head, held), stacks in groups.items()]
+
+    def read_byte(self, state, byte):
+        after = set()
+        for head, held, stacks in self.by_head(state):
             held += bytes([byte])
             codes = codes_starting_with(held)
-            if stack and stack[0][0] == "class" and class_meets(*stack[0][1:], codes):
-                after |= self.expand(stack[1:]) if len(codes) == 1 else {(stack, held)}
-        return frozenset(after)
+            if head[0] == "class" and class_meets(*head[1:], codes):
+                for stack in stacks:
+                    after |= self.expand(stack[1:]) if len(codes) == 1 else {(stack, held)}
+        return self.shared(frozenset(after))
 
     def read_token(self, state, id, text, is_end):
         """`text` is None for a token that isn't text."""
-        after = frozenset()
-        if text is not None:
-            after = frozenset(p for p in state if p[0] and p[0][0][0] == "class")
-            for byte in text:
-                after = after and self.read_byte(after, byte)
-        for stack, held in state:
-            if not stack:
-                after |= {(stack, held)} if is_end else set()
-            elif stack[0][0] == "token":
-                _, named, negated = stack[0]
-                if id != named and not is_end if negated else id == named:
-                    after |= self.expand(stack[1:])
+        after = state if text else frozenset()
+        for byte in text or b"":
+            after = after and self.read_byte(after, byte)
+        for head, held, stacks in self.by_head(state):
+            if (head[0] is None and is_end) or (head[0] == "class" and text == b""):
+                after |= {(stack, held) for stack in stacks}
+            elif head[0] == "token" and (
+                id != head[1] and not is_end if head[2] else id == head[1]
+            ):
+                after = after.union(*(self.expand(stack[1:]) for stack in stacks))
         return after

@@ -93,48 +93,56 @@ static ps_status refuse_circle(const analysis *a, uint32_t rule, const char *fau
     return refuse(a->network, rule, fault, error);
 }
 
-#define EACH_CALL(a, rule, call)                                                                   \
-    for (uint32_t(call) = (a)->rules[rule].calls; (call) != PS_NO_ID;                              \
-         (call) = (a)->nodes[call].next_call)
+static void count_callers(analysis *a, uint32_t rule)
+{
+    for (uint32_t call = a->rules[rule].calls; call != PS_NO_ID; call = a->nodes[call].next_call) {
+        rule_facts *callee = &a->rules[a->network->nodes[call].argument];
+        callee->n_callers++;
+        callee->cause = rule;
+    }
+}
 
-/* A topological sort, by the calls that rules make before they read anything. */
-static ps_status rank_rules(analysis *a, ps_error *error)
+static void add_if_ready(analysis *a, uint32_t rule, uint32_t *ready)
+{
+    if (!a->rules[rule].n_callers) {
+        a->rules[rule].next_ready = *ready;
+        *ready = rule;
+    }
+}
+
+/* A topological sort, by the calls that rules make before they read anything. The rules that it
+ * leaves still have callers. */
+static void rank_rules(analysis *a)
 {
     ps_network *network = a->network;
     walk_rules(a, false);
     for (uint32_t rule = 0; rule < network->n_rules; rule++) {
         network->rules[rule].may_be_empty = a->rules[rule].returns;
-        EACH_CALL(a, rule, call)
-        a->rules[network->nodes[call].argument].n_callers++;
+        count_callers(a, rule);
     }
     uint32_t ready = PS_NO_ID;
-    for (uint32_t rule = 0; rule < network->n_rules; rule++) {
-        if (!a->rules[rule].n_callers) {
-            a->rules[rule].next_ready = ready;
-            ready = rule;
-        }
-    }
+    for (uint32_t rule = 0; rule < network->n_rules; rule++)
+        add_if_ready(a, rule, &ready);
     for (uint32_t rank = 0; ready != PS_NO_ID; rank++) {
-        const uint32_t rule = ready;
-        ready = a->rules[rule].next_ready;
-        network->rules[rule].rank = rank;
-        EACH_CALL(a, rule, call)
-        {
-            const uint32_t callee = network->nodes[call].argument;
-            if (!--a->rules[callee].n_callers) {
-                a->rules[callee].next_ready = ready;
-                ready = callee;
-            }
+        const rule_facts *caller = &a->rules[ready];
+        network->rules[ready].rank = rank;
+        ready = caller->next_ready;
+        for (uint32_t call = caller->calls; call != PS_NO_ID; call = a->nodes[call].next_call) {
+            a->rules[network->nodes[call].argument].n_callers--;
+            add_if_ready(a, network->nodes[call].argument, &ready);
         }
     }
+}
 
+static ps_status check_left_recursion(analysis *a, ps_error *error)
+{
+    rank_rules(a);
     uint32_t unranked = PS_NO_ID;
-    for (uint32_t rule = 0; rule < network->n_rules; rule++) {
-        if (!a->rules[rule].n_callers)
-            continue;
-        unranked = rule;
-        EACH_CALL(a, rule, call)
-        a->rules[network->nodes[call].argument].cause = rule;
+    for (uint32_t rule = 0; rule < a->network->n_rules; rule++) {
+        if (a->rules[rule].n_callers) {
+            unranked = rule;
+            count_callers(a, rule); /* so that each cause is unranked too */
+        }
     }
     if (unranked == PS_NO_ID)
         return PS_OK;
@@ -209,7 +217,7 @@ ps_status ps_network_finish(ps_network *network, ps_error *error)
         if (network->rules[rule].start == PS_NO_ID)
             status = refuse(network, rule, "is not defined", error);
     if (status == PS_OK)
-        status = rank_rules(&a, error);
+        status = check_left_recursion(&a, error);
     if (status == PS_OK)
         status = check_rules_return(&a, error);
     free(a.nodes);

@@ -42,9 +42,9 @@ typedef struct {
     const ps_lexicon *lexicon;
     int64_t work_left; /* steps, each of about the time that it takes to look at an item */
     ps_automaton_fault fault;
-    size_t n_users;
+    size_t n_users; /* counted by its owner */
 
-    uint32_t start;
+    uint32_t start;               /* PS_DEAD_STATE until known */
     ps_interner contexts, states; /* the note is the twin; see ps_automaton_twin */
     uint32_t *moves;              /* [states.count, n_classes], PS_NO_ID until known */
     ps_state_facts *facts;        /* [states.count] */
