@@ -52,7 +52,10 @@ def expected(text):
     return outline(ORACLE.render(text).replace("\n</code></pre>", "</code></pre>"))
 
 
-#FIXTURE
+@pytest.fixture(scope="module")
+def page(scripted_session):
+    with chromium() as browser, visit(browser, scripted_session.url + "/") as page:
+        yield page
 
 
 def render(page, texts, is_growing=False):
@@ -93,7 +96,7 @@ def test_growing_keeps_the_nodes_that_a_reader_may_have_selected(page):
     script = """async (text) => {
         const { showMarkdown } = await import("./page/markdown.js");
         const node = document.createElement("div");
-        const parts = () => [node.querySelector("button"), node.querySelector("pre code").firstChild];
+        const parts = () => ["button", "pre code"].map((it) => node.querySelector(it).firstChild);
         showMarkdown(node, text.slice(0, text.indexOf("while")), true);
         const before = parts();
         showMarkdown(node, text);
