@@ -36,4 +36,4 @@ def visit(browser, url, **options):
         page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
         page.goto(url)
         yield page
-        assert not faults
+        assert not faults, faults

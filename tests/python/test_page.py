@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from serving import Server
 
 CHAT = "**/v1/chat/completions"
+PASTE = "navigator.clipboard.readText()"
 SPEED = re.compile(r"^\d+ tokens · \d+\.\d tokens/s$")
 
 
@@ -79,9 +80,11 @@ def test_a_conversation_with_reasoning_and_markdown(page, scripted):
     expect(page.locator(".reasoning")).to_have_text("Be brief 😀")
 
     page.locator(".copy-code").click()
-    expect(page.locator(".copy-code")).to_have_text("Copied")
     code = ANSWER.split("```python\n")[1].split("\n```")[0]
-    assert page.evaluate("navigator.clipboard.readText()") == code
+    scripted.wait_for(lambda: page.evaluate(PASTE) == code)  # without the permission to write
+    page.context.grant_permissions(["clipboard-write"])
+    page.locator(".copy-reply").click()
+    scripted.wait_for(lambda: page.evaluate(PASTE).strip() == ANSWER.strip())
     page.set_viewport_size({"width": 320, "height": 600})
     overflows = "all => all.filter((node) => node.scrollWidth > 320).length"
     assert page.locator("html, main").evaluate_all(overflows) == 0

@@ -118,7 +118,7 @@ def test_hostile_text_makes_only_plain_tags_and_web_links(page, is_growing):
     links = {tag for tag in tags if tag.startswith("a ")}
     link = r'a href="https://other\.invalid/[^"]*" target="_blank" rel="noopener noreferrer"'
     assert len(links) == 2 and all(re.fullmatch(link, tag) for tag in links)
-    plain = {"p", "pre", "code", "table", "thead", "tr", "th"}
+    plain = {"p", "pre", "code", "table", "thead", "tbody", "tr", "th", "td"}
     assert tags - links == plain | {'div class="code"', 'div class="table"'}
 
 

@@ -5,10 +5,10 @@ const template = document.getElementById("reply");
 const scroller = document.getElementById("scroller");
 
 async function copy(button, text) {
-  if (navigator.clipboard) {
+  try {
     await navigator.clipboard.writeText(text);
-  } else {
-    // A page on plain HTTP has no clipboard object, unless it is on this machine.
+  } catch {
+    // Browsers keep that call from a page that came over plain HTTP from another machine.
     const fill = (event) => {
       event.clipboardData.setData("text/plain", text);
       event.preventDefault();
