@@ -60,7 +60,7 @@ static void narrow_to_options(ps_schema_context *context, ps_schema_choice *choi
         return;
     ps_schema_nodes options = {0};
     for (size_t i = 0; i < ps_json_length(list->json); i++)
-        PS_SCHEMA_PUSH(context, options, ps_node_item(context, list, i));
+        PS_SCHEMA_PUSH(context, options, ps_nodes_item(context, list, i));
     ps_schema_choice either = {.place = list};
     for (size_t i = 0; i < options.count; i++) {
         ps_schema_nodes rivals = {0};
@@ -95,12 +95,12 @@ const ps_schema_choice *ps_schema_expand(ps_schema_context *context, ps_schema_n
     if (own.types.allowed)
         PS_SCHEMA_PUSH(context, choice->branches, own);
 
-    narrow(context, choice, ps_node_follow(context, schema));
-    const ps_schema_node *all = ps_node_keyword(context, schema, "allOf");
+    narrow(context, choice, ps_nodes_follow(context, schema));
+    const ps_schema_node *all = ps_nodes_keyword(context, schema, "allOf");
     for (size_t i = 0; all && i < ps_json_length(all->json); i++)
-        narrow(context, choice, ps_node_item(context, all, i));
-    narrow_to_options(context, choice, ps_node_keyword(context, schema, "anyOf"), false);
-    narrow_to_options(context, choice, ps_node_keyword(context, schema, "oneOf"), true);
+        narrow(context, choice, ps_nodes_item(context, all, i));
+    narrow_to_options(context, choice, ps_nodes_keyword(context, schema, "anyOf"), false);
+    narrow_to_options(context, choice, ps_nodes_keyword(context, schema, "oneOf"), true);
     context->depth--;
     choice->place = schema;
     schema->choice = choice;
@@ -113,10 +113,10 @@ ps_schema_choice ps_branch_member(ps_schema_context *context, const ps_schema_br
     ps_schema_choice choice = anything(context);
     for (size_t i = 0; i < branch->parts.count; i++) {
         const ps_schema_node *part = branch->parts.items[i];
-        const ps_schema_node *properties = ps_node_keyword(context, part, "properties");
-        ps_schema_node *declared = name ? ps_node_member(context, properties, name) : NULL;
+        const ps_schema_node *properties = ps_nodes_keyword(context, part, "properties");
+        ps_schema_node *declared = name ? ps_nodes_member(context, properties, name) : NULL;
         narrow(context, &choice,
-               declared ? declared : ps_node_keyword(context, part, "additionalProperties"));
+               declared ? declared : ps_nodes_keyword(context, part, "additionalProperties"));
     }
     return choice;
 }
@@ -125,7 +125,7 @@ ps_schema_choice ps_branch_names(ps_schema_context *context, const ps_schema_bra
 {
     ps_schema_choice choice = anything(context);
     for (size_t i = 0; i < branch->parts.count; i++)
-        narrow(context, &choice, ps_node_keyword(context, branch->parts.items[i], "propertyNames"));
+        narrow(context, &choice, ps_nodes_keyword(context, branch->parts.items[i], "propertyNames"));
     return choice;
 }
 
@@ -148,8 +148,8 @@ ps_schema_choice ps_branch_item(ps_schema_context *context, const ps_schema_bran
         const ps_schema_node *part = branch->parts.items[i];
         const char *rest = has_old_tuple(part) ? "additionalItems" : "items";
         ps_schema_node *own =
-            ps_node_item(context, ps_node_keyword(context, part, prefix_keyword(part)), index);
-        narrow(context, &choice, own ? own : ps_node_keyword(context, part, rest));
+            ps_nodes_item(context, ps_nodes_keyword(context, part, prefix_keyword(part)), index);
+        narrow(context, &choice, own ? own : ps_nodes_keyword(context, part, rest));
     }
     return choice;
 }

@@ -11,7 +11,7 @@ static int32_t subtract(int32_t max, int32_t count)
 int ps_translate_array(ps_schema_context *context, const ps_schema_branch *branch)
 {
     const ps_schema_counts counts = ps_translate_counts(context, branch, "minItems", "maxItems");
-    const int space = ps_rule_space(context), array = ps_rule_create(context);
+    const int space = ps_rules_space(context), array = ps_rules_create(context);
     if (counts.min > counts.max)
         return array;
     /* The first item has no comma, so it is always written out, like those of a tuple. */
@@ -20,17 +20,17 @@ int ps_translate_array(ps_schema_context *context, const ps_schema_branch *branc
     int rest = -1; /* all that follows the first i items */
     for (int32_t i = n_written; i >= 0; i--) {
         const int after = rest;
-        rest = ps_rule_create(context);
+        rest = ps_rules_create(context);
         if (i >= counts.min && i)
             PS_RULE_ADD(context, rest, PS_RULE "\"]\"", space);
         else if (i >= counts.min)
-            ps_rule_add(context, rest, "\"]\"");
+            ps_rules_add(context, rest, "\"]\"");
         if (i == counts.max)
             continue;
         const int item = ps_translate_choice(context, ps_branch_item(context, branch, (size_t)i));
         if (i == n_written)
             PS_RULE_ADD(context, rest, "(\",\"" PS_RULE PS_RULE ")%s" PS_RULE "\"]\"", space, item,
-                        ps_rule_repeat(context, PS_MAX(1, counts.min - i), subtract(counts.max, i)),
+                        ps_rules_repeat(context, PS_MAX(1, counts.min - i), subtract(counts.max, i)),
                         space);
         else if (i)
             PS_RULE_ADD(context, rest, "\",\"" PS_RULE PS_RULE PS_RULE, space, item, after);
@@ -115,12 +115,12 @@ static void add_free_member(object_plan *plan, const ps_schema_choice *names)
     }
     if (!open.count)
         return;
-    const int key = ps_rule_create(context);
+    const int key = ps_rules_create(context);
     for (size_t i = 0; i < open.count; i++)
         PS_RULE_ADD(context, key, PS_RULE,
                     ps_translate_string(context, open.items[i], plan->names.keys.items,
                                         plan->names.keys.count));
-    plan->free_member = ps_rule_create(context);
+    plan->free_member = ps_rules_create(context);
     PS_RULE_ADD(context, plan->free_member, PS_RULE "\":\" \" \"?" PS_RULE, key,
                 ps_translate_choice(context, value));
 }
@@ -159,18 +159,18 @@ static int32_t settle_counts(object_plan *plan)
 static int translate_free_members(const object_plan *plan, int32_t count)
 {
     ps_schema_context *context = plan->context;
-    const int rule = ps_rule_create(context), space = ps_rule_space(context);
+    const int rule = ps_rules_create(context), space = ps_rules_space(context);
     if (plan->free_member >= 0 && count < plan->counts.max && count + 1 >= plan->counts.min)
         PS_RULE_ADD(context, rule, PS_RULE "(\",\"" PS_RULE PS_RULE ")%s" PS_RULE "\"}\"",
                     plan->free_member, space, plan->free_member,
-                    ps_rule_repeat(context, 0, subtract(plan->counts.max, count + 1)), space);
+                    ps_rules_repeat(context, 0, subtract(plan->counts.max, count + 1)), space);
     return rule;
 }
 
 static int translate_member(const object_plan *plan, const ps_schema_choice *names, ps_slice name)
 {
     ps_schema_context *context = plan->context;
-    const int rule = ps_rule_create(context);
+    const int rule = ps_rules_create(context);
     if (!ps_choice_accepts_name(context, names, name.data))
         return rule;
     const int value =
@@ -189,7 +189,7 @@ int ps_translate_object(ps_schema_context *context, const ps_schema_branch *bran
         add_free_member(&plan, &names);
     mark_required(&plan);
     const int32_t top = settle_counts(&plan);
-    const int space = ps_rule_space(context);
+    const int space = ps_rules_space(context);
 
     /* [top + 1]: after that many members, one from the i-th name on and all that follows it. */
     int *rest = ps_schema_alloc(context, (size_t)top + 1, sizeof *rest);
@@ -199,7 +199,7 @@ int ps_translate_object(ps_schema_context *context, const ps_schema_branch *bran
     for (int32_t i = (int32_t)plan.names.keys.count - 1; i >= 0; i--) {
         const int member = translate_member(&plan, &names, plan.names.keys.items[i]);
         for (int32_t count = 0; count <= PS_MIN(i, top); count++) {
-            const int rule = ps_rule_create(context), after = ps_rule_create(context);
+            const int rule = ps_rules_create(context), after = ps_rules_create(context);
             const int32_t next = PS_MIN(count + 1, top);
             PS_RULE_ADD(context, after, "\",\"" PS_RULE PS_RULE, space, rest[next]);
             if (may_end && next >= plan.counts.min)
@@ -212,10 +212,10 @@ int ps_translate_object(ps_schema_context *context, const ps_schema_branch *bran
         }
         may_end &= !plan.is_required[i];
     }
-    const int inside = ps_rule_create(context), object = ps_rule_create(context);
+    const int inside = ps_rules_create(context), object = ps_rules_create(context);
     PS_RULE_ADD(context, inside, PS_RULE, rest[0]);
     if (may_end && !plan.counts.min)
-        ps_rule_add(context, inside, "\"}\"");
+        ps_rules_add(context, inside, "\"}\"");
     PS_RULE_ADD(context, object, "\"{\"" PS_RULE PS_RULE, space, inside);
     return object;
 }

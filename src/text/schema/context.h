@@ -12,9 +12,9 @@
 enum {
     PS_SCHEMA_MAX_STEPS = 20 * 1000 * 1000,
     PS_SCHEMA_MAX_MEMORY_BYTES = 64 << 20,
-    PS_SCHEMA_MAX_GRAMMAR_BYTES = 1 << 20,
+    PS_SCHEMA_MAX_GRAMMAR_BYTES = 3 << 20,
     PS_SCHEMA_MAX_DEPTH = 128,
-    PS_SCHEMA_MAX_REPEAT = 10000,
+    PS_SCHEMA_MAX_REPEAT = 1000 * 1000,
 };
 
 #define PS_SCHEMA_UNBOUNDED INT32_MAX
@@ -64,7 +64,7 @@ typedef struct {
     ps_schema_node *document;
     ps_schema_table node_table, pattern_table, rule_table;
     PS_SCHEMA_LIST(ps_schema_node *) nodes;
-    PS_SCHEMA_LIST(const struct ps_automaton *) patterns;
+    PS_SCHEMA_LIST(const struct ps_dfa *) patterns;
     PS_SCHEMA_LIST(struct ps_schema_rule) rules;
     PS_SCHEMA_LIST(struct ps_schema_pending) pending;
     int depth;

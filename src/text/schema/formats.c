@@ -33,13 +33,11 @@
 #define MAILBOX_WORD "[a-zA-Z0-9_%+'-]+"
 #define EMAIL MAILBOX_WORD "(\\." MAILBOX_WORD ")*@(" LABEL "\\.)+[a-zA-Z]{2,}"
 
-#define URI_CHARACTER(more) "([a-zA-Z0-9._~!$&'()*+,;=:@" more "-]|%" HEX HEX ")"
-#define URI_TAIL "(\\?" URI_CHARACTER("/?") "*)?(#" URI_CHARACTER("/?") "*)?"
-#define URI_PATH "(/" URI_CHARACTER("/") "*)?"
-#define URI_AUTHORITY LABEL "(\\." LABEL ")*(:\\d{1,5})?"
-#define URI                                                                                        \
-    "([a-z][a-z0-9+.-]{0,15}://" URI_AUTHORITY URI_PATH "|file:///" URI_CHARACTER("/") "*|"        \
-    "(mailto|urn|tel|data):" URI_CHARACTER("") URI_CHARACTER("/") "*)" URI_TAIL
+/* A path and a query, or a fragment, once they have begun. Few states leave room for a length. */
+#define URI_TEXT "([a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%" HEX HEX ")*"
+#define URI_HOST "[a-zA-Z0-9._-]+(:\\d+)?"
+#define URI_AFTER_SCHEME "(//" URI_HOST "([/?]" URI_TEXT ")?|(///|[a-zA-Z0-9+])" URI_TEXT ")"
+#define URI "[a-z][a-z0-9+.-]*:" URI_AFTER_SCHEME "(#" URI_TEXT ")?"
 
 #define BASE64 "[A-Za-z0-9+/]"
 #define BASE64_TEXT "(" BASE64 "{4})*(" BASE64 "{2}==|" BASE64 "{3}=)?"

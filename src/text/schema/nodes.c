@@ -18,12 +18,12 @@ static ps_schema_node *find(ps_schema_context *context, json_object *json,
     return context->nodes.items[number];
 }
 
-ps_schema_node *ps_node_root(ps_schema_context *context, json_object *json)
+ps_schema_node *ps_nodes_root(ps_schema_context *context, json_object *json)
 {
     return find(context, json, NULL, "");
 }
 
-ps_schema_node *ps_node_member(ps_schema_context *context, const ps_schema_node *parent,
+ps_schema_node *ps_nodes_member(ps_schema_context *context, const ps_schema_node *parent,
                                const char *key)
 {
     json_object *member;
@@ -33,14 +33,14 @@ ps_schema_node *ps_node_member(ps_schema_context *context, const ps_schema_node 
     return find(context, member, parent, key);
 }
 
-ps_schema_node *ps_node_keyword(ps_schema_context *context, const ps_schema_node *parent,
+ps_schema_node *ps_nodes_keyword(ps_schema_context *context, const ps_schema_node *parent,
                                 const char *key)
 {
-    ps_schema_node *member = ps_node_member(context, parent, key);
+    ps_schema_node *member = ps_nodes_member(context, parent, key);
     return member && member->json ? member : NULL;
 }
 
-ps_schema_node *ps_node_item(ps_schema_context *context, const ps_schema_node *parent, size_t index)
+ps_schema_node *ps_nodes_item(ps_schema_context *context, const ps_schema_node *parent, size_t index)
 {
     if (!parent || index >= ps_json_length(parent->json))
         return NULL;
@@ -55,7 +55,7 @@ static ps_schema_node *find_base(ps_schema_context *context, const ps_schema_nod
         const char *id = ps_json_get_string(schema->json, "$id");
         ps_schema_spend(context, 1);
         if (id && *id && *id != '#')
-            return ps_node_root(context, schema->json);
+            return ps_nodes_root(context, schema->json);
     }
     return context->document;
 }
@@ -85,7 +85,7 @@ static const char *take_step(ps_schema_context *context, const char **pointer)
     return ps_schema_take_text(context);
 }
 
-ps_schema_node *ps_node_follow(ps_schema_context *context, const ps_schema_node *schema)
+ps_schema_node *ps_nodes_follow(ps_schema_context *context, const ps_schema_node *schema)
 {
     const char *reference = ps_json_get_string(schema->json, "$ref");
     if (!reference)
@@ -97,8 +97,8 @@ ps_schema_node *ps_node_follow(ps_schema_context *context, const ps_schema_node 
         const char *step = take_step(context, &pointer);
         const bool is_index =
             ps_json_length(at->json) && *step && !step[strspn(step, "0123456789")];
-        at = is_index ? ps_node_item(context, at, strtoull(step, NULL, 10))
-                      : ps_node_member(context, at, step);
+        at = is_index ? ps_nodes_item(context, at, strtoull(step, NULL, 10))
+                      : ps_nodes_member(context, at, step);
     }
     if (!at)
         ps_schema_refuse(context, schema, "\"$ref\" points to nothing: %s",

@@ -40,18 +40,26 @@ static void tighten(bound *current, bound other, int sign)
         *current = other;
 }
 
+/* json-c clamps an integer to 64 bits, so one at either end may have been any beyond it. */
+static long double bound_value(json_object *number, int sign)
+{
+    const long double value = ps_schema_number(number);
+    const bool may_be_clamped = json_object_is_type(number, json_type_int) &&
+                                value == (sign > 0 ? (long double)UINT64_MAX : INT64_MIN);
+    return may_be_clamped ? sign * INFINITY : value;
+}
+
 static void read_bound(json_object *schema, const char *inclusive_keyword,
                        const char *exclusive_keyword, bound *current, int sign)
 {
     json_object *inclusive = ps_json_get(schema, inclusive_keyword);
     json_object *exclusive = ps_json_get(schema, exclusive_keyword);
     const bool is_flag = json_object_is_type(exclusive, json_type_boolean); /* Draft 4 */
+    const bool is_set = is_flag && json_object_get_boolean(exclusive);
     if (inclusive)
-        tighten(current,
-                (bound){ps_schema_number(inclusive), is_flag && json_object_get_boolean(exclusive)},
-                sign);
+        tighten(current, (bound){bound_value(inclusive, sign), is_set}, sign);
     if (exclusive && !is_flag)
-        tighten(current, (bound){ps_schema_number(exclusive), true}, sign);
+        tighten(current, (bound){bound_value(exclusive, sign), true}, sign);
 }
 
 /* "int32", "uint8" and the like. Any other format says nothing about a number. */
@@ -200,7 +208,7 @@ static void add_ending(ps_schema_context *context, int rule, cursor at)
 {
     const cursor ended = after_whole(at);
     if (may_end(ended))
-        ps_rule_add(context, rule, "\"\"");
+        ps_rules_add(context, rule, "\"\"");
     if (at.has_fraction && at.n_whole < MAX_DIGITS_WITH_FRACTION)
         PS_RULE_ADD(context, rule, "\".\"" PS_RULE, translate_rest(context, ended));
 }
@@ -208,7 +216,7 @@ static void add_ending(ps_schema_context *context, int rule, cursor at)
 static int translate_rest(ps_schema_context *context, cursor at)
 {
     int rule;
-    if (!ps_rule_create_once(context, &at, sizeof at, &rule))
+    if (!ps_rules_create_once(context, &at, sizeof at, &rule))
         return rule;
     const int n_decimals_left = MAX_DIGITS_WITH_FRACTION - at.n_whole - at.n_decimals;
     if (!at.is_past_point) {
@@ -219,7 +227,7 @@ static int translate_rest(ps_schema_context *context, cursor at)
         PS_RULE_ADD(context, rule, "[0-9]{%d,%d}", !at.n_decimals, n_decimals_left);
     } else if (at.order[LOW] >= 0 && at.order[HIGH] <= 0) {
         if (at.n_decimals && may_end(at))
-            ps_rule_add(context, rule, "\"\"");
+            ps_rules_add(context, rule, "\"\"");
         if (n_decimals_left)
             add_digits(context, rule, at, 0);
     }
@@ -229,7 +237,7 @@ static int translate_rest(ps_schema_context *context, cursor at)
 static int translate_magnitudes(ps_schema_context *context, fixed low, fixed high,
                                 bool has_fraction)
 {
-    const int rule = ps_rule_create(context), after_zero = ps_rule_create(context);
+    const int rule = ps_rules_create(context), after_zero = ps_rules_create(context);
     high = PS_MIN(high, power_of_ten(MAX_WHOLE_DIGITS + MAX_DIGITS_WITH_FRACTION) - 1);
     if (low > high)
         return rule;
@@ -247,14 +255,15 @@ int ps_translate_number(ps_schema_context *context, const ps_schema_branch *bran
 {
     const interval range = read_interval(branch);
     if (range.low.value == -INFINITY && range.high.value == INFINITY) {
-        const int integer = ps_rule_shared(context, "\"-\"? (\"0\" | [1-9] [0-9]{0,18})");
+        const int integer = ps_rules_shared(context, "\"-\"? (\"0\" | [1-9] [0-9]{0,18})");
         const char *number = ps_schema_format(
             context, PS_RULE "(\".\" [0-9]{1,20})? ([eE] [+\\x2D]? [0-9]{1,2})?", integer);
-        return has_fraction ? ps_rule_shared(context, number) : integer;
+        return has_fraction ? ps_rules_shared(context, number) : integer;
     }
+    ps_schema_spend(context, 1000); /* for printing the bounds */
     const fixed low = least_above(range.low.value, range.low.is_exclusive);
     const fixed high = -least_above(-range.high.value, range.high.is_exclusive);
-    const int rule = ps_rule_create(context);
+    const int rule = ps_rules_create(context);
     PS_RULE_ADD(context, rule, PS_RULE,
                 translate_magnitudes(context, PS_MAX(low, 0), high, has_fraction));
     PS_RULE_ADD(context, rule, "\"-\"" PS_RULE,

@@ -12,7 +12,7 @@ typedef struct {
 
 /* The characters that every dialect puts in a class, and those that some dialect does. */
 typedef struct {
-    ps_code_set sure, possible;
+    ps_char_set sure, possible;
 } char_class;
 
 static _Noreturn void refuse(const parser *p, const char *what)
@@ -48,14 +48,14 @@ static int32_t next(parser *p)
 
 static int compare_ranges(const void *a, const void *b)
 {
-    return ((const ps_code_range *)a)->first - ((const ps_code_range *)b)->first;
+    return ((const ps_char_range *)a)->first - ((const ps_char_range *)b)->first;
 }
 
-static ps_code_set complement(ps_schema_context *context, ps_code_set set)
+static ps_char_set complement(ps_schema_context *context, ps_char_set set)
 {
     if (set.count)
         qsort(set.items, set.count, sizeof *set.items, compare_ranges);
-    ps_code_set rest = {0};
+    ps_char_set rest = {0};
     int32_t first = 0;
     for (size_t i = 0; i < set.count; i++) {
         if (set.items[i].first > first)
@@ -68,9 +68,9 @@ static ps_code_set complement(ps_schema_context *context, ps_code_set set)
 }
 
 /* `ends` has the first and last character of each range. */
-static ps_code_set set_of(ps_schema_context *context, const char *ends)
+static ps_char_set set_of(ps_schema_context *context, const char *ends)
 {
-    ps_code_set set = {0};
+    ps_char_set set = {0};
     const ps_slice text = ps_slice_of(ends);
     for (size_t at = 0; at < text.size;) {
         const int32_t first = ps_utf8_next(text, &at);
@@ -79,7 +79,7 @@ static ps_code_set set_of(ps_schema_context *context, const char *ends)
     return set;
 }
 
-static void unite(ps_schema_context *context, ps_code_set *set, ps_code_set more)
+static void unite(ps_schema_context *context, ps_char_set *set, ps_char_set more)
 {
     for (size_t i = 0; i < more.count; i++)
         PS_SCHEMA_PUSH(context, *set, more.items[i]);
@@ -100,8 +100,8 @@ static bool take_shorthand(parser *p, char_class *class)
         const bool is_opposite = take(p, shorthands[i].opposite);
         if (!is_opposite && !take(p, shorthands[i].name))
             continue;
-        const ps_code_set sure = set_of(p->context, shorthands[i].sure);
-        const ps_code_set possible = set_of(p->context, shorthands[i].possible);
+        const ps_char_set sure = set_of(p->context, shorthands[i].sure);
+        const ps_char_set possible = set_of(p->context, shorthands[i].possible);
         unite(p->context, &class->sure, is_opposite ? complement(p->context, possible) : sure);
         unite(p->context, &class->possible, is_opposite ? complement(p->context, sure) : possible);
         return true;
@@ -153,7 +153,7 @@ static int32_t read_character(parser *p)
 }
 
 /* After the "[". */
-static ps_code_set read_class(parser *p)
+static ps_char_set read_class(parser *p)
 {
     const bool is_negated = take(p, "^");
     if (sees(p, "]"))
@@ -164,7 +164,7 @@ static ps_code_set read_class(parser *p)
             refuse(p, "a POSIX class, which is not supported");
         if (take_shorthand(p, &class))
             continue;
-        ps_code_range range;
+        ps_char_range range;
         range.first = range.last = read_character(p);
         if (!sees(p, "-]") && take(p, "-"))
             range.last = read_character(p);

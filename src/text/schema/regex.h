@@ -9,9 +9,9 @@ enum { PS_LAST_CODE_POINT = 0x10FFFF };
 
 typedef struct {
     int32_t first, last;
-} ps_code_range;
+} ps_char_range;
 
-typedef PS_SCHEMA_LIST(ps_code_range) ps_code_set;
+typedef PS_SCHEMA_LIST(ps_char_range) ps_char_set;
 
 typedef enum {
     PS_REGEX_SET,
@@ -24,7 +24,7 @@ typedef enum {
 
 typedef struct ps_regex {
     ps_regex_kind kind;
-    ps_code_set set; /* in any order, and may overlap */
+    ps_char_set set; /* in any order, and may overlap */
     PS_SCHEMA_LIST(const struct ps_regex *) parts;
     int32_t min, max; /* repeats of the one part */
 } ps_regex;

@@ -2,15 +2,15 @@
 
 #include <stdlib.h>
 
-int ps_rule_create(ps_schema_context *context)
+int ps_rules_create(ps_schema_context *context)
 {
     int rule;
     const size_t key[] = {0, context->rules.count};
-    ps_rule_create_once(context, key, sizeof key, &rule);
+    ps_rules_create_once(context, key, sizeof key, &rule);
     return rule;
 }
 
-bool ps_rule_create_once(ps_schema_context *context, const void *key, size_t size, int *rule)
+bool ps_rules_create_once(ps_schema_context *context, const void *key, size_t size, int *rule)
 {
     *rule = (int)ps_schema_intern(context, &context->rule_table, key, size);
     if ((size_t)*rule < context->rules.count)
@@ -19,26 +19,26 @@ bool ps_rule_create_once(ps_schema_context *context, const void *key, size_t siz
     return true;
 }
 
-void ps_rule_add(ps_schema_context *context, int rule, const char *alternative)
+void ps_rules_add(ps_schema_context *context, int rule, const char *alternative)
 {
     ps_schema_spend(context, 16);
     PS_SCHEMA_PUSH(context, context->rules.items[rule].alternatives, alternative);
 }
 
-int ps_rule_shared(ps_schema_context *context, const char *text)
+int ps_rules_shared(ps_schema_context *context, const char *text)
 {
     int rule;
-    if (ps_rule_create_once(context, text, strlen(text), &rule))
-        ps_rule_add(context, rule, text);
+    if (ps_rules_create_once(context, text, strlen(text), &rule))
+        ps_rules_add(context, rule, text);
     return rule;
 }
 
-int ps_rule_space(ps_schema_context *context)
+int ps_rules_space(ps_schema_context *context)
 {
-    return ps_rule_shared(context, "(\" \" | \"\\n\" [ \\t]{0,40})?");
+    return ps_rules_shared(context, "(\" \" | \"\\n\" [ \\t]{0,40})?");
 }
 
-const char *ps_rule_repeat(ps_schema_context *context, int32_t min, int32_t max)
+const char *ps_rules_repeat(ps_schema_context *context, int32_t min, int32_t max)
 {
     if (max != PS_SCHEMA_UNBOUNDED)
         return ps_schema_format(context, "{%d,%d}", min, PS_MIN(max, PS_SCHEMA_MAX_REPEAT));

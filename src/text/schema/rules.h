@@ -15,20 +15,20 @@ typedef struct ps_schema_rule {
 } ps_schema_rule;
 
 /* Without alternatives, so far. */
-int ps_rule_create(ps_schema_context *context);
+int ps_rules_create(ps_schema_context *context);
 /* Gives the rule that was made for this key, or else makes it and returns true. Keys of different
  * kinds start with different bytes. */
-bool ps_rule_create_once(ps_schema_context *context, const void *key, size_t size, int *rule);
+bool ps_rules_create_once(ps_schema_context *context, const void *key, size_t size, int *rule);
 #define PS_RULE_ADD(context, rule, ...)                                                            \
-    ps_rule_add(context, rule, ps_schema_format(context, __VA_ARGS__))
-void ps_rule_add(ps_schema_context *context, int rule, const char *alternative);
+    ps_rules_add(context, rule, ps_schema_format(context, __VA_ARGS__))
+void ps_rules_add(ps_schema_context *context, int rule, const char *alternative);
 /* The one rule that has this text. */
-int ps_rule_shared(ps_schema_context *context, const char *text);
+int ps_rules_shared(ps_schema_context *context, const char *text);
 
 /* The white space inside brackets and after a comma. */
-int ps_rule_space(ps_schema_context *context);
+int ps_rules_space(ps_schema_context *context);
 /* The suffix for `min` to `max` repeats. A bound past PS_SCHEMA_MAX_REPEAT is lowered to it. */
-const char *ps_rule_repeat(ps_schema_context *context, int32_t min, int32_t max);
+const char *ps_rules_repeat(ps_schema_context *context, int32_t min, int32_t max);
 
 /* Appends the rules that `root` needs. Fails if it matches nothing. */
 void ps_rules_write(ps_schema_context *context, int root, const char *name, ps_buffer *gbnf);

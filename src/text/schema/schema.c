@@ -23,7 +23,7 @@ static int find_branch_rule(ps_schema_context *context, const ps_schema_branch *
         key[2 + i] = (uintptr_t)branch->parts.items[i];
     key[0] = 1;
     int rule;
-    if (ps_rule_create_once(context, key, (2 + n_parts) * sizeof *key, &rule)) {
+    if (ps_rules_create_once(context, key, (2 + n_parts) * sizeof *key, &rule)) {
         if (n_parts)
             context->rules.items[rule].place = branch->parts.items[n_parts - 1];
         PS_SCHEMA_PUSH(context, context->pending, {*branch, rule});
@@ -33,7 +33,7 @@ static int find_branch_rule(ps_schema_context *context, const ps_schema_branch *
 
 int ps_translate_choice(ps_schema_context *context, ps_schema_choice choice)
 {
-    const int rule = ps_rule_create(context);
+    const int rule = ps_rules_create(context);
     context->rules.items[rule].place = choice.place;
     ps_schema_table seen = {0};
     for (size_t i = 0; i < choice.branches.count; i++) {
@@ -73,7 +73,11 @@ static void write_literal(ps_schema_context *context, json_object *value, int sp
         }
         ps_buffer_printf(text, PS_RULE "\"}\"", space);
     } else {
-        ps_buffer_printf(text, "\"%s\"", ps_json_text(value));
+        const char *spelling = ps_json_text(value);
+        if (!*spelling)
+            ps_schema_fail_memory(context);
+        ps_schema_spend(context, strlen(spelling));
+        ps_buffer_printf(text, "\"%s\"", spelling);
     }
 }
 
@@ -82,8 +86,8 @@ static void translate_branch(ps_schema_context *context, const ps_schema_branch 
     ps_schema_values values = {0};
     if (ps_branch_values(context, branch, &values)) {
         for (size_t i = 0; i < values.count; i++) {
-            write_literal(context, values.items[i], ps_rule_space(context));
-            ps_rule_add(context, rule, ps_schema_take_text(context));
+            write_literal(context, values.items[i], ps_rules_space(context));
+            ps_rules_add(context, rule, ps_schema_take_text(context));
         }
         return;
     }
@@ -98,9 +102,9 @@ static void translate_branch(ps_schema_context *context, const ps_schema_branch 
         PS_RULE_ADD(context, rule, PS_RULE,
                     ps_translate_number(context, branch, types & PS_TYPE_FRACTION));
     if (types & PS_TYPE_BOOLEAN)
-        PS_RULE_ADD(context, rule, PS_RULE, ps_rule_shared(context, "\"true\" | \"false\""));
+        PS_RULE_ADD(context, rule, PS_RULE, ps_rules_shared(context, "\"true\" | \"false\""));
     if (types & PS_TYPE_NULL)
-        ps_rule_add(context, rule, "\"null\"");
+        ps_rules_add(context, rule, "\"null\"");
 }
 
 static ps_status translate(ps_schema_context *context, json_object *schema, json_object *document,
@@ -108,8 +112,8 @@ static ps_status translate(ps_schema_context *context, json_object *schema, json
 {
     if (setjmp(context->escape))
         return context->error->code;
-    context->document = ps_node_root(context, document);
-    const ps_schema_choice *choice = ps_schema_expand(context, ps_node_root(context, schema));
+    context->document = ps_nodes_root(context, document);
+    const ps_schema_choice *choice = ps_schema_expand(context, ps_nodes_root(context, schema));
     const int root = ps_translate_choice(context, *choice);
     for (size_t i = 0; i < context->pending.count; i++) {
         const ps_schema_pending next = context->pending.items[i];

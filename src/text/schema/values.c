@@ -114,8 +114,9 @@ bool ps_choice_accepts(ps_schema_context *context, const ps_schema_choice *choic
 bool ps_choice_accepts_name(ps_schema_context *context, const ps_schema_choice *choice,
                             const char *name)
 {
-    if (context->name ? !json_object_set_string(context->name, name)
-                      : !(context->name = json_object_new_string(name)))
+    json_object_put(context->name);
+    context->name = json_object_new_string(name);
+    if (!context->name)
         ps_schema_fail_memory(context);
     return ps_choice_accepts(context, choice, context->name);
 }

@@ -1,11 +1,11 @@
-#include "text/schema/automaton.h"
+#include "text/schema/dfa.h"
 
 #include <stdlib.h>
 
 /* A node of Thompson's non-deterministic automaton. An EITHER goes on to `next` and `other`. */
 typedef struct {
     ps_regex_kind kind;
-    const ps_code_set *set;
+    const ps_char_set *set;
     int32_t next, other;
     size_t visit[2]; /* the last closure to reach it, without and with a $ on the way */
 } node;
@@ -57,7 +57,7 @@ static int32_t build_repeat(builder *b, const ps_regex *regex, int32_t next)
 /* The node from which `regex` leads to `next`. */
 static int32_t build(builder *b, const ps_regex *regex, int32_t next)
 {
-    static const ps_code_set nothing;
+    static const ps_char_set nothing;
     ps_schema_spend(b->context, 1);
     if (regex->kind == PS_REGEX_REPEAT)
         return build_repeat(b, regex, next);
@@ -111,7 +111,7 @@ static int32_t close_stack(builder *b, bool at_start)
                                      b->key.count * sizeof(int32_t));
 }
 
-static void add_edge(ps_schema_context *context, ps_state *state, int32_t last, int32_t target)
+static void add_edge(ps_schema_context *context, ps_dfa_state *state, int32_t last, int32_t target)
 {
     if (state->edges.count && state->edges.items[state->edges.count - 1].target == target)
         state->edges.count--;
@@ -119,11 +119,11 @@ static void add_edge(ps_schema_context *context, ps_state *state, int32_t last, 
 }
 
 /* Lowers `last` so that the answer holds for all from `code` to it. */
-static bool contains(const ps_code_set *set, int32_t code, int32_t *last)
+static bool contains(const ps_char_set *set, int32_t code, int32_t *last)
 {
     bool found = false;
     for (size_t i = 0; i < set->count; i++) {
-        const ps_code_range range = set->items[i];
+        const ps_char_range range = set->items[i];
         if (range.last >= code)
             *last = PS_MIN(*last, range.first > code ? range.first - 1 : range.last);
         found |= range.first <= code && code <= range.last;
@@ -131,10 +131,10 @@ static bool contains(const ps_code_set *set, int32_t code, int32_t *last)
     return found;
 }
 
-static ps_state explore(builder *b, ps_slice key)
+static ps_dfa_state explore(builder *b, ps_slice key)
 {
     const int32_t *members = (const int32_t *)key.data;
-    ps_state state = {.accepts = members[0]};
+    ps_dfa_state state = {.accepts = members[0]};
     for (int32_t code = 0, last; code <= PS_LAST_CODE_POINT; code = last + 1) {
         last = PS_LAST_CODE_POINT;
         for (size_t i = 1; i < key.size / sizeof *members; i++) {
@@ -148,39 +148,39 @@ static ps_state explore(builder *b, ps_slice key)
     return state;
 }
 
-bool ps_automaton_is_settled(const ps_automaton *automaton, int32_t state)
+bool ps_dfa_is_settled(const ps_dfa *automaton, int32_t state)
 {
-    const ps_state *at = &automaton->states.items[state];
+    const ps_dfa_state *at = &automaton->states.items[state];
     return at->edges.count == 1 && at->edges.items[0].target == state;
 }
 
 /* An anchored search that has failed goes on for ever. Edges to it become dead ends. */
-static void cut_failures(ps_automaton *automaton)
+static void cut_failures(ps_dfa *automaton)
 {
-    const ps_state *states = automaton->states.items;
+    const ps_dfa_state *states = automaton->states.items;
     for (size_t i = 0; i < automaton->states.count; i++)
         for (size_t j = 0; j < states[i].edges.count; j++) {
             int32_t *target = &states[i].edges.items[j].target;
             if (*target != (int32_t)i && !states[*target].accepts &&
-                ps_automaton_is_settled(automaton, *target))
-                *target = PS_STATE_DEAD;
+                ps_dfa_is_settled(automaton, *target))
+                *target = PS_DFA_DEAD;
         }
 }
 
-const ps_automaton *ps_automaton_search(ps_schema_context *context, const ps_regex *regex)
+const ps_dfa *ps_dfa_search(ps_schema_context *context, const ps_regex *regex)
 {
     builder b = {.context = context};
-    ps_code_range all = {0, PS_LAST_CODE_POINT};
-    const ps_code_set anything = {&all, 1, 1};
+    ps_char_range all = {0, PS_LAST_CODE_POINT};
+    const ps_char_set anything = {&all, 1, 1};
     add_node(&b, (node){.kind = PS_REGEX_SET, .set = &anything, .next = MATCH});
     const int32_t skip = add_node(&b, (node){.kind = PS_REGEX_SET, .set = &anything});
     const int32_t start = add_fork(&b, skip, build(&b, regex, MATCH));
     b.nodes.items[skip].next = start;
 
-    close_stack(&b, false); /* PS_STATE_DEAD */
+    close_stack(&b, false); /* PS_DFA_DEAD */
     PS_SCHEMA_PUSH(context, b.stack, 2 * start);
-    close_stack(&b, true); /* PS_STATE_START */
-    ps_automaton *automaton = ps_schema_alloc(context, 1, sizeof *automaton);
+    close_stack(&b, true); /* PS_DFA_START */
+    ps_dfa *automaton = ps_schema_alloc(context, 1, sizeof *automaton);
     for (size_t i = 0; i < b.states.keys.count; i++)
         PS_SCHEMA_PUSH(context, automaton->states, explore(&b, b.states.keys.items[i]));
     cut_failures(automaton);
@@ -193,39 +193,39 @@ static int32_t find_pair(ps_schema_context *context, ps_schema_table *pairs, int
     return (int32_t)ps_schema_intern(context, pairs, pair, sizeof pair);
 }
 
-const ps_automaton *ps_automaton_combine(ps_schema_context *context, const ps_automaton *a,
-                                         const ps_automaton *b, bool subtract)
+const ps_dfa *ps_dfa_combine(ps_schema_context *context, const ps_dfa *a,
+                                         const ps_dfa *b, bool subtract)
 {
-    ps_automaton *both = ps_schema_alloc(context, 1, sizeof *both);
+    ps_dfa *both = ps_schema_alloc(context, 1, sizeof *both);
     ps_schema_table pairs = {0};
-    find_pair(context, &pairs, PS_STATE_DEAD, PS_STATE_DEAD);
-    find_pair(context, &pairs, PS_STATE_START, PS_STATE_START);
+    find_pair(context, &pairs, PS_DFA_DEAD, PS_DFA_DEAD);
+    find_pair(context, &pairs, PS_DFA_START, PS_DFA_START);
     for (size_t i = 0; i < pairs.keys.count; i++) {
         const int32_t *pair = (const int32_t *)pairs.keys.items[i].data;
-        const ps_state *in_a = &a->states.items[pair[0]], *in_b = &b->states.items[pair[1]];
-        const ps_edge *x = in_a->edges.items, *y = in_b->edges.items;
-        ps_state state = {.accepts = in_a->accepts && in_b->accepts != subtract};
+        const ps_dfa_state *in_a = &a->states.items[pair[0]], *in_b = &b->states.items[pair[1]];
+        const ps_dfa_edge *x = in_a->edges.items, *y = in_b->edges.items;
+        ps_dfa_state state = {.accepts = in_a->accepts && in_b->accepts != subtract};
         for (int32_t last = -1; last < PS_LAST_CODE_POINT;) {
             x += x->last == last;
             y += y->last == last;
             last = PS_MIN(x->last, y->last);
             const bool dies =
-                x->target == PS_STATE_DEAD || (y->target == PS_STATE_DEAD && !subtract);
+                x->target == PS_DFA_DEAD || (y->target == PS_DFA_DEAD && !subtract);
             ps_schema_spend(context, 1);
             add_edge(context, &state, last,
-                     dies ? PS_STATE_DEAD : find_pair(context, &pairs, x->target, y->target));
+                     dies ? PS_DFA_DEAD : find_pair(context, &pairs, x->target, y->target));
         }
         PS_SCHEMA_PUSH(context, both->states, state);
     }
     return both;
 }
 
-bool ps_automaton_accepts(ps_schema_context *context, const ps_automaton *automaton, ps_slice text)
+bool ps_dfa_accepts(ps_schema_context *context, const ps_dfa *automaton, ps_slice text)
 {
-    const ps_state *state = &automaton->states.items[PS_STATE_START];
+    const ps_dfa_state *state = &automaton->states.items[PS_DFA_START];
     for (size_t at = 0; at < text.size;) {
         const int32_t code = ps_utf8_next(text, &at);
-        const ps_edge *edge = state->edges.items;
+        const ps_dfa_edge *edge = state->edges.items;
         while (edge->last < code)
             edge++;
         ps_schema_spend(context, 1 + (size_t)(edge - state->edges.items) / 4);
