@@ -276,7 +276,9 @@ static ps_status faulty_submit(ps_backend *backend, const ps_step *step, ps_erro
         spans[i] = step->spans[i];
         ignore_one_thing(&spans[i]);
     }
-    return sound_ops->submit(backend, &(ps_step){spans, step->n_spans, step->sample_only}, error);
+    ps_step changed = *step;
+    changed.spans = spans;
+    return sound_ops->submit(backend, &changed, error);
 }
 
 static ps_status faulty_open(const ps_settings *settings, ps_backend **backend, ps_error *error)

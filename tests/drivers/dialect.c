@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/token_sets.h"
 #include "text/dialect.h"
 #include "text/grammar.h"
 
