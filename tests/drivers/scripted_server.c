@@ -5,7 +5,8 @@
  *     replies    lists of token ids; choice i of a request follows list i, counted round
  *     repeats    a reply starts again instead of ending
  *     fallbacks  ids, best first, for when the reply is over or a mask or a bias forbids its token
- *     markers    ids; when one is drawn out of turn, the reply goes on after its next place
+ *     markers    ids, drawn out of turn only where a mask leaves nothing else, and then the last
+ *                that is allowed. The reply goes on after that marker's next place.
  *     step_ms, fails, stalls   what each step does
  *
  * A request keeps the replies that it started with. */
@@ -127,6 +128,9 @@ static void sample(scripted_backend *backend, const output_record *record, ps_sa
     const int32_t *tokens = span->n_rows == 1 ? &record->first_token : span->tokens;
     const json_object *fallbacks = ps_json_get(backend->script, "fallbacks");
     memset(backend->logits, 0, backend->vocab_size * sizeof *backend->logits);
+    const json_object *markers = ps_json_get(backend->script, "markers");
+    for (size_t i = 0; i < ps_json_length(markers); i++)
+        backend->logits[id_at(markers, i)] = -FALLBACK_LOGIT * (float)(ps_json_length(markers) - i);
     for (size_t i = 0; i < ps_json_length(fallbacks); i++)
         backend->logits[id_at(fallbacks, i)] = FALLBACK_LOGIT / (float)(i + 1);
     const int32_t token =

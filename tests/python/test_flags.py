@@ -58,7 +58,7 @@ def test_version(penstock):
         ("generate -temp 0", "unknown flag -temp; did you mean --temperature?"),
         ("generate --ctx=5", "unknown flag --ctx; did you mean --ctx-size?"),
         ("generate -ngl 9", "unknown flag -ngl; see"),
-        ("generate --bits 4", "generate doesn't take --bits, which is for: bench, quantize"),
+        ("generate --bits 4", "generate doesn't take --bits, which is for: serve, bench,"),
         ("generate -n", "-n needs a value"),
         ("generate -m --json", "-m needs a value"),
         ("generate -n -2", 'invalid -n="-2"'),

@@ -5,9 +5,9 @@ import json
 import openai
 import pydantic
 import pytest
-from commands import CHAT_MODEL, reference_choices
+from commands import CHAT_MODEL, reference_choices, trained
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from serving import END, HELLO
+from serving import END, HELLO, Server
 
 CHAT = "/v1/chat/completions"
 HELLO_PROMPT = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
@@ -298,13 +298,14 @@ def test_models(scripted, client):
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on completions
-def test_a_trained_model_answers_as_in_transformers(smollm):
+def test_a_trained_model_answers_as_in_transformers():
+    """In float32 throughout, so that a log-probability from a wrong place would show."""
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(smollm.model)
+    tokenizer = AutoTokenizer.from_pretrained(trained(CHAT_MODEL))
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    with sdk(smollm) as client:
+    with Server(trained(CHAT_MODEL), "--device", "ref", "-c", 512) as server, sdk(server) as client:
         reply = client.chat.completions.create(
             model="smollm", messages=messages, temperature=0, max_tokens=12, logprobs=True
         )

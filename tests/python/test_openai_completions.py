@@ -135,7 +135,7 @@ def sample(server, **fields):
         ({"repeat_penalty": 3, "repeat_last_n": 30}, None),
         ({"frequency_penalty": -1}, None),
         ({"presence_penalty": -2}, None),
-        ({"dry_multiplier": 9, "dry_base": 2, "dry_allowed_length": 1}, None),
+        ({"dry_multiplier": 9, "dry_base": 2, "dry_allowed_length": 1, "temperature": 0}, None),
         ({"repetition_penalty": 0.5}, "--repeat-penalty 0.5 --repeat-last-n -1"),
         ({"samplers": ["top_k"]}, "--top-p 1 --min-p 0 --temperature 1"),
         ({"samplers": "etkpm", "temperature": 0.2}, "--temperature 0.2 --temperature-first"),
@@ -149,7 +149,9 @@ def test_a_field_does_what_its_flag_does(tiny, fields, flags):
     flags = flags or " ".join(f"--{k.replace('_', '-')} {v}" for k, v in fields.items())
     common = ["--raw", "-p", "abcabc", "--seed", 5, "-n", 60, "--ignore-eos"]
     expected = penstock_json("generate", "-m", tiny.model, *common, *flags.split())["ids"]
-    assert sample(tiny, **fields) == expected != sample(tiny)
+    # DRY has work only in a reply that repeats itself, as a greedy one does.
+    plain = {"temperature": 0} if "dry_multiplier" in fields else {}
+    assert sample(tiny, **fields) == expected != sample(tiny, **plain)
 
 
 @pytest.mark.parametrize("top_p", [1.0, 0.9, None])

@@ -56,7 +56,11 @@ def create(server, **fields):
 
 
 def body_of(item):
-    return item["content"][0]["text"] if "content" in item else item.get("arguments", item.get("input"))
+    return (
+        item["content"][0]["text"]
+        if "content" in item
+        else item.get("arguments", item.get("input"))
+    )
 
 
 def stream(server, **fields):
@@ -72,7 +76,9 @@ def stream(server, **fields):
             assert not any(event["type"].endswith(".done") for event in own)
             continue
         order = "".join(event["type"].removeprefix("response.") + " " for event in own)
-        assert re.fullmatch(f"output_item.added {ITEM_EVENTS[item['type']]}output_item.done ", order)
+        assert re.fullmatch(
+            f"output_item.added {ITEM_EVENTS[item['type']]}output_item.done ", order
+        )
         assert own[-1]["item"] == item and {event["item_id"] for event in own[1:-1]} == {item["id"]}
         assert "".join(event.get("delta", "") for event in own) == body_of(item)
     return events
@@ -95,7 +101,9 @@ def test_a_trained_model_answers_alike_streamed_or_not(smollm):
         streamed = events.get_final_response()
     assert "Paris" in whole.output_text and streamed.output_text == whole.output_text
     usage = streamed.usage
-    assert usage.total_tokens == usage.input_tokens + usage.output_tokens == whole.usage.total_tokens
+    assert (
+        usage.total_tokens == usage.input_tokens + usage.output_tokens == whole.usage.total_tokens
+    )
     assert usage.input_tokens_details.cached_tokens == whole_pages(usage.input_tokens) > 0
 
 

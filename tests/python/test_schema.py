@@ -158,10 +158,15 @@ def test_members_match_exactly_when_their_number_is_right():
     schemas = [
         {"properties": dict.fromkeys("abcd", {}), "additionalProperties": rng.random() < 0.5}
         | {"required": rng.sample("abcd", rng.randint(0, 2))}
-        | {key: rng.randint(0, 5) for key in ["minProperties", "maxProperties"][rng.randint(0, 2) :]}
+        | {
+            key: rng.randint(0, 5)
+            for key in ["minProperties", "maxProperties"][rng.randint(0, 2) :]
+        }
         for _ in range(60)
     ]
-    values = [dict.fromkeys(keys, 0) for n in range(6) for keys in itertools.combinations("abcdx", n)]
+    values = [
+        dict.fromkeys(keys, 0) for n in range(6) for keys in itertools.combinations("abcdx", n)
+    ]
     for schema, grammar in translated(schemas):
         is_valid = validator_of(schema).is_valid
         for value in values:
@@ -185,7 +190,11 @@ OPEN = {"properties": {"a": STRING, "/": STRING, "😀": STRING}, "additionalPro
 @pytest.mark.parametrize(
     "schema, matched, unmatched",
     [
-        (OPEN, [r'{"b\u0061":1}'], ['{"a":1}', r'{"\u0061":1}', r'{"\/":1}', r'{"\ud83d\ude00":1}']),
+        (
+            OPEN,
+            [r'{"b\u0061":1}'],
+            ['{"a":1}', r'{"\u0061":1}', r'{"\/":1}', r'{"\ud83d\ude00":1}'],
+        ),
         (OPEN, ['{"a":"","b":1}'], ['{"a":"","a":""}', '{"b":1,"a":1}']),
         (STRING, [r'"\ud83d\ude00\uD7FF\/"'], [r'"\ud83d"', r'"\ude00"', '"\n"', r'"\x"', ' ""']),
         ({"maxLength": 1}, [r'"\ud83d\ude00"', r'"\u0061"', r'"\n"'], ['"ab"', r'"\n\n"']),
@@ -219,14 +228,29 @@ def refusal(schema):
 
 
 REFUSED_PATTERNS = ["(?=a)", "(?<!a)b", r"(a)\1", r"\bx", r"\p{L}", "(?i)a", "[[:alpha:]]", "a{,2}"]
-REFUSED_PATTERNS += ["(a", "a)", "[a", "[]a]", "[b-a]", "*", "a++", "a{2,1}", "\\", r"\ud83d", r"\xg"]
+REFUSED_PATTERNS += [
+    "(a",
+    "a)",
+    "[a",
+    "[]a]",
+    "[b-a]",
+    "*",
+    "a++",
+    "a{2,1}",
+    "\\",
+    r"\ud83d",
+    r"\xg",
+]
 REFUSED = [
     *[{"pattern": pattern} for pattern in [*REFUSED_PATTERNS, "(" * 999, "a{9999999999}", 5]],
     *[{key: STRING} for key in ["not", "if", "contains", "unevaluatedItems"]],
     *[{key: {"a": ["b"]}} for key in ["dependencies", "dependentRequired"]],
     *[{key: {"a": STRING}} for key in ["patternProperties", "dependentSchemas"]],
     *[{key: "#"} for key in ["$dynamicRef", "$recursiveRef"]],
-    *[{"$ref": target} for target in ["other.json", "#anchor", "#/$defs/absent", "#/required/9", 1]],
+    *[
+        {"$ref": target}
+        for target in ["other.json", "#anchor", "#/$defs/absent", "#/required/9", 1]
+    ],
     *[{"type": name} for name in ["text", [], [1], {}]],
     *[{"minLength": count} for count in [-1, 1.5, "1", 10**7]],
     *[{"required": names} for names in [True, [1], ["a\0b"]]],
@@ -258,7 +282,8 @@ def test_a_refusal_names_the_keyword_and_its_place(schema):
 
 
 @pytest.mark.parametrize(
-    "text", [b'{"const":"\xff"}', b'{"properties":{"\xc3":{}}}', b'{"pattern":"\xf0"}', b'{"const":1.}']
+    "text",
+    [b'{"const":"\xff"}', b'{"properties":{"\xc3":{}}}', b'{"pattern":"\xf0"}', b'{"const":1.}'],
 )
 def test_text_that_only_a_lenient_parser_reads_is_refused(text):
     assert "error" in translate_lines([b'{"schema":%s}' % text])[0]

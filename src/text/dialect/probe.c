@@ -45,14 +45,16 @@ static const char *render(prober *probe, const char *messages, const char *tools
 
 static void probe_roles(prober *probe, ps_dialect *dialect)
 {
+    /* A template that is made for tools may not render without any. */
+    const char *tools = *render(probe, USER, NULL) ? NULL : WHOLE_TOOLS;
     /* Some templates show the system message only with a last user message, so it would move in
      * every turn and vanish after a tool's result. */
     dialect->has_system_role =
-        strstr(render(probe, SYSTEM "," USER "," ASSISTANT, NULL), "probe_system");
+        strstr(render(probe, SYSTEM "," USER "," ASSISTANT, tools), "probe_system");
     const char *answer =
-        strstr(render(probe, USER "," ASSISTANT "," SYSTEM "," USER, NULL), "probe_answer");
+        strstr(render(probe, USER "," ASSISTANT "," SYSTEM "," USER, tools), "probe_answer");
     dialect->has_later_system = answer && strstr(answer, "probe_system");
-    dialect->needs_alternation = !*render(probe, USER "," USER, NULL);
+    dialect->needs_alternation = !*render(probe, USER "," USER, tools);
 }
 
 static const ps_call_form *find_call_form(const char *prompt)

@@ -125,7 +125,8 @@ ps_schema_choice ps_branch_names(ps_schema_context *context, const ps_schema_bra
 {
     ps_schema_choice choice = anything(context);
     for (size_t i = 0; i < branch->parts.count; i++)
-        narrow(context, &choice, ps_nodes_keyword(context, branch->parts.items[i], "propertyNames"));
+        narrow(context, &choice,
+               ps_nodes_keyword(context, branch->parts.items[i], "propertyNames"));
     return choice;
 }
 

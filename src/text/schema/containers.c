@@ -29,9 +29,10 @@ int ps_translate_array(ps_schema_context *context, const ps_schema_branch *branc
             continue;
         const int item = ps_translate_choice(context, ps_branch_item(context, branch, (size_t)i));
         if (i == n_written)
-            PS_RULE_ADD(context, rest, "(\",\"" PS_RULE PS_RULE ")%s" PS_RULE "\"]\"", space, item,
-                        ps_rules_repeat(context, PS_MAX(1, counts.min - i), subtract(counts.max, i)),
-                        space);
+            PS_RULE_ADD(
+                context, rest, "(\",\"" PS_RULE PS_RULE ")%s" PS_RULE "\"]\"", space, item,
+                ps_rules_repeat(context, PS_MAX(1, counts.min - i), subtract(counts.max, i)),
+                space);
         else if (i)
             PS_RULE_ADD(context, rest, "\",\"" PS_RULE PS_RULE PS_RULE, space, item, after);
         else
@@ -87,7 +88,8 @@ static bool add_declared_names(object_plan *plan)
         if (!properties)
             continue;
         declares = true;
-        json_object_object_foreach (properties, name, schema) {
+        json_object_object_foreach(properties, name, schema)
+        {
             (void)schema;
             add_name(plan->context, part, "properties", ps_slice_of(name), &plan->names);
         }

@@ -59,7 +59,7 @@ typedef struct {
     const ps_schema_node *place; /* what is being translated, for a message about a limit */
     ps_buffer text;              /* see ps_schema_take_text */
 
-    json_object *name;           /* a key, while it is checked as a value */
+    json_object *name; /* a key, while it is checked as a value */
 
     ps_schema_node *document;
     ps_schema_table node_table, pattern_table, rule_table;

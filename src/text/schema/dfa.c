@@ -193,8 +193,8 @@ static int32_t find_pair(ps_schema_context *context, ps_schema_table *pairs, int
     return (int32_t)ps_schema_intern(context, pairs, pair, sizeof pair);
 }
 
-const ps_dfa *ps_dfa_combine(ps_schema_context *context, const ps_dfa *a,
-                                         const ps_dfa *b, bool subtract)
+const ps_dfa *ps_dfa_combine(ps_schema_context *context, const ps_dfa *a, const ps_dfa *b,
+                             bool subtract)
 {
     ps_dfa *both = ps_schema_alloc(context, 1, sizeof *both);
     ps_schema_table pairs = {0};
@@ -209,8 +209,7 @@ const ps_dfa *ps_dfa_combine(ps_schema_context *context, const ps_dfa *a,
             x += x->last == last;
             y += y->last == last;
             last = PS_MIN(x->last, y->last);
-            const bool dies =
-                x->target == PS_DFA_DEAD || (y->target == PS_DFA_DEAD && !subtract);
+            const bool dies = x->target == PS_DFA_DEAD || (y->target == PS_DFA_DEAD && !subtract);
             ps_schema_spend(context, 1);
             add_edge(context, &state, last,
                      dies ? PS_DFA_DEAD : find_pair(context, &pairs, x->target, y->target));

@@ -24,8 +24,8 @@ typedef struct ps_dfa {
 /* Accepts the texts that have a match anywhere in them. */
 const ps_dfa *ps_dfa_search(ps_schema_context *context, const ps_regex *regex);
 /* Accepts what `a` accepts and `b` does too, or with `subtract`, doesn't. */
-const ps_dfa *ps_dfa_combine(ps_schema_context *context, const ps_dfa *a,
-                                         const ps_dfa *b, bool subtract);
+const ps_dfa *ps_dfa_combine(ps_schema_context *context, const ps_dfa *a, const ps_dfa *b,
+                             bool subtract);
 
 bool ps_dfa_accepts(ps_schema_context *context, const ps_dfa *automaton, ps_slice text);
 /* True when no character leaves the state. */

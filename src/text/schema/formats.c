@@ -17,15 +17,16 @@
 #define DURATION_DATE "(" N "Y(" N "M(" N "D)?)?|" N "M(" N "D)?|" N "D)"
 #define DURATION "P(" DURATION_DATE "(" DURATION_TIME ")?|" DURATION_TIME "|" N "W)"
 
-#define UUID(version, variant) HEX "{8}-" HEX "{4}-" version HEX "{3}-" variant HEX "{3}-" HEX "{12}"
+#define UUID(version, variant)                                                                     \
+    HEX "{8}-" HEX "{4}-" version HEX "{3}-" variant HEX "{3}-" HEX "{12}"
 
 #define OCTET "(25[0-5]|2[0-4]\\d|1\\d\\d|[1-9]?\\d)"
 #define GROUP HEX "{1,4}"
 #define GROUPS(n_more) GROUP "(:" GROUP "){0," #n_more "}"
 #define AROUND_GAP(n_before, n_more_after) "(" GROUP ":){" #n_before "}:(" GROUPS(n_more_after) ")?"
 #define IPV6                                                                                       \
-    "(" GROUP ":){7}(" GROUP "|:)|::(" GROUPS(6) ")?|" AROUND_GAP(1, 5) "|" AROUND_GAP(2, 4)       \
-    "|" AROUND_GAP(3, 3) "|" AROUND_GAP(4, 2) "|" AROUND_GAP(5, 1) "|" AROUND_GAP(6, 0)
+    "(" GROUP ":){7}(" GROUP "|:)|::(" GROUPS(6) ")?|" AROUND_GAP(1, 5) "|" AROUND_GAP(            \
+        2, 4) "|" AROUND_GAP(3, 3) "|" AROUND_GAP(4, 2) "|" AROUND_GAP(5, 1) "|" AROUND_GAP(6, 0)
 
 /* Six labels of 40 stay within a name's 253 characters. */
 #define SHORT_LABEL ALPHANUMERIC "([a-zA-Z0-9-]{0,38}" ALPHANUMERIC ")?"

@@ -17,10 +17,14 @@ typedef enum {
 } value_kind;
 
 static const char *const expected[] = {
-    [SCHEMAS] = "a list of schemas", [MEMBERS] = "an object",
-    [NAMES] = "a list of strings",   [LIST] = "a list",
-    [TEXT] = "a string",             [COUNT] = "a whole number, 0 or more",
-    [NUMBER] = "a number",           [NUMBER_OR_FLAG] = "a number",
+    [SCHEMAS] = "a list of schemas",
+    [MEMBERS] = "an object",
+    [NAMES] = "a list of strings",
+    [LIST] = "a list",
+    [TEXT] = "a string",
+    [COUNT] = "a whole number, 0 or more",
+    [NUMBER] = "a number",
+    [NUMBER_OR_FLAG] = "a number",
     [FLAG] = "true or false",
 };
 
@@ -176,9 +180,8 @@ static unsigned read_type(ps_schema_context *context, const ps_schema_node *sche
 static bool is_writable(json_object *value)
 {
     if (json_object_is_type(value, json_type_object)) {
-        json_object_object_foreach (value, key, member)
-            if (!is_utf8(ps_slice_of(key)) || !is_writable(member))
-                return false;
+        json_object_object_foreach(value, key, member) if (!is_utf8(ps_slice_of(key)) ||
+                                                           !is_writable(member)) return false;
     }
     for (size_t i = 0; i < ps_json_length(value); i++)
         if (!is_writable(json_object_array_get_idx(value, i)))

@@ -24,7 +24,7 @@ ps_schema_node *ps_nodes_root(ps_schema_context *context, json_object *json)
 }
 
 ps_schema_node *ps_nodes_member(ps_schema_context *context, const ps_schema_node *parent,
-                               const char *key)
+                                const char *key)
 {
     json_object *member;
     ps_schema_spend(context, 1 + strlen(key) / 8);
@@ -34,13 +34,14 @@ ps_schema_node *ps_nodes_member(ps_schema_context *context, const ps_schema_node
 }
 
 ps_schema_node *ps_nodes_keyword(ps_schema_context *context, const ps_schema_node *parent,
-                                const char *key)
+                                 const char *key)
 {
     ps_schema_node *member = ps_nodes_member(context, parent, key);
     return member && member->json ? member : NULL;
 }
 
-ps_schema_node *ps_nodes_item(ps_schema_context *context, const ps_schema_node *parent, size_t index)
+ps_schema_node *ps_nodes_item(ps_schema_context *context, const ps_schema_node *parent,
+                              size_t index)
 {
     if (!parent || index >= ps_json_length(parent->json))
         return NULL;

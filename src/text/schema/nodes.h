@@ -7,11 +7,11 @@
 ps_schema_node *ps_nodes_root(ps_schema_context *context, json_object *json);
 /* NULL when `parent` is NULL or has no such member or item. A keyword that is null is absent. */
 ps_schema_node *ps_nodes_keyword(ps_schema_context *context, const ps_schema_node *parent,
-                                const char *key);
+                                 const char *key);
 ps_schema_node *ps_nodes_member(ps_schema_context *context, const ps_schema_node *parent,
-                               const char *key);
+                                const char *key);
 ps_schema_node *ps_nodes_item(ps_schema_context *context, const ps_schema_node *parent,
-                             size_t index);
+                              size_t index);
 /* What the schema's "$ref" points to, or NULL if it has none. */
 ps_schema_node *ps_nodes_follow(ps_schema_context *context, const ps_schema_node *schema);
 

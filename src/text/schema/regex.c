@@ -299,7 +299,6 @@ const ps_regex *ps_regex_of_words(ps_schema_context *context, const ps_slice *wo
     ps_regex *either = create(context, PS_REGEX_EITHER);
     for (size_t i = 0; i < count; i++) {
         ps_regex *word = create(context, PS_REGEX_SEQUENCE);
-        PS_SCHEMA_PUSH(context, word->parts, create(context, PS_REGEX_BEGIN));
         for (size_t at = 0; at < words[i].size;) {
             ps_regex *letter = create(context, PS_REGEX_SET);
             const int32_t code = ps_utf8_next(words[i], &at);
@@ -309,5 +308,9 @@ const ps_regex *ps_regex_of_words(ps_schema_context *context, const ps_slice *wo
         PS_SCHEMA_PUSH(context, word->parts, create(context, PS_REGEX_END));
         PS_SCHEMA_PUSH(context, either->parts, word);
     }
-    return either;
+    /* One anchor for all, so that a search passes over the words at once in other places. */
+    ps_regex *anchored = create(context, PS_REGEX_SEQUENCE);
+    PS_SCHEMA_PUSH(context, anchored->parts, create(context, PS_REGEX_BEGIN));
+    PS_SCHEMA_PUSH(context, anchored->parts, either);
+    return anchored;
 }

@@ -64,7 +64,8 @@ static void write_literal(ps_schema_context *context, json_object *value, int sp
     } else if (type == PS_TYPE_OBJECT) {
         const char *comma = "";
         ps_buffer_append_text(text, "\"{\" ");
-        json_object_object_foreach (value, key, member) {
+        json_object_object_foreach(value, key, member)
+        {
             ps_buffer_printf(text, "%s" PS_RULE, comma, space);
             ps_translate_literal_string(context, ps_slice_of(key));
             ps_buffer_append_text(text, " \":\" \" \"? ");

@@ -51,7 +51,10 @@ static void write_code(ps_buffer *out, int32_t code)
     if (code < 0x80 && isalnum(code))
         ps_buffer_append(out, &(char){(char)code}, 1);
     else
-        ps_buffer_printf(out, code < 0x80 ? "\\x%02X" : code < 0x10000 ? "\\u%04X" : "\\U%08X",
+        ps_buffer_printf(out,
+                         code < 0x80      ? "\\x%02X"
+                         : code < 0x10000 ? "\\u%04X"
+                                          : "\\U%08X",
                          code);
 }
 
@@ -190,7 +193,7 @@ static int translate_free_rest(ps_schema_context *context, ps_schema_counts leng
     const char *repeat = ps_rules_repeat(context, PS_MAX(0, lengths.min - length), max);
     const int character = ps_rules_shared(context, any_character);
     return ps_rules_shared(context,
-                          ps_schema_format(context, PS_RULE "%s " QUOTE, character, repeat));
+                           ps_schema_format(context, PS_RULE "%s " QUOTE, character, repeat));
 }
 
 /* All that follows the opening quote. */
@@ -225,7 +228,7 @@ static int translate_automaton(ps_schema_context *context, const ps_dfa *automat
 }
 
 static const ps_dfa *find_pattern(ps_schema_context *context, ps_slice pattern,
-                                        const ps_schema_node *place)
+                                  const ps_schema_node *place)
 {
     const size_t number =
         ps_schema_intern(context, &context->pattern_table, pattern.data, pattern.size);

@@ -16,7 +16,8 @@ static bool are_equal(ps_schema_context *context, json_object *a, json_object *b
         return ps_schema_number(a) == ps_schema_number(b);
     if (type == PS_TYPE_OBJECT) {
         json_object *other;
-        json_object_object_foreach (a, key, member) {
+        json_object_object_foreach(a, key, member)
+        {
             ps_schema_spend(context, strlen(key) / 8);
             if (!json_object_object_get_ex(b, key, &other) || !are_equal(context, member, other))
                 return false;
@@ -74,7 +75,8 @@ static bool accepts_object(ps_schema_context *context, const ps_schema_branch *b
         if (!json_object_object_get_ex(object, required.keys.items[i].data, NULL))
             return false;
     const ps_schema_choice names = ps_branch_names(context, branch);
-    json_object_object_foreach (object, key, value) {
+    json_object_object_foreach(object, key, value)
+    {
         const ps_schema_choice member = ps_branch_member(context, branch, key);
         if (!ps_choice_accepts_name(context, &names, key) ||
             !ps_choice_accepts(context, &member, value))

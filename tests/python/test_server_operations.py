@@ -1,0 +1,142 @@
+"""The server as an operator sees it: a full queue, clients that leave, signals and failures."""
+
+import re
+import signal
+
+import pytest
+from commands import penstock
+from serving import HELLO, TIMEOUT, Server
+
+CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
+LONG = {"messages": HELLO, "max_tokens": 10000}
+BODIES = {CHAT: LONG, MESSAGES: LONG, RESPONSES: {"input": "Hello"}, "/completion": {"prompt": "a"}}
+
+
+def wait_for_load(server, running, waiting=0):
+    names = "vllm:num_requests_running", "vllm:num_requests_waiting"
+    server.wait_for(lambda: tuple(map(server.metric, names)) == (running, waiting))
+
+
+def is_failure(event):
+    return event.name in ("error", "response.failed") or "error" in event.data
+
+
+def test_a_full_queue_and_a_long_wait_get_503(tiny_model):
+    flags = ["--parallel", 1, "--max-queue", 1, "--queue-timeout", 1]
+    with Server(tiny_model, *flags, scripted=True) as server:
+        server.script("la ", repeats=True, step_ms=5)
+        with server.stream(CHAT, LONG) as running:
+            next(running)
+            with server.stream(CHAT, LONG) as queued:
+                wait_for_load(server, 1, 1)
+                reply = server.post(CHAT, LONG)
+                assert reply.status == 503 and "--max-queue" in reply.text
+                assert int(reply.headers["Retry-After"]) > 0
+                assert server.post(MESSAGES, LONG).json["error"]["type"] == "overloaded_error"
+                assert server.get("/health").status == 200
+                assert queued.response.status == 503 and queued.response.headers["Retry-After"]
+                assert b"--queue-timeout" in queued.response.read()
+            assert not is_failure(next(running))
+        wait_for_load(server, 0)
+        assert server.post(CHAT, LONG | {"max_tokens": 2}).status == 200
+
+
+@pytest.fixture(scope="module")
+def one_slot(tiny_model):
+    with Server(tiny_model, "--parallel", 1, "--step-tokens", 16, scripted=True) as server:
+        yield server
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stage", ["queue", "prompt", "reply"])
+def test_work_stops_when_its_client_leaves(one_slot, stage, stream):
+    server, start = one_slot, len(one_slot.log)
+    server.script("la ", repeats=True, step_ms=20)
+    prompt = f"{stream}" * (2000 if stage == "prompt" else 1)
+    body = {"prompt": prompt, "max_tokens": 10000, "stream": stream}
+    with server.send("POST", "/v1/completions", body):
+        wait_for_load(server, 1)
+        if stage == "queue":
+            with server.send("POST", "/v1/completions", body):
+                wait_for_load(server, 1, 1)
+            wait_for_load(server, 1)
+    wait_for_load(server, 0)
+    assert server.metric("vllm:kv_cache_usage_perc") == 0
+    left = server.wait_for(lambda: re.search(r" 499 .*generated=(\d+)", server.log[start:]))
+    assert int(left[1]) < (1000 if stage == "reply" else 1)
+
+
+def test_sigterm_lets_running_and_queued_requests_finish(tiny_model):
+    with Server(tiny_model, "--parallel", 1, scripted=True) as server:
+        server.script("Hello", stalls=True)
+        with server.stream(CHAT, LONG) as running, server.send("POST", CHAT, LONG) as queued:
+            wait_for_load(server, 1, 1)
+            server.process.send_signal(signal.SIGTERM)
+            server.wait_for(lambda: server.get("/health").status == 503)
+            assert server.post(CHAT, LONG).status == 503
+            server.script("Hello")
+            assert list(running)[-1].data == "[DONE]"
+            assert b'"Hello"' in queued.response.read()
+        assert server.process.wait(TIMEOUT) == 0
+
+
+def test_the_drain_has_a_limit(tiny_model):
+    with Server(tiny_model, "--drain-timeout", 0.2, scripted=True) as server:
+        server.script("la ", repeats=True, step_ms=20)
+        with server.stream(CHAT, LONG) as stream:
+            next(stream)
+            server.process.send_signal(signal.SIGTERM)
+            assert "--drain-timeout" in list(stream)[-1].data["error"]["message"]
+        assert server.process.wait(TIMEOUT) == 0
+
+
+@pytest.mark.parametrize(("fault", "words"), [("fails", "has failed"), ("stalls", "has stalled")])
+def test_a_failed_device_fails_its_requests_and_ends_the_server(tiny_model, fault, words):
+    with Server(tiny_model, "--step-timeout", 1, scripted=True) as server:
+        server.script("la ", repeats=True, step_ms=5)
+        streams = [server.stream(route, body) for route, body in BODIES.items()]
+        with server.send("POST", CHAT, LONG) as whole:
+            wait_for_load(server, len(streams) + 1)
+            server.script("la ", repeats=True, **{fault: True})
+            assert whole.response.status == 500 and words in whole.response.read().decode()
+        for stream in streams:
+            with stream:
+                last = list(stream)[-1]
+            assert is_failure(last) and words in str(last.data)
+        assert server.process.wait(TIMEOUT) == 1 and words in server.log
+
+
+def test_a_server_that_cannot_start_says_why(scripted, tmp_path):
+    result = penstock("serve", "-m", scripted.model, "--port", scripted.port)
+    assert result.returncode == 1 and b"choose another with --port" in result.stderr
+    result = penstock("serve", "-m", tmp_path, "--port", 0)
+    assert result.returncode == 1 and b"config.json" in result.stderr
+
+
+# ---- llama-server's command lines ----
+
+
+def test_llama_servers_flags_and_variables(tiny_model):
+    flags = "-c 512 -np 3 -ngl 99 -fa on --jinja --metrics --no-mmap -b 2048 --temp 0.5 -cb".split()
+    variables = {"LLAMA_ARG_ALIAS": "mine", "LLAMA_ARG_CTX_SIZE": "256", "LLAMA_ARG_MLOCK": "1"}
+    variables |= {"LLAMA_ARG_N_PREDICT": "4", "LLAMA_API_KEY": "key"}
+    with Server(tiny_model, *flags, environment=variables) as server:
+        key = {"x-api-key": "key"}
+        assert server.get("/props").status == 401
+        props = server.get("/props", key).json
+        defaults = props["default_generation_settings"]
+        assert (props["total_slots"], defaults["n_ctx"]) == (3, 512)
+        assert defaults["params"]["temperature"] == 0.5
+        reply = server.post(CHAT, {"messages": HELLO, "ignore_eos": True}, key).json
+        assert (reply["model"], reply["usage"]["completion_tokens"]) == ("mine", 4)
+        ignored = set(re.findall(r"ignoring (\S+):", server.log))
+        assert ignored == {"-fa", "--no-mmap", "-b", "LLAMA_ARG_MLOCK"}
+
+
+@pytest.mark.parametrize(
+    "flags", ["--lora a", "-ctk q4_0", "--context-shift", "--mirostat 2", "--chat-template llama3"]
+)
+def test_a_flag_whose_meaning_would_be_lost_is_refused(tiny_model, flags):
+    result = penstock("serve", "-m", tiny_model, "--port", 0, *flags.split())
+    assert result.returncode == 2
+    assert re.search(f"{flags.split()[0]}.* is not supported: ", result.stderr.decode())
