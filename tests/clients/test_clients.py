@@ -62,7 +62,8 @@ def evaluate(folder, backend, arguments):
     return results
 
 
-def test_lm_eval_scores_as_with_transformers(server, tmp_path):
+def test_lm_eval_scores_as_with_transformers(tmp_path):
+    """In float32 throughout, so that a log-probability from a wrong place would show."""
     data = tmp_path / "facts.jsonl"
     data.write_text("".join(json.dumps(fact) + "\n" for fact in FACTS))
     common = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}}
@@ -70,8 +71,9 @@ def test_lm_eval_scores_as_with_transformers(server, tmp_path):
     for name, task in TASKS.items():
         (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name} | common | task))
 
-    arguments = f"model={server.model},base_url={server.url}/v1/completions"
-    served = evaluate(tmp_path, "local-completions", arguments)
+    with Server(trained(CHAT_MODEL), "--device", "ref", "--ctx-size", 512) as server:
+        arguments = f"model={server.model},base_url={server.url}/v1/completions"
+        served = evaluate(tmp_path, "local-completions", arguments)
     expected = evaluate(tmp_path, "hf", f"pretrained={server.model},dtype=float32")
     assert served["write"] == expected["write"] and len(expected["write"]) == len(FACTS)
     scores, greedy = zip(*served["choose"], strict=True)

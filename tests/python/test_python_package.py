@@ -103,6 +103,7 @@ def test_options_shape_the_reply(client, scripted):
     assert (cut.text, cut.finish_reason, cut.usage) == ("on", "length", penstock.Usage(2, 2, 0))
     assert client.generate("x", extra={"n_predict": 1}).text == "o"
     assert client.generate("x", grammar='root ::= "no"').text == "no"
+    scripted.script("[2]")
     assert client.chat("x", schema={"const": [1]}).json() == [1]
     with pytest.raises(TypeError, match="temprature"):
         client.chat("x", temprature=0)
