@@ -8,7 +8,7 @@
 extern "C" {
 #endif
 
-#define PS_COUNT(array) (sizeof(array) / sizeof *(array))
+#define PS_COUNT(array) (sizeof(array) / sizeof(__typeof__(*(array))))
 #define PS_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define PS_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define PS_CEIL_DIV(n, step) (((n) + (step)-1) / (step))

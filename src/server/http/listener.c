@@ -61,7 +61,7 @@ static ps_status resolve(const char *host, int64_t port, socket_address *address
     if (fault)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "--host %s: %s", host, gai_strerror(fault));
     const struct addrinfo *chosen = found;
-    for (const struct addrinfo *item = found; item; item = item->ai_next)
+    for (const struct addrinfo *item = found->ai_next; item; item = item->ai_next)
         if (item->ai_family == AF_INET && chosen->ai_family != AF_INET)
             chosen = item;
     memcpy(address, chosen->ai_addr, PS_MIN(chosen->ai_addrlen, sizeof *address));

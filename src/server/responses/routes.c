@@ -340,7 +340,7 @@ static int refuse(ps_exchange *exchange)
     const ps_responses_state *state = exchange->state;
     if (state)
         ps_rename_tool_fault(&exchange->fault.error, state->tool_fields, "parameters");
-    if (exchange->fault.error.code != PS_ERROR_CONTEXT || !exchange->task.stream)
+    if (!state || exchange->fault.error.code != PS_ERROR_CONTEXT || !exchange->task.stream)
         return ps_openai_refuse(exchange);
     send_response(exchange, "response.created", IN_PROGRESS);
     abort_stream(exchange);
