@@ -136,19 +136,29 @@ def in_turns(run: Run, name: str, sides: list[Callable[[], None]]) -> None:
 def time_overhead(run: Run) -> None:
     options, figures = run.options, run.figures["overhead"]
     depths: dict[int, int] = {}
+    slots = max(options.streams)
+
+    def time_streams(port: int, cache: str) -> None:
+        for count in options.streams:
+            streams = whole_streams(port, run.chats(count, options.depth))
+            depths[count] = streams[0].prompt_tokens
+            figures[f"{count} streams, {cache} cache, tok/s"]["HTTP"].append(decode_rate(streams))
 
     def through_http() -> None:
-        with serving(run, run.penstock_serve(max(options.streams))) as port:
-            for count in options.streams:
-                streams = whole_streams(port, run.chats(count, options.depth))
-                depths[count] = streams[0].prompt_tokens
-                figures[f"{count} streams, tok/s"]["HTTP"].append(decode_rate(streams))
+        """RAM is mapped at its first use, which `penstock bench` leaves to its warm-up."""
+        with serving(run, run.penstock_serve(slots)) as port:
+            time_streams(port, "new")
+            fillers = run.chats(slots, run.context() - TEMPLATE_TOKENS)
+            run_streams(port, [chat | {"max_tokens": 8} for chat in fillers])
+            time_streams(port, "used")
 
     def directly() -> None:
         for count, depth in depths.items():
             test = ["-p", 0, "-n", options.decode_tokens - 1, "--depth", depth, "--batch", count]
             (row,) = run_json([*run.penstock("bench"), *test, "--repeats", 1, "--json"])
-            figures[f"{count} streams, tok/s"]["penstock bench"].append(row["tokens_per_second"])
+            for cache in ("new", "used"):
+                sides = figures[f"{count} streams, {cache} cache, tok/s"]
+                sides["penstock bench"].append(row["tokens_per_second"])
 
     in_turns(run, "overhead", [through_http, directly])
 
