@@ -13,7 +13,7 @@ extern "C" {
 /* Memory that loading a plan takes on the device, in bytes. */
 typedef struct {
     size_t weights;
-    size_t cache; /* proportional to ps_limits.n_pages */
+    size_t cache; /* pages and states */
     size_t scratch;
 } ps_footprint;
 
@@ -45,6 +45,9 @@ typedef struct {
                               ps_error *error);
     /* Times reading the device's memory. Called before `load`; it keeps nothing allocated. */
     ps_status (*measure_bandwidth)(ps_backend *backend, double *bytes_per_second, ps_error *error);
+    /* How many rows have chosen each routed expert since `load`, op after op, modulo 2^32. All
+     * steps must be collected. */
+    ps_status (*read_expert_counts)(ps_backend *backend, uint32_t *counts, ps_error *error);
 } ps_backend_ops;
 
 /* The first member of each back end's own struct. One thread at a time may use it. */

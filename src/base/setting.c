@@ -173,6 +173,25 @@ static bool read_choice(const ps_setting *setting, const char *text, int *member
     return index >= 0;
 }
 
+static bool read_choice_set(const ps_setting *setting, const char *text, unsigned *member)
+{
+    unsigned set = 0;
+    for (bool more = strcasecmp(text, "none") != 0; more;) {
+        char word[32];
+        const size_t size = strcspn(text, ",");
+        snprintf(word, sizeof word, "%.*s", (int)PS_MIN(size, sizeof word), text);
+        const int index = word_index(setting->choices, word);
+        if (index < 0)
+            return false;
+        set |= 1u << index;
+        more = text[size];
+        text += size + more;
+        text += strspn(text, " ");
+    }
+    *member = set;
+    return true;
+}
+
 /* TOKEN+BIAS and TOKEN-BIAS as in llama.cpp, or TOKEN=BIAS. */
 static bool read_bias(const ps_setting *setting, const char *text, ps_logit_bias *bias)
 {
@@ -247,6 +266,9 @@ ps_status ps_setting_read(const ps_setting *setting, const char *label, const ch
     case PS_SETTING_CHOICE:
         valid = read_choice(setting, value, member);
         break;
+    case PS_SETTING_CHOICE_SET:
+        valid = read_choice_set(setting, value, member);
+        break;
     case PS_SETTING_INTEGER:
         valid = read_integer(setting, value, strlen(value), member);
         break;
@@ -301,7 +323,10 @@ ps_setting_words ps_setting_expected(const ps_setting *setting)
     _Static_assert(PS_SETTING_LIST_MAX == 16, "the words above state the limit");
     ps_setting_words words;
     const char *kind = kinds[setting->type];
-    if (setting->choices)
+    if (setting->type == PS_SETTING_CHOICE_SET)
+        snprintf(words.text, sizeof words.text, "none, or any of %s, with commas",
+                 setting->choices);
+    else if (setting->choices)
         snprintf(words.text, sizeof words.text, "one of %s", setting->choices);
     else if (setting->min == INT64_MIN)
         snprintf(words.text, sizeof words.text, "%s of 64 bits", kind);

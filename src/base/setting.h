@@ -10,6 +10,7 @@ typedef enum {
     PS_SETTING_ANY_TEXT,         /* const char * */
     PS_SETTING_BOOLEAN,          /* bool */
     PS_SETTING_CHOICE,           /* int: the word's place in `choices` */
+    PS_SETTING_CHOICE_SET,       /* unsigned: a bit for each word, by its place; or "none" */
     PS_SETTING_INTEGER,          /* int64_t: one of `choices`, or else within the range */
     PS_SETTING_INTEGER_LIST,     /* ps_integer_list */
     PS_SETTING_OPTIONAL_INTEGER, /* ps_optional_integer */

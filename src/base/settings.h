@@ -12,6 +12,14 @@ typedef enum { PS_DEVICE_AUTO, PS_DEVICE_CPU, PS_DEVICE_CUDA, PS_DEVICE_REF } ps
 /* "portable" is AVX-free C on a CPU, and on a GPU what an sm_80 card with 99 KB would run. */
 typedef enum { PS_KERNELS_BEST, PS_KERNELS_AVX2, PS_KERNELS_PORTABLE } ps_kernels;
 
+/* The units that `unfused` may name, in the order of its choices. */
+typedef enum {
+    PS_UNFUSED_SSM = 1,
+    PS_UNFUSED_MOE = 2,
+    PS_UNFUSED_NORM_ROPE = 4,
+    PS_UNFUSED_GRAPHS = 8,
+} ps_unfused;
+
 /* "none" leaves reasoning and its tags in the answer's text. The others part it from the answer. */
 typedef enum {
     PS_REASONING_FORMAT_AUTO,
@@ -69,6 +77,7 @@ struct ps_settings {
     /* The engine */
     int device;           /* ps_device */
     int kernels;          /* ps_kernels */
+    unsigned unfused;     /* a set of ps_unfused */
     int64_t threads;      /* 0: one for each physical core that the process may use */
     int64_t ctx_size;     /* 0: the model's, or as much of it as fits in memory */
     int64_t parallel;     /* sequences that run at once */

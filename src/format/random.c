@@ -24,6 +24,12 @@ static uint64_t row_state(uint64_t seed, int32_t row)
     return next_word(&state);
 }
 
+/* Parts that lie side by side differ. */
+static uint64_t seed_of(const ps_weight_part *part)
+{
+    return part->seed + ((uint64_t)part->first_column << 32);
+}
+
 /* From -1 to 1, with a mean of 0 over the levels. */
 static float level_value(uint64_t level)
 {
@@ -56,7 +62,7 @@ static void float_rows(const ps_weight_part *part, int32_t columns, int32_t firs
     if (type != PS_F32)
         ps_floats_narrow(type, floats, LEVELS, halves);
     for (int32_t row = 0; row < n_rows; row++, values += columns * ps_float_type_bytes(type)) {
-        const uint64_t state = row_state(part->seed, first_row + row);
+        const uint64_t state = row_state(seed_of(part), first_row + row);
         if (type == PS_F32)
             pick(state, floats, sizeof *floats, columns, values);
         else
@@ -92,7 +98,7 @@ static void affine_rows(const ps_weight_part *part, int32_t columns, int32_t fir
 
     const size_t n_groups = columns / format.group_size, size = (size_t)columns * format.bits / 8;
     for (int32_t row = 0; row < n_rows; row++) {
-        uint64_t state = row_state(part->seed, first_row + row);
+        uint64_t state = row_state(seed_of(part), first_row + row);
         const uint64_t group_state = next_word(&state);
         pick(group_state, scales, sizeof *scales, n_groups, rows->scales + row * n_groups);
         pick(group_state, biases, sizeof *biases, n_groups, rows->biases + row * n_groups);

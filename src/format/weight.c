@@ -78,25 +78,40 @@ static ps_status read_transposed(slice from, char *values, ps_error *error)
     return status;
 }
 
+/* `count` weights that follow each other in the part's tensors, from `first` on. */
+static ps_status read_run(const ps_weight_part *part, size_t first, size_t count,
+                          const ps_weight_rows *to, ps_error *error)
+{
+    const ps_weight_format format = part->format;
+    const size_t bits = format.bits ? (size_t)format.bits : 8 * ps_float_type_bytes(format.type);
+    PS_TRY(ps_tensor_read(part->values, first * bits / 8, count * bits / 8, to->values, error));
+    if (!format.bits)
+        return PS_OK;
+    const size_t group = first / format.group_size, n_groups = count / format.group_size;
+    PS_TRY(ps_tensor_read_floats(part->scales, group, n_groups, to->scales, error));
+    return ps_tensor_read_floats(part->biases, group, n_groups, to->biases, error);
+}
+
 /* In the part's own format. */
 static ps_status read_stored(slice from, const ps_weight_rows *rows, ps_error *error)
 {
     const ps_weight_part *part = from.part;
+    const size_t first_row = (size_t)part->first_row + from.first_row;
     if (!part->values) {
-        ps_random_rows(part, from.columns, from.first_row, from.n_rows, rows);
+        ps_random_rows(part, from.columns, (int32_t)first_row, from.n_rows, rows);
         return PS_OK;
     }
     if (part->transposed)
         return read_transposed(from, rows->values, error);
-    const size_t size = row_bytes(part->format, from.columns);
-    PS_TRY(ps_tensor_read(part->values, from.first_row * size, from.n_rows * size, rows->values,
-                          error));
-    if (!part->format.bits)
-        return PS_OK;
-    const size_t n_groups = row_groups(part->format, from.columns);
-    const size_t first = from.first_row * n_groups, count = from.n_rows * n_groups;
-    PS_TRY(ps_tensor_read_floats(part->scales, first, count, rows->scales, error));
-    return ps_tensor_read_floats(part->biases, first, count, rows->biases, error);
+    if (!part->stored_columns)
+        return read_run(part, first_row * from.columns, (size_t)from.n_rows * from.columns, rows,
+                        error);
+    for (int32_t i = 0; i < from.n_rows; i++) {
+        const ps_weight_rows row = skip_rows(*rows, part->format, from.columns, i);
+        PS_TRY(read_run(part, (first_row + i) * part->stored_columns + part->first_column,
+                        from.columns, &row, error));
+    }
+    return PS_OK;
 }
 
 static void dequantize(ps_weight_format format, const ps_weight_rows *in, size_t count, float *out)

@@ -49,13 +49,16 @@ void ps_codes_pack(int32_t bits, const uint8_t *codes, size_t count, uint8_t *st
 
 typedef struct ps_tensor ps_tensor;
 
-/* One module of a checkpoint. */
+/* One module of a checkpoint, or a rectangle of one. */
 typedef struct {
     int32_t rows;
     ps_weight_format format;
     const ps_tensor *values, *scales, *biases; /* all NULL for random weights */
     bool transposed;                           /* floats that are stored [columns, rows] */
     uint64_t seed;                             /* of random weights */
+    /* Where it starts in its tensors, whose leading axes all count as rows. Not when transposed. */
+    int32_t first_row, first_column;
+    int32_t stored_columns; /* 0 when it has whole rows; else it has whole groups */
 } ps_weight_part;
 
 enum { PS_WEIGHT_MAX_PARTS = 3 };
@@ -67,6 +70,7 @@ typedef struct {
     ps_weight_format format;
     int32_t n_parts;
     ps_weight_part parts[PS_WEIGHT_MAX_PARTS];
+    bool gated; /* the first half of its rows are the gates of the second */
 } ps_weight;
 
 /* Rows in the weight's format, in the caller's memory. */

@@ -83,7 +83,8 @@ static ps_status time_prefill(ps_engine *engine, const ps_bench_test *test, ps_t
     for (; ps_engine_busy(engine); n_steps++)
         PS_TRY(step(engine, &n_advanced, error));
     trial->seconds = ps_system_seconds() - start;
-    trial->bytes = (double)n_steps * ps_plan_step_weight_bytes(engine->plan) +
+    const int32_t step_rows = (int32_t)((int64_t)test->batch * test->n_tokens / PS_MAX(n_steps, 1));
+    trial->bytes = (double)n_steps * ps_plan_step_weight_bytes(engine->plan, step_rows) +
                    (double)test->batch * ps_plan_cache_read_bytes(engine->plan, test->n_tokens);
     return PS_OK;
 }
@@ -92,7 +93,7 @@ static ps_status time_prefill(ps_engine *engine, const ps_bench_test *test, ps_t
 static double decode_bytes(const ps_plan *plan, const stream *streams, int32_t batch,
                            int32_t n_steps)
 {
-    double bytes = (double)n_steps * ps_plan_step_weight_bytes(plan);
+    double bytes = (double)n_steps * ps_plan_step_weight_bytes(plan, batch);
     for (int32_t i = 0; i < batch; i++)
         for (int32_t back = 1; back <= n_steps; back++)
             bytes += ps_plan_cache_read_bytes(plan, streams[i].length - back);

@@ -1,16 +1,14 @@
 /* The decoder that llama and its descendants share. */
-#include <math.h>
 #include <string.h>
 
 #include "models/family.h"
 
 typedef struct {
     ps_decoder_options options;
-    int32_t width, mlp_width, n_layers;
+    int32_t width, n_layers;
     float epsilon;
-    ps_activation activation;
     ps_attention_op attention;
-    ps_dense_buffers buffers;
+    ps_mlp mlp;
 } decoder;
 
 int32_t ps_decoder_window(const ps_config *config)
@@ -49,112 +47,56 @@ static int32_t layer_window(const ps_config *config, const decoder *model, int32
     return 0;
 }
 
-static ps_attention_op read_heads(const ps_config *config, int32_t width, int32_t head_size)
+static ps_block block(ps_builder *builder, const decoder *model, const char *norm)
 {
-    const int32_t n_heads =
-        ps_config_integer(config, "num_attention_heads", PS_REQUIRED, 1, PS_MAX_HEADS);
-    const int32_t n_kv_heads =
-        ps_config_integer(config, "num_key_value_heads", n_heads, 1, n_heads);
-    if (n_heads % n_kv_heads)
-        ps_config_fail(config, PS_ERROR_FORMAT, "num_key_value_heads", "must divide the %d heads",
-                       n_heads);
-    if (head_size || ps_config_has(config, "head_dim"))
-        head_size = ps_config_integer(config, "head_dim", head_size, 1, PS_MAX_HEAD_SIZE);
-    else
-        head_size = ps_family_head_size(config, "hidden_size", width, n_heads);
-    return (ps_attention_op){n_heads, n_kv_heads, head_size, .scale = (float)(1 / sqrt(head_size))};
+    return ps_family_block(builder, norm, model->width, model->epsilon, 1);
 }
 
-static ps_norm rms_norm(ps_builder *builder, const decoder *model, const char *module, int32_t size)
+static void add_layer(ps_builder *builder, const ps_config *config, const decoder *model,
+                      int32_t layer)
 {
-    return ps_builder_norm(builder, PS_NORM_RMS, module, size, model->epsilon);
-}
-
-static void add_attention(ps_builder *builder, const decoder *model, int32_t window)
-{
-    const ps_dense_buffers buffers = model->buffers;
+    const ps_decoder_options *options = &model->options;
+    const ps_attention_modules modules = {"self_attn", options->qkv_bias, options->output_bias,
+                                          options->head_norms};
     ps_attention_op attention = model->attention;
-    const int32_t kv_width = attention.n_kv_heads * attention.head_size;
-    const ps_product qkv = {
-        .role = "qkv",
-        .input = buffers.residual,
-        .output = buffers.qkv,
-        .norm = rms_norm(builder, model, "input_layernorm", model->width),
-        .modules = {{"self_attn.q_proj", attention.n_heads * attention.head_size},
-                    {"self_attn.k_proj", kv_width},
-                    {"self_attn.v_proj", kv_width}},
-        .has_bias = model->options.qkv_bias,
-    };
-    ps_builder_product(builder, qkv);
+    attention.window = layer_window(config, model, layer);
+    const ps_block first = block(builder, model, "input_layernorm");
+    ps_family_attention(builder, &first, modules, attention);
 
-    attention.window = window;
-    if (model->options.head_norms) {
-        attention.query_norm = rms_norm(builder, model, "self_attn.q_norm", attention.head_size);
-        attention.key_norm = rms_norm(builder, model, "self_attn.k_norm", attention.head_size);
-    }
-    ps_builder_attention(builder, attention, buffers.qkv, buffers.attended);
-
-    const ps_product out = {
-        .role = "attention_out",
-        .input = buffers.attended,
-        .output = buffers.residual,
-        .modules = {{"self_attn.o_proj", model->width}},
-        .has_bias = model->options.output_bias,
-        .accumulate = true,
-    };
-    ps_builder_product(builder, out);
-}
-
-static void add_mlp(ps_builder *builder, const decoder *model)
-{
-    const ps_product up = {
-        .role = "mlp_up",
-        .input = model->buffers.residual,
-        .output = model->buffers.hidden,
-        .norm = rms_norm(builder, model, "post_attention_layernorm", model->width),
-        .modules = {{"mlp.gate_proj", model->mlp_width}, {"mlp.up_proj", model->mlp_width}},
-        .has_bias = model->options.mlp_bias,
-        .activation = model->activation,
-        .gated = true,
-    };
-    ps_builder_product(builder, up);
-
-    const ps_product down = {
-        .role = "mlp_down",
-        .input = model->buffers.hidden,
-        .output = model->buffers.residual,
-        .modules = {{"mlp.down_proj", model->width}},
-        .has_bias = model->options.mlp_bias,
-        .accumulate = true,
-    };
-    ps_builder_product(builder, down);
+    const ps_block second = block(builder, model, "post_attention_layernorm");
+    if (options->mixture && (!options->is_sparse || options->is_sparse(config, layer)))
+        ps_family_mixture(builder, &second, options->mixture);
+    else
+        ps_family_mlp(builder, &second, &model->mlp);
 }
 
 void ps_decoder_build(ps_builder *builder, const ps_config *config, ps_decoder_options options)
 {
-    decoder model = {.options = options};
+    decoder model = {.options = options,
+                     .mlp = {.modules = {"mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"},
+                             .has_bias = options.mlp_bias}};
+    const double epsilon = options.default_epsilon > 0 ? options.default_epsilon : 1e-6;
     const int32_t vocab_size =
         ps_config_integer(config, "vocab_size", PS_REQUIRED, 1, PS_MAX_VOCAB);
     model.width = ps_config_integer(config, "hidden_size", PS_REQUIRED, 1, PS_MAX_WIDTH);
-    model.mlp_width = ps_config_integer(config, "intermediate_size", PS_REQUIRED, 1, PS_MAX_WIDTH);
+    model.mlp.width = ps_config_integer(config, "intermediate_size", PS_REQUIRED, 1, PS_MAX_WIDTH);
     model.n_layers = ps_config_integer(config, "num_hidden_layers", PS_REQUIRED, 1, PS_MAX_LAYERS);
-    model.epsilon = (float)ps_config_real(config, "rms_norm_eps", 1e-6, 0, 1);
-    model.activation = ps_family_activation(config, "hidden_act", "silu");
-    model.attention = read_heads(config, model.width, options.default_head_size);
+    model.epsilon = (float)ps_config_real(config, "rms_norm_eps", epsilon, 0, 1);
+    model.mlp.activation = ps_family_activation(config, "hidden_act", "silu");
+    model.attention = ps_family_heads(config, model.width, options.default_head_size);
     builder->plan->max_positions = ps_config_integer(
         config, "max_position_embeddings", options.default_positions, 1, PS_MAX_POSITIONS);
-    ps_family_rope(builder, config, &model.attention);
-    model.buffers = ps_family_buffers(builder, model.width, model.mlp_width, &model.attention);
+    ps_family_rope(builder, config, options.default_theta > 0 ? options.default_theta : 10000,
+                   &model.attention);
 
     ps_builder_scope(builder, PS_NONE, "model.");
     const int32_t table = ps_builder_matrix(builder, "embed_tokens", vocab_size, model.width);
-    const ps_norm final_norm = rms_norm(builder, &model, "norm", model.width);
-    ps_builder_embed(builder, (ps_embed_op){table, PS_NONE}, model.buffers.residual);
+    const ps_block last = block(builder, &model, "norm");
+    ps_builder_embed(builder, (ps_embed_op){table, PS_NONE, 1}, last.residual);
     for (int32_t layer = 0; layer < model.n_layers; layer++) {
         ps_builder_scope(builder, layer, "model.layers.%d.", layer);
-        add_attention(builder, &model, layer_window(config, &model, layer));
-        add_mlp(builder, &model);
+        add_layer(builder, config, &model, layer);
     }
-    ps_builder_head(builder, model.buffers.residual, final_norm, table,
-                    ps_config_flag(config, "tie_word_embeddings", false));
+    ps_builder_head(builder, last.residual, last.norm, table,
+                    ps_config_flag(config, "tie_word_embeddings", false), 1);
 }

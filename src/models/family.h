@@ -7,38 +7,123 @@
 /* Reads a config and emits its plan. model.c lists them by "model_type". */
 typedef void ps_family_fn(ps_builder *builder, const ps_config *config);
 
-ps_family_fn ps_gpt2_build, ps_llama_build, ps_mistral_build, ps_qwen2_build, ps_qwen3_build;
+ps_family_fn ps_gpt2_build, ps_granite_hybrid_build, ps_llama_build, ps_mistral_build,
+    ps_mixtral_build, ps_nemotron_h_build, ps_qwen2_build, ps_qwen3_build, ps_qwen3_moe_build;
+
+/* A block of a layer: residual += gain * block(norm(residual)). */
+typedef struct {
+    int32_t residual, width;
+    ps_norm norm;
+    float gain;
+} ps_block;
+
+/* A module's name within the builder's scope. */
+typedef struct {
+    char text[96];
+} ps_name;
 
 /* ---- pieces.c ---- */
 
+ps_name ps_family_name(const char *format, ...) PS_PRINTF(1);
 ps_activation ps_family_activation(const ps_config *config, const char *key, const char *fallback);
 /* The size of each of `n_heads` that share a width, whose key is `width_key`. */
 int32_t ps_family_head_size(const ps_config *config, const char *width_key, int32_t width,
                             int32_t n_heads);
+/* Attention without rope, from the usual keys. A `head_size` of 0 is the width over the heads. */
+ps_attention_op ps_family_heads(const ps_config *config, int32_t width, int32_t head_size);
+/* A block with the RMS norm NORM.weight. */
+ps_block ps_family_block(ps_builder *builder, const char *norm, int32_t width, float epsilon,
+                         float gain);
 
-/* The activations of a dense model, as indices of the plan's buffers. */
+/* The modules PREFIX.q_proj, k_proj, v_proj and o_proj, and with head_norms q_norm and k_norm. */
 typedef struct {
-    int32_t residual, qkv, attended, hidden;
-} ps_dense_buffers;
+    const char *prefix;
+    bool qkv_bias, output_bias, head_norms;
+} ps_attention_modules;
 
-ps_dense_buffers ps_family_buffers(ps_builder *builder, int32_t width, int32_t mlp_width,
-                                   const ps_attention_op *attention);
+void ps_family_attention(ps_builder *builder, const ps_block *block, ps_attention_modules modules,
+                         ps_attention_op attention);
+
+/* An MLP's modules. Without `gate` it has none, unless `up` is `joined`: gates, then values. */
+typedef struct {
+    const char *gate, *up, *down;
+    bool joined;
+} ps_mlp_modules;
+
+typedef struct {
+    ps_mlp_modules modules;
+    int32_t width; /* 0: there is no MLP */
+    ps_activation activation;
+    bool has_bias;
+} ps_mlp;
+
+/* Its two products. Other ops of the block may come between them. */
+void ps_family_mlp_up(ps_builder *builder, const ps_block *block, const ps_mlp *mlp);
+void ps_family_mlp_down(ps_builder *builder, const ps_block *block, const ps_mlp *mlp);
+void ps_family_mlp(ps_builder *builder, const ps_block *block, const ps_mlp *mlp);
+
+/* ---- experts.c ---- */
+
+typedef struct {
+    const char *router;
+    const char *score_bias; /* a tensor, or NULL */
+    /* The published layout: a module EACH.N.NAME for each expert, or without `each` all stacked. */
+    const char *each;
+    ps_mlp_modules published;
+    ps_mlp_modules mlx; /* stacked */
+    ps_expert_rule rule;
+    int32_t width;
+    ps_activation activation;
+    ps_mlp shared;
+} ps_mixture;
+
+/* A softmax over the experts that `count_key` counts, of which "num_experts_per_tok" are chosen. */
+ps_expert_rule ps_family_softmax_rule(const ps_config *config, const char *count_key,
+                                      bool normalise);
+/* DeepSeek's sigmoid scores in groups, from "n_routed_experts" and its neighbours. */
+ps_expert_rule ps_family_sigmoid_rule(const ps_config *config);
+void ps_family_mixture(ps_builder *builder, const ps_block *block, const ps_mixture *mixture);
+
+/* ---- mamba.c ---- */
+
+/* Where a family's config has Mamba-2's sizes and options. */
+typedef struct {
+    const char *n_heads, *n_groups, *state_size, *n_taps, *conv_bias, *projection_bias;
+} ps_mamba_keys;
+
+typedef struct {
+    ps_mixer_op mixer; /* without its vectors */
+    int32_t n_taps;
+    bool conv_bias, projection_bias;
+    int32_t norm_groups;
+} ps_mamba;
+
+/* Its norm has one group. */
+ps_mamba ps_family_read_mamba(const ps_config *config, ps_mamba_keys keys, int32_t head_size);
+/* The modules PREFIX.in_proj, conv1d, norm and out_proj. */
+void ps_family_mamba(ps_builder *builder, const ps_block *block, const char *prefix,
+                     const ps_mamba *mamba);
 
 /* ---- rope.c ---- */
 
 /* Gives `attention` the config's rope. A scaling may change the plan's max_positions. */
-void ps_family_rope(ps_builder *builder, const ps_config *config, ps_attention_op *attention);
+void ps_family_rope(ps_builder *builder, const ps_config *config, double default_theta,
+                    ps_attention_op *attention);
 
 /* ---- decoder.c ---- */
 
 /* How a family differs from the plain decoder of RMS norms, rope and a gated MLP. */
 typedef struct {
     int32_t default_positions;
-    int32_t default_head_size; /* 0: the width over the heads */
+    int32_t default_head_size;             /* 0: the width over the heads */
+    double default_theta, default_epsilon; /* 0: 10000 and 1e-6 */
     bool qkv_bias, output_bias, mlp_bias;
     bool head_norms;
     /* The window, or 0, of the layers that "layer_types" marks or else of those from this one. */
     int32_t window, first_windowed_layer;
+    /* Takes the MLP's place, in the layers that `is_sparse` names or without it in all. */
+    const ps_mixture *mixture;
+    bool (*is_sparse)(const ps_config *config, int32_t layer);
 } ps_decoder_options;
 
 void ps_decoder_build(ps_builder *builder, const ps_config *config, ps_decoder_options options);

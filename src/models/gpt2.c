@@ -4,12 +4,17 @@
 
 #include "models/family.h"
 
+/* Indices of the plan's buffers. */
+typedef struct {
+    int32_t residual, qkv, attended, hidden;
+} activations;
+
 typedef struct {
     int32_t width, mlp_width;
     float epsilon;
     ps_activation activation;
     bool transposed;
-    ps_dense_buffers buffers;
+    activations buffers;
 } gpt2;
 
 static ps_norm layer_norm(ps_builder *builder, const gpt2 *model, const char *module)
@@ -26,7 +31,7 @@ static void add_product(ps_builder *builder, const gpt2 *model, ps_product produ
 
 static void add_layer(ps_builder *builder, const gpt2 *model, ps_attention_op attention)
 {
-    const ps_dense_buffers buffers = model->buffers;
+    const activations buffers = model->buffers;
     add_product(builder, model,
                 (ps_product){"qkv", buffers.residual, buffers.qkv,
                              .norm = layer_norm(builder, model, "ln_1"),
@@ -76,19 +81,22 @@ void ps_gpt2_build(ps_builder *builder, const ps_config *config)
     model.mlp_width = ps_config_integer(config, "n_inner", 4 * model.width, 1, PS_MAX_WIDTH);
     model.epsilon = (float)ps_config_real(config, "layer_norm_epsilon", 1e-5, 0, 1);
     model.activation = ps_family_activation(config, "activation_function", "gelu_new");
-    const ps_attention_op heads = layer_attention(config, model.width, 0);
-    model.buffers = ps_family_buffers(builder, model.width, model.mlp_width, &heads);
+    model.buffers.residual = ps_builder_buffer(builder, "residual", model.width);
+    model.buffers.qkv = ps_builder_buffer(builder, "qkv", 3 * model.width);
+    model.buffers.attended = ps_builder_buffer(builder, "attended", model.width);
+    model.buffers.hidden = ps_builder_buffer(builder, "hidden", model.mlp_width);
+    layer_attention(config, model.width, 0); /* a fault in the config goes before one in a tensor */
     builder->plan->max_positions = n_positions;
 
     ps_builder_scope(builder, PS_NONE, "%s", prefix);
     const int32_t table = ps_builder_matrix(builder, "wte", vocab_size, model.width);
     const int32_t positions = ps_builder_matrix(builder, "wpe", n_positions, model.width);
     const ps_norm final_norm = layer_norm(builder, &model, "ln_f");
-    ps_builder_embed(builder, (ps_embed_op){table, positions}, model.buffers.residual);
+    ps_builder_embed(builder, (ps_embed_op){table, positions, 1}, model.buffers.residual);
     for (int32_t layer = 0; layer < n_layers; layer++) {
         ps_builder_scope(builder, layer, "%sh.%d.", prefix, layer);
         add_layer(builder, &model, layer_attention(config, model.width, layer));
     }
     ps_builder_head(builder, model.buffers.residual, final_norm, table,
-                    ps_config_flag(config, "tie_word_embeddings", true));
+                    ps_config_flag(config, "tie_word_embeddings", true), 1);
 }

@@ -16,10 +16,14 @@ static const struct {
     ps_family_fn *build;
 } FAMILIES[] = {
     {.model_type = "gpt2", .build = ps_gpt2_build},
+    {.model_type = "granitemoehybrid", .build = ps_granite_hybrid_build},
     {.model_type = "llama", .build = ps_llama_build},
     {.model_type = "mistral", .build = ps_mistral_build},
+    {.model_type = "mixtral", .build = ps_mixtral_build},
+    {.model_type = "nemotron_h", .build = ps_nemotron_h_build},
     {.model_type = "qwen2", .build = ps_qwen2_build},
     {.model_type = "qwen3", .build = ps_qwen3_build},
+    {.model_type = "qwen3_moe", .build = ps_qwen3_moe_build},
 };
 
 /* NULL after an error. */

@@ -80,7 +80,7 @@ static ps_status add_item(job *work, ps_weight_part part, int32_t columns)
         return PS_FAIL(work->error, PS_ERROR_UNSUPPORTED,
                        "%s: the model is quantised already; start from its original", work->folder);
     const bool is_matrix = source->rank == 2, is_quantized = is_matrix && columns % group_size == 0;
-    work->items[work->n_items++] = (item){{part.rows, columns, part.format, 1, {part}},
+    work->items[work->n_items++] = (item){{part.rows, columns, part.format, 1, .parts = {part}},
                                           is_quantized,
                                           &work->outputs[work->n_outputs]};
     work->n_matrices += is_matrix;

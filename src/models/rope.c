@@ -152,7 +152,8 @@ static void refuse_other_layouts(const rope *table)
             ps_config_refuse(&table->parameters, by_layer_type[i]);
 }
 
-void ps_family_rope(ps_builder *builder, const ps_config *config, ps_attention_op *attention)
+void ps_family_rope(ps_builder *builder, const ps_config *config, double default_theta,
+                    ps_attention_op *attention)
 {
     rope table = {config, ps_config_child(config, "rope_scaling"), .gain = 1,
                   .max_positions = builder->plan->max_positions};
@@ -171,7 +172,7 @@ void ps_family_rope(ps_builder *builder, const ps_config *config, ps_attention_o
     const ps_config saved = ps_config_child(config, "rope_parameters");
     const ps_config *holder = holder_of(&table, "rope_theta");
     holder = ps_config_has(holder, "rope_theta") ? holder : &saved;
-    table.theta = ps_config_real(holder, "rope_theta", 10000, 1.001, 1e15);
+    table.theta = ps_config_real(holder, "rope_theta", default_theta, 1.001, 1e15);
     for (int32_t i = 0; i < table.n_pairs; i++) /* in float32, to round as transformers does */
         table.frequencies[i] = 1 / powf((float)table.theta, (float)i / (float)table.n_pairs);
     scale(&table);

@@ -8,7 +8,7 @@
 #include "base/memory.h"
 
 /* The largest real models need a tenth of this. */
-enum { MAX_VECTOR_BYTES = 256 << 20 };
+enum { MAX_VECTOR_BYTES = 256 << 20, MAX_WEIGHTS = 1 << 19 };
 
 typedef struct {
     char text[192];
@@ -19,7 +19,7 @@ static ps_error *error_of(const ps_builder *builder)
     return builder->source.config->error;
 }
 
-static bool failed(const ps_builder *builder)
+bool ps_builder_failed(const ps_builder *builder)
 {
     return error_of(builder)->code != PS_OK;
 }
@@ -45,15 +45,27 @@ bool ps_builder_has(const ps_builder *builder, const char *name)
     return builder->source.checkpoint && ps_checkpoint_find(builder->source.checkpoint, name);
 }
 
+bool ps_builder_has_module(const ps_builder *builder, const char *module)
+{
+    const tensor_name name = scoped(builder, module, ".weight");
+    return ps_builder_has(builder, name.text);
+}
+
+bool ps_builder_has_bias(const ps_builder *builder, const char *module)
+{
+    const tensor_name name = scoped(builder, module, ".bias");
+    return ps_builder_has(builder, name.text);
+}
+
 /* ---- The plan's lists ---- */
 
 /* Whether the list at `items` can take one more. */
 static bool make_room(ps_builder *builder, void *items, size_t *capacity, int32_t count,
                       size_t item_size)
 {
-    if (!failed(builder) && !ps_array_reserve(items, capacity, count + 1, item_size))
+    if (!ps_builder_failed(builder) && !ps_array_reserve(items, capacity, count + 1, item_size))
         (void)PS_FAIL_MEMORY(error_of(builder));
-    return !failed(builder);
+    return !ps_builder_failed(builder);
 }
 
 static void add_op(ps_builder *builder, ps_op op)
@@ -64,17 +76,20 @@ static void add_op(ps_builder *builder, ps_op op)
         plan->ops[plan->n_ops++] = op;
 }
 
-int32_t ps_builder_buffer(ps_builder *builder, int32_t width)
+int32_t ps_builder_buffer(ps_builder *builder, const char *name, int32_t width)
 {
     ps_plan *plan = builder->plan;
+    for (int32_t i = 0; i < plan->n_buffers; i++)
+        if (plan->buffers[i].width == width && strcmp(plan->buffers[i].name, name) == 0)
+            return i;
     if (!make_room(builder, &plan->buffers, &builder->buffers_capacity, plan->n_buffers,
                    sizeof *plan->buffers))
         return PS_NONE;
-    plan->buffers[plan->n_buffers].width = width;
+    plan->buffers[plan->n_buffers] = (ps_activation_buffer){width, name};
     return plan->n_buffers++;
 }
 
-static ps_weight stack(const ps_weight_part *parts, int32_t n_parts, int32_t columns)
+ps_weight ps_builder_stack(const ps_weight_part *parts, int32_t n_parts, int32_t columns)
 {
     ps_weight weight = {.columns = columns, .format = parts[0].format, .n_parts = n_parts};
     for (int32_t i = 0; i < n_parts; i++) {
@@ -85,9 +100,13 @@ static ps_weight stack(const ps_weight_part *parts, int32_t n_parts, int32_t col
     return weight;
 }
 
-static int32_t add_weight(ps_builder *builder, ps_weight weight)
+int32_t ps_builder_weight(ps_builder *builder, ps_weight weight)
 {
     ps_plan *plan = builder->plan;
+    if (!ps_builder_failed(builder) && plan->n_weights == MAX_WEIGHTS)
+        ps_error_set(error_of(builder), PS_ERROR_UNSUPPORTED,
+                     "%s: the model exceeds the limit of %d matrices", builder->source.config->path,
+                     MAX_WEIGHTS);
     if (!make_room(builder, &plan->weights, &builder->weights_capacity, plan->n_weights,
                    sizeof weight))
         return PS_NONE;
@@ -101,14 +120,14 @@ static float *add_vector(ps_builder *builder, int32_t size, int32_t *index)
     ps_plan *plan = builder->plan;
     *index = PS_NONE;
     builder->vector_bytes += size * sizeof(float);
-    if (!failed(builder) && builder->vector_bytes > MAX_VECTOR_BYTES)
+    if (!ps_builder_failed(builder) && builder->vector_bytes > MAX_VECTOR_BYTES)
         ps_error_set(error_of(builder), PS_ERROR_UNSUPPORTED,
                      "%s: the model's norms and biases exceed the limit of %d MiB",
                      builder->source.config->path, MAX_VECTOR_BYTES >> 20);
     if (!make_room(builder, &plan->vectors, &builder->vectors_capacity, plan->n_vectors,
                    sizeof *plan->vectors))
         return NULL;
-    float *values = malloc(size * sizeof *values);
+    float *values = calloc(size, sizeof *values);
     if (!values) {
         (void)PS_FAIL_MEMORY(error_of(builder));
         return NULL;
@@ -127,6 +146,35 @@ int32_t ps_builder_constants(ps_builder *builder, const float *values, int32_t s
     return index;
 }
 
+int32_t ps_builder_vector(ps_builder *builder, const char *name, int32_t size,
+                          ps_random_range range)
+{
+    int32_t index;
+    float *values = add_vector(builder, size, &index);
+    if (values && name) {
+        const tensor_name whole = scoped(builder, name, "");
+        ps_source_vector(&builder->source, whole.text, size, range, values);
+    }
+    return index;
+}
+
+int32_t ps_builder_taps(ps_builder *builder, const char *name, int32_t channels, int32_t n_taps)
+{
+    int32_t index;
+    float *values = add_vector(builder, PS_CONV_TAPS * channels, &index);
+    float *stored = values ? calloc((size_t)channels * n_taps, sizeof *stored) : NULL;
+    if (values && !stored)
+        (void)PS_FAIL_MEMORY(error_of(builder));
+    if (!stored)
+        return index;
+    const tensor_name whole = scoped(builder, name, "");
+    ps_source_taps(&builder->source, whole.text, channels, n_taps, stored);
+    for (int32_t i = 0; i < channels * n_taps; i++)
+        values[(PS_CONV_TAPS - n_taps + i % n_taps) * channels + i / n_taps] = stored[i];
+    free(stored);
+    return index;
+}
+
 /* One vector that holds MODULE + SUFFIX of each module in turn. */
 static int32_t read_vector(ps_builder *builder, const ps_module *modules, int32_t n_modules,
                            const char *suffix, float centre)
@@ -137,29 +185,36 @@ static int32_t read_vector(ps_builder *builder, const ps_module *modules, int32_
     float *values = add_vector(builder, size, &index);
     for (int32_t i = 0; values && i < n_modules; values += modules[i++].rows) {
         const tensor_name name = scoped(builder, modules[i].name, suffix);
-        ps_source_vector(&builder->source, name.text, modules[i].rows, centre, values);
+        ps_source_vector(&builder->source, name.text, modules[i].rows,
+                         (ps_random_range){centre, 0.4f}, values);
     }
     return index;
+}
+
+ps_weight_part ps_builder_part(ps_builder *builder, const char *module, ps_stored_shape stored)
+{
+    const tensor_name name = scoped(builder, module, "");
+    return ps_source_matrix(&builder->source, name.text, stored);
 }
 
 static ps_weight_part find_part(ps_builder *builder, ps_module module, int32_t columns,
                                 bool transposed)
 {
-    const tensor_name name = scoped(builder, module.name, "");
-    return ps_source_matrix(&builder->source, name.text, module.rows, columns, transposed);
+    const ps_stored_shape stored = {module.rows, columns, .transposed = transposed};
+    return ps_builder_part(builder, module.name, stored);
 }
 
 int32_t ps_builder_matrix(ps_builder *builder, const char *module, int32_t rows, int32_t columns)
 {
     const ps_weight_part part = find_part(builder, (ps_module){module, rows}, columns, false);
-    return add_weight(builder, stack(&part, 1, columns));
+    return ps_builder_weight(builder, ps_builder_stack(&part, 1, columns));
 }
 
 ps_norm ps_builder_norm(ps_builder *builder, ps_norm_kind kind, const char *module, int32_t size,
                         float epsilon)
 {
     const ps_module named = {module, size};
-    ps_norm norm = {kind, epsilon, read_vector(builder, &named, 1, ".weight", 1), PS_NONE};
+    ps_norm norm = {kind, epsilon, read_vector(builder, &named, 1, ".weight", 1), PS_NONE, 1};
     if (kind == PS_NORM_LAYER)
         norm.bias = read_vector(builder, &named, 1, ".bias", 0);
     return norm;
@@ -187,24 +242,42 @@ void ps_builder_attention(ps_builder *builder, ps_attention_op attention, int32_
            (ps_op){PS_OP_ATTENTION, "attention", 0, input, output, .attention = attention});
 }
 
+void ps_builder_mixer(ps_builder *builder, ps_mixer_op mixer, int32_t input, int32_t output)
+{
+    add_op(builder, (ps_op){PS_OP_MIXER, "ssm", 0, input, output, .mixer = mixer});
+}
+
+void ps_builder_experts(ps_builder *builder, ps_experts_op experts, int32_t residual)
+{
+    add_op(builder, (ps_op){PS_OP_EXPERTS, "experts", 0, residual, residual, .experts = experts});
+}
+
 void ps_builder_product(ps_builder *builder, ps_product product)
 {
-    if (failed(builder))
+    if (ps_builder_failed(builder))
         return;
     const int32_t columns = builder->plan->buffers[product.input].width;
     ps_weight_part parts[PS_WEIGHT_MAX_PARTS];
     int32_t n_parts = 0;
     for (; n_parts < PS_WEIGHT_MAX_PARTS && product.modules[n_parts].name; n_parts++)
         parts[n_parts] = find_part(builder, product.modules[n_parts], columns, product.transposed);
+    if (product.is_router && !builder->source.checkpoint)
+        parts[0].format.bits = parts[0].format.group_size = 0;
 
-    ps_product_op op = {or_none(product.norm), .bias = PS_NONE, .activation = product.activation,
-                        .gated = product.gated, .accumulate = product.accumulate};
+    ps_product_op op = {or_none(product.norm),
+                        .bias = PS_NONE,
+                        .activation = product.activation,
+                        .gated = product.gated,
+                        .accumulate = product.accumulate,
+                        .gain = product.gain == 0 ? 1 : product.gain,
+                        .precise = product.is_router};
     for (int32_t begin = 0, end = 1; begin < n_parts; begin = end++) {
         while (end < n_parts &&
                (product.gated || ps_weight_formats_equal(parts[begin].format, parts[end].format)))
             end++;
-        const ps_weight weight = stack(parts + begin, end - begin, columns);
-        op.weight = add_weight(builder, weight);
+        ps_weight weight = ps_builder_stack(parts + begin, end - begin, columns);
+        weight.gated = product.gated;
+        op.weight = ps_builder_weight(builder, weight);
         if (product.has_bias)
             op.bias = read_vector(builder, product.modules + begin, end - begin, ".bias", 0);
         add_op(builder, (ps_op){PS_OP_PRODUCT, product.role, 0, product.input, product.output,
@@ -238,31 +311,33 @@ static bool is_copy(ps_builder *builder, const ps_weight *a, const ps_weight *b)
  * table is used, as in transformers. */
 static int32_t head_weight(ps_builder *builder, int32_t table, bool tied)
 {
-    if (failed(builder) || (tied && !ps_builder_has(builder, "lm_head.weight")))
+    if (ps_builder_failed(builder) || (tied && !ps_builder_has(builder, "lm_head.weight")))
         return table;
     const ps_weight *embedding = &builder->plan->weights[table];
     const ps_module module = {"lm_head", embedding->rows};
     const ps_weight_part part = find_part(builder, module, embedding->columns, false);
-    const ps_weight head = stack(&part, 1, embedding->columns);
-    if (failed(builder) || (tied && is_copy(builder, embedding, &head)))
+    const ps_weight head = ps_builder_stack(&part, 1, embedding->columns);
+    if (ps_builder_failed(builder) || (tied && is_copy(builder, embedding, &head)))
         return table;
-    return add_weight(builder, head);
+    return ps_builder_weight(builder, head);
 }
 
-void ps_builder_head(ps_builder *builder, int32_t input, ps_norm norm, int32_t table, bool tied)
+void ps_builder_head(ps_builder *builder, int32_t input, ps_norm norm, int32_t table, bool tied,
+                     float gain)
 {
     ps_builder_scope(builder, PS_NONE, "%s", "");
-    const ps_product_op head = {or_none(norm), head_weight(builder, table, tied), .bias = PS_NONE};
+    const ps_product_op head = {or_none(norm), head_weight(builder, table, tied), .bias = PS_NONE,
+                                .gain = gain, .precise = true};
     add_op(builder, (ps_op){PS_OP_LOGITS, "logits", 0, input, PS_NONE, .product = head});
     add_op(builder, (ps_op){PS_OP_SAMPLE, "sample", .input = PS_NONE, .output = PS_NONE});
-    if (!failed(builder))
+    if (!ps_builder_failed(builder))
         builder->plan->vocab_size = builder->plan->weights[table].rows;
 }
 
 ps_status ps_builder_finish(ps_builder *builder, ps_plan **plan)
 {
     ps_source_check_all_used(&builder->source);
-    if (failed(builder))
+    if (ps_builder_failed(builder))
         ps_plan_destroy(builder->plan);
     else
         *plan = builder->plan;

@@ -43,17 +43,33 @@ typedef struct {
     bool transposed; /* floats are stored [columns, rows] */
     ps_activation activation;
     bool gated, accumulate;
+    float gain;     /* 0 means 1 */
+    bool is_router; /* its result is precise, and random weights for it are floats */
 } ps_product;
 
 /* The ops that follow belong to `layer`, or PS_NONE, and their tensors' names start so. */
 void ps_builder_scope(ps_builder *builder, int32_t layer, const char *format, ...) PS_PRINTF(3);
-/* Whether the checkpoint has a tensor of this whole name. */
+/* Whether the checkpoint has a tensor of this whole name, or MODULE.weight or .bias in the scope.
+ */
 bool ps_builder_has(const ps_builder *builder, const char *name);
+bool ps_builder_has_module(const ps_builder *builder, const char *module);
+bool ps_builder_has_bias(const ps_builder *builder, const char *module);
+bool ps_builder_failed(const ps_builder *builder);
 
-/* Each returns an index in the plan. */
-int32_t ps_builder_buffer(ps_builder *builder, int32_t width);
+/* Each returns an index in the plan. The same name and width give the same buffer. */
+int32_t ps_builder_buffer(ps_builder *builder, const char *name, int32_t width);
 int32_t ps_builder_matrix(ps_builder *builder, const char *module, int32_t rows, int32_t columns);
 int32_t ps_builder_constants(ps_builder *builder, const float *values, int32_t size);
+/* The tensor of this name, or zeros for NULL. */
+int32_t ps_builder_vector(ps_builder *builder, const char *name, int32_t size,
+                          ps_random_range range);
+/* A depthwise convolution's weight, as a mixer takes it. */
+int32_t ps_builder_taps(ps_builder *builder, const char *name, int32_t channels, int32_t n_taps);
+
+/* For weights that are not simply modules: find the parts, stack them, add the result. */
+ps_weight_part ps_builder_part(ps_builder *builder, const char *module, ps_stored_shape stored);
+ps_weight ps_builder_stack(const ps_weight_part *parts, int32_t n_parts, int32_t columns);
+int32_t ps_builder_weight(ps_builder *builder, ps_weight weight);
 
 /* Reads MODULE.weight and, for a layer norm, MODULE.bias. */
 ps_norm ps_builder_norm(ps_builder *builder, ps_norm_kind kind, const char *module, int32_t size,
@@ -64,8 +80,11 @@ void ps_builder_embed(ps_builder *builder, ps_embed_op embed, int32_t output);
 void ps_builder_product(ps_builder *builder, ps_product product);
 void ps_builder_attention(ps_builder *builder, ps_attention_op attention, int32_t input,
                           int32_t output);
+void ps_builder_mixer(ps_builder *builder, ps_mixer_op mixer, int32_t input, int32_t output);
+void ps_builder_experts(ps_builder *builder, ps_experts_op experts, int32_t residual);
 /* The last ops: logits by lm_head or, when `tied`, by the embedding `table`, then the draw. */
-void ps_builder_head(ps_builder *builder, int32_t input, ps_norm norm, int32_t table, bool tied);
+void ps_builder_head(ps_builder *builder, int32_t input, ps_norm norm, int32_t table, bool tied,
+                     float gain);
 
 /* Hands over the plan, or frees it and returns the first error. */
 ps_status ps_builder_finish(ps_builder *builder, ps_plan **plan);

@@ -1,5 +1,6 @@
 #include "plan/plan.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
@@ -25,25 +26,58 @@ size_t ps_plan_weight_bytes(const ps_plan *plan)
     return bytes;
 }
 
-size_t ps_plan_step_weight_bytes(const ps_plan *plan)
+size_t ps_op_weight_bytes(const ps_plan *plan, const ps_op *op, int32_t n_rows)
+{
+    if (op->kind == PS_OP_PRODUCT || op->kind == PS_OP_LOGITS)
+        return ps_weight_bytes(&plan->weights[op->product.weight]);
+    if (op->kind != PS_OP_EXPERTS)
+        return 0;
+    const ps_expert_rule *rule = &op->experts.rule;
+    const double unchosen = pow(1 - (double)rule->n_chosen / rule->n_experts, n_rows);
+    const size_t expert_bytes = ps_weight_bytes(&plan->weights[op->experts.up]) +
+                                ps_weight_bytes(&plan->weights[op->experts.down]);
+    return llround((rule->n_experts * (1 - unchosen) + rule->n_shared) * (double)expert_bytes);
+}
+
+size_t ps_plan_step_weight_bytes(const ps_plan *plan, int32_t n_rows)
 {
     size_t bytes = 0;
     for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
-        if (op->kind == PS_OP_PRODUCT || op->kind == PS_OP_LOGITS)
-            bytes += ps_weight_bytes(&plan->weights[op->product.weight]);
+        bytes += ps_op_weight_bytes(plan, op, n_rows);
     return bytes;
+}
+
+int32_t ps_plan_count(const ps_plan *plan, ps_op_kind kind)
+{
+    int32_t count = 0;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        count += op->kind == kind;
+    return count;
+}
+
+int32_t ps_plan_routed_experts(const ps_plan *plan)
+{
+    int32_t count = 0;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        count += op->kind == PS_OP_EXPERTS ? op->experts.rule.n_experts : 0;
+    return count;
+}
+
+size_t ps_op_cache_bytes(const ps_op *op, int32_t n_positions)
+{
+    if (op->kind == PS_OP_MIXER)
+        return 2 * sizeof(float) * ps_mixer_inner_width(&op->mixer) * op->mixer.state_size;
+    if (op->kind != PS_OP_ATTENTION)
+        return 0;
+    const ps_attention_op *attention = &op->attention;
+    const size_t seen = attention->window ? PS_MIN(attention->window, n_positions) : n_positions;
+    return seen * 2 * attention->n_kv_heads * attention->head_size * sizeof(uint16_t);
 }
 
 size_t ps_plan_cache_read_bytes(const ps_plan *plan, int32_t n_positions)
 {
     size_t bytes = 0;
-    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
-        if (op->kind != PS_OP_ATTENTION)
-            continue;
-        const ps_attention_op *attention = &op->attention;
-        const size_t seen =
-            attention->window ? PS_MIN(attention->window, n_positions) : n_positions;
-        bytes += seen * 2 * attention->n_kv_heads * attention->head_size * sizeof(uint16_t);
-    }
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        bytes += ps_op_cache_bytes(op, n_positions);
     return bytes;
 }

@@ -10,7 +10,14 @@ extern "C" {
 
 /* Ops name buffers, weights and vectors by their index in the plan. */
 enum { PS_NONE = -1 };
-enum { PS_MAX_HEAD_SIZE = 256 };
+enum {
+    PS_MAX_HEAD_SIZE = 256,
+    PS_MAX_STATE_SIZE = 256,
+    PS_MAX_NORM_GROUPS = 64,
+    PS_MAX_EXPERTS = 1024,
+    PS_MAX_PICKS = 32, /* experts that one row goes through, shared ones included */
+    PS_CONV_TAPS = 4,
+};
 
 /* Norm weights, biases and rope frequencies: small, so they are read when the plan is built. */
 typedef struct {
@@ -21,6 +28,7 @@ typedef struct {
 /* Activations, [rows of the step, width]. Every layer uses the same few. */
 typedef struct {
     int32_t width;
+    const char *name;
 } ps_activation_buffer;
 
 typedef enum { PS_NORM_NONE, PS_NORM_RMS, PS_NORM_LAYER } ps_norm_kind;
@@ -30,6 +38,8 @@ typedef struct {
     float epsilon;
     int32_t weight; /* vector */
     int32_t bias;   /* vector or PS_NONE */
+    /* Above 1, only in a product's RMS norm: so many equal parts of the row are normed apart. */
+    int32_t n_groups;
 } ps_norm;
 
 typedef enum {
@@ -37,15 +47,17 @@ typedef enum {
     PS_ACTIVATION_SILU,
     PS_ACTIVATION_GELU_TANH,
     PS_ACTIVATION_GELU_ERF,
+    PS_ACTIVATION_RELU_SQUARED,
 } ps_activation;
 
-/* output = table[token] + position_table[position] */
+/* output = gain * (table[token] + position_table[position]) */
 typedef struct {
     int32_t table;          /* weight; a tied head names the same one */
     int32_t position_table; /* weight or PS_NONE */
+    float gain;
 } ps_embed_op;
 
-/* y = weight . norm(input) + bias. The result is activation(y) or, when gated,
+/* y = gain * (weight . norm(input) + bias). The result is activation(y) or, when gated,
  * activation(first half of y) * second half of y. A gated weight has no other use. */
 typedef struct {
     ps_norm norm;
@@ -55,6 +67,8 @@ typedef struct {
     bool gated;
     bool accumulate;       /* adds the result to the output: a residual connection */
     int32_t output_column; /* where the result starts in the output's rows */
+    float gain;
+    bool precise; /* a choice hangs on the result, so its inputs keep more than 8 bits */
 } ps_product_op;
 
 /* An input row is [queries | keys | values], head after head. Each query and key head is normed,
@@ -71,23 +85,97 @@ typedef struct {
     float rope_gain;
 } ps_attention_op;
 
+/* Mamba-2's mixer, between its two products. An input row is [z | x | B | C | dt], where z and x
+ * are [n_heads, head_size], B and C are [n_groups, state_size] and dt is [n_heads].
+ *
+ *   convolve  x, B and C become silu(conv_bias + the taps times the last PS_CONV_TAPS inputs),
+ *             and dt becomes softplus(dt + step_bias), clamped
+ *   scan      each head has a state S, [head_size, state_size], and the B and C of group
+ *             head / (n_heads / n_groups): S = exp(rate * dt) * S + dt * x B', y = S C + skip * x
+ *   gate      the output is y * silu(z)
+ *
+ * plan/state.h says how a sequence's state goes from step to step. */
+typedef struct {
+    int32_t n_heads, head_size, n_groups, state_size;
+    int32_t
+        taps; /* vector [PS_CONV_TAPS, x | B | C], oldest first; a short kernel starts with 0s */
+    int32_t conv_bias;             /* vector [x | B | C] */
+    int32_t step_bias, rate, skip; /* vectors [n_heads]; rates are negative */
+    float min_step, max_step;
+} ps_mixer_op;
+
+static inline int32_t ps_mixer_inner_width(const ps_mixer_op *op)
+{
+    return op->n_heads * op->head_size;
+}
+
+/* Of [x | B | C]. */
+static inline int32_t ps_mixer_conv_width(const ps_mixer_op *op)
+{
+    return ps_mixer_inner_width(op) + 2 * op->n_groups * op->state_size;
+}
+
+typedef enum { PS_SCORES_SOFTMAX, PS_SCORES_SIGMOID } ps_scoring;
+
+/* How a router's logits choose experts. Softmax ranks them by logit, and sigmoid by score plus the
+ * op's score_bias. With several groups, only the n_kept_groups whose two best add up to the most
+ * take part. Ties go to the lower index. An expert's weight is its score, over the sum of the
+ * chosen scores when `normalise` is set, times `gain`. */
+typedef struct {
+    ps_scoring scoring;
+    int32_t n_experts, n_chosen;
+    int32_t n_groups, n_kept_groups; /* both 1 without groups */
+    bool normalise;
+    float gain;
+    /* Experts after the n_experts, which every row takes, with the weight shared_gain. */
+    int32_t n_shared;
+    float shared_gain;
+} ps_expert_rule;
+
+/* A row's picks are its chosen experts, best first, and then the shared ones. */
+static inline int32_t ps_rule_picks(const ps_expert_rule *rule)
+{
+    return rule->n_chosen + rule->n_shared;
+}
+
+static inline int32_t ps_rule_experts(const ps_expert_rule *rule)
+{
+    return rule->n_experts + rule->n_shared;
+}
+
+/* Adds to the output, for each of a row's picks in order, its weight times
+ * down . activation(up . norm(input)), gated as in a product if `up` is. The input and the output
+ * are the same buffer. */
+typedef struct {
+    ps_norm norm;
+    int32_t logits; /* buffer [n_experts], from the router's product */
+    ps_expert_rule rule;
+    int32_t score_bias; /* vector [n_experts] or PS_NONE */
+    int32_t up, down;   /* expert e has the weights up + e and down + e, of one shape and format */
+    ps_activation activation;
+} ps_experts_op;
+
 typedef enum {
     PS_OP_EMBED,
     PS_OP_PRODUCT,
     PS_OP_ATTENTION, /* each has its own part of every cache page */
-    PS_OP_LOGITS,    /* a product over only the step's output rows, into the logits */
-    PS_OP_SAMPLE,    /* one token for each row of the logits */
+    PS_OP_MIXER,     /* each has its own part of every state */
+    PS_OP_EXPERTS,
+    PS_OP_LOGITS, /* a product over only the step's output rows, into the logits */
+    PS_OP_SAMPLE, /* one token for each row of the logits */
 } ps_op_kind;
 
 typedef struct {
     ps_op_kind kind;
     const char *role;      /* "qkv", "attention", "mlp_down": the same in every layer */
     int32_t layer;         /* or PS_NONE */
-    int32_t input, output; /* buffers, never the same one; PS_NONE for tokens and logits */
+    int32_t input, output; /* buffers, which differ but for experts; PS_NONE: tokens, logits */
     union {
         ps_embed_op embed;
         ps_product_op product; /* also of PS_OP_LOGITS */
         ps_attention_op attention;
+        ps_mixer_op mixer;
+        ps_experts_op experts;
     };
 } ps_op;
 
@@ -106,9 +194,17 @@ void ps_plan_destroy(ps_plan *plan);
 
 /* Bytes of all weights, as their formats store them. */
 size_t ps_plan_weight_bytes(const ps_plan *plan);
-/* Bytes of weights that one step reads: those of its products. */
-size_t ps_plan_step_weight_bytes(const ps_plan *plan);
-/* Bytes of a 16-bit cache that one row reads when it sees `n_positions`, windows considered. */
+/* Bytes of weights that an op reads in a step. For several rows it counts the experts that they
+ * would choose on average, if all were as likely. */
+size_t ps_op_weight_bytes(const ps_plan *plan, const ps_op *op, int32_t n_rows);
+size_t ps_plan_step_weight_bytes(const ps_plan *plan, int32_t n_rows);
+/* How many of its ops are of this kind. */
+int32_t ps_plan_count(const ps_plan *plan, ps_op_kind kind);
+/* The experts that routers choose from, over all ops. */
+int32_t ps_plan_routed_experts(const ps_plan *plan);
+/* Bytes of a 16-bit cache that one row reads when it sees `n_positions`, windows considered, and of
+ * the state that it reads and writes. */
+size_t ps_op_cache_bytes(const ps_op *op, int32_t n_positions);
 size_t ps_plan_cache_read_bytes(const ps_plan *plan, int32_t n_positions);
 
 #ifdef __cplusplus

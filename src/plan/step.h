@@ -3,6 +3,7 @@
 #define PS_PLAN_STEP_H
 
 #include "penstock.h"
+#include "plan/state.h"
 
 enum { PS_PAGE_TOKENS = 32 };
 /* In place of a token id: the id last sampled for this slot, which the host has yet to see. */
@@ -37,6 +38,7 @@ typedef struct {
     const int32_t *pages;  /* the sequence's page for each PS_PAGE_TOKENS positions, from 0 */
     ps_sampling sampling;  /* valid; top_k is 0 when off and else below the vocabulary */
     ps_draw draw;
+    ps_span_state state; /* ignored by a plan without mixers */
 } ps_span;
 
 /* Generated spans come first. Rows and outputs are numbered through the spans in order. */
@@ -63,6 +65,7 @@ typedef struct {
     int32_t max_sequences; /* slots */
     int32_t max_positions; /* of one sequence */
     int32_t n_pages;
+    int32_t n_snapshots; /* of the mixers' state */
 } ps_limits;
 
 #endif

@@ -71,9 +71,20 @@ static ps_float_type float_type_of(const ps_tensor_source *source, const ps_tens
     return type;
 }
 
-static void find_quantized(ps_tensor_source *source, const char *module, int32_t columns,
+/* A tensor of [rows, columns], or of as many of those as are stacked. */
+static const ps_tensor *require_matrix(ps_tensor_source *source, const char *module,
+                                       const char *suffix, ps_stored_shape stored,
+                                       const char *reason)
+{
+    const int64_t shape[] = {stored.n_stacked, stored.rows, stored.columns};
+    const int32_t rank = stored.n_stacked ? 3 : 2;
+    return require(source, module, suffix, shape + 3 - rank, rank, reason);
+}
+
+static void find_quantized(ps_tensor_source *source, const char *module, ps_stored_shape stored,
                            ps_weight_part *part)
 {
+    const int32_t columns = stored.columns;
     const ps_weight_format format = ps_config_quantization(source->config, module);
     if (failed(source))
         return;
@@ -91,54 +102,74 @@ static void find_quantized(ps_tensor_source *source, const char *module, int32_t
     char reason[64];
     snprintf(reason, sizeof reason, "the config (%d bits, groups of %d)", format.bits,
              format.group_size);
-    const int64_t words[] = {part->rows, (int64_t)columns * format.bits / 32};
-    const int64_t groups[] = {part->rows, columns / format.group_size};
-    part->values = require(source, module, ".weight", words, 2, reason);
+    ps_stored_shape words = stored, groups = stored;
+    words.columns = columns / 32 * format.bits;
+    groups.columns = columns / format.group_size;
+    part->values = require_matrix(source, module, ".weight", words, reason);
     if (part->values && strcmp(part->values->dtype, "U32") != 0)
         refuse_type(source, part->values, "U32");
-    part->scales = require(source, module, ".scales", groups, 2, reason);
-    part->biases = require(source, module, ".biases", groups, 2, reason);
+    part->scales = require_matrix(source, module, ".scales", groups, reason);
+    part->biases = require_matrix(source, module, ".biases", groups, reason);
     const ps_float_type scales = float_type_of(source, part->scales);
     part->format = format;
     part->format.type = float_type_of(source, part->biases) == scales ? scales : PS_F32;
 }
 
-ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module, int32_t rows,
-                                int32_t columns, bool transposed)
+ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module,
+                                ps_stored_shape stored)
 {
-    ps_weight_part part = {.rows = rows};
+    ps_weight_part part = {.rows = stored.rows * PS_MAX(stored.n_stacked, 1)};
     if (!source->checkpoint) {
         part.seed = source->next_seed++;
         part.format = source->random_format;
-        if (!part.format.bits || columns % part.format.group_size)
+        if (!part.format.bits || stored.columns % part.format.group_size)
             part.format.bits = part.format.group_size = 0;
         return part;
     }
     char scales[256];
     snprintf(scales, sizeof scales, "%s.scales", module);
     if (ps_checkpoint_find(source->checkpoint, scales)) {
-        find_quantized(source, module, columns, &part);
+        find_quantized(source, module, stored, &part);
         return part;
     }
-    const int64_t shape[] = {transposed ? columns : rows, transposed ? rows : columns};
-    part.values = require(source, module, ".weight", shape, 2, "the config");
+    part.transposed = stored.transposed;
+    if (stored.transposed)
+        stored = (ps_stored_shape){.rows = stored.columns, .columns = stored.rows};
+    part.values = require_matrix(source, module, ".weight", stored, "the config");
     part.format.type = float_type_of(source, part.values);
-    part.transposed = transposed;
     return part;
 }
 
-void ps_source_vector(ps_tensor_source *source, const char *name, int32_t size, float centre,
-                      float *values)
+static void read_floats(ps_tensor_source *source, const ps_tensor *tensor, size_t count,
+                        float *values)
 {
-    if (!source->checkpoint) {
-        ps_random_vector(source->next_seed++, centre, 0.4f, size, values);
-        return;
-    }
-    const int64_t shape[] = {size};
-    const ps_tensor *tensor = require(source, name, "", shape, 1, "the config");
     float_type_of(source, tensor);
     if (!failed(source))
-        ps_tensor_read_floats(tensor, 0, size, values, source->config->error);
+        ps_tensor_read_floats(tensor, 0, count, values, source->config->error);
+}
+
+void ps_source_vector(ps_tensor_source *source, const char *name, int32_t size,
+                      ps_random_range range, float *values)
+{
+    const int64_t shape[] = {size};
+    if (source->checkpoint)
+        read_floats(source, require(source, name, "", shape, 1, "the config"), size, values);
+    else
+        ps_random_vector(source->next_seed++, range.centre, range.spread, size, values);
+}
+
+void ps_source_taps(ps_tensor_source *source, const char *name, int32_t channels, int32_t taps,
+                    float *values)
+{
+    if (!source->checkpoint) {
+        ps_random_vector(source->next_seed++, 0, 0.8f, channels * taps, values);
+        return;
+    }
+    const ps_tensor *found = ps_checkpoint_find(source->checkpoint, name);
+    const bool is_mlx = found && found->rank == 3 && found->shape[2] == 1;
+    const int64_t shape[] = {channels, is_mlx ? taps : 1, is_mlx ? 1 : taps};
+    read_floats(source, require(source, name, "", shape, 3, "the config"), (size_t)channels * taps,
+                values);
 }
 
 bool ps_source_is_derived(const char *name)

@@ -15,12 +15,28 @@ typedef struct {
     uint64_t next_seed;
 } ps_tensor_source;
 
-/* MODULE.weight as [rows, columns], with MODULE.scales and MODULE.biases if it is quantised. */
-ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module, int32_t rows,
-                                int32_t columns, bool transposed);
-/* Reads [size] floats. Random ones lie around `centre`. */
-void ps_source_vector(ps_tensor_source *source, const char *name, int32_t size, float centre,
-                      float *values);
+/* How a module's tensors hold its [rows, columns]. */
+typedef struct {
+    int32_t rows, columns;
+    int32_t n_stacked; /* above 0, a leading axis of so many matrices */
+    bool transposed;   /* floats are stored [columns, rows] */
+} ps_stored_shape;
+
+/* Where random values lie. */
+typedef struct {
+    float centre, spread;
+} ps_random_range;
+
+/* MODULE.weight, with MODULE.scales and MODULE.biases if it is quantised. The part has the rows of
+ * all stacked matrices. */
+ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module,
+                                ps_stored_shape stored);
+/* Reads [size] floats. */
+void ps_source_vector(ps_tensor_source *source, const char *name, int32_t size,
+                      ps_random_range range, float *values);
+/* Reads a depthwise convolution as [channels, taps], from either order of its last two axes. */
+void ps_source_taps(ps_tensor_source *source, const char *name, int32_t channels, int32_t taps,
+                    float *values);
 /* True of a buffer that old checkpoints saved, and that follows from the config. */
 bool ps_source_is_derived(const char *name);
 /* Refuses a tensor that nothing asked for: the model would run without it, and be wrong. */

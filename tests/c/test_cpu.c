@@ -98,7 +98,7 @@ static void multiply(product_case *test, ps_cpu_input_type type)
 {
     static _Alignas(64) uint8_t prepared[sizeof test->inputs];
     float scratch[COLUMNS], *inputs[ROWS], *outputs[ROWS];
-    const ps_product_op op = {.bias = PS_NONE};
+    const ps_product_op op = {.bias = PS_NONE, .gain = 1};
     const ps_cpu_product product = {NULL, &op,    &test->matrix, type,
                                     ROWS, inputs, outputs,       prepared};
     for (int32_t row = 0; row < ROWS; row++) {
@@ -126,7 +126,7 @@ static void check_product(ps_weight_format format, ps_cpu_input_type type)
 {
     static product_case test;
     static float weights[OUTPUTS][COLUMNS], staging[4 * OUTPUTS * COLUMNS];
-    const ps_weight weight = {OUTPUTS, COLUMNS, format, 1, {{OUTPUTS, format, .seed = 7}}};
+    const ps_weight weight = {OUTPUTS, COLUMNS, format, 1, .parts = {{OUTPUTS, format, .seed = 7}}};
     ps_error error;
     test.matrix = ps_cpu_matrix_shape(&weight, false, tested->lanes);
     test.matrix.strips = calloc(2, ps_cpu_half_bytes(&test.matrix));

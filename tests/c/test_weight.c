@@ -19,11 +19,8 @@ static const ps_weight_format FORMATS[] = {
 
 static ps_weight random_weight(ps_weight_format first, ps_weight_format second)
 {
-    return (ps_weight){ROWS,
-                       COLUMNS,
-                       ps_weight_common_format(first, second),
-                       2,
-                       {{PART_ROWS, first, .seed = 1}, {PART_ROWS, second, .seed = 2}}};
+    return (ps_weight){ROWS, COLUMNS, ps_weight_common_format(first, second), 2,
+                       .parts = {{PART_ROWS, first, .seed = 1}, {PART_ROWS, second, .seed = 2}}};
 }
 
 static void read_floats(const ps_weight *weight, int32_t first_row, int32_t n_rows, float *floats)

@@ -64,7 +64,8 @@ static ps_status write_logits(job *work, const ps_plan *plan, ps_error *error)
     ps_backend *backend = work->backend;
     const int32_t n_ids = (int32_t)work->n_ids, n_prompt = PS_MIN(work->n_prompt, n_ids);
     const int32_t max_rows = PS_MAX(PROMPT_CHUNK, work->span);
-    const ps_limits limits = {max_rows, max_rows, 1, n_ids, PS_CEIL_DIV(n_ids, PS_PAGE_TOKENS)};
+    const ps_limits limits = {max_rows, max_rows, 1, n_ids,
+                              .n_pages = PS_CEIL_DIV(n_ids, PS_PAGE_TOKENS)};
     int32_t *pages = ps_arena_alloc(&work->memory, limits.n_pages, sizeof *pages);
     ps_sampled *sampled = ps_arena_alloc(&work->memory, max_rows, sizeof *sampled);
     float *row = ps_arena_alloc(&work->memory, plan->vocab_size, sizeof *row);

@@ -172,6 +172,8 @@ ps_status ps_cpu_load(ps_backend *backend, const ps_plan *plan, const ps_limits 
                       ps_error *error)
 {
     ps_cpu *cpu = (ps_cpu *)backend;
+    if (ps_plan_count(plan, PS_OP_MIXER) || ps_plan_count(plan, PS_OP_EXPERTS))
+        return PS_FAIL(error, PS_ERROR_UNSUPPORTED, "only --device ref runs experts and mixers");
     cpu->plan = plan;
     lay_out(cpu, plan, limits, &cpu->memory);
     PS_TRY(map_region(&cpu->memory.weights, "weights", error));

@@ -262,6 +262,9 @@ void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step)
         case PS_OP_ATTENTION:
             run_attention(&state);
             break;
+        case PS_OP_MIXER:
+        case PS_OP_EXPERTS:
+            break; /* refused at load */
         case PS_OP_SAMPLE:
             run_sample(&state);
             break;

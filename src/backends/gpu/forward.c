@@ -132,6 +132,9 @@ static void run_ops(const pass *rows, const ps_op *begin, const ps_op *end)
         case PS_OP_ATTENTION:
             attend(rows, op);
             break;
+        case PS_OP_MIXER:
+        case PS_OP_EXPERTS:
+            break; /* refused at load */
         case PS_OP_SAMPLE:
             ps_gpu_draw(rows->device, rows->plan, rows->memory, rows->memory->description.outputs,
                         rows->n_rows);
@@ -170,7 +173,7 @@ static bool has_usable_types(const ps_op *op, const ps_gpu_memory *memory)
 ps_status ps_gpu_check_plan(const ps_plan *plan, const ps_gpu_memory *memory, ps_error *error)
 {
     for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
-        if (!has_usable_types(op, memory))
+        if (!has_usable_types(op, memory) || op->kind == PS_OP_MIXER || op->kind == PS_OP_EXPERTS)
             return PS_FAIL(error, PS_ERROR_UNSUPPORTED,
                            "the GPU has no %s op for this model's use of buffers", op->role);
         if ((op->kind == PS_OP_PRODUCT || op->kind == PS_OP_LOGITS) &&

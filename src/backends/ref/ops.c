@@ -1,13 +1,9 @@
 #include <math.h>
 #include <string.h>
 
+#include "backends/choice.h"
 #include "backends/ref/ref.h"
 #include "backends/sampler.h"
-
-static float *buffer_row(const ps_ref *ref, int32_t buffer, int32_t row)
-{
-    return ref->buffers[buffer] + (size_t)row * ref->plan->buffers[buffer].width;
-}
 
 static const float *weight_row(const ps_ref *ref, int32_t weight, int32_t row)
 {
@@ -46,10 +42,14 @@ static void normalise(const ps_ref *ref, const ps_norm *norm, float *x, int32_t 
         for (int32_t i = 0; i < size; i++)
             x[i] -= sum / (float)size;
     }
-    const float scale = 1 / sqrtf(dot(x, x, size) / (float)size + norm->epsilon);
+    const int32_t group_size = size / PS_MAX(norm->n_groups, 1);
     const float *weight = ref->plan->vectors[norm->weight].values;
-    for (int32_t i = 0; i < size; i++)
-        x[i] = x[i] * scale * weight[i] + element_or_zero(ref, norm->bias, i);
+    for (int32_t first = 0; first < size; first += group_size) {
+        const float squares = dot(x + first, x + first, group_size);
+        const float scale = 1 / sqrtf(squares / (float)group_size + norm->epsilon);
+        for (int32_t i = first; i < first + group_size; i++)
+            x[i] = x[i] * scale * weight[i] + element_or_zero(ref, norm->bias, i);
+    }
 }
 
 static float activate(ps_activation activation, float x)
@@ -61,6 +61,8 @@ static float activate(ps_activation activation, float x)
         return x / 2 * (1 + tanhf(sqrtf(2 / (float)M_PI) * (x + 0.044715f * x * x * x)));
     case PS_ACTIVATION_GELU_ERF:
         return x / 2 * (1 + erff(x * (float)M_SQRT1_2));
+    case PS_ACTIVATION_RELU_SQUARED:
+        return x < 0 ? 0 : x * x;
     case PS_ACTIVATION_NONE:
         break;
     }
@@ -71,13 +73,14 @@ static void embed(ps_ref *ref, const ps_op *op)
 {
     const int32_t width = ref->plan->buffers[op->output].width;
     for (int32_t row = 0; row < ref->n_rows; row++) {
-        float *x = buffer_row(ref, op->output, row);
-        memcpy(x, weight_row(ref, op->embed.table, ref->tokens[row]), width * sizeof *x);
-        if (op->embed.position_table == PS_NONE)
-            continue;
-        const float *position = weight_row(ref, op->embed.position_table, ref->rows[row].position);
+        float *x = ps_ref_buffer_row(ref, op->output, row);
+        const float *token = weight_row(ref, op->embed.table, ref->tokens[row]);
+        const float *position =
+            op->embed.position_table == PS_NONE
+                ? NULL
+                : weight_row(ref, op->embed.position_table, ref->rows[row].position);
         for (int32_t i = 0; i < width; i++)
-            x[i] += position[i];
+            x[i] = op->embed.gain * (token[i] + (position ? position[i] : 0));
     }
 }
 
@@ -86,9 +89,20 @@ static void embed(ps_ref *ref, const ps_op *op)
 static float linear(const ps_ref *ref, const ps_product_op *op, int32_t weight_index,
                     const float *x)
 {
-    return dot(weight_row(ref, op->weight, weight_index), x,
-               ref->plan->weights[op->weight].columns) +
-           element_or_zero(ref, op->bias, weight_index);
+    const int32_t columns = ref->plan->weights[op->weight].columns;
+    return op->gain * (dot(weight_row(ref, op->weight, weight_index), x, columns) +
+                       element_or_zero(ref, op->bias, weight_index));
+}
+
+static int32_t count_results(const ps_ref *ref, const ps_product_op *op)
+{
+    return ref->plan->weights[op->weight].rows / (op->gated ? 2 : 1);
+}
+
+static float result(const ps_ref *ref, const ps_product_op *op, int32_t index, const float *x)
+{
+    const float y = activate(op->activation, linear(ref, op, index, x));
+    return op->gated ? y * linear(ref, op, count_results(ref, op) + index, x) : y;
 }
 
 static void product(ps_ref *ref, const ps_op *op)
@@ -99,21 +113,59 @@ static void product(ps_ref *ref, const ps_op *op)
     const int32_t n_rows = is_logits ? ref->n_outputs : ref->n_rows;
     for (int32_t row = 0; row < n_rows; row++) {
         float *x = ref->normed + (size_t)row * weight->columns;
-        memcpy(x, buffer_row(ref, op->input, is_logits ? ref->output_rows[row] : row),
+        memcpy(x, ps_ref_buffer_row(ref, op->input, is_logits ? ref->output_rows[row] : row),
                weight->columns * sizeof *x);
         normalise(ref, &options->norm, x, weight->columns);
     }
-    const int32_t n_results = options->gated ? weight->rows / 2 : weight->rows;
+    const int32_t n_results = count_results(ref, options);
     for (int32_t i = 0; i < n_results; i++)
         for (int32_t row = 0; row < n_rows; row++) {
-            const float *x = ref->normed + (size_t)row * weight->columns;
-            float y = activate(options->activation, linear(ref, options, i, x));
-            if (options->gated)
-                y *= linear(ref, options, n_results + i, x);
-            float *out = is_logits ? ref->logits + (size_t)row * n_results
-                                   : buffer_row(ref, op->output, row) + options->output_column;
+            const float y = result(ref, options, i, ref->normed + (size_t)row * weight->columns);
+            float *out = is_logits
+                             ? ref->logits + (size_t)row * n_results
+                             : ps_ref_buffer_row(ref, op->output, row) + options->output_column;
             out[i] = options->accumulate ? out[i] + y : y;
         }
+}
+
+/* ---- Experts ---- */
+
+static void add_expert(const ps_ref *ref, const ps_experts_op *op, ps_pick pick, const float *x,
+                       float *out)
+{
+    const ps_product_op up = {.weight = op->up + pick.expert,
+                              .bias = PS_NONE,
+                              .activation = op->activation,
+                              .gated = ref->plan->weights[op->up].gated,
+                              .gain = 1};
+    const ps_product_op down = {
+        .weight = op->down + pick.expert, .bias = PS_NONE, .gain = pick.weight};
+    for (int32_t i = 0; i < count_results(ref, &up); i++)
+        ref->mixed[i] = result(ref, &up, i, x);
+    for (int32_t i = 0; i < count_results(ref, &down); i++)
+        out[i] += result(ref, &down, i, ref->mixed);
+}
+
+static void experts(ps_ref *ref, const ps_op *op)
+{
+    const ps_experts_op *mixture = &op->experts;
+    const int32_t width = ref->plan->buffers[op->input].width;
+    uint32_t *counts = ref->expert_counts;
+    for (const ps_op *earlier = ref->plan->ops; earlier < op; earlier++)
+        counts += earlier->kind == PS_OP_EXPERTS ? earlier->experts.rule.n_experts : 0;
+    for (int32_t row = 0; row < ref->n_rows; row++) {
+        ps_pick picks[PS_MAX_PICKS];
+        const float *logits = ps_ref_buffer_row(ref, mixture->logits, row);
+        ref->least_margin =
+            fminf(ref->least_margin, ps_choose_experts(ref->plan, mixture, logits, picks));
+        for (int32_t i = 0; i < mixture->rule.n_chosen; i++)
+            counts[picks[i].expert]++;
+        memcpy(ref->normed, ps_ref_buffer_row(ref, op->input, row), width * sizeof(float));
+        normalise(ref, &mixture->norm, ref->normed, width);
+        for (int32_t i = 0; i < ps_rule_picks(&mixture->rule); i++)
+            add_expert(ref, mixture, picks[i], ref->normed,
+                       ps_ref_buffer_row(ref, op->output, row));
+    }
 }
 
 /* ---- Attention ---- */
@@ -146,7 +198,7 @@ static void store_keys_and_values(ps_ref *ref, const ps_op *op, int32_t row)
     const ps_attention_op *heads = &op->attention;
     const ps_ref_row *at = &ref->rows[row];
     float *entry = cache_entry(ref, op, at->span, at->position);
-    memcpy(entry, buffer_row(ref, op->input, row) + heads->n_heads * heads->head_size,
+    memcpy(entry, ps_ref_buffer_row(ref, op->input, row) + heads->n_heads * heads->head_size,
            2 * heads->n_kv_heads * heads->head_size * sizeof *entry);
     for (int32_t head = 0; head < heads->n_kv_heads; head++) {
         float *key = entry + head * heads->head_size;
@@ -161,7 +213,7 @@ static void attend(ps_ref *ref, const ps_op *op, int32_t row, int32_t head)
     const ps_ref_row *at = &ref->rows[row];
     const int32_t size = heads->head_size;
     float query[PS_MAX_HEAD_SIZE];
-    memcpy(query, buffer_row(ref, op->input, row) + head * size, size * sizeof *query);
+    memcpy(query, ps_ref_buffer_row(ref, op->input, row) + head * size, size * sizeof *query);
     normalise(ref, &heads->query_norm, query, size);
     turn(ref, heads, at->position, query);
 
@@ -181,7 +233,7 @@ static void attend(ps_ref *ref, const ps_op *op, int32_t row, int32_t head)
         for (int32_t i = 0; i < size; i++)
             sums[i] += share * value[i];
     }
-    float *out = buffer_row(ref, op->output, row) + head * size;
+    float *out = ps_ref_buffer_row(ref, op->output, row) + head * size;
     for (int32_t i = 0; i < size; i++)
         out[i] = sums[i] / total;
 }
@@ -222,6 +274,12 @@ void ps_ref_run(ps_ref *ref, const ps_op *op)
         break;
     case PS_OP_ATTENTION:
         attention(ref, op);
+        break;
+    case PS_OP_MIXER:
+        ps_ref_mix(ref, op);
+        break;
+    case PS_OP_EXPERTS:
+        experts(ref, op);
         break;
     case PS_OP_SAMPLE:
         sample(ref);

@@ -2,6 +2,7 @@
  * limits, so that a test of the scheduler finds the scheduler's faults. */
 #include "backends/ref/ref.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,9 +31,18 @@ static size_t cache_floats(const ps_op *op, const ps_limits *limits)
            op->attention.head_size;
 }
 
+/* One more state than the limits ask for takes in the tentative rows. */
+static size_t state_floats(const ps_op *op, const ps_limits *limits)
+{
+    return ((size_t)limits->max_sequences + limits->n_snapshots + 1) * ps_ref_state_floats(op);
+}
+
+/* An expert's inner width counts too. */
 static size_t widest_buffer(const ps_plan *plan)
 {
     int32_t width = 0;
+    for (int32_t i = 0; i < plan->n_weights; i++)
+        width = PS_MAX(width, plan->weights[i].columns);
     for (int32_t i = 0; i < plan->n_buffers; i++)
         width = PS_MAX(width, plan->buffers[i].width);
     return width;
@@ -46,7 +56,7 @@ static ps_footprint footprint(const ps_backend *backend, const ps_plan *plan,
     for (int32_t i = 0; i < plan->n_weights; i++)
         weights += (size_t)plan->weights[i].rows * plan->weights[i].columns;
     for (int32_t i = 0; i < plan->n_ops; i++)
-        cache += cache_floats(&plan->ops[i], limits);
+        cache += cache_floats(&plan->ops[i], limits) + state_floats(&plan->ops[i], limits);
     for (int32_t i = 0; i < plan->n_buffers; i++)
         row_width += plan->buffers[i].width;
     const size_t scratch = limits->max_rows * row_width + limits->max_positions +
@@ -65,7 +75,9 @@ static bool allocate(ps_ref *ref)
     const size_t max_rows = limits->max_rows, max_outputs = limits->max_outputs;
     bool ok = ALLOCATE(ref, ref->weights, plan->n_weights) &&
               ALLOCATE(ref, ref->buffers, plan->n_buffers) &&
-              ALLOCATE(ref, ref->caches, plan->n_ops) &&
+              ALLOCATE(ref, ref->caches, plan->n_ops) && ALLOCATE(ref, ref->states, plan->n_ops) &&
+              ALLOCATE(ref, ref->mixed, 2 * widest_buffer(plan)) &&
+              ALLOCATE(ref, ref->expert_counts, ps_plan_routed_experts(plan)) &&
               ALLOCATE(ref, ref->normed, max_rows * widest_buffer(plan)) &&
               ALLOCATE(ref, ref->scores, limits->max_positions) &&
               ALLOCATE(ref, ref->logits, max_outputs * plan->vocab_size) &&
@@ -80,7 +92,8 @@ static bool allocate(ps_ref *ref)
     for (int32_t i = 0; ok && i < plan->n_buffers; i++)
         ok = ALLOCATE(ref, ref->buffers[i], max_rows * plan->buffers[i].width);
     for (int32_t i = 0; ok && i < plan->n_ops; i++)
-        ok = ALLOCATE(ref, ref->caches[i], cache_floats(&plan->ops[i], limits));
+        ok = ALLOCATE(ref, ref->caches[i], cache_floats(&plan->ops[i], limits)) &&
+             ALLOCATE(ref, ref->states[i], state_floats(&plan->ops[i], limits));
     return ok;
 }
 
@@ -117,6 +130,37 @@ static const char *draw_fault(const ps_span *span, int32_t vocab_size)
     return NULL;
 }
 
+static bool uses_snapshot(const ps_span_state *state, int32_t snapshot)
+{
+    return (state->restores && state->restore_from == snapshot) ||
+           (state->save_position && state->save_to == snapshot);
+}
+
+static const char *state_fault(const ps_ref *ref, const ps_span *span)
+{
+    const ps_span_state *state = &span->state;
+    const int32_t n_snapshots = ref->limits.n_snapshots;
+    if (state->n_tentative < 0 ||
+        state->n_tentative > PS_MIN(PS_MAX_TENTATIVE_ROWS, span->n_rows) || state->n_accepted < 0 ||
+        state->n_accepted > PS_MIN(PS_MAX_TENTATIVE_ROWS, span->first_position))
+        return "its tentative or accepted rows are out of range";
+    if (state->restores &&
+        (state->restore_from < 0 || state->restore_from >= n_snapshots || state->n_accepted))
+        return "it can't restore that snapshot";
+    if (state->save_position &&
+        (state->save_to < 0 || state->save_to >= n_snapshots ||
+         state->save_position <= span->first_position ||
+         state->save_position > span->first_position + span->n_rows - state->n_tentative))
+        return "it can't save that snapshot";
+    for (int32_t row = 0; row < ref->n_rows; row++) {
+        const ps_span_state *other = &ref->rows[row].span->state;
+        if ((state->save_position && uses_snapshot(other, state->save_to)) ||
+            (other->save_position && uses_snapshot(state, other->save_to)))
+            return "it shares a snapshot that is being saved";
+    }
+    return NULL;
+}
+
 /* NULL when the span can follow the rows that the step has so far. */
 static const char *span_fault(const ps_ref *ref, const ps_span *span)
 {
@@ -142,7 +186,8 @@ static const char *span_fault(const ps_ref *ref, const ps_span *span)
     for (int32_t i = span->first_position / PS_PAGE_TOKENS; i * PS_PAGE_TOKENS < end; i++)
         if (span->pages[i] < 0 || span->pages[i] >= limits->n_pages)
             return "a page is out of range";
-    return draw_fault(span, ref->plan->vocab_size);
+    const char *fault = state_fault(ref, span);
+    return fault ? fault : draw_fault(span, ref->plan->vocab_size);
 }
 
 static void add_span(ps_ref *ref, const ps_span *span)
@@ -163,6 +208,7 @@ static ps_status submit(ps_backend *backend, const ps_step *step, ps_error *erro
     if (ref->is_pending)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "the step before is not yet collected");
     ref->n_rows = ref->n_outputs = 0;
+    ref->least_margin = INFINITY;
     for (int32_t i = 0; i < step->n_spans; i++) {
         const char *fault = span_fault(ref, &step->spans[i]);
         if (fault)
@@ -209,6 +255,14 @@ static ps_status write_logits(ps_backend *backend, int32_t output, const float *
     return PS_OK;
 }
 
+static ps_status read_expert_counts(ps_backend *backend, uint32_t *counts, ps_error *error)
+{
+    (void)error;
+    const ps_ref *ref = (ps_ref *)backend;
+    memcpy(counts, ref->expert_counts, ps_plan_routed_experts(ref->plan) * sizeof *counts);
+    return PS_OK;
+}
+
 /* One thread's reading speed, from the C library's search for a byte that isn't there. */
 static ps_status measure_bandwidth(ps_backend *backend, double *bytes_per_second, ps_error *error)
 {
@@ -242,6 +296,7 @@ ps_status ps_ref_open(const ps_settings *settings, ps_backend **backend, ps_erro
         .read_logits = read_logits,
         .write_logits = write_logits,
         .measure_bandwidth = measure_bandwidth,
+        .read_expert_counts = read_expert_counts,
     };
     (void)settings;
     ps_ref *ref = calloc(1, sizeof *ref);

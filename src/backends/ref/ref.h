@@ -20,9 +20,12 @@ typedef struct {
     float **weights; /* for each weight: [rows, columns], dequantised */
     float **buffers; /* for each buffer: [max_rows, width] */
     float **caches;  /* for each attention op: [n_pages, PS_PAGE_TOKENS, keys | values] */
-    float *normed;   /* [max_rows, widest buffer]: a product's input */
-    float *scores;   /* [max_positions] */
-    float *logits;   /* [max_outputs, vocab_size] */
+    float **states;  /* for each mixer op: [slots + snapshots, S | ring] */
+    float *mixed;    /* [2, widest buffer]: one row's values between the stages of an op */
+    uint32_t *expert_counts;
+    float *normed; /* [max_rows, widest buffer]: a product's input */
+    float *scores; /* [max_positions] */
+    float *logits; /* [max_outputs, vocab_size] */
     uint8_t *sampler_scratch;
     int32_t *last_sampled; /* [max_sequences] */
 
@@ -32,9 +35,18 @@ typedef struct {
     int32_t *output_rows; /* [max_outputs] */
     ps_sampled *sampled;  /* [max_outputs] */
     bool is_pending;      /* a step is submitted and not yet collected */
+    float least_margin;   /* of the step's choices of experts: see ps_choose_experts */
 } ps_ref;
+
+static inline float *ps_ref_buffer_row(const ps_ref *ref, int32_t buffer, int32_t row)
+{
+    return ref->buffers[buffer] + (size_t)row * ref->plan->buffers[buffer].width;
+}
 
 /* Runs one op of the plan over the step's rows. */
 void ps_ref_run(ps_ref *ref, const ps_op *op);
+void ps_ref_mix(ps_ref *ref, const ps_op *op);
+/* Floats in an op's part of one state. */
+size_t ps_ref_state_floats(const ps_op *op);
 
 #endif

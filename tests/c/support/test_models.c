@@ -89,7 +89,8 @@ static void add_split_product(ps_plan *plan, ps_op op)
     const ps_weight whole = plan->weights[op.product.weight];
     const ps_weight_format formats[] = {whole.format, {.type = PS_BF16}, {6, 32, PS_F16}};
     for (int32_t i = 0; i < PS_WEIGHT_MAX_PARTS; i++) {
-        ps_weight weight = {whole.parts[i].rows, whole.columns, formats[i], 1, {whole.parts[i]}};
+        ps_weight weight = {whole.parts[i].rows, whole.columns, formats[i], 1,
+                            .parts = {whole.parts[i]}};
         weight.parts[0].format = formats[i];
         if (i > 0)
             op.product.weight = plan->n_weights++;

@@ -1,0 +1,70 @@
+#include "plan/fusion.h"
+
+#include <stdlib.h>
+
+enum { MOST_STAGES = 5 };
+
+/* In the order in which they run. */
+static const struct {
+    ps_op_kind kind;
+    ps_stage stage;
+    const char *role; /* NULL: the op's */
+} STAGES[] = {
+    {PS_OP_EMBED, PS_STAGE_EMBED, NULL},
+    {PS_OP_PRODUCT, PS_STAGE_NORM, "norm"},
+    {PS_OP_PRODUCT, PS_STAGE_MULTIPLY, NULL},
+    {PS_OP_ATTENTION, PS_STAGE_TURN, "rope"},
+    {PS_OP_ATTENTION, PS_STAGE_ATTEND, NULL},
+    {PS_OP_MIXER, PS_STAGE_CONVOLVE, "ssm_convolve"},
+    {PS_OP_MIXER, PS_STAGE_SCAN, "ssm_scan"},
+    {PS_OP_MIXER, PS_STAGE_GATE, "ssm_gate"},
+    {PS_OP_EXPERTS, PS_STAGE_CHOOSE, "experts_choose"},
+    {PS_OP_EXPERTS, PS_STAGE_GATHER, "experts_gather"},
+    {PS_OP_EXPERTS, PS_STAGE_UP, "experts_up"},
+    {PS_OP_EXPERTS, PS_STAGE_DOWN, "experts_down"},
+    {PS_OP_EXPERTS, PS_STAGE_COMBINE, "experts_combine"},
+    {PS_OP_LOGITS, PS_STAGE_NORM, "norm"},
+    {PS_OP_LOGITS, PS_STAGE_MULTIPLY, NULL},
+    {PS_OP_SAMPLE, PS_STAGE_SAMPLE, NULL},
+};
+
+static void list_stages(const ps_op *op, ps_actions *list)
+{
+    for (size_t i = 0; i < PS_COUNT(STAGES); i++) {
+        if (STAGES[i].kind != op->kind ||
+            (STAGES[i].stage == PS_STAGE_NORM && op->product.norm.kind == PS_NORM_NONE))
+            continue;
+        list->actions[list->n_actions++] =
+            (ps_action){op, STAGES[i].stage, STAGES[i].role ? STAGES[i].role : op->role};
+    }
+}
+
+static ps_unfused unit_of(const ps_op *op)
+{
+    if (op->kind == PS_OP_MIXER)
+        return PS_UNFUSED_SSM;
+    return op->kind == PS_OP_EXPERTS ? PS_UNFUSED_MOE : PS_UNFUSED_NORM_ROPE;
+}
+
+static void join_stages(ps_actions *list, unsigned unfused)
+{
+    ps_action *last = list->actions;
+    for (const ps_action *next = last + 1; next < list->actions + list->n_actions; next++) {
+        if (next->op == last->op && !(unfused & unit_of(next->op)))
+            *last = (ps_action){next->op, last->stages | next->stages, next->op->role};
+        else
+            *++last = *next;
+    }
+    list->n_actions = (int32_t)(last + 1 - list->actions);
+}
+
+ps_status ps_plan_fuse(const ps_plan *plan, unsigned unfused, ps_actions *fused, ps_error *error)
+{
+    *fused = (ps_actions){calloc((size_t)plan->n_ops * MOST_STAGES, sizeof(ps_action)), 0};
+    if (!fused->actions)
+        return PS_FAIL_MEMORY(error);
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        list_stages(op, fused);
+    join_stages(fused, unfused);
+    return PS_OK;
+}

@@ -1,0 +1,55 @@
+/* What a back end runs, in order: a rewrite of the plan's ops.
+ *
+ * Each op consists of stages, which start as an action each. Fusing joins the stages of an op into
+ * one action, and a back end then takes them in as few passes as it can. The bits are the same. */
+#ifndef PS_PLAN_FUSION_H
+#define PS_PLAN_FUSION_H
+
+#include "base/settings.h"
+#include "plan/plan.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum {
+    PS_STAGE_EMBED = 1 << 0,
+    PS_STAGE_NORM = 1 << 1, /* of a product that has one */
+    PS_STAGE_MULTIPLY = 1 << 2,
+    PS_STAGE_TURN = 1 << 3, /* the heads' norms, rope and the cache's write */
+    PS_STAGE_ATTEND = 1 << 4,
+    PS_STAGE_CONVOLVE = 1 << 5,
+    PS_STAGE_SCAN = 1 << 6,
+    PS_STAGE_GATE = 1 << 7,
+    PS_STAGE_CHOOSE = 1 << 8, /* each row's experts and their weights */
+    PS_STAGE_GATHER = 1 << 9, /* the normed rows of each expert */
+    PS_STAGE_UP = 1 << 10,
+    PS_STAGE_DOWN = 1 << 11,
+    PS_STAGE_COMBINE = 1 << 12,
+    PS_STAGE_SAMPLE = 1 << 13,
+} ps_stage;
+
+typedef struct {
+    const ps_op *op;
+    unsigned stages;  /* one of the op's, or all */
+    const char *role; /* the op's, or that of a stage on its own */
+} ps_action;
+
+static inline bool ps_action_is_fused(const ps_action *action)
+{
+    return (action->stages & (action->stages - 1)) != 0;
+}
+
+typedef struct {
+    ps_action *actions; /* to free() */
+    int32_t n_actions;
+} ps_actions;
+
+/* Fuses all but the units in `unfused`, a set of ps_unfused. Borrows the plan. */
+ps_status ps_plan_fuse(const ps_plan *plan, unsigned unfused, ps_actions *fused, ps_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
