@@ -137,7 +137,8 @@ ps_status ps_engine_load(ps_engine *engine, const ps_settings *settings, ps_erro
     PS_TRY(ps_sizing_choose(settings, backend, engine->plan, &engine->limits, error));
 
     const int32_t n_slots = engine->limits.max_sequences;
-    engine->scheduler = ps_scheduler_create(&engine->limits, backend);
+    const bool has_state = ps_plan_count(engine->plan, PS_OP_MIXER) > 0;
+    engine->scheduler = ps_scheduler_create(&engine->limits, backend, has_state);
     engine->sampled = calloc(engine->limits.max_outputs, sizeof *engine->sampled);
     engine->advances = calloc(n_slots, sizeof *engine->advances);
     engine->events = calloc(n_slots, sizeof *engine->events);

@@ -23,6 +23,7 @@ struct ps_scheduler {
     ps_limits limits;
     const ps_backend *backend;
     ps_cache *cache;
+    bool has_state;
 
     /* In the order in which they started, and in which they will. */
     struct sequence_queue running, waiting;
@@ -65,13 +66,15 @@ static bool allocate_arrays(ps_scheduler *scheduler)
     return scheduler->free_slots && scheduler->scores && scheduler->slots && scheduler->masks;
 }
 
-ps_scheduler *ps_scheduler_create(const ps_limits *limits, const ps_backend *backend)
+ps_scheduler *ps_scheduler_create(const ps_limits *limits, const ps_backend *backend,
+                                  bool has_state)
 {
     ps_scheduler *scheduler = calloc(1, sizeof *scheduler);
     if (!scheduler)
         return NULL;
     scheduler->limits = *limits;
     scheduler->backend = backend;
+    scheduler->has_state = has_state;
     TAILQ_INIT(&scheduler->running);
     TAILQ_INIT(&scheduler->waiting);
     scheduler->cache = ps_cache_create(limits->n_pages);
@@ -134,7 +137,7 @@ int64_t ps_scheduler_preemptions(const ps_scheduler *scheduler)
  * page with a generated row would give a later prompt other bits than it gets from a cold start. */
 static int32_t shareable_tokens(const ps_scheduler *scheduler, const ps_sequence *sequence)
 {
-    if (!sequence->use_prefix_cache)
+    if (!sequence->use_prefix_cache || scheduler->has_state)
         return 0;
     return scheduler->backend->kinds_agree ? sequence->n_known : sequence->n_prompt;
 }

@@ -21,8 +21,10 @@ typedef struct {
 } ps_advance;
 
 /* The cache must hold max_positions, and max_sequences <= max_outputs <= max_rows.
- * Borrows the back end, and only reads its traits. NULL without memory. */
-ps_scheduler *ps_scheduler_create(const ps_limits *limits, const ps_backend *backend);
+ * Borrows the back end, and only reads its traits. `has_state` is for a plan with mixers. NULL
+ * without memory. */
+ps_scheduler *ps_scheduler_create(const ps_limits *limits, const ps_backend *backend,
+                                  bool has_state);
 /* Also destroys the unfinished sequences. */
 void ps_scheduler_destroy(ps_scheduler *scheduler);
 
