@@ -44,12 +44,33 @@ def tiny_model(family, **options):
 
 
 def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    """The folder must hold every tensor of the model, and no other."""
+    model, outcome = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+    )
+    assert not any(outcome.values()), outcome
+    # For Nemotron, transformers' scan takes time_step_min as a floor, which its own one-token step
+    # and mlx-lm don't: that key only describes how training starts.
+    for module in model.modules():
+        if hasattr(module, "time_step_limit"):
+            module.time_step_limit = model.config.time_step_limit
+    return model.eval()
 
 
 def logprobs(model, ids):
     with torch.no_grad():
         return model(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1).numpy()
+
+
+def decoded_logprobs(model, ids, n_prompt):
+    """The same through transformers' cache: a prompt, and then one token at a time."""
+    rows, cache = [], None
+    with torch.no_grad():
+        for piece in [ids[:n_prompt], *([token] for token in ids[n_prompt:])]:
+            result = model(torch.tensor([piece]), past_key_values=cache, use_cache=True)
+            rows.append(result.logits[0].log_softmax(-1))
+            cache = result.past_key_values
+    return torch.cat(rows).numpy()
 
 
 def dequantize(words, scales, biases, bits):
