@@ -33,7 +33,11 @@ static void test_every_model_has_a_plan(void **state)
         ps_error error;
         if (ps_test_plan_open(model, &opened, &error) != PS_OK)
             fail_msg("%s: %s", model->name, error.message);
-        assert_int_equal(opened.plan.n_ops, 3 + 2 * (model->mixed_formats ? 7 : 5));
+        const ps_plan *plan = &opened.plan;
+        const bool is_hybrid = ps_plan_count(plan, PS_OP_MIXER) > 0;
+        assert_int_equal(is_hybrid, strstr("granitemoehybrid nemotron_h", model->family) != NULL);
+        if (!is_hybrid) /* a router and its experts take the place of an MLP's two products */
+            assert_int_equal(plan->n_ops, 3 + 2 * (model->mixed_formats ? 7 : 5));
         ps_test_plan_close(&opened);
     }
 }
@@ -46,11 +50,20 @@ typedef enum {
     WRONG_DRAW,
     STALE_TOKEN,
     STALE_HISTORY,
-    GAP_IN_HISTORY
+    GAP_IN_HISTORY,
+    KEEPS_REJECTED,
+    DROPS_SEVENTH,
+    SAVES_AT_END,
+    NO_RESTORE,
+    LONG_SPAN_BIT,
+    UNFUSED_BIT,
+    MISCOUNTS,
+    N_FAULTS
 } fault;
 
 static fault injected;
 static const ps_backend_ops *sound_ops;
+static bool is_unfused;
 
 enum { MAX_SLOTS = 9, MAX_POSITIONS = 41 };
 
@@ -77,6 +90,26 @@ static const int32_t *faulty_history(const ps_ref *ref, const ps_span *span)
     return tokens;
 }
 
+static ps_span_state faulty_state(const ps_span *span)
+{
+    ps_span_state state = span->state;
+    if (injected == KEEPS_REJECTED)
+        state.n_tentative = state.n_accepted = 0;
+    if (injected == DROPS_SEVENTH)
+        state.n_accepted = PS_MIN(state.n_accepted, PS_MAX_TENTATIVE_ROWS - 1);
+    if (injected == SAVES_AT_END && state.save_position)
+        state.save_position = span->first_position + span->n_rows - state.n_tentative;
+    state.restores &= injected != NO_RESTORE;
+    return state;
+}
+
+static ps_status faulty_counts(ps_backend *backend, uint32_t *counts, ps_error *error)
+{
+    PS_TRY(sound_ops->read_expert_counts(backend, counts, error));
+    counts[7] += injected == MISCOUNTS;
+    return PS_OK;
+}
+
 static ps_status faulty_submit(ps_backend *backend, const ps_step *step, ps_error *error)
 {
     ps_ref *ref = (ps_ref *)backend;
@@ -85,6 +118,7 @@ static ps_status faulty_submit(ps_backend *backend, const ps_step *step, ps_erro
     for (int32_t i = 0; i < step->n_spans; i++) {
         spans[i] = step->spans[i];
         spans[i].draw.history = faulty_history(ref, &step->spans[i]);
+        spans[i].state = faulty_state(&step->spans[i]);
     }
     PS_TRY(sound_ops->submit(backend, &(ps_step){.spans = spans, .n_spans = step->n_spans}, error));
     if (injected == NOT_FINITE)
@@ -92,7 +126,10 @@ static ps_status faulty_submit(ps_backend *backend, const ps_step *step, ps_erro
     if (injected == INACCURATE)
         ref->logits[3] += 0.01f;
     if ((injected == BATCH_BIT && step->n_spans == 9) ||
-        (injected == CUT_BIT && first->kind == PS_ROWS_PROMPT && first->first_position == 17))
+        (injected == CUT_BIT && first->kind == PS_ROWS_PROMPT && first->first_position == 17) ||
+        (injected == LONG_SPAN_BIT && first->kind == PS_ROWS_GENERATED &&
+         first->n_rows > PS_SHORT_SPAN_ROWS) ||
+        (injected == UNFUSED_BIT && is_unfused))
         ref->logits[3] = nextafterf(ref->logits[3], 100);
     if (injected == WRONG_DRAW && first->sampling.top_p < 1)
         ref->sampled[0].token ^= 1;
@@ -108,6 +145,8 @@ static ps_status faulty_open(const ps_settings *settings, ps_backend **backend, 
     sound_ops = (*backend)->ops;
     ops = *sound_ops;
     ops.submit = faulty_submit;
+    ops.read_expert_counts = faulty_counts;
+    is_unfused = settings->unfused & PS_UNFUSED_MOE;
     (*backend)->ops = &ops;
     return PS_OK;
 }
@@ -116,18 +155,31 @@ static void test_the_suite_finds_faults(void **state)
 {
     (void)state;
     static const char *const reports[] = {
-        [NOT_FINITE] = "is inf from ref's", [INACCURATE] = "from ref's",
-        [BATCH_BIT] = "in a batch",         [CUT_BIT] = "with the prompt cut",
-        [WRONG_DRAW] = "sampled",           [STALE_TOKEN] = "PS_TOKEN_LAST_SAMPLED",
-        [STALE_HISTORY] = "mid-sequence",   [GAP_IN_HISTORY] = "PS_TOKEN_LAST_SAMPLED",
+        [NOT_FINITE] = "is inf from ref's",
+        [INACCURATE] = "from ref's",
+        [BATCH_BIT] = "in a batch",
+        [CUT_BIT] = "with the prompt cut",
+        [WRONG_DRAW] = "sampled",
+        [STALE_TOKEN] = "PS_TOKEN_LAST_SAMPLED",
+        [STALE_HISTORY] = "mid-sequence",
+        [GAP_IN_HISTORY] = "PS_TOKEN_LAST_SAMPLED",
+        [KEEPS_REJECTED] = "with drafts",
+        [DROPS_SEVENTH] = "with drafts",
+        [SAVES_AT_END] = "with snapshots",
+        [NO_RESTORE] = "with snapshots",
+        [LONG_SPAN_BIT] = "in long generated spans",
+        [UNFUSED_BIT] = "unfused",
+        [MISCOUNTS] = "chose expert 7",
     };
+    enum { DENSE = 0, HYBRID = 3 }; /* among the test models */
     ps_conformance suite = SUITE;
     suite.open = faulty_open;
     suite.tolerance = 1e-3f;
-    for (injected = NOT_FINITE; injected <= GAP_IN_HISTORY; injected++) {
+    for (injected = NOT_FINITE; injected < N_FAULTS; injected++) {
         ps_error error;
-        assert_int_equal(ps_conformance_check_list(&suite, PS_MODELS_SMOKE, &error),
-                         PS_ERROR_DEVICE);
+        const ps_test_model *model =
+            ps_test_model_at(PS_MODELS_SMOKE, injected < KEEPS_REJECTED ? DENSE : HYBRID);
+        assert_int_equal(ps_conformance_check(&suite, model, &error), PS_ERROR_DEVICE);
         if (!strstr(error.message, reports[injected]))
             fail_msg("expected \"%s\" in: %s", reports[injected], error.message);
     }

@@ -4,219 +4,12 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "backends/ref/ref.h"
 #include "backends/sampler.h"
 #include "backends/sampling.h"
-#include "draws.h"
+#include "session.h"
 
-enum { N_TEXTS = 3, SHORT_PROMPT = 5, MIN_SLOTS = 4, CHAINED_STEPS = 4 };
-
-/* Fixed tokens: a prompt, then rows that are fed as generated ones. */
-typedef struct {
-    int32_t n_prompt, size;
-    int32_t *tokens; /* [size] */
-    float *logits;   /* [size, vocab_size]: ref's at first, then those of the back end alone */
-} text;
-
-/* A slot on its way through a text. */
-typedef struct {
-    const text *source;
-    int32_t position;
-    int32_t *pages;
-    ps_request_id request;
-} sequence;
-
-typedef enum {
-    RECORD,  /* stores a row's logits */
-    COMPARE, /* checks them against the stored ones within the tolerance, then stores them */
-    EQUAL,   /* checks that they have the stored bits */
-} row_check;
-
-/* Errors are sticky: after the first, nothing more is run. */
-typedef struct {
-    const ps_conformance *suite;
-    const ps_plan *plan;
-    ps_error *error;
-    ps_arena memory;
-    ps_limits limits;
-    ps_backend *backend;
-    const char *stage;
-    row_check check;
-    float worst_error;
-    uint64_t counter; /* of random numbers */
-
-    text texts[N_TEXTS];
-    sequence *slots;
-    int32_t *pool; /* every page once; slots take them in turn */
-    int32_t n_pages_taken;
-    ps_request_id n_requests;
-
-    ps_span *spans; /* the step being gathered */
-    int32_t n_spans, n_rows;
-    ps_sampled *sampled;
-    float *row;
-    void *scratch;
-} session;
-
-static bool failed(const session *run)
-{
-    return run->error->code != PS_OK;
-}
-
-static int32_t random_below(session *run, int32_t limit)
-{
-    return (int32_t)(ps_sample_mix(++run->counter) % (uint64_t)limit);
-}
-
-/* The tokens of the history win, the rarest first, so that any fault in it shows. */
-static void depend_on_history(ps_sampling *sampling)
-{
-    sampling->repeat_last_n = -1;
-    sampling->presence_penalty = -100;
-    sampling->frequency_penalty = 8;
-    sampling->dry_multiplier = 2;
-    sampling->dry_allowed_length = 1;
-}
-
-static ps_sampling next_sampling(session *run)
-{
-    static const float temperatures[] = {0, 1e-30f, 0.8f, 1, 2, 5}, top_ps[] = {1, 0.95f, 0.5f};
-    ps_sampling sampling = ps_sampling_neutral();
-    sampling.temperature = temperatures[random_below(run, PS_COUNT(temperatures))];
-    sampling.top_p = top_ps[random_below(run, PS_COUNT(top_ps))];
-    sampling.top_k = 5 * random_below(run, 4);
-    sampling.min_p = 0.1f * (float)random_below(run, 2);
-    sampling.seed = ps_sample_mix(run->counter);
-    if (random_below(run, 3) == 0) {
-        depend_on_history(&sampling);
-        sampling.repeat_last_n = random_below(run, 2) ? -1 : 4;
-    }
-    return sampling;
-}
-
-/* ---- Checking a step's outputs ---- */
-
-static float relative_error(const float *found, const float *expected, int32_t size)
-{
-    double squares = 0, worst = 0;
-    for (int32_t i = 0; i < size; i++) {
-        if (!isfinite(found[i]) || !isfinite(expected[i]))
-            return INFINITY;
-        squares += (double)expected[i] * expected[i];
-        worst = fmax(worst, fabsf(found[i] - expected[i]));
-    }
-    return (float)(worst / sqrt(squares / size));
-}
-
-static ps_status check_logits(session *run, float *stored)
-{
-    const size_t size = run->plan->vocab_size * sizeof(float);
-    const float distance = relative_error(run->row, stored, run->plan->vocab_size);
-    if (run->check == COMPARE) {
-        if (!(distance <= run->suite->tolerance))
-            return PS_FAIL(run->error, PS_ERROR_DEVICE, "a logit is %g from ref's, above %g",
-                           distance, run->suite->tolerance);
-        run->worst_error = fmaxf(run->worst_error, distance);
-    }
-    if (run->check == EQUAL && memcmp((const void *)run->row, (const void *)stored, size) != 0)
-        return PS_FAIL(run->error, PS_ERROR_DEVICE,
-                       "the logits differ from those of the sequence alone, by %g", distance);
-    memcpy(stored, run->row, size);
-    return PS_OK;
-}
-
-/* Of the logits last read. */
-static ps_status check_draw(session *run, const ps_span *span, int32_t output,
-                            const ps_sampled *found)
-{
-    ps_sampled expected;
-    ps_sample_output(run->row, run->plan->vocab_size, span, output, span->tokens, run->scratch,
-                     &expected);
-    return ps_draw_compare(span, found, &expected, run->error);
-}
-
-static ps_status run_step(session *run)
-{
-    ps_backend *backend = run->backend;
-    PS_TRY(backend->ops->submit(backend, &(ps_step){.spans = run->spans, .n_spans = run->n_spans},
-                                run->error));
-    PS_TRY(backend->ops->collect(backend, run->sampled, run->error));
-    int32_t output = 0;
-    for (const ps_span *span = run->spans; span < run->spans + run->n_spans; span++) {
-        const int32_t end = span->first_position + span->n_rows;
-        for (int32_t position = end - span->n_outputs; position < end; position++, output++) {
-            float *stored =
-                run->slots[span->slot].source->logits + (size_t)position * run->plan->vocab_size;
-            PS_TRY(backend->ops->read_logits(backend, output, run->row, run->error));
-            if (check_logits(run, stored) != PS_OK ||
-                check_draw(run, span, position - (end - span->n_outputs), &run->sampled[output]) !=
-                    PS_OK)
-                return ps_error_prefix(
-                    run->error,
-                    "%s row at position %d of slot %d, in a step of %d rows in %d spans",
-                    span->kind == PS_ROWS_PROMPT ? "prompt" : "generated", position, span->slot,
-                    run->n_rows, run->n_spans);
-        }
-    }
-    return PS_OK;
-}
-
-/* ---- Gathering steps ---- */
-
-static void flush(session *run)
-{
-    if (!failed(run) && run->n_spans > 0 && run_step(run) != PS_OK)
-        ps_error_prefix(run->error, "%s", run->stage);
-    run->n_spans = run->n_rows = 0;
-}
-
-/* Frees every page and shuffles them, so that a stage finds other rows' data in its pages. */
-static void begin_stage(session *run, const char *stage)
-{
-    run->stage = stage;
-    run->n_pages_taken = 0;
-    for (int32_t i = run->limits.n_pages - 1; i > 0; i--) {
-        const int32_t other = random_below(run, i + 1), page = run->pool[i];
-        run->pool[i] = run->pool[other];
-        run->pool[other] = page;
-    }
-}
-
-static void start(session *run, int32_t slot, const text *source)
-{
-    run->slots[slot] = (sequence){source, 0, run->pool + run->n_pages_taken, ++run->n_requests};
-    run->n_pages_taken += PS_CEIL_DIV(source->size, PS_PAGE_TOKENS);
-}
-
-/* Adds the slot's next rows to the step, after running the step if they don't fit. */
-static ps_span *add(session *run, int32_t slot, int32_t n_rows, int32_t n_outputs)
-{
-    if (run->n_rows + n_rows > run->limits.max_rows)
-        flush(run);
-    sequence *at = &run->slots[slot];
-    ps_span *span = &run->spans[run->n_spans++];
-    *span = (ps_span){
-        .slot = slot,
-        .kind = at->position < at->source->n_prompt ? PS_ROWS_PROMPT : PS_ROWS_GENERATED,
-        .first_position = at->position,
-        .n_rows = n_rows,
-        .n_outputs = n_outputs,
-        .tokens = at->source->tokens + at->position,
-        .pages = at->pages,
-        .sampling = next_sampling(run),
-        .draw = {.request = at->request, .history = at->source->tokens},
-    };
-    if (ps_sample_can_reject(&span->sampling) && random_below(run, 2))
-        span->draw.route = PS_ROUTE_REJECTION;
-    at->position += n_rows;
-    run->n_rows += n_rows;
-    return span;
-}
-
-static void step(session *run, int32_t slot, int32_t n_rows, int32_t n_outputs)
-{
-    add(run, slot, n_rows, n_outputs);
-    flush(run);
-}
+enum { CHAINED_STEPS = 4 };
 
 /* ---- The stages ---- */
 
@@ -226,67 +19,68 @@ static void run_alone(session *run, const char *stage, row_check check)
     run->check = check;
     run->n_pages_taken = 0;
     for (const text *source = run->texts; source < run->texts + N_TEXTS; source++) {
-        start(run, 0, source);
-        step(run, 0, source->n_prompt, source->n_prompt);
+        ps_session_start(run, 0, source);
+        ps_session_step(run, 0, source->n_prompt, source->n_prompt);
         while (run->slots[0].position < source->size)
-            step(run, 0, 1, 1);
+            ps_session_step(run, 0, 1, 1);
     }
 }
 
 static void run_cut(session *run, int32_t chunk)
 {
-    begin_stage(run, "with the prompt cut");
+    ps_session_begin(run, "with the prompt cut");
     const text *source = &run->texts[0];
-    start(run, 1, source);
+    ps_session_start(run, 1, source);
     for (int32_t done = 0; done < source->n_prompt; done += chunk) {
         const int32_t n_rows = PS_MIN(chunk, source->n_prompt - done);
-        step(run, 1, n_rows, done + n_rows == source->n_prompt ? n_rows : done / chunk % 2);
+        ps_session_step(run, 1, n_rows,
+                        done + n_rows == source->n_prompt ? n_rows : done / chunk % 2);
     }
-    step(run, 1, 1, 1);
+    ps_session_step(run, 1, 1, 1);
 }
 
 /* Two prompts, cut unevenly, beside spans of several generated rows and of one. */
 static void run_mixed(session *run)
 {
-    begin_stage(run, "in mixed steps");
+    ps_session_begin(run, "in mixed steps");
     const text *longest = &run->texts[0];
     const int32_t head = longest->n_prompt / 3 + 1, n_generated = longest->size - longest->n_prompt;
     for (int32_t slot = 0; slot < MIN_SLOTS; slot++)
-        start(run, slot, &run->texts[slot == 2 ? 0 : 1 + slot % 2]);
-    add(run, 3, run->slots[3].source->n_prompt, 1);
-    add(run, 0, run->slots[0].source->n_prompt, 0);
-    flush(run);
-    add(run, 0, 3, 2);
-    add(run, 3, 1, 1);
-    add(run, 2, head, 0);
-    add(run, 1, run->slots[1].source->n_prompt, 1);
-    flush(run);
-    add(run, 1, 2, 0);
-    add(run, 0, 1, 1);
-    add(run, 2, longest->n_prompt - head, 1);
-    flush(run);
-    add(run, 3, 2, 2);
-    add(run, 2, n_generated, n_generated);
-    add(run, 1, 1, 1);
-    flush(run);
+        ps_session_start(run, slot, &run->texts[slot == 2 ? 0 : 1 + slot % 2]);
+    ps_session_add(run, 3, run->slots[3].source->n_prompt, 1);
+    ps_session_add(run, 0, run->slots[0].source->n_prompt, 0);
+    ps_session_flush(run);
+    ps_session_add(run, 0, 3, 2);
+    ps_session_add(run, 3, 1, 1);
+    ps_session_add(run, 2, head, 0);
+    ps_session_add(run, 1, run->slots[1].source->n_prompt, 1);
+    ps_session_flush(run);
+    ps_session_add(run, 1, 2, 0);
+    ps_session_add(run, 0, 1, 1);
+    ps_session_add(run, 2, longest->n_prompt - head, 1);
+    ps_session_flush(run);
+    ps_session_add(run, 3, 2, 2);
+    ps_session_add(run, 2, n_generated, n_generated);
+    ps_session_add(run, 1, 1, 1);
+    ps_session_flush(run);
 }
 
 /* Slots join as the batches grow, so those of one step are at different positions. */
 static void run_batches(session *run)
 {
-    begin_stage(run, "in a batch");
+    ps_session_begin(run, "in a batch");
     int32_t n_started = 0;
     for (int32_t i = 0; i < run->suite->batch_sizes.count; i++) {
         const int32_t size = run->suite->batch_sizes.values[i];
         for (; n_started < size; n_started++) {
-            const text *source = &run->texts[n_started ? 1 + random_below(run, 2) : 0];
-            start(run, n_started, source);
-            add(run, n_started, source->n_prompt, n_started % 2);
+            const text *source = &run->texts[n_started ? 1 + ps_session_random(run, 2) : 0];
+            ps_session_start(run, n_started, source);
+            ps_session_add(run, n_started, source->n_prompt, n_started % 2);
         }
-        flush(run);
+        ps_session_flush(run);
         for (int32_t j = 0; j < size; j++)
-            add(run, (j + size / 2) % size, 1, 1);
-        flush(run);
+            ps_session_add(run, (j + size / 2) % size, 1, 1);
+        ps_session_flush(run);
     }
 }
 
@@ -294,26 +88,42 @@ static void run_batches(session *run)
  * Its slot last held a third request, with a longer history. */
 static void run_resumed(session *run)
 {
-    begin_stage(run, "starting mid-sequence in a used slot");
+    ps_session_begin(run, "starting mid-sequence in a used slot");
     const text *source = &run->texts[0], *other = &run->texts[2];
     const int32_t head = PS_MIN(source->n_prompt, other->n_prompt) - 1;
-    start(run, 3, other);
-    start(run, 0, source);
-    depend_on_history(&add(run, 3, other->n_prompt, 1)->sampling);
-    add(run, 0, head, 0);
-    flush(run);
-    run->slots[3] = run->slots[0];
-    run->slots[3].request = ++run->n_requests;
+    ps_session_start(run, 3, other);
+    ps_session_start(run, 0, source);
+    ps_session_depend_on_history(&ps_session_add(run, 3, other->n_prompt, 1)->sampling);
+    ps_session_save(ps_session_add(run, 0, head, 0), head, 1);
+    ps_session_flush(run);
+    ps_session_resume(run, 3, 0, head, 1);
     const int32_t n_rows = PS_MIN(source->n_prompt - head, 6);
-    depend_on_history(&add(run, 3, n_rows, n_rows)->sampling);
-    flush(run);
+    ps_session_depend_on_history(&ps_session_add(run, 3, n_rows, n_rows)->sampling);
+    ps_session_flush(run);
+}
+
+static void run_long_reply(session *run)
+{
+    ps_session_begin(run, "in long generated spans");
+    for (int32_t slot = 0; slot < 2; slot++) {
+        ps_session_start(run, slot, &run->texts[2]);
+        ps_session_add(run, slot, SHORT_PROMPT, 0);
+    }
+    ps_session_flush(run);
+    const int32_t head = PS_SHORT_SPAN_ROWS + 1;
+    ps_session_add(run, 1, head, head);
+    ps_session_add(run, 0, LONG_REPLY - 1, LONG_REPLY - 1);
+    ps_session_flush(run);
+    ps_session_add(run, 0, 1, 1);
+    ps_session_add(run, 1, LONG_REPLY - head, 2);
+    ps_session_flush(run);
 }
 
 static void run_as_one_prompt(session *run)
 {
-    begin_stage(run, "with generated rows fed as prompt rows");
-    start(run, 2, &run->texts[0]);
-    step(run, 2, run->texts[0].size, run->texts[0].size);
+    ps_session_begin(run, "with generated rows fed as prompt rows");
+    ps_session_start(run, 2, &run->texts[0]);
+    ps_session_step(run, 2, run->texts[0].size, run->texts[0].size);
 }
 
 /* Two slots generate, changing places in each step. */
@@ -333,10 +143,10 @@ static ps_status submit_generated(session *run, generation *made, int32_t step, 
     static const int32_t last_sampled = PS_TOKEN_LAST_SAMPLED;
     for (int32_t output = 0; output < 2; output++) {
         const int32_t slot = generating_slot(step, output);
-        ps_span *span = add(run, slot, step ? 1 : run->slots[slot].source->n_prompt, 1);
+        ps_span *span = ps_session_add(run, slot, step ? 1 : run->slots[slot].source->n_prompt, 1);
         span->sampling = ps_sampling_neutral();
         span->sampling.seed = slot;
-        depend_on_history(&span->sampling);
+        ps_session_depend_on_history(&span->sampling);
         span->draw.route = slot == 1 ? PS_ROUTE_SELECT : PS_ROUTE_REJECTION;
         span->draw.history = made->tokens[slot - 1];
         span->tokens =
@@ -358,7 +168,7 @@ static ps_status collect_generated(session *run, generation *made, bool through_
         if (!through_host)
             continue;
         PS_TRY(run->backend->ops->read_logits(run->backend, output, run->row, run->error));
-        if (check_draw(run, &run->spans[output], 0, found) != PS_OK)
+        if (ps_session_check_draw(run, &run->spans[output], 0, found) != PS_OK)
             return ps_error_prefix(run->error, "generating, in step %d", step);
     }
     return PS_OK;
@@ -368,10 +178,10 @@ static ps_status collect_generated(session *run, generation *made, bool through_
 static ps_status generate(session *run, bool through_host, generation *made)
 {
     const int32_t in_flight = through_host ? 1 : run->backend->steps_in_flight;
-    begin_stage(run, "generating");
+    ps_session_begin(run, "generating");
     for (int32_t slot = 1; slot <= 2; slot++) {
         const text *source = &run->texts[slot];
-        start(run, slot, source);
+        ps_session_start(run, slot, source);
         memcpy(made->tokens[slot - 1], source->tokens, source->n_prompt * sizeof(int32_t));
     }
     for (int32_t i = 0; i < CHAINED_STEPS; i++) {
@@ -409,6 +219,16 @@ static void *allocate(session *run, size_t count, size_t item_size)
     return items;
 }
 
+static bool has_mixers(const session *run)
+{
+    return ps_plan_count(run->plan, PS_OP_MIXER) > 0;
+}
+
+static bool has_long_reply(const session *run)
+{
+    return has_mixers(run) || ps_plan_routed_experts(run->plan) > 0;
+}
+
 static void make_texts(session *run)
 {
     const int32_t prompts[N_TEXTS] = {PS_MAX(run->suite->prompt_rows, 3), 2, SHORT_PROMPT};
@@ -416,12 +236,14 @@ static void make_texts(session *run)
     for (int32_t i = 0; i < N_TEXTS; i++) {
         text *made = &run->texts[i];
         *made = (text){.n_prompt = prompts[i], .size = prompts[i] + n_generated};
+        if (i == 2 && has_long_reply(run))
+            made->size = PS_MAX(made->size, SHORT_PROMPT + LONG_REPLY);
         made->tokens = allocate(run, made->size, sizeof *made->tokens);
         made->logits = allocate(run, (size_t)made->size * run->plan->vocab_size, sizeof(float));
         if (!made->tokens)
             return;
         for (int32_t position = 0; position < made->size; position++)
-            made->tokens[position] = random_below(run, run->plan->vocab_size);
+            made->tokens[position] = ps_session_random(run, run->plan->vocab_size);
         made->tokens[1] = i ? 0 : run->plan->vocab_size - 1;
     }
 }
@@ -437,8 +259,11 @@ static ps_status prepare(session *run)
     limits->max_rows = limits->max_outputs =
         PS_MAX(limits->max_positions + 5, limits->max_sequences);
     limits->n_pages = PS_CEIL_DIV(limits->max_positions, PS_PAGE_TOKENS) + limits->max_sequences;
+    limits->n_snapshots = N_SNAPSHOTS;
 
     run->slots = allocate(run, limits->max_sequences, sizeof *run->slots);
+    for (int32_t i = 0; run->slots && i < MIN_SLOTS; i++)
+        run->slots[i].draft = allocate(run, limits->max_positions, sizeof(int32_t));
     run->spans = allocate(run, limits->max_sequences, sizeof *run->spans);
     run->sampled = allocate(run, limits->max_outputs, sizeof *run->sampled);
     run->row = allocate(run, run->plan->vocab_size, sizeof *run->row);
@@ -456,36 +281,138 @@ static void close_backend(session *run)
     run->backend = NULL;
 }
 
-static ps_status run_stages(session *run)
+static ps_status load_backend(session *run,
+                              ps_status (*open)(const ps_settings *, ps_backend **, ps_error *),
+                              const ps_settings *settings)
 {
-    const ps_conformance *suite = run->suite;
-    PS_TRY(prepare(run));
-    PS_TRY(ps_ref_open(suite->settings, &run->backend, run->error));
-    PS_TRY(run->backend->ops->load(run->backend, run->plan, &run->limits, run->error));
-    run_alone(run, "ref", RECORD);
     close_backend(run);
     PS_TRY(run->error->code);
-
-    PS_TRY(suite->open(suite->settings, &run->backend, run->error));
+    PS_TRY(open(settings, &run->backend, run->error));
     PS_TRY(run->backend->ops->load(run->backend, run->plan, &run->limits, run->error));
     run->error->code = PS_OK; /* a call that succeeds may still have written to it */
+    return PS_OK;
+}
+
+/* Runs the text's token at `position` on ref, as a tentative row of slot 0. */
+static ps_status try_token(session *run, const text *source, int32_t position, bool is_retry,
+                           float *margin)
+{
+    const ps_span span = {.first_position = position,
+                          .n_rows = 1,
+                          .tokens = source->tokens + position,
+                          .pages = run->pool,
+                          .sampling = ps_sampling_neutral(),
+                          .state = {.n_accepted = position > 0 && !is_retry, .n_tentative = 1}};
+    PS_TRY(run->backend->ops->submit(run->backend, &(ps_step){.spans = &span, .n_spans = 1},
+                                     run->error));
+    *margin = ((const ps_ref *)run->backend)->least_margin;
+    return run->backend->ops->collect(run->backend, run->sampled, run->error);
+}
+
+/* Rounding decides a near-tie between experts, and all that follows then differs from ref. So a
+ * token whose choices are closer than a router's logits may be off gives way to the best of some
+ * others. */
+static ps_status avoid_ties(session *run, text *source)
+{
+    enum { MOST_TRIES = 100 };
+    const float wanted = PS_MIN(3 * run->suite->tolerance, 0.25f);
+    for (int32_t position = 0; position < source->size; position++) {
+        int32_t *token = &source->tokens[position], best = *token;
+        float best_margin, margin;
+        PS_TRY(try_token(run, source, position, false, &best_margin));
+        for (int32_t n_tries = 1; n_tries < MOST_TRIES && best_margin < wanted; n_tries++) {
+            *token = ps_session_random(run, run->plan->vocab_size);
+            PS_TRY(try_token(run, source, position, true, &margin));
+            best = margin > best_margin ? *token : best;
+            best_margin = fmaxf(best_margin, margin);
+        }
+        if (*token != best) {
+            *token = best;
+            PS_TRY(try_token(run, source, position, true, &margin));
+        }
+        run->least_margin = fminf(run->least_margin, best_margin);
+    }
+    return PS_OK;
+}
+
+/* Returns [routed experts], or NULL if there are none or after an error. */
+static const uint32_t *read_counts(session *run)
+{
+    const int32_t n_experts = ps_plan_routed_experts(run->plan);
+    uint32_t *counts = n_experts > 0 ? allocate(run, n_experts, sizeof *counts) : NULL;
+    if (!counts || ps_session_failed(run) ||
+        run->backend->ops->read_expert_counts(run->backend, counts, run->error) != PS_OK)
+        return NULL;
+    return counts;
+}
+
+static ps_status compare_with_ref(session *run)
+{
+    const ps_conformance *suite = run->suite;
+    const int32_t n_experts = ps_plan_routed_experts(run->plan);
+    if (n_experts > 0)
+        PS_TRY(load_backend(run, ps_ref_open, suite->settings));
+    for (int32_t i = 0; i < N_TEXTS && n_experts > 0; i++)
+        PS_TRY(avoid_ties(run, &run->texts[i]));
+    PS_TRY(load_backend(run, ps_ref_open, suite->settings));
+    run_alone(run, "ref", RECORD);
+    const uint32_t *expected = read_counts(run);
+
+    PS_TRY(load_backend(run, suite->open, suite->settings));
     run_alone(run, "alone", COMPARE);
-    run->check = EQUAL;
-    for (int32_t i = 0; i < suite->cuts.count; i++)
-        run_cut(run, suite->cuts.values[i]);
+    const uint32_t *found = read_counts(run);
+    for (int32_t i = 0; found && expected && i < n_experts; i++)
+        if (found[i] != expected[i])
+            return PS_FAIL(run->error, PS_ERROR_DEVICE, "%u rows chose expert %d, and %u on ref",
+                           found[i], i, expected[i]);
+    return run->error->code;
+}
+
+static void run_ragged(session *run)
+{
     run_mixed(run);
+    if (has_long_reply(run))
+        run_long_reply(run);
+    if (has_mixers(run)) {
+        ps_session_run_drafts(run);
+        ps_session_run_snapshots(run);
+    }
+}
+
+static ps_status check_unfused(session *run)
+{
+    ps_settings settings = *run->suite->settings;
+    settings.unfused = PS_UNFUSED_SSM | PS_UNFUSED_MOE | PS_UNFUSED_NORM_ROPE | PS_UNFUSED_GRAPHS;
+    if (load_backend(run, run->suite->open, &settings) == PS_OK) {
+        run_ragged(run);
+        run_cut(run, run->texts[0].n_prompt);
+    }
+    close_backend(run); /* it may have borrowed the settings */
+    return ps_session_failed(run) ? ps_error_prefix(run->error, "unfused") : PS_OK;
+}
+
+static ps_status run_stages(session *run)
+{
+    PS_TRY(prepare(run));
+    PS_TRY(compare_with_ref(run));
+    run->check = EQUAL;
+    for (int32_t i = 0; i < run->suite->cuts.count; i++)
+        run_cut(run, run->suite->cuts.values[i]);
+    run_ragged(run);
     run_batches(run);
     run_resumed(run);
     if (run->backend->kinds_agree)
         run_as_one_prompt(run);
-    return failed(run) ? run->error->code : check_last_sampled(run);
+    PS_TRY(run->error->code);
+    PS_TRY(check_last_sampled(run));
+    return check_unfused(run);
 }
 
 ps_status ps_conformance_check(const ps_conformance *suite, const ps_test_model *model,
                                ps_error *error)
 {
     ps_test_plan opened;
-    session run = {.suite = suite, .plan = &opened.plan, .error = error};
+    session run = {.suite = suite, .plan = &opened.plan, .error = error, .least_margin = INFINITY};
     ps_status status = ps_test_plan_open(model, &opened, error);
     if (status == PS_OK)
         status = run_stages(&run);
@@ -495,7 +422,8 @@ ps_status ps_conformance_check(const ps_conformance *suite, const ps_test_model 
     if (status != PS_OK)
         return ps_error_prefix(error, "%s", model->name);
     if (suite->verbose)
-        printf("%-12s worst error %.2e\n", model->name, run.worst_error);
+        printf("%-12s worst error %.2e, least margin %.3f\n", model->name, run.worst_error,
+               run.least_margin);
     return PS_OK;
 }
 

@@ -4,7 +4,10 @@
  *     with penalties and DRY, in reused slots and in requests that start mid-sequence;
  *   - the same bits with other pages and slots, with the prompt cut differently, in multi-row
  *     generated spans, in batches, in mixed steps and, if it says so, for both kinds of row;
- *   - PS_TOKEN_LAST_SAMPLED, with as many steps in flight as the back end takes.
+ *   - PS_TOKEN_LAST_SAMPLED, with as many steps in flight as the back end takes;
+ *   - with mixers, the same bits after drafts that are partly accepted, and from snapshots;
+ *   - with experts, the same counts of their rows as ref's;
+ *   - the same bits with every unit unfused.
  * It reports through ps_error, so it also runs on a machine without a test framework. */
 #ifndef PS_TESTS_CONFORMANCE_H
 #define PS_TESTS_CONFORMANCE_H
@@ -17,9 +20,9 @@ extern "C" {
 
 /* Each list includes the ones before it. */
 typedef enum {
-    PS_MODELS_SMOKE, /* 3 tiny models: 4-bit qwen3, 16-bit gpt2, 8-bit mistral with a window */
-    PS_MODELS_BASIC, /* 10: every family, bit width, group size and float type once */
-    PS_MODELS_FULL,  /* 32: every bit width with every group size, and wider shapes */
+    PS_MODELS_SMOKE, /* 4 tiny models: qwen3, gpt2, mistral with a window, a granite hybrid */
+    PS_MODELS_BASIC, /* every family, bit width, group size and float type once */
+    PS_MODELS_FULL,  /* every bit width with every group size, and wider shapes */
 } ps_model_list;
 
 typedef struct {
@@ -60,7 +63,7 @@ typedef struct {
     ps_arena memory;
 } ps_test_plan;
 
-/* Two layers. Close it whatever the result. */
+/* Two layers, unless its config has a pattern of them. Close it whatever the result. */
 ps_status ps_test_plan_open(const ps_test_model *model, ps_test_plan *opened, ps_error *error);
 void ps_test_plan_close(ps_test_plan *opened);
 

@@ -16,6 +16,32 @@
 #define YARN                                                                                       \
     ", \"rope_scaling\": {\"type\": \"yarn\", \"factor\": 4, "                                     \
     "\"original_max_position_embeddings\": 64}"
+#define PICKS(count) ", \"num_experts_per_tok\": " #count
+#define EXPERTS(count, picks) ", \"num_local_experts\": " #count PICKS(picks)
+#define EXPERT_WIDTH(width) ", \"moe_intermediate_size\": " #width
+#define NORMALISE(flag) ", \"norm_topk_prob\": " #flag
+#define STEP_LIMITS ", \"time_step_limit\": [0.01, 0.1]"
+/* Granite's experts are as wide as the model's MLP. */
+#define GRANITE(second_layer, shared_width)                                                        \
+    ", \"layer_types\": [\"mamba\", \"" second_layer "\"], \"embedding_multiplier\": 6, "          \
+    "\"residual_multiplier\": 0.6, \"attention_multiplier\": 0.1, \"logits_scaling\": 3, "         \
+    "\"shared_intermediate_size\": " #shared_width
+#define GRANITE_MAMBA(heads, size, groups, state, taps)                                            \
+    ", \"mamba_n_heads\": " #heads ", \"mamba_d_head\": " #size ", \"mamba_n_groups\": " #groups   \
+    ", \"mamba_d_state\": " #state ", \"mamba_d_conv\": " #taps
+#define GRANITE_OPTIONS                                                                            \
+    ", \"mamba_proj_bias\": true, \"mamba_conv_bias\": false, \"position_embedding_type\": "       \
+    "\"rope\""
+#define NEMOTRON(layers, heads, size, groups, state, taps)                                         \
+    ", \"hybrid_override_pattern\": \"" layers "\", \"mamba_num_heads\": " #heads                  \
+    ", \"mamba_head_dim\": " #size ", \"n_groups\": " #groups ", \"ssm_state_size\": " #state      \
+    ", \"conv_kernel\": " #taps
+#define SIGMOID(count, picks, width, shared_width)                                                 \
+    ", \"n_routed_experts\": " #count PICKS(picks)                                                 \
+        EXPERT_WIDTH(width) ", \"routed_scaling_factor\": 1.5, "                                   \
+                            "\"moe_shared_expert_intermediate_size\": " #shared_width
+#define GROUPS(count, kept) ", \"n_group\": " #count ", \"topk_group\": " #kept
+#define HYBRID "granitemoehybrid"
 #define SMOKE PS_MODELS_SMOKE
 #define BASIC PS_MODELS_BASIC
 #define FULL PS_MODELS_FULL
@@ -27,6 +53,8 @@ static const ps_test_model MODELS[] = {
     {"qwen3-q4",     SMOKE, {4, 64, PS_BF16},  "qwen3",   64,  128, 257, 2, 1, 64, TIED, false},
     {"gpt2-f16",     SMOKE, {0, 0, PS_F16},    "gpt2",    48,  72,  67,  3, 3, 16, NULL, false},
     {"mistral-q8",   SMOKE, {8, 32, PS_F16},   "mistral", 96,  32,  72,  3, 1, 32, WINDOW(9), false},
+    {"granite-q4",   SMOKE, {4, 64, PS_BF16},  HYBRID,    64,  64,  131, 2, 1, 32,
+     GRANITE("attention", 128) GRANITE_MAMBA(2, 32, 1, 16, 4) EXPERTS(6, 2) TIED, false},
 
     {"llama-bf16",   BASIC, {0, 0, PS_BF16},   "llama",   72,  100, 257, 7, 1, 16, BIASES YARN, false},
     {"llama-f32",    BASIC, {0, 0, PS_F32},    "llama",   37,  51,  33,  2, 2, 80, PARTIAL_ROPE GELU, false},
@@ -35,6 +63,11 @@ static const ps_test_model MODELS[] = {
     {"gpt2-q5",      BASIC, {5, 64, PS_F32},   "gpt2",    128, 192, 257, 2, 2, 64, NULL, false},
     {"llama-q6",     BASIC, {6, 64, PS_F16},   "llama",   64,  72,  100, 20, 1, 16, TIED, false},
     {"llama-mixed",  BASIC, {4, 64, PS_F16},   "llama",   128, 64,  65,  3, 1, 24, NULL, true},
+    {"nemotron-q8",  BASIC, {8, 32, PS_F16},   "nemotron_h", 64, 32, 97, 2, 1, 16,
+     NEMOTRON("ME*-", 4, 24, 2, 20, 3) SIGMOID(8, 3, 32, 96) GROUPS(4, 2), false},
+    {"qwen3-moe-q4", BASIC, {4, 32, PS_F16},   "qwen3_moe", 64, 32, 120, 2, 1, 16,
+     EXPERTS(9, 3) EXPERT_WIDTH(96) ", \"mlp_only_layers\": [0]", false},
+    {"mixtral-bf16", BASIC, {0, 0, PS_BF16},   "mixtral", 40,  27,  90,  2, 1, 16, EXPERTS(4, 2), false},
 
     {"smollm-q4",    FULL,  {4, 64, PS_BF16},  "llama",   576, 1536, 257, 9, 3, 64, TIED, false},
     {"smollm-bf16",  FULL,  {0, 0, PS_BF16},   "llama",   576, 320, 1031, 9, 3, 64, TIED, false},
@@ -58,6 +91,30 @@ static const ps_test_model MODELS[] = {
     {"q8-g64",       FULL,  {8, 64, PS_BF16},  "gpt2",    192, 576, 257, 2, 2, 96, NULL, false},
     {"q8-g128",      FULL,  {8, 128, PS_F32},  "llama",   128, 256, 63,  4, 2, 32, PARTIAL_ROPE, false},
     {"long-rows",    FULL,  {4, 64, PS_F16},   "llama",   64,  4160, 257, 2, 1, 32, NULL, false},
+
+    /* The released models' heads, states and counts of experts, on narrow rows. */
+    {"granite-real", FULL,  {4, 64, PS_BF16},  HYBRID,    192, 128, 515, 3, 1, 128,
+     GRANITE("mamba", 256) GRANITE_MAMBA(6, 64, 1, 128, 4) EXPERTS(64, 6) TIED, false},
+    {"nemotron-real", FULL, {4, 64, PS_BF16},  "nemotron_h", 192, 64, 515, 4, 1, 128,
+     NEMOTRON("M*E", 16, 64, 8, 128, 4) SIGMOID(128, 6, 192, 384), false},
+    {"qwen3-moe-128", FULL, {4, 64, PS_F16},   "qwen3_moe", 128, 64, 700, 4, 2, 32,
+     EXPERTS(128, 8) EXPERT_WIDTH(64) NORMALISE(true), false},
+    {"mixtral-q3",   FULL,  {3, 128, PS_F32},  "mixtral", 128, 640, 257, 4, 2, 32, EXPERTS(8, 2) WINDOW(20), false},
+    /* No experts. */
+    {"granite-dense", FULL, {6, 32, PS_F16},   HYBRID,    96,  32,  257, 2, 2, 48,
+     GRANITE("attention", 160) GRANITE_MAMBA(4, 80, 2, 256, 2) GRANITE_OPTIONS EXPERTS(0, 0), false},
+    {"nemotron-dense", FULL, {0, 0, PS_BF16},  "nemotron_h", 72, 100, 257, 2, 1, 16,
+     NEMOTRON("M-M*", 2, 256, 2, 16, 1) STEP_LIMITS BIASES ", \"use_bias\": true", false},
+    /* A shared MLP that stays apart from the experts. */
+    {"granite-odd",  FULL,  {0, 0, PS_F32},    HYBRID,    45,  19,  150, 3, 1, 15,
+     GRANITE("mamba", 50) GRANITE_MAMBA(9, 7, 3, 13, 4) STEP_LIMITS EXPERTS(5, 1), false},
+    {"nemotron-q5",  FULL,  {5, 32, PS_BF16},  "nemotron_h", 96, 32, 300, 2, 1, 16,
+     NEMOTRON("EME", 6, 80, 3, 33, 4) SIGMOID(24, 4, 96, 160) GROUPS(4, 2) NORMALISE(false), false},
+    /* The groups don't divide an expert's width, so its second matrix stays in floats. */
+    {"nemotron-q4",  FULL,  {4, 64, PS_F16},   "nemotron_h", 128, 32, 300, 2, 1, 16,
+     NEMOTRON("ME", 4, 33, 4, 64, 4) SIGMOID(16, 2, 116, 232), false},
+    {"all-chosen",   FULL,  {2, 32, PS_F16},   HYBRID,    64,  32,  64,  2, 1, 32,
+     GRANITE("attention", 64) GRANITE_MAMBA(64, 1, 1, 1, 4) EXPERTS(30, 30), false},
 };
 /* clang-format on */
 
