@@ -80,12 +80,13 @@ struct ps_settings {
     unsigned unfused;     /* a set of ps_unfused */
     int64_t threads;      /* 0: one for each physical core that the process may use */
     int64_t ctx_size;     /* 0: the model's, or as much of it as fits in memory */
-    int64_t parallel;     /* sequences that run at once */
+    int64_t parallel;     /* sequences that run at once; 0: 64, or as many as fit */
     int64_t cache_tokens; /* 0: ctx_size for each of them, or as much as fits */
     int64_t step_tokens;  /* the scheduler's budget of rows for a step; 0: the back end's choice */
     int64_t gpu_layers;   /* llama-server's; a model with more layers is refused. 0: any */
     bool is_serving;      /* the server sets it, for sizes that suit many clients */
     const char *tuning_dir;
+    ps_optional_integer state_cache_mib; /* for snapshots; not set: to suit the free memory */
 
     /* A request's defaults */
     int64_t max_tokens; /* negative: until the context is full */

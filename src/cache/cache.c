@@ -29,6 +29,8 @@ struct ps_cache {
     cache_page *pages;           /* [n_pages] */
     struct page_bucket *buckets; /* [n_pages]: the prefix index, by hash */
     int32_t n_pages, n_free;
+    ps_snapshots *snapshots;
+    bool needs_snapshots;
 
     /* Free pages, in the order in which they are handed out. Blank pages go before untouched ones
      * because a CPU's cache takes no memory until it is written. */
@@ -37,18 +39,20 @@ struct ps_cache {
     struct page_queue idle; /* published; the least recently used is first */
 };
 
-ps_cache *ps_cache_create(int32_t n_pages)
+ps_cache *ps_cache_create(int32_t n_pages, int32_t n_snapshots)
 {
     ps_cache *cache = calloc(1, sizeof *cache);
     if (!cache)
         return NULL;
     cache->pages = calloc(n_pages, sizeof *cache->pages);
     cache->buckets = calloc(n_pages, sizeof *cache->buckets);
-    if (!cache->pages || !cache->buckets) {
+    cache->snapshots = ps_snapshots_create(n_snapshots, n_pages);
+    if (!cache->pages || !cache->buckets || !cache->snapshots) {
         ps_cache_destroy(cache);
         return NULL;
     }
     cache->n_pages = cache->n_free = n_pages;
+    cache->needs_snapshots = n_snapshots > 0;
     TAILQ_INIT(&cache->blank);
     TAILQ_INIT(&cache->idle);
     return cache;
@@ -60,12 +64,18 @@ void ps_cache_destroy(ps_cache *cache)
         return;
     free(cache->pages);
     free(cache->buckets);
+    ps_snapshots_destroy(cache->snapshots);
     free(cache);
 }
 
 int32_t ps_cache_free_pages(const ps_cache *cache)
 {
     return cache->n_free;
+}
+
+ps_snapshot_counts ps_cache_count_snapshots(const ps_cache *cache)
+{
+    return ps_snapshots_count(cache->snapshots);
 }
 
 /* ---- The prefix index ---- */
@@ -102,9 +112,12 @@ static void index_add(ps_cache *cache, cache_page *page, cache_page *parent, con
     LIST_INSERT_HEAD(&cache->buckets[page->hash % cache->n_pages], page, bucket_link);
 }
 
-static void index_remove(cache_page *page)
+static void index_remove(ps_cache *cache, cache_page *page)
 {
     assert(page->n_children == 0);
+    const int32_t snapshot = ps_snapshots_find(cache->snapshots, (int32_t)(page - cache->pages));
+    if (snapshot != PS_NO_SNAPSHOT)
+        ps_snapshots_drop(cache->snapshots, snapshot);
     LIST_REMOVE(page, bucket_link);
     page->published = false;
     if (page->parent)
@@ -138,7 +151,7 @@ static int32_t hold_free(ps_cache *cache)
         page = TAILQ_FIRST(&cache->idle);
         assert(page);
         TAILQ_REMOVE(&cache->idle, page, free_link);
-        index_remove(page);
+        index_remove(cache, page);
     }
     page->n_holders = 1;
     cache->n_free--;
@@ -159,18 +172,60 @@ static void let_go(ps_cache *cache, cache_page *page)
 
 /* ---- A sequence's table ---- */
 
-void ps_cache_match(ps_cache *cache, ps_page_table *table, const int32_t *tokens, int32_t n_tokens)
+static void keep_leading_pages(ps_cache *cache, ps_page_table *table, int32_t n_pages)
+{
+    while (table->n_pages > n_pages)
+        let_go(cache, &cache->pages[table->pages[--table->n_pages]]);
+    table->n_published = n_pages;
+    table->n_committed = n_pages * PS_PAGE_TOKENS;
+}
+
+/* The last of the table's first `n_pages` that has a snapshot, or -1. */
+static int32_t last_with_snapshot(const ps_cache *cache, const ps_page_table *table,
+                                  int32_t n_pages)
+{
+    int32_t index = n_pages - 1;
+    while (index >= 0 && ps_snapshots_find(cache->snapshots, table->pages[index]) == PS_NO_SNAPSHOT)
+        index--;
+    return index;
+}
+
+static void cut_back_to_snapshot(ps_cache *cache, ps_page_table *table)
+{
+    const int32_t last = last_with_snapshot(cache, table, table->n_pages);
+    keep_leading_pages(cache, table, last + 1);
+    if (last < 0)
+        return;
+    table->restores = true;
+    table->restore_from = ps_snapshots_find(cache->snapshots, table->pages[last]);
+    ps_snapshots_pin(cache->snapshots, table->restore_from);
+}
+
+static void end_restoring(ps_cache *cache, ps_page_table *table)
+{
+    if (table->restores)
+        ps_snapshots_unpin(cache->snapshots, table->restore_from);
+    table->restores = false;
+}
+
+int32_t ps_cache_match(ps_cache *cache, ps_page_table *table, const int32_t *tokens,
+                       int32_t n_tokens)
 {
     assert(table->n_pages == 0);
+    int32_t fork = 0;
     while (table->n_committed + PS_PAGE_TOKENS <= n_tokens) {
         cache_page *page =
             index_find(cache, last_published(cache, table), tokens + table->n_committed);
         if (!page)
-            return;
+            break;
         table->pages[table->n_pages++] = hold_published(cache, page);
         table->n_published++;
         table->n_committed += PS_PAGE_TOKENS;
+        fork = page->n_children > 0 ? table->n_committed : 0;
     }
+    if (cache->needs_snapshots)
+        cut_back_to_snapshot(cache, table);
+    return fork;
 }
 
 bool ps_cache_reserve(ps_cache *cache, ps_page_table *table, int32_t n_positions)
@@ -183,8 +238,9 @@ bool ps_cache_reserve(ps_cache *cache, ps_page_table *table, int32_t n_positions
     return true;
 }
 
-void ps_cache_commit(ps_page_table *table, int32_t n_rows)
+void ps_cache_commit(ps_cache *cache, ps_page_table *table, int32_t n_rows)
 {
+    end_restoring(cache, table);
     table->n_committed += n_rows;
     assert(table->n_committed <= table->n_pages * PS_PAGE_TOKENS);
 }
@@ -209,9 +265,8 @@ void ps_cache_publish(ps_cache *cache, ps_page_table *table, const int32_t *toke
 
 void ps_cache_release(ps_cache *cache, ps_page_table *table)
 {
-    while (table->n_pages > 0)
-        let_go(cache, &cache->pages[table->pages[--table->n_pages]]);
-    table->n_committed = table->n_published = 0;
+    end_restoring(cache, table);
+    keep_leading_pages(cache, table, 0);
 }
 
 void ps_cache_withdraw(ps_cache *cache, ps_page_table *table)
@@ -220,6 +275,30 @@ void ps_cache_withdraw(ps_cache *cache, ps_page_table *table)
         cache_page *page = last_published(cache, table);
         if (page->n_holders > 1 || page->n_children > 0)
             return;
-        index_remove(page);
+        index_remove(cache, page);
     }
+}
+
+/* ---- Saving snapshots ---- */
+
+int32_t ps_cache_claim_snapshot(ps_cache *cache)
+{
+    return ps_snapshots_claim(cache->snapshots);
+}
+
+void ps_cache_publish_snapshot(ps_cache *cache, const ps_page_table *table, int32_t snapshot,
+                               int32_t position, ps_snapshot_kind kind)
+{
+    const int32_t index = position / PS_PAGE_TOKENS - 1;
+    assert(position % PS_PAGE_TOKENS == 0 && index >= 0 && index < table->n_published);
+    ps_snapshots_attach(cache->snapshots, snapshot, table->pages[index], kind);
+    const int32_t before = last_with_snapshot(cache, table, index);
+    if (before >= 0)
+        ps_snapshots_supersede(cache->snapshots,
+                               ps_snapshots_find(cache->snapshots, table->pages[before]));
+}
+
+void ps_cache_discard_snapshot(ps_cache *cache, int32_t snapshot)
+{
+    ps_snapshots_discard(cache->snapshots, snapshot);
 }

@@ -3,10 +3,12 @@
  *
  * A sequence matches a prefix, then reserves, commits and publishes as it grows, and is released.
  * A released page may be handed out again while a step that uses it is still running. That is safe
- * because steps run in order. Nothing here allocates after ps_cache_create. */
+ * because steps run in order, and the same holds for snapshots of the mixers' state. Nothing here
+ * allocates after ps_cache_create. */
 #ifndef PS_CACHE_CACHE_H
 #define PS_CACHE_CACHE_H
 
+#include "cache/snapshots.h"
 #include "plan/step.h"
 
 /* One thread at a time may use it. */
@@ -18,21 +20,28 @@ typedef struct {
     int32_t n_pages;
     int32_t n_committed; /* positions whose keys and values are final */
     int32_t n_published; /* leading pages that are in the prefix index, and so read-only */
+    /* From a match to the first commit: the state at n_committed is in this pinned snapshot. */
+    bool restores;
+    int32_t restore_from;
 } ps_page_table;
 
-/* NULL without memory. */
-ps_cache *ps_cache_create(int32_t n_pages);
+/* With snapshots, a prefix is of use only up to a page that has one. NULL without memory. */
+ps_cache *ps_cache_create(int32_t n_pages, int32_t n_snapshots);
 void ps_cache_destroy(ps_cache *cache);
 
 /* Pages that no sequence holds, whether or not they have content worth keeping. */
 int32_t ps_cache_free_pages(const ps_cache *cache);
+ps_snapshot_counts ps_cache_count_snapshots(const ps_cache *cache);
 
-/* Fills an empty table with the longest run of published pages that `tokens` starts with. */
-void ps_cache_match(ps_cache *cache, ps_page_table *table, const int32_t *tokens, int32_t n_tokens);
+/* Fills an empty table with the longest usable run of published pages that `tokens` starts with.
+ * Returns the fork: where the whole run ends if an earlier sequence went on from there, else 0. */
+int32_t ps_cache_match(ps_cache *cache, ps_page_table *table, const int32_t *tokens,
+                       int32_t n_tokens);
 /* Grows the table to hold `n_positions`. False, with nothing changed, if too few pages are free. */
 bool ps_cache_reserve(ps_cache *cache, ps_page_table *table, int32_t n_positions);
-/* Accepts the next `n_rows` positions. Rows that are never committed are simply overwritten. */
-void ps_cache_commit(ps_page_table *table, int32_t n_rows);
+/* Accepts the next `n_rows` positions, which may be only the first of a span's. The rest are simply
+ * overwritten; a mixer must have been given them as tentative rows (plan/state.h). */
+void ps_cache_commit(ps_cache *cache, ps_page_table *table, int32_t n_rows);
 /* Lets others match the whole, committed pages within the first `n_tokens`. A page that the index
  * already has is exchanged for that copy, so entries of the table may change. */
 void ps_cache_publish(ps_cache *cache, ps_page_table *table, const int32_t *tokens,
@@ -42,5 +51,14 @@ void ps_cache_release(ps_cache *cache, ps_page_table *table);
 /* Takes the table's pages out of the prefix index, as far back as one that another sequence holds
  * or has continued. */
 void ps_cache_withdraw(ps_cache *cache, ps_page_table *table);
+
+/* A snapshot for a span to save to, or PS_NO_SNAPSHOT if all are in use. One of the next two calls
+ * gives it back. */
+int32_t ps_cache_claim_snapshot(ps_cache *cache);
+/* It now holds the state at `position`, which is the end of one of the table's published pages. It
+ * lasts no longer than that page. */
+void ps_cache_publish_snapshot(ps_cache *cache, const ps_page_table *table, int32_t snapshot,
+                               int32_t position, ps_snapshot_kind kind);
+void ps_cache_discard_snapshot(ps_cache *cache, int32_t snapshot);
 
 #endif

@@ -166,8 +166,10 @@ ps_status ps_cli_generate(const ps_settings *settings, ps_error *error)
     ps_buffer text = {0};
     ps_engine *engine = NULL;
     ps_status status = read_prompt(settings, &text, error);
+    ps_settings sized = *settings; /* no second prompt comes, which snapshots could serve */
+    sized.state_cache_mib = (ps_optional_integer){.is_set = true, .value = 0};
     if (status == PS_OK)
-        status = ps_engine_create(settings, &engine, error);
+        status = ps_engine_create(&sized, &engine, error);
     if (status == PS_OK)
         status = answer(engine, settings, &text, error);
     ps_engine_destroy(engine);

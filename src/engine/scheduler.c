@@ -23,7 +23,7 @@ struct ps_scheduler {
     ps_limits limits;
     const ps_backend *backend;
     ps_cache *cache;
-    bool has_state;
+    bool can_share; /* false if the pages would need snapshots, and there are none */
 
     /* In the order in which they started, and in which they will. */
     struct sequence_queue running, waiting;
@@ -74,10 +74,10 @@ ps_scheduler *ps_scheduler_create(const ps_limits *limits, const ps_backend *bac
         return NULL;
     scheduler->limits = *limits;
     scheduler->backend = backend;
-    scheduler->has_state = has_state;
+    scheduler->can_share = !has_state || limits->n_snapshots > 0;
     TAILQ_INIT(&scheduler->running);
     TAILQ_INIT(&scheduler->waiting);
-    scheduler->cache = ps_cache_create(limits->n_pages);
+    scheduler->cache = ps_cache_create(limits->n_pages, limits->n_snapshots);
     if (!scheduler->cache || !allocate_arrays(scheduler)) {
         ps_scheduler_destroy(scheduler);
         return NULL;
@@ -121,6 +121,11 @@ int32_t ps_scheduler_free_pages(const ps_scheduler *scheduler)
     return ps_cache_free_pages(scheduler->cache);
 }
 
+ps_snapshot_counts ps_scheduler_snapshots(const ps_scheduler *scheduler)
+{
+    return ps_cache_count_snapshots(scheduler->cache);
+}
+
 const ps_sequence *ps_scheduler_slot(const ps_scheduler *scheduler, int32_t slot)
 {
     return scheduler->slots[slot];
@@ -137,9 +142,14 @@ int64_t ps_scheduler_preemptions(const ps_scheduler *scheduler)
  * page with a generated row would give a later prompt other bits than it gets from a cold start. */
 static int32_t shareable_tokens(const ps_scheduler *scheduler, const ps_sequence *sequence)
 {
-    if (!sequence->use_prefix_cache || scheduler->has_state)
+    if (!sequence->use_prefix_cache || !scheduler->can_share)
         return 0;
     return scheduler->backend->kinds_agree ? sequence->n_known : sequence->n_prompt;
+}
+
+static bool saves_snapshots(const ps_scheduler *scheduler, const ps_sequence *sequence)
+{
+    return scheduler->limits.n_snapshots > 0 && sequence->use_prefix_cache;
 }
 
 /* Starts a waiting sequence if there is a slot, and pages for all its known tokens, and the cache
@@ -151,7 +161,8 @@ static bool admit(ps_scheduler *scheduler, ps_sequence *sequence, int32_t most_r
 
     const int32_t n_matchable =
         PS_MIN(shareable_tokens(scheduler, sequence), ps_sequence_first_output_row(sequence));
-    ps_cache_match(scheduler->cache, &sequence->table, sequence->tokens, n_matchable);
+    const int32_t fork =
+        ps_cache_match(scheduler->cache, &sequence->table, sequence->tokens, n_matchable);
     const bool is_short = sequence->n_known - sequence->table.n_committed <= most_rows;
     if (!is_short || !ps_cache_reserve(scheduler->cache, &sequence->table, sequence->n_known)) {
         ps_cache_release(scheduler->cache, &sequence->table);
@@ -161,6 +172,8 @@ static bool admit(ps_scheduler *scheduler, ps_sequence *sequence, int32_t most_r
     sequence->slot = scheduler->free_slots[--scheduler->n_free_slots];
     scheduler->slots[sequence->slot] = sequence;
     sequence->n_scheduled = sequence->table.n_committed;
+    if (saves_snapshots(scheduler, sequence))
+        sequence->save_points = ps_saving_points(sequence->n_prompt, sequence->n_scheduled, fork);
     if (!sequence->was_preempted)
         sequence->n_cached = sequence->table.n_committed;
     TAILQ_REMOVE(&scheduler->waiting, sequence, link);
@@ -168,15 +181,23 @@ static bool admit(ps_scheduler *scheduler, ps_sequence *sequence, int32_t most_r
     return true;
 }
 
+/* Gives up the results of the sequence's span, if the step has one. */
+static void disown_span(ps_scheduler *scheduler, step_record *step, const ps_sequence *sequence)
+{
+    for (int32_t i = 0; i < step->n_spans; i++) {
+        if (step->owners[i] != sequence)
+            continue;
+        step->owners[i] = NULL;
+        if (step->spans[i].state.save_position)
+            ps_cache_discard_snapshot(scheduler->cache, step->spans[i].state.save_to);
+    }
+}
+
 /* Takes a running sequence's slot and pages, and discards the rows that it has in flight. */
 static void stop_running(ps_scheduler *scheduler, ps_sequence *sequence)
 {
-    for (int i = 0; i < PS_MAX_STEPS_IN_FLIGHT; i++) {
-        step_record *step = &scheduler->steps[i];
-        for (int32_t span = 0; span < step->n_spans; span++)
-            if (step->owners[span] == sequence)
-                step->owners[span] = NULL;
-    }
+    for (int i = 0; i < PS_MAX_STEPS_IN_FLIGHT; i++)
+        disown_span(scheduler, &scheduler->steps[i], sequence);
     TAILQ_REMOVE(&scheduler->running, sequence, link);
     ps_cache_release(scheduler->cache, &sequence->table);
     scheduler->free_slots[scheduler->n_free_slots++] = sequence->slot;
@@ -226,7 +247,33 @@ void ps_scheduler_cancel(ps_scheduler *scheduler, ps_request_id id)
 
 /* ---- Planning a step ---- */
 
-static void add_span(step_record *step, ps_sequence *sequence, ps_row_kind kind, int32_t n_rows)
+/* With fewer snapshots than one for each prompt, one for each reply and one to save to, the
+ * replies' would only evict one another, and the prompts' too. */
+static bool replies_may_save(const ps_scheduler *scheduler)
+{
+    const int32_t n_running = scheduler->limits.max_sequences - scheduler->n_free_slots;
+    return scheduler->backend->kinds_agree && scheduler->limits.n_snapshots > 2 * n_running;
+}
+
+/* A span saves as it runs, since a slot's state may later take in a row that is discarded. */
+static void plan_state(ps_scheduler *scheduler, const ps_sequence *sequence, ps_span *span)
+{
+    const ps_page_table *table = &sequence->table;
+    if (table->restores && span->first_position == table->n_committed)
+        span->state = (ps_span_state){.restores = true, .restore_from = table->restore_from};
+    if (!saves_snapshots(scheduler, sequence))
+        return;
+    const int32_t position =
+        ps_saving_position(&sequence->save_points, span, replies_may_save(scheduler));
+    const int32_t snapshot = position ? ps_cache_claim_snapshot(scheduler->cache) : PS_NO_SNAPSHOT;
+    if (snapshot != PS_NO_SNAPSHOT) {
+        span->state.save_position = position;
+        span->state.save_to = snapshot;
+    }
+}
+
+static void add_span(ps_scheduler *scheduler, step_record *step, ps_sequence *sequence,
+                     ps_row_kind kind, int32_t n_rows)
 {
     static const int32_t last_sampled = PS_TOKEN_LAST_SAMPLED;
     const int32_t first = sequence->n_scheduled;
@@ -241,6 +288,7 @@ static void add_span(step_record *step, ps_sequence *sequence, ps_row_kind kind,
         .pages = sequence->table.pages,
     };
     ps_sequence_plan_outputs(sequence, span);
+    plan_state(scheduler, sequence, span);
     step->awaits_masks |= first == sequence->n_known && sequence->fill_mask;
     step->n_rows += n_rows;
     step->n_outputs += span->n_outputs;
@@ -277,7 +325,7 @@ static void plan_generated_rows(ps_scheduler *scheduler, step_record *step)
         const int32_t budget = scheduler->limits.max_outputs - step->n_rows;
         const int32_t n_rows = PS_MIN(generated_rows_ready(sequence), budget);
         if (n_rows > 0 && make_room(scheduler, sequence, n_rows))
-            add_span(step, sequence, PS_ROWS_GENERATED, n_rows);
+            add_span(scheduler, step, sequence, PS_ROWS_GENERATED, n_rows);
     }
 }
 
@@ -287,16 +335,17 @@ static int32_t prompt_rows_left(const ps_sequence *sequence)
 }
 
 /* Fills the step up to `max_rows`. Prompt rows got their pages on admission. */
-static void plan_prompt_chunk(const ps_scheduler *scheduler, step_record *step,
-                              ps_sequence *sequence, int32_t max_rows)
+static void plan_prompt_chunk(ps_scheduler *scheduler, step_record *step, ps_sequence *sequence,
+                              int32_t max_rows)
 {
     const int32_t n_outputs = scheduler->limits.max_outputs - step->n_outputs;
     const int32_t budget =
         PS_MIN(max_rows - step->n_rows, ps_sequence_rows_for_outputs(sequence, n_outputs));
-    const int32_t n_rows = PS_MIN(prompt_rows_left(sequence), budget);
+    const int32_t n_rows = ps_saving_rows(&sequence->save_points, sequence->n_scheduled,
+                                          PS_MIN(prompt_rows_left(sequence), budget));
     if (n_rows > 0 && sequence->last_prompt_step != scheduler->n_planned) {
         sequence->last_prompt_step = scheduler->n_planned;
-        add_span(step, sequence, PS_ROWS_PROMPT, n_rows);
+        add_span(scheduler, step, sequence, PS_ROWS_PROMPT, n_rows);
     }
 }
 
@@ -378,18 +427,22 @@ const ps_token_set *const *ps_scheduler_take_masks(ps_scheduler *scheduler)
 
 /* ---- Completing a step ---- */
 
-static void commit_rows(ps_scheduler *scheduler, ps_sequence *sequence, int32_t n_rows)
+static void commit_span(ps_scheduler *scheduler, ps_sequence *sequence, const ps_span *span)
 {
-    ps_cache_commit(&sequence->table, n_rows);
+    const int32_t saved = span->state.save_position;
+    ps_cache_commit(scheduler->cache, &sequence->table, span->n_rows);
     ps_cache_publish(scheduler->cache, &sequence->table, sequence->tokens,
                      shareable_tokens(scheduler, sequence));
+    if (saved)
+        ps_cache_publish_snapshot(scheduler->cache, &sequence->table, span->state.save_to, saved,
+                                  ps_saving_kind(&sequence->save_points, saved));
 }
 
 /* `scores` has room for the span's outputs. False when the span gives no event. */
 static bool complete_span(ps_scheduler *scheduler, const ps_span *span, ps_sequence *sequence,
                           const ps_sampled *outputs, ps_prompt_logprob *scores, ps_event *event)
 {
-    commit_rows(scheduler, sequence, span->n_rows);
+    commit_span(scheduler, sequence, span);
     if (span->draw.targets)
         *event = ps_sequence_score(sequence, outputs, span->n_outputs, scores);
     else if (sequence->table.n_committed >= sequence->n_known)
@@ -412,6 +465,7 @@ int32_t ps_scheduler_complete(ps_scheduler *scheduler, const ps_sampled *sampled
     int32_t n_advances = 0, output = 0;
     for (int32_t i = 0; i < step->n_spans; i++) {
         ps_sequence *sequence = step->owners[i];
+        step->owners[i] = NULL; /* the span is no longer in flight */
         ps_event event;
         if (sequence && complete_span(scheduler, &step->spans[i], sequence, sampled + output,
                                       scheduler->scores + output, &event))

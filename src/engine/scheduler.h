@@ -48,6 +48,7 @@ int32_t ps_scheduler_complete(ps_scheduler *scheduler, const ps_sampled *sampled
 bool ps_scheduler_busy(const ps_scheduler *scheduler);
 int32_t ps_scheduler_steps_in_flight(const ps_scheduler *scheduler);
 int32_t ps_scheduler_free_pages(const ps_scheduler *scheduler);
+ps_snapshot_counts ps_scheduler_snapshots(const ps_scheduler *scheduler);
 /* The sequence that runs in the slot, or NULL. */
 const ps_sequence *ps_scheduler_slot(const ps_scheduler *scheduler, int32_t slot);
 /* Since it was created. */

@@ -5,6 +5,7 @@
 #include <sys/queue.h>
 
 #include "cache/cache.h"
+#include "engine/saving.h"
 #include "engine/token_sets.h"
 
 enum { PS_NO_SLOT = -1 };
@@ -49,10 +50,11 @@ typedef struct ps_sequence {
     TAILQ_ENTRY(ps_sequence) link;
     int32_t slot; /* PS_NO_SLOT while it waits */
     ps_page_table table;
-    int32_t n_scheduled;      /* rows that are computed or in flight */
-    int32_t n_prompt_rows;    /* rows of the prompt kind; the rest are generated rows */
-    int32_t n_cached;         /* prompt tokens found in the cache when it first ran */
-    int64_t last_prompt_step; /* the latest that holds a chunk of its prompt */
+    ps_save_points save_points; /* all 0 unless it saves snapshots */
+    int32_t n_scheduled;        /* rows that are computed or in flight */
+    int32_t n_prompt_rows;      /* rows of the prompt kind; the rest are generated rows */
+    int32_t n_cached;           /* prompt tokens found in the cache when it first ran */
+    int64_t last_prompt_step;   /* the latest that holds a chunk of its prompt */
     bool was_preempted;
 } ps_sequence;
 

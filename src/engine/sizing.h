@@ -1,4 +1,4 @@
-/* Choosing the context and the cache from the settings and the device's free memory. */
+/* Choosing the slots, the context and the caches from the settings and the device's free memory. */
 #ifndef PS_ENGINE_SIZING_H
 #define PS_ENGINE_SIZING_H
 

@@ -45,6 +45,7 @@ static ps_settings sized_for_tests(const ps_settings *settings, const ps_backend
         sized.ctx_size = PS_MAX(sized.ctx_size, context);
     }
     sized.cache_tokens = sized.parallel * PS_ROUND_UP(sized.ctx_size, PS_PAGE_TOKENS);
+    sized.state_cache_mib = (ps_optional_integer){.is_set = true, .value = 0};
     return sized;
 }
 

@@ -39,16 +39,27 @@ static inline ps_settings *settings_from(const char *const *pairs)
 
 #define SETTINGS(...) settings_from((const char *const[]){__VA_ARGS__, NULL})
 
+typedef enum { TINY_DENSE, TINY_HYBRID, TINY_MIXERS_ONLY } tiny_kind;
+
+/* A mixer's state takes about a sixth of a MiB. */
+#define TINY_GRANITE(second_layer)                                                                 \
+    "\"model_type\": \"granitemoehybrid\", \"layer_types\": [\"mamba\", \"" second_layer "\"],"    \
+    " \"mamba_n_heads\": 4, \"mamba_d_head\": 64, \"mamba_n_groups\": 1, \"mamba_d_state\": 128,"  \
+    " \"num_local_experts\": 4, \"num_experts_per_tok\": 1, \"shared_intermediate_size\": 128"
+
 /* An engine that is opened and not loaded. `backend` is as for ps_engine_open. */
-static inline ps_engine *open_tiny_model(ps_settings *settings, ps_backend *backend)
+static inline ps_engine *open_tiny(tiny_kind kind, ps_settings *settings, ps_backend *backend)
 {
+    static const char *const families[] = {[TINY_DENSE] = "\"model_type\": \"llama\"",
+                                           [TINY_HYBRID] = TINY_GRANITE("attention"),
+                                           [TINY_MIXERS_ONLY] = TINY_GRANITE("mamba")};
     char path[] = P_tmpdir "/penstock-config-XXXXXX";
     const int file = mkstemp(path);
     dprintf(file,
-            "{\"model_type\": \"llama\", \"hidden_size\": 64, \"intermediate_size\": 128,"
+            "{%s, \"hidden_size\": 64, \"intermediate_size\": 128,"
             " \"num_hidden_layers\": 2, \"num_attention_heads\": 2, \"num_key_value_heads\": 1,"
             " \"vocab_size\": %d, \"max_position_embeddings\": %d, \"eos_token_id\": [%d, %d]}",
-            VOCAB_SIZE, MODEL_CONTEXT, STOP_ID, OTHER_STOP_ID);
+            families[kind], VOCAB_SIZE, MODEL_CONTEXT, STOP_ID, OTHER_STOP_ID);
     close(file);
     ps_error error;
     ps_engine *engine;
@@ -60,13 +71,23 @@ static inline ps_engine *open_tiny_model(ps_settings *settings, ps_backend *back
 }
 
 /* Destroys the settings, which an engine must not need once it is loaded. */
-static inline ps_engine *load_tiny_model(ps_settings *settings, ps_backend *backend)
+static inline ps_engine *load_tiny(tiny_kind kind, ps_settings *settings, ps_backend *backend)
 {
     ps_error error;
-    ps_engine *engine = open_tiny_model(settings, backend);
+    ps_engine *engine = open_tiny(kind, settings, backend);
     assert_ok(ps_engine_load(engine, settings, &error), &error);
     ps_settings_destroy(settings);
     return engine;
+}
+
+static inline ps_engine *open_tiny_model(ps_settings *settings, ps_backend *backend)
+{
+    return open_tiny(TINY_DENSE, settings, backend);
+}
+
+static inline ps_engine *load_tiny_model(ps_settings *settings, ps_backend *backend)
+{
+    return load_tiny(TINY_DENSE, settings, backend);
 }
 
 typedef struct {
@@ -157,6 +178,7 @@ static inline void finish_all(ps_engine *engine)
         step(engine);
     }
     assert_int_equal(ps_scheduler_free_pages(engine->scheduler), engine->limits.n_pages);
+    assert_int_equal(ps_scheduler_snapshots(engine->scheduler).n_in_use, 0);
 }
 
 /* A reply that was cancelled may stop short. */

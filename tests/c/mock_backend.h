@@ -1,6 +1,8 @@
 /* A back end for testing the engine. It checks each step against the contract of plan/step.h. Like
  * a real model's, a position's cache entry depends on all entries before it, read through the page
- * table, so a wrong page, token or kind of row changes every later token. Include cmocka first. */
+ * table, so a wrong page, token or kind of row changes every later token. For a plan with
+ * mixers, each span must also find the state of just the positions before it. Include cmocka first.
+ */
 #ifndef PS_TESTS_MOCK_BACKEND_H
 #define PS_TESTS_MOCK_BACKEND_H
 
@@ -14,7 +16,8 @@ enum {
     MOCK_MAX_SLOTS = 64,
     MOCK_MAX_OUTPUTS = 64,
     MOCK_WEIGHT_BYTES = 100000000,
-    MOCK_PAGE_BYTES = 1000000
+    MOCK_PAGE_BYTES = 1000000,
+    MOCK_STATE_BYTES = 1 << 20,
 };
 
 typedef struct {
@@ -43,12 +46,14 @@ typedef struct {
     int32_t n_device_tokens;    /* rows that took PS_TOKEN_LAST_SAMPLED */
     int32_t last_rows[2];       /* of the last step, by kind */
     int32_t n_rescored_rows;    /* of spans with targets, before their outputs */
+    int32_t n_restores, n_saves;
     ps_sampling last_sampling;
     ps_draw last_draws[MOCK_MAX_SLOTS];
 
     ps_limits limits;
     int32_t vocab_size;
     mock_cell *cache; /* [n_pages, PS_PAGE_TOKENS] */
+    uint64_t *states; /* [max_sequences + n_snapshots] sums of entries; NULL without mixers */
     int32_t last_sampled[MOCK_MAX_SLOTS];
     ps_sampled outputs[2][MOCK_MAX_OUTPUTS];
     int32_t n_outputs[2], n_collected;
@@ -91,6 +96,34 @@ static inline mock_cell *mock_cell_at(const mock_backend *mock, const ps_span *s
     return &mock->cache[page * PS_PAGE_TOKENS + position % PS_PAGE_TOKENS];
 }
 
+static inline uint64_t *mock_snapshot(const mock_backend *mock, int32_t index)
+{
+    assert_true(index >= 0 && index < mock->limits.n_snapshots);
+    return &mock->states[mock->limits.max_sequences + index];
+}
+
+/* After the span's rows are in the cache. `history` is the sum of the entries before them. */
+static inline void mock_run_state(mock_backend *mock, const ps_span *span, uint64_t history)
+{
+    const ps_span_state *orders = &span->state;
+    const int32_t first = span->first_position, end = first + span->n_rows;
+    uint64_t *state = &mock->states[span->slot];
+    if (orders->restores)
+        *state = *mock_snapshot(mock, orders->restore_from);
+    if (first == 0)
+        *state = 0;
+    assert_int_equal(*state, history);
+    if (orders->save_position)
+        assert_in_range(orders->save_position, first + 1, end);
+    for (int32_t position = first; position < end; position++) {
+        *state += mock_cell_at(mock, span, position)->entry;
+        if (position + 1 == orders->save_position)
+            *mock_snapshot(mock, orders->save_to) = *state;
+    }
+    mock->n_restores += orders->restores;
+    mock->n_saves += orders->save_position > 0;
+}
+
 static inline void mock_run_span(mock_backend *mock, const ps_span *span, mock_pending *outputs)
 {
     const ps_draw *draw = &span->draw;
@@ -102,6 +135,7 @@ static inline void mock_run_span(mock_backend *mock, const ps_span *span, mock_p
         history += cell->entry;
         is_poisoned |= cell->token == mock->poison_token;
     }
+    const uint64_t earlier_history = history;
     for (int32_t row = 0; row < span->n_rows; row++) {
         int32_t token = span->tokens[row];
         if (token == PS_TOKEN_LAST_SAMPLED) {
@@ -120,6 +154,8 @@ static inline void mock_run_span(mock_backend *mock, const ps_span *span, mock_p
                 entry,       span->sampling.seed, draw->targets ? draw->targets[output] : -1,
                 draw->n_top, span->slot,          is_poisoned};
     }
+    if (mock->states)
+        mock_run_state(mock, span, earlier_history);
 }
 
 static inline ps_status mock_finish(ps_backend *backend, const ps_token_set *const *masks,
@@ -155,6 +191,15 @@ static inline void mock_check_draw(mock_backend *mock, const ps_span *span)
     *last = *draw;
 }
 
+static inline void mock_check_save(const ps_step *step, const ps_span *saver)
+{
+    const int32_t snapshot = saver->state.save_to;
+    for (const ps_span *span = step->spans; span < step->spans + step->n_spans; span++) {
+        assert_false(span->state.restores && span->state.restore_from == snapshot);
+        assert_false(span != saver && span->state.save_position && span->state.save_to == snapshot);
+    }
+}
+
 static inline void mock_check_step(mock_backend *mock, const ps_step *step)
 {
     bool slot_is_used[MOCK_MAX_SLOTS] = {0};
@@ -169,6 +214,8 @@ static inline void mock_check_step(mock_backend *mock, const ps_step *step)
         assert_in_range(span->n_outputs, 0, span->draw.targets ? span->n_rows : 1);
         n_outputs += span->n_outputs;
         mock_check_draw(mock, span);
+        if (span->state.save_position)
+            mock_check_save(step, span);
         assert_in_range(span->sampling.top_k, 0, mock->vocab_size - 1);
         assert_true(span->kind == PS_ROWS_PROMPT || rows[PS_ROWS_PROMPT] == 0);
         rows[span->kind] += span->n_rows;
@@ -221,6 +268,10 @@ static inline ps_status mock_load(ps_backend *backend, const ps_plan *plan, cons
     mock->limits = *limits;
     mock->vocab_size = plan->vocab_size;
     mock->cache = calloc((size_t)limits->n_pages * PS_PAGE_TOKENS, sizeof *mock->cache);
+    if (ps_plan_count(plan, PS_OP_MIXER)) {
+        mock->states = calloc(limits->max_sequences + limits->n_snapshots, sizeof *mock->states);
+        assert_non_null(mock->states);
+    }
     return mock->cache ? PS_OK : PS_FAIL_MEMORY(error);
 }
 
@@ -233,13 +284,17 @@ static inline ps_footprint mock_footprint(const ps_backend *backend, const ps_pl
                                           const ps_limits *limits)
 {
     (void)backend;
-    (void)plan;
-    return (ps_footprint){MOCK_WEIGHT_BYTES, (size_t)limits->n_pages * MOCK_PAGE_BYTES, 0};
+    const size_t n_pages = ps_plan_count(plan, PS_OP_ATTENTION) ? limits->n_pages : 0;
+    const size_t n_states =
+        ps_plan_count(plan, PS_OP_MIXER) ? limits->max_sequences + limits->n_snapshots : 0;
+    return (ps_footprint){MOCK_WEIGHT_BYTES,
+                          n_pages * MOCK_PAGE_BYTES + n_states * MOCK_STATE_BYTES, 0};
 }
 
 static inline void mock_destroy(ps_backend *backend)
 {
     free(((mock_backend *)backend)->cache);
+    free(((mock_backend *)backend)->states);
     free(backend);
 }
 

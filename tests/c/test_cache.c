@@ -28,7 +28,7 @@ static void spell(sequence *s, const char *letters)
 static void compute(ps_cache *cache, sequence *s)
 {
     assert_true(ps_cache_reserve(cache, &s->table, s->n_tokens));
-    ps_cache_commit(&s->table, s->n_tokens - s->table.n_committed);
+    ps_cache_commit(cache, &s->table, s->n_tokens - s->table.n_committed);
     ps_cache_publish(cache, &s->table, s->tokens, s->n_tokens);
 }
 
@@ -54,7 +54,7 @@ static int32_t matched_pages(ps_cache *cache, const char *letters)
 static void a_page_matches_only_after_its_own_prefix(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(8);
+    ps_cache *cache = ps_cache_create(8, 0);
     leave_in_cache(cache, "abc");
     leave_in_cache(cache, "x");
     assert_int_equal(matched_pages(cache, "abcd"), 3);
@@ -67,7 +67,7 @@ static void a_page_matches_only_after_its_own_prefix(void **state)
 static void a_shared_bucket_is_not_a_hit(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(1); /* and so one bucket */
+    ps_cache *cache = ps_cache_create(1, 0); /* and so one bucket */
     leave_in_cache(cache, "a");
     assert_int_equal(matched_pages(cache, "b"), 0);
     assert_int_equal(matched_pages(cache, "aa"), 1);
@@ -77,11 +77,11 @@ static void a_shared_bucket_is_not_a_hit(void **state)
 static void only_whole_committed_pages_are_published(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(4);
+    ps_cache *cache = ps_cache_create(4, 0);
     sequence s;
     spell(&s, "abc");
     assert_true(ps_cache_reserve(cache, &s.table, 3 * PAGE));
-    ps_cache_commit(&s.table, 3 * PAGE - 1);
+    ps_cache_commit(cache, &s.table, 3 * PAGE - 1);
     ps_cache_publish(cache, &s.table, s.tokens, 2 * PAGE - 1);
     assert_int_equal(matched_pages(cache, "abc"), 1);
     ps_cache_publish(cache, &s.table, s.tokens, 3 * PAGE);
@@ -93,7 +93,7 @@ static void only_whole_committed_pages_are_published(void **state)
 static void eviction_takes_the_end_of_the_least_recently_used(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(4);
+    ps_cache *cache = ps_cache_create(4, 0);
     leave_in_cache(cache, "ab");
     leave_in_cache(cache, "cd");
     assert_int_equal(matched_pages(cache, "ab"), 2);
@@ -106,7 +106,7 @@ static void eviction_takes_the_end_of_the_least_recently_used(void **state)
 static void blank_pages_go_before_untouched_and_cached_ones(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(8);
+    ps_cache *cache = ps_cache_create(8, 0);
     leave_in_cache(cache, "a");
     sequence s;
     spell(&s, "");
@@ -123,7 +123,7 @@ static void blank_pages_go_before_untouched_and_cached_ones(void **state)
 static void a_refused_reservation_changes_nothing(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(2);
+    ps_cache *cache = ps_cache_create(2, 0);
     leave_in_cache(cache, "ab");
     sequence s;
     spell(&s, "");
@@ -136,7 +136,7 @@ static void a_refused_reservation_changes_nothing(void **state)
 static void a_prefix_computed_twice_is_kept_once(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(6);
+    ps_cache *cache = ps_cache_create(6, 0);
     sequence first, second;
     spell(&first, "abc");
     spell(&second, "abd");
@@ -156,7 +156,7 @@ static void a_prefix_computed_twice_is_kept_once(void **state)
 static void withdrawing_spares_what_others_hold_or_continue(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(8);
+    ps_cache *cache = ps_cache_create(8, 0);
     sequence failed, other;
     leave_in_cache(cache, "ax");
     spell(&failed, "abc");
@@ -175,6 +175,99 @@ static void withdrawing_spares_what_others_hold_or_continue(void **state)
     ps_cache_destroy(cache);
 }
 
+/* ---- Snapshots ---- */
+
+/* Leaves the pages in the cache with a snapshot at their end, and gives its number. */
+static int32_t leave_snapshot(ps_cache *cache, const char *letters, ps_snapshot_kind kind)
+{
+    sequence s;
+    spell(&s, letters);
+    compute(cache, &s);
+    const int32_t snapshot = ps_cache_claim_snapshot(cache);
+    assert_int_not_equal(snapshot, PS_NO_SNAPSHOT);
+    ps_cache_publish_snapshot(cache, &s.table, snapshot, s.n_tokens, kind);
+    ps_cache_release(cache, &s.table);
+    return snapshot;
+}
+
+static void a_match_ends_at_a_snapshot_and_names_the_fork(void **state)
+{
+    (void)state;
+    ps_cache *cache = ps_cache_create(8, 2);
+    leave_in_cache(cache, "abcde");
+    assert_int_equal(matched_pages(cache, "abcde"), 0);
+    const int32_t early = leave_snapshot(cache, "ab", PS_SNAPSHOT_LASTING);
+    leave_snapshot(cache, "abcd", PS_SNAPSHOT_LASTING);
+    sequence s;
+    spell(&s, "abcx");
+    assert_int_equal(ps_cache_match(cache, &s.table, s.tokens, s.n_tokens), 3 * PAGE);
+    assert_true(s.table.restores && s.table.restore_from == early);
+    assert_int_equal(s.table.n_committed, 2 * PAGE);
+    assert_int_equal(ps_cache_free_pages(cache), 6);
+    ps_cache_release(cache, &s.table);
+    spell(&s, "abcdef"); /* it only goes on where the other ended */
+    assert_int_equal(ps_cache_match(cache, &s.table, s.tokens, s.n_tokens), 0);
+    assert_int_equal(s.table.n_committed, 4 * PAGE);
+    ps_cache_destroy(cache);
+}
+
+static void a_snapshot_is_pinned_until_its_restorers_commit_or_leave(void **state)
+{
+    (void)state;
+    ps_cache *cache = ps_cache_create(8, 1);
+    const int32_t snapshot = leave_snapshot(cache, "a", PS_SNAPSHOT_ROLLING);
+    sequence both[2];
+    for (int i = 0; i < 2; i++) {
+        spell(&both[i], "ab");
+        ps_cache_match(cache, &both[i].table, both[i].tokens, both[i].n_tokens);
+    }
+    compute(cache, &both[0]);
+    assert_false(both[0].table.restores);
+    assert_int_equal(ps_cache_claim_snapshot(cache), PS_NO_SNAPSHOT);
+    ps_cache_release(cache, &both[1].table);
+    assert_int_equal(ps_cache_claim_snapshot(cache), snapshot);
+    assert_int_equal(matched_pages(cache, "ab"), 0);
+    assert_int_equal(ps_cache_claim_snapshot(cache), PS_NO_SNAPSHOT);
+    ps_cache_discard_snapshot(cache, snapshot);
+    assert_int_equal(ps_cache_count_snapshots(cache).n_in_use, 0);
+    ps_cache_destroy(cache);
+}
+
+static void superseded_snapshots_go_first_and_then_the_least_recently_used(void **state)
+{
+    (void)state;
+    ps_cache *cache = ps_cache_create(8, 4);
+    const int32_t used = leave_snapshot(cache, "x", PS_SNAPSHOT_LASTING);
+    const int32_t unused = leave_snapshot(cache, "y", PS_SNAPSHOT_LASTING);
+    const int32_t waypoint = leave_snapshot(cache, "a", PS_SNAPSHOT_WAYPOINT);
+    const int32_t rolling = leave_snapshot(cache, "ab", PS_SNAPSHOT_ROLLING);
+    assert_int_equal(matched_pages(cache, "x"), 1);
+    assert_int_equal(leave_snapshot(cache, "abc", PS_SNAPSHOT_ROLLING), waypoint);
+    assert_int_equal(ps_cache_count_snapshots(cache).n_stored, 3);
+    assert_int_equal(ps_cache_count_snapshots(cache).n_evicted, 0);
+    assert_int_equal(ps_cache_claim_snapshot(cache), rolling);
+    assert_int_equal(ps_cache_claim_snapshot(cache), unused);
+    assert_int_equal(ps_cache_claim_snapshot(cache), used);
+    assert_int_equal(ps_cache_count_snapshots(cache).n_evicted, 2);
+    ps_cache_destroy(cache);
+}
+
+static void a_page_has_one_snapshot_and_takes_it_along(void **state)
+{
+    (void)state;
+    ps_cache *cache = ps_cache_create(3, 4);
+    leave_snapshot(cache, "a", PS_SNAPSHOT_LASTING);
+    leave_snapshot(cache, "a", PS_SNAPSHOT_ROLLING);
+    leave_snapshot(cache, "ab", PS_SNAPSHOT_LASTING);
+    assert_int_equal(ps_cache_count_snapshots(cache).n_stored, 2);
+    leave_in_cache(cache, "xy"); /* "y" is on the page that held "b" */
+    assert_int_equal(matched_pages(cache, "xy"), 0);
+    assert_int_equal(matched_pages(cache, "ab"), 1);
+    assert_int_equal(ps_cache_count_snapshots(cache).n_stored, 1);
+    assert_int_equal(ps_cache_count_snapshots(cache).n_in_use, 0);
+    ps_cache_destroy(cache);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -186,6 +279,10 @@ int main(void)
         cmocka_unit_test(a_refused_reservation_changes_nothing),
         cmocka_unit_test(a_prefix_computed_twice_is_kept_once),
         cmocka_unit_test(withdrawing_spares_what_others_hold_or_continue),
+        cmocka_unit_test(a_match_ends_at_a_snapshot_and_names_the_fork),
+        cmocka_unit_test(a_snapshot_is_pinned_until_its_restorers_commit_or_leave),
+        cmocka_unit_test(superseded_snapshots_go_first_and_then_the_least_recently_used),
+        cmocka_unit_test(a_page_has_one_snapshot_and_takes_it_along),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -24,6 +24,40 @@ static void a_crowded_cache_and_batch_change_no_bit(void **state)
     check_crowd(ps_cpu_open, PS_KERNELS_BEST);
 }
 
+static void a_crowded_hybrid_changes_no_bit(void **state)
+{
+    (void)state;
+    check_hybrid_crowd(ps_ref_open, PS_KERNELS_BEST);
+}
+
+static void check_prefixes_of_a_hybrid(backend_opener *open, tiny_kind kind)
+{
+    static const struct {
+        int32_t n_shared, n_prompt, n_cached;
+    } cases[] = {{600, 600, 0}, {600, 610, 576}, {300, 400, 256}, {200, 240, 0}, {200, 250, 192}};
+    ps_engine *engine = load_on(open, PS_KERNELS_BEST, kind,
+                                SETTINGS("step-tokens", "200", "state-cache-mib", "4"));
+    for (uint32_t i = 0; i < PS_COUNT(cases); i++) {
+        int32_t prompt[610];
+        ps_request request = make_request(engine, prompt, cases[i].n_prompt, 8, 1 + i);
+        make_request(engine, prompt, cases[i].n_shared, 0, 100);
+        const reply warm = run_alone(engine, request);
+        request.use_prefix_cache = false;
+        const reply cold = run_alone(engine, request);
+        assert_int_equal(warm.n_cached, cases[i].n_cached);
+        assert_true(cold.n_tokens == 8 && cold.n_cached == 0);
+        assert_reply(&warm, &cold);
+    }
+    ps_engine_destroy(engine);
+}
+
+static void a_hybrid_goes_on_from_a_snapshot_as_from_a_cold_start(void **state)
+{
+    (void)state;
+    check_prefixes_of_a_hybrid(ps_ref_open, TINY_HYBRID);
+    check_prefixes_of_a_hybrid(ps_ref_open, TINY_MIXERS_ONLY);
+}
+
 static void the_seed_alone_decides_a_draw(void **state)
 {
     (void)state;
@@ -133,6 +167,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_crowded_cache_and_batch_change_no_bit),
+        cmocka_unit_test(a_crowded_hybrid_changes_no_bit),
+        cmocka_unit_test(a_hybrid_goes_on_from_a_snapshot_as_from_a_cold_start),
         cmocka_unit_test(the_seed_alone_decides_a_draw),
         cmocka_unit_test(draws_keep_to_the_mask_and_the_bans),
         cmocka_unit_test(extreme_values_still_give_a_whole_reply),

@@ -111,6 +111,28 @@ static void choices_match_their_enumerations(void **state)
     }
 }
 
+static void a_set_of_choices_replaces_the_last(void **state)
+{
+    static const struct {
+        const char *text;
+        unsigned units;
+    } cases[] = {{"ssm", PS_UNFUSED_SSM},
+                 {"MoE", PS_UNFUSED_MOE},
+                 {"norm_rope", PS_UNFUSED_NORM_ROPE},
+                 {"graphs,ssm", PS_UNFUSED_GRAPHS | PS_UNFUSED_SSM},
+                 {"moe, graphs,moe", PS_UNFUSED_MOE | PS_UNFUSED_GRAPHS},
+                 {"none", 0}};
+    ps_settings *settings = *state;
+    assert_int_equal(settings->unfused, 0);
+    for (size_t i = 0; i < PS_COUNT(cases); i++) {
+        set(settings, "unfused", cases[i].text);
+        assert_int_equal(settings->unfused, cases[i].units);
+    }
+    ps_error error;
+    assert_int_equal(ps_settings_set(settings, "unfused", "all", &error), PS_ERROR_ARGUMENT);
+    assert_non_null(strstr(error.message, "none, or any of ssm, moe, norm_rope, graphs"));
+}
+
 static void invalid_values_change_nothing(void **state)
 {
     static const char *const cases[][2] = {
@@ -138,6 +160,16 @@ static void invalid_values_change_nothing(void **state)
         {"group-size", "6"},
         {"device", "cp"},
         {"device", "cpu, cuda"},
+        {"unfused", ""},
+        {"unfused", "ss"},
+        {"unfused", "ssm,"},
+        {"unfused", ",ssm"},
+        {"unfused", "ssm,,moe"},
+        {"unfused", "ssm moe"},
+        {"unfused", "ssm,none"},
+        {"unfused", "ssm,mlp"},
+        {"unfused", "ssmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmm"},
+        {"state-cache-mib", "-1"},
         {"json", "2"},
         {"batch", "1,"},
         {"batch", "8,0"},
@@ -204,7 +236,7 @@ static void an_invalid_variable_logs_one_line(void **state)
     ps_settings_set_log(settings, collect_line, &lines);
     assert_int_equal(ps_settings_read_environment(settings, &error), PS_OK);
     assert_string_equal(lines.data, "ignoring invalid PENSTOCK_PARALLEL=\"1 2\" (expected a whole "
-                                    "number from 1 to 4096); using the default 1\n");
+                                    "number from 0 to 4096); using the default 1\n");
     assert_int_equal(settings->parallel, 1);
     assert_int_equal(settings->threads, 3);
     assert_string_equal(settings->hub_cache, "newer");
@@ -232,6 +264,7 @@ int main(void)
         TEST(each_type_is_read),
         TEST(repeated_flags_keep_every_value),
         TEST(choices_match_their_enumerations),
+        TEST(a_set_of_choices_replaces_the_last),
         TEST(invalid_values_change_nothing),
         TEST(printed_numbers_read_back),
         TEST(an_invalid_variable_logs_one_line),

@@ -332,7 +332,8 @@ static ps_status admit_post(ps_call *call, ps_fault *fault)
                        "the body has %zu bytes, and the limit is %d MiB (--max-body-mib)", size,
                        (int)settings->max_body_mib);
     }
-    if (call->route->end && calls->n_generating >= settings->parallel + settings->max_queue)
+    const int32_t n_slots = calls->service->engine->limits.max_sequences;
+    if (call->route->end && calls->n_generating >= n_slots + settings->max_queue)
         return PS_FAIL(&fault->error, PS_ERROR_MEMORY,
                        "the server is busy: its queue of %d requests is full (--max-queue)",
                        (int)settings->max_queue);

@@ -178,6 +178,7 @@ void ps_driver_describe(const ps_driver *driver, ps_census *census, ps_slot_stat
 {
     const ps_scheduler *scheduler = driver->engine->scheduler;
     *census = (ps_census){.n_free_pages = ps_scheduler_free_pages(scheduler),
+                          .snapshots = ps_scheduler_snapshots(scheduler),
                           .n_retired = driver->n_retired,
                           .n_preemptions = ps_scheduler_preemptions(scheduler),
                           .n_steps = driver->n_steps,

@@ -7,9 +7,10 @@
 
 TAILQ_HEAD(ps_jobs, ps_job);
 
-/* The engine at one moment. All but the first two are totals. */
+/* The engine at one moment. Those from n_retired on are totals. */
 typedef struct {
     int32_t n_running, n_free_pages;
+    ps_snapshot_counts snapshots;
     int64_t n_retired; /* choices that have finished or been dropped */
     int64_t n_preemptions, n_steps, n_busy_slots;
 } ps_census;

@@ -234,6 +234,19 @@ static void write_llamacpp(const ps_metrics *metrics, const ps_census *census, p
     write_scalars(text, NULL, scalars, PS_COUNT(scalars));
 }
 
+static void write_snapshots(const ps_census *census, const ps_limits *limits, ps_buffer *text)
+{
+    const scalar scalars[] = {
+        {"penstock:state_snapshots", "gauge", "Snapshots of a hybrid's state in the cache.",
+         census->snapshots.n_stored},
+        {"penstock:state_snapshots_limit", "gauge", "Snapshots that there is room for.",
+         limits->n_snapshots},
+        {"penstock:state_snapshot_evictions_total", "counter", "Snapshots lost for want of room.",
+         census->snapshots.n_evicted},
+    };
+    write_scalars(text, NULL, scalars, PS_COUNT(scalars));
+}
+
 void ps_metrics_write(const ps_metrics *metrics, const ps_census *census, const ps_service *service,
                       ps_buffer *text)
 {
@@ -243,5 +256,6 @@ void ps_metrics_write(const ps_metrics *metrics, const ps_census *census, const 
     if (!labels.failed)
         write_vllm(metrics, census, service->engine->limits.n_pages, labels.data, text);
     write_llamacpp(metrics, census, text);
+    write_snapshots(census, &service->engine->limits, text);
     ps_buffer_free(&labels);
 }
