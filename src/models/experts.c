@@ -161,6 +161,7 @@ static void add_experts(ps_builder *builder, const ps_mixture *mixture, int32_t 
     op->rule.n_shared = find_shared(builder, mixture, width, ups, downs);
     op->up = add_weights(builder, ups, ps_rule_experts(&op->rule));
     op->down = add_weights(builder, downs, ps_rule_experts(&op->rule));
+    ps_family_mlx_mlp(builder, &mixture->mlx, op->up, op->down, n_routed);
     ps_arena_free(&memory);
 }
 
@@ -179,6 +180,9 @@ void ps_family_mixture(ps_builder *builder, const ps_block *block, const ps_mixt
     if (mixture->score_bias)
         op.score_bias =
             ps_builder_vector(builder, mixture->score_bias, n_experts, (ps_random_range){0, 0.01f});
+    const ps_mlx_module router = {
+        .weight = builder->plan->n_weights, .n_rows = n_experts, .precision = mixture->mlx_router};
+    ps_builder_mlx_module(builder, mixture->router, router);
     ps_builder_product(builder,
                        (ps_product){"router", block->residual, op.logits, block->norm,
                                     .modules = {{mixture->router, n_experts}}, .is_router = true});

@@ -61,6 +61,9 @@ typedef struct {
 void ps_family_mlp_up(ps_builder *builder, const ps_block *block, const ps_mlp *mlp);
 void ps_family_mlp_down(ps_builder *builder, const ps_block *block, const ps_mlp *mlp);
 void ps_family_mlp(ps_builder *builder, const ps_block *block, const ps_mlp *mlp);
+/* Notes mlx-lm's `names` for the weights `up` and `down` of an MLP, or for a stack from each on. */
+void ps_family_mlx_mlp(ps_builder *builder, const ps_mlp_modules *names, int32_t up, int32_t down,
+                       int32_t n_stacked);
 
 /* ---- experts.c ---- */
 
@@ -71,6 +74,7 @@ typedef struct {
     const char *each;
     ps_mlp_modules published;
     ps_mlp_modules mlx; /* stacked */
+    ps_mlx_precision mlx_router;
     ps_expert_rule rule;
     int32_t width;
     ps_activation activation;

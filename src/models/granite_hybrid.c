@@ -62,6 +62,7 @@ static ps_mixture read_mixture(const ps_config *config)
                       .joined = true},
         .mlx = {"block_sparse_moe.switch_mlp.gate_proj", "block_sparse_moe.switch_mlp.up_proj",
                 "block_sparse_moe.switch_mlp.down_proj"},
+        .mlx_router = PS_MLX_8_BITS,
         .shared.modules = {.up = "shared_mlp.input_linear",
                            .down = "shared_mlp.output_linear",
                            .joined = true},
@@ -76,6 +77,17 @@ static ps_mixture read_mixture(const ps_config *config)
             ps_config_integer(config, "intermediate_size", PS_REQUIRED, 1, PS_MAX_WIDTH);
     }
     return mixture;
+}
+
+/* Without experts, mlx-lm splits and renames the shared MLP. */
+static void add_lone_mlp(ps_builder *builder, const ps_block *block, ps_mlp mlp)
+{
+    const ps_mlp_modules mlx = {"mlp.gate_proj", "mlp.up_proj", "mlp.down_proj", false};
+    const int32_t up = builder->plan->n_weights;
+    if (ps_builder_has_module(builder, mlx.up))
+        mlp.modules = mlx;
+    ps_family_mlp(builder, block, &mlp);
+    ps_family_mlx_mlp(builder, &mlx, up, up + 1, 0);
 }
 
 static void add_layer(ps_builder *builder, const ps_config *config, const granite *model,
@@ -97,14 +109,10 @@ static void add_layer(ps_builder *builder, const ps_config *config, const granit
 
     const ps_block second = ps_family_block(builder, "post_attention_layernorm", model->width,
                                             model->epsilon, model->gain);
-    if (model->mixture.rule.n_experts > 0) {
+    if (model->mixture.rule.n_experts > 0)
         ps_family_mixture(builder, &second, &model->mixture);
-        return;
-    }
-    ps_mlp mlp = model->mixture.shared;
-    if (ps_builder_has_module(builder, "mlp.up_proj")) /* MLX's names */
-        mlp.modules = (ps_mlp_modules){"mlp.gate_proj", "mlp.up_proj", "mlp.down_proj", false};
-    ps_family_mlp(builder, &second, &mlp);
+    else
+        add_lone_mlp(builder, &second, model->mixture.shared);
 }
 
 void ps_granite_hybrid_build(ps_builder *builder, const ps_config *config)

@@ -9,6 +9,8 @@
 struct ps_model {
     ps_checkpoint *checkpoint; /* NULL for random weights */
     ps_plan *plan;
+    ps_mlx_module *mlx_modules;
+    size_t n_mlx_modules;
 };
 
 static const struct {
@@ -78,6 +80,8 @@ static ps_status build(ps_model *model, ps_tensor_source source)
         family(&builder, source.config);
     else
         (void)PS_FAIL_MEMORY(error);
+    model->mlx_modules = builder.mlx_modules;
+    model->n_mlx_modules = builder.n_mlx_modules;
     const ps_status status = ps_builder_finish(&builder, &model->plan);
     free(source.used);
     return status;
@@ -148,6 +152,7 @@ void ps_model_destroy(ps_model *model)
         return;
     ps_plan_destroy(model->plan);
     ps_checkpoint_destroy(model->checkpoint);
+    free(model->mlx_modules);
     free(model);
 }
 
@@ -159,4 +164,10 @@ const ps_plan *ps_model_plan(const ps_model *model)
 const ps_checkpoint *ps_model_checkpoint(const ps_model *model)
 {
     return model->checkpoint;
+}
+
+const ps_mlx_module *ps_model_mlx_modules(const ps_model *model, size_t *count)
+{
+    *count = model->n_mlx_modules;
+    return model->mlx_modules;
 }

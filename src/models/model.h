@@ -25,6 +25,8 @@ void ps_model_destroy(ps_model *model);
 const ps_plan *ps_model_plan(const ps_model *model);
 /* NULL for random weights. */
 const struct ps_checkpoint *ps_model_checkpoint(const ps_model *model);
+/* plan/builder.h describes them. */
+const struct ps_mlx_module *ps_model_mlx_modules(const ps_model *model, size_t *count);
 
 #ifdef __cplusplus
 }

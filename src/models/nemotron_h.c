@@ -98,6 +98,7 @@ static void add_experts(ps_builder *builder, const ps_config *config, const ps_b
         .each = "mixer.experts",
         .published = {.up = "up_proj", .down = "down_proj"},
         .mlx = {.up = "mixer.switch_mlp.fc1", .down = "mixer.switch_mlp.fc2"},
+        .mlx_router = PS_MLX_FLOATS,
     };
     if (ps_config_has(config, "moe_latent_size"))
         ps_config_refuse(config, "moe_latent_size");

@@ -153,3 +153,19 @@ void ps_family_mlp(ps_builder *builder, const ps_block *block, const ps_mlp *mlp
     ps_family_mlp_up(builder, block, mlp);
     ps_family_mlp_down(builder, block, mlp);
 }
+
+void ps_family_mlx_mlp(ps_builder *builder, const ps_mlp_modules *names, int32_t up, int32_t down,
+                       int32_t n_stacked)
+{
+    if (ps_builder_failed(builder))
+        return;
+    const ps_weight *narrowing = &builder->plan->weights[down];
+    ps_mlx_module module = {.weight = up, .n_stacked = n_stacked, .n_rows = narrowing->columns};
+    if (names->gate) {
+        ps_builder_mlx_module(builder, names->gate, module);
+        module.first_row = module.n_rows;
+    }
+    ps_builder_mlx_module(builder, names->up, module);
+    module = (ps_mlx_module){.weight = down, .n_stacked = n_stacked, .n_rows = narrowing->rows};
+    ps_builder_mlx_module(builder, names->down, module);
+}

@@ -5,10 +5,11 @@
 #include "base/file.h"
 #include "format/affine.h"
 #include "format/writer.h"
+#include "models/mlx_config.h"
 #include "models/model.h"
 #include "plan/builder.h"
 
-enum { CHUNK_ELEMENTS = 1 << 20 };
+enum { CHUNK_ELEMENTS = 1 << 20, MIN_GROUP_SIZE = 32 };
 _Static_assert(CHUNK_ELEMENTS >= 3 * PS_MAX_WIDTH, "a chunk holds the bias of q, k and v");
 
 static const char *const COMPANION_FILES[] = {
@@ -25,11 +26,12 @@ static const char *const COMPANION_FILES[] = {
     "LICENSE",
 };
 
-/* One tensor of the source. A vector is a matrix of one row. */
+/* One tensor of mlx-lm's model: the same rows of one or more weights. A vector is one row. */
 typedef struct {
-    ps_weight weight;
-    bool is_quantized;
-    ps_tensor *outputs; /* its floats, or else its codes, scales and biases */
+    const ps_weight *weights; /* of floats, all of one type */
+    int32_t n_weights, first_row, n_rows;
+    ps_weight_format format; /* to write */
+    ps_tensor *outputs;      /* its floats, or else its codes, scales and biases */
 } item;
 
 typedef struct {
@@ -42,10 +44,12 @@ typedef struct {
     ps_writer *writer;
     ps_arena memory;
 
+    const ps_tensor *sources;
+    bool *is_taken; /* for each of the sources */
     item *items;
     ps_tensor *outputs;
-    size_t n_items, n_outputs;
-    int32_t n_matrices, n_quantized;
+    size_t n_sources, n_items, n_outputs;
+    int32_t n_matrices, n_quantized; /* without the routers that are meant to stay in floats */
     ps_progress progress;
 
     float *floats;       /* [CHUNK_ELEMENTS] */
@@ -54,71 +58,149 @@ typedef struct {
 
 /* ---- What is written ---- */
 
-/* mlx-lm keeps all but the head under "model.". `suffix` replaces the name's last word. */
-static ps_status add_output(job *work, const ps_tensor *source, const char *suffix,
-                            ps_tensor output)
+static bool starts_with(const char *text, const char *prefix)
 {
-    const char *name = source->name, *prefix = "model.";
-    if (strncmp(name, "transformer.", strlen("transformer.")) == 0)
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+/* mlx-lm keeps all but the head under "model.", or Nemotron's "backbone.". `suffix` replaces the
+ * name's last word. */
+static ps_status add_output(job *work, ps_tensor output, const char *suffix)
+{
+    const char *name = output.name;
+    if (starts_with(name, "transformer."))
         name += strlen("transformer.");
-    if (strncmp(name, prefix, strlen(prefix)) == 0 || strcmp(name, "lm_head.weight") == 0)
-        prefix = "";
+    const bool has_root = starts_with(name, "model.") || starts_with(name, "backbone.") ||
+                          starts_with(name, "lm_head.");
     const char *last_word = strrchr(name, '.');
     char text[256];
-    snprintf(text, sizeof text, "%s%.*s%s", prefix, (int)(last_word - name), name,
+    snprintf(text, sizeof text, "%s%.*s%s", has_root ? "" : "model.", (int)(last_word - name), name,
              suffix ? suffix : last_word);
     output.name = ps_arena_copy(&work->memory, text, strlen(text));
     work->outputs[work->n_outputs++] = output;
     return output.name ? PS_OK : PS_FAIL_MEMORY(work->error);
 }
 
-static ps_status add_item(job *work, ps_weight_part part, int32_t columns)
+static ps_weight_format choose_format(job *work, const ps_weight *weight,
+                                      ps_mlx_precision precision)
 {
-    const ps_tensor *source = part.values;
-    const int64_t bits = work->settings->bits, group_size = work->settings->group_size;
-    if (part.format.bits)
-        return PS_FAIL(work->error, PS_ERROR_UNSUPPORTED,
-                       "%s: the model is quantised already; start from its original", work->folder);
-    const bool is_matrix = source->rank == 2, is_quantized = is_matrix && columns % group_size == 0;
-    work->items[work->n_items++] = (item){{part.rows, columns, part.format, 1, .parts = {part}},
-                                          is_quantized,
-                                          &work->outputs[work->n_outputs]};
-    work->n_matrices += is_matrix;
-    work->n_quantized += is_quantized;
-    work->progress.total_bytes += source->size;
-
-    ps_tensor output = {
-        .dtype = source->dtype, .rank = source->rank, .shape = {part.rows, columns}};
-    if (!is_matrix)
-        output.shape[0] = columns;
-    if (!is_quantized)
-        return add_output(work, source, NULL, output);
-    const ps_tensor codes = {.dtype = "U32", .rank = 2, .shape = {part.rows, columns * bits / 32}};
-    output.shape[1] = columns / group_size;
-    PS_TRY(add_output(work, source, NULL, codes));
-    PS_TRY(add_output(work, source, ".scales", output));
-    return add_output(work, source, ".biases", output);
+    ps_weight_format format = {(int32_t)work->settings->bits, (int32_t)work->settings->group_size,
+                               weight->format.type};
+    if (precision == PS_MLX_FLOATS)
+        return weight->format;
+    work->n_matrices++;
+    if (precision == PS_MLX_8_BITS && weight->columns % format.group_size == 0)
+        format = (ps_weight_format){8, 64, format.type};
+    if (weight->columns % format.group_size)
+        return weight->format;
+    work->n_quantized++;
+    return format;
 }
 
-/* The plan's matrices and the checkpoint's vectors. A copy of a tied head is in neither. */
+/* `output` has the name and the shape of the item in floats. */
+static ps_status add_item(job *work, item added, ps_tensor output)
+{
+    const ps_weight_format format = added.format;
+    for (const ps_weight *weight = added.weights; weight < added.weights + added.n_weights;
+         weight++)
+        for (int32_t i = 0; i < weight->n_parts; i++)
+            work->is_taken[weight->parts[i].values - work->sources] = true;
+    added.outputs = &work->outputs[work->n_outputs];
+    work->items[work->n_items++] = added;
+    work->progress.total_bytes +=
+        (uint64_t)added.n_weights * added.n_rows * ps_weight_row_bytes(added.weights);
+
+    output.dtype = ps_float_type_dtype(format.type);
+    if (!format.bits)
+        return add_output(work, output, NULL);
+    ps_tensor codes = output;
+    codes.dtype = "U32";
+    codes.shape[codes.rank - 1] = added.weights->columns / 32 * format.bits;
+    output.shape[output.rank - 1] /= format.group_size;
+    PS_TRY(add_output(work, codes, NULL));
+    PS_TRY(add_output(work, output, ".scales"));
+    return add_output(work, output, ".biases");
+}
+
+static ps_status add_mlx_module(job *work, const ps_mlx_module *module)
+{
+    const ps_weight *weights = ps_model_plan(work->model)->weights + module->weight;
+    const item added = {weights, PS_MAX(module->n_stacked, 1), module->first_row, module->n_rows,
+                        .format = choose_format(work, weights, module->precision)};
+    char name[sizeof module->name + sizeof ".weight"];
+    snprintf(name, sizeof name, "%s.weight", module->name);
+    const ps_tensor single = {name, .rank = 2, .shape = {module->n_rows, weights->columns}};
+    const ps_tensor stack = {name, .rank = 3,
+                             .shape = {module->n_stacked, module->n_rows, weights->columns}};
+    if (module->precision == PS_MLX_8_BITS && added.format.bits &&
+        !ps_mlx_config_override(work->config, module->name, added.format))
+        return PS_FAIL_MEMORY(work->error);
+    return add_item(work, added, module->n_stacked ? stack : single);
+}
+
+/* A whole tensor of the source: a matrix, a vector, or a convolution's taps. */
+static ps_status add_tensor(job *work, const ps_tensor *source, bool transposed)
+{
+    ps_weight *weight = ps_arena_alloc(&work->memory, 1, sizeof *weight);
+    if (!weight)
+        return PS_FAIL_MEMORY(work->error);
+    ps_tensor output = *source;
+    if (transposed) {
+        output.shape[0] = source->shape[1];
+        output.shape[1] = source->shape[0];
+    } else if (source->rank == 3) { /* MLX has [channels, taps, 1], which is the same bytes */
+        output.shape[1] *= output.shape[2];
+        output.shape[2] = 1;
+    }
+    ps_weight_part part = {.rows = source->rank == 1 ? 1 : (int32_t)output.shape[0],
+                           .values = source,
+                           .transposed = transposed};
+    ps_tensor_float_type(source, &part.format.type);
+    *weight = ps_builder_stack(&part, 1, (int32_t)output.shape[source->rank > 1]);
+    const ps_weight_format format =
+        choose_format(work, weight, source->rank == 2 ? PS_MLX_AS_ASKED : PS_MLX_FLOATS);
+    return add_item(work, (item){weight, 1, 0, weight->rows, .format = format}, output);
+}
+
+static ps_status refuse_quantized(const job *work)
+{
+    const ps_plan *plan = ps_model_plan(work->model);
+    for (int32_t i = 0; i < plan->n_weights; i++)
+        for (int32_t part = 0; part < plan->weights[i].n_parts; part++)
+            if (plan->weights[i].parts[part].format.bits)
+                return PS_FAIL(work->error, PS_ERROR_UNSUPPORTED,
+                               "%s: the model is quantised already; start from its original",
+                               work->folder);
+    return PS_OK;
+}
+
+/* The modules that mlx-lm rearranges, the plan's other matrices, and all that isn't a matrix. A
+ * copy of a tied head is none of these. */
 static ps_status list_items(job *work)
 {
     const ps_plan *plan = ps_model_plan(work->model);
-    size_t count;
-    const ps_tensor *tensors = ps_checkpoint_tensors(ps_model_checkpoint(work->model), &count);
-    work->items = ps_arena_alloc(&work->memory, count, sizeof *work->items);
-    work->outputs = ps_arena_alloc(&work->memory, 3 * count, sizeof *work->outputs);
-    if (!work->items || !work->outputs)
+    size_t n_modules;
+    const ps_mlx_module *modules = ps_model_mlx_modules(work->model, &n_modules);
+    work->sources = ps_checkpoint_tensors(ps_model_checkpoint(work->model), &work->n_sources);
+    const size_t most = work->n_sources + n_modules;
+    work->is_taken = ps_arena_alloc(&work->memory, work->n_sources, sizeof *work->is_taken);
+    work->items = ps_arena_alloc(&work->memory, most, sizeof *work->items);
+    work->outputs = ps_arena_alloc(&work->memory, 3 * most, sizeof *work->outputs);
+    if (!work->is_taken || !work->items || !work->outputs)
         return PS_FAIL_MEMORY(work->error);
+
+    for (size_t i = 0; i < n_modules; i++)
+        PS_TRY(add_mlx_module(work, &modules[i]));
     for (const ps_weight *weight = plan->weights; weight < plan->weights + plan->n_weights;
          weight++)
-        for (int32_t i = 0; i < weight->n_parts; i++)
-            PS_TRY(add_item(work, weight->parts[i], weight->columns));
-    for (const ps_tensor *tensor = tensors; tensor < tensors + count; tensor++) {
-        ps_weight_part part = {.rows = 1, .values = tensor};
-        if (tensor->rank == 1 && !ps_source_is_derived(tensor->name) &&
-            ps_tensor_float_type(tensor, &part.format.type))
-            PS_TRY(add_item(work, part, (int32_t)tensor->shape[0]));
+        for (const ps_weight_part *part = weight->parts; part < weight->parts + weight->n_parts;
+             part++)
+            if (!work->is_taken[part->values - work->sources])
+                PS_TRY(add_tensor(work, part->values, part->transposed));
+    for (size_t i = 0; i < work->n_sources; i++) {
+        const ps_tensor *source = &work->sources[i];
+        if (!work->is_taken[i] && source->rank != 2 && !ps_source_is_derived(source->name))
+            PS_TRY(add_tensor(work, source, false));
     }
     if (work->n_quantized == 0)
         return PS_FAIL(work->error, PS_ERROR_ARGUMENT,
@@ -127,88 +209,51 @@ static ps_status list_items(job *work)
     return PS_OK;
 }
 
-/* ---- The config ---- */
-
-/* Takes `value`, which is NULL without memory. */
-static bool set(json_object *object, const char *key, json_object *value)
-{
-    if (value && json_object_object_add(object, key, value) == 0)
-        return true;
-    json_object_put(value);
-    return false;
-}
-
-static bool set_default(json_object *object, const char *key, json_object *value)
-{
-    if (!ps_json_get(object, key))
-        return set(object, key, value);
-    json_object_put(value);
-    return true;
-}
-
-/* mlx-lm reads most families' rope only in the older spelling, and defaults to another theta. */
-static bool spell_rope_for_mlx(json_object *config)
-{
-    json_object *saved = ps_json_get(config, "rope_parameters");
-    json_object *theta = ps_json_get(ps_json_get(config, "rope_scaling"), "rope_theta");
-    theta = theta ? theta : ps_json_get(saved, "rope_theta");
-    const char *kind = ps_json_get_string(saved, "rope_type");
-    if (kind && strcmp(kind, "default") != 0 &&
-        !set_default(config, "rope_scaling", json_object_get(saved)))
-        return false;
-    return theta ? set(config, "rope_theta", json_object_get(theta))
-                 : set_default(config, "rope_theta", json_object_new_double(10000));
-}
-
-static ps_status update_config(job *work)
-{
-    const ps_plan *plan = ps_model_plan(work->model);
-    const ps_embed_op *embed = &plan->ops[0].embed;
-    const bool tied = plan->ops[plan->n_ops - 2].product.weight == embed->table;
-    json_object *config = work->config, *format = json_object_new_object();
-    const bool ok = set(config, "quantization", format) &&
-                    set(format, "group_size", json_object_new_int64(work->settings->group_size)) &&
-                    set(format, "bits", json_object_new_int64(work->settings->bits)) &&
-                    set(format, "mode", json_object_new_string("affine")) &&
-                    set(config, "quantization_config", json_object_get(format)) &&
-                    set(config, "tie_word_embeddings", json_object_new_boolean(tied)) &&
-                    (embed->position_table == PS_NONE
-                         ? spell_rope_for_mlx(config)
-                         : set_default(config, "n_ctx", json_object_new_int(plan->max_positions)));
-    return ok ? PS_OK : PS_FAIL_MEMORY(work->error);
-}
-
 /* ---- The tensors ---- */
 
-/* `bytes` holds rows of `output`, which has as many rows as `source`. */
-static ps_status write_rows(job *work, const item *source, const ps_tensor *output, int32_t first,
-                            int32_t n_rows, const void *bytes)
+/* Some rows of one of an item's weights. */
+typedef struct {
+    const item *item;
+    int32_t index, first, n_rows; /* `first` counts from the item's first_row */
+} chunk;
+
+static ps_status write_chunk(job *work, chunk at, const ps_tensor *output, const void *bytes)
 {
-    const uint64_t row_bytes = output->size / source->weight.rows;
-    return ps_writer_write(work->writer, output, first * row_bytes, bytes, n_rows * row_bytes,
+    const uint64_t row_bytes = output->size / at.item->n_weights / at.item->n_rows;
+    const uint64_t first = (uint64_t)at.index * at.item->n_rows + at.first;
+    return ps_writer_write(work->writer, output, first * row_bytes, bytes, at.n_rows * row_bytes,
                            work->error);
 }
 
-static ps_status convert_rows(job *work, const item *source, int32_t first, int32_t n_rows)
+static ps_status refuse_values(const job *work, const ps_weight *weight, int32_t row)
 {
-    const ps_weight *weight = &source->weight;
-    if (!source->is_quantized) {
-        PS_TRY(ps_weight_read(weight, first, n_rows, &(ps_weight_rows){.values = work->floats},
+    const ps_weight_part *part = weight->parts;
+    while (row >= part->rows)
+        row -= part++->rows;
+    return PS_FAIL(work->error, PS_ERROR_FORMAT, "%s: tensor %s has values that aren't finite",
+                   part->values->path, part->values->name);
+}
+
+static ps_status convert_chunk(job *work, chunk at)
+{
+    const ps_weight *weight = &at.item->weights[at.index];
+    const ps_weight_format format = at.item->format;
+    const ps_tensor *outputs = at.item->outputs;
+    const int32_t first = at.item->first_row + at.first;
+    if (!format.bits) {
+        PS_TRY(ps_weight_read(weight, first, at.n_rows, &(ps_weight_rows){.values = work->floats},
                               work->error));
-        return write_rows(work, source, source->outputs, first, n_rows, work->floats);
+        return write_chunk(work, at, outputs, work->floats);
     }
-    const ps_weight_format format = {(int32_t)work->settings->bits,
-                                     (int32_t)work->settings->group_size, weight->format.type};
-    const size_t count = (size_t)n_rows * weight->columns;
-    PS_TRY(ps_weight_read_floats(weight, first, n_rows, work->floats, work->error));
+    const size_t count = (size_t)at.n_rows * weight->columns;
+    PS_TRY(ps_weight_read_floats(weight, first, at.n_rows, work->floats, work->error));
     if (!ps_affine_quantize(format, work->floats, count, &work->rows))
-        return PS_FAIL(work->error, PS_ERROR_FORMAT, "%s: tensor %s has values that aren't finite",
-                       weight->parts[0].values->path, weight->parts[0].values->name);
-    PS_TRY(write_rows(work, source, &source->outputs[0], first, n_rows, work->rows.values));
+        return refuse_values(work, weight, first);
+    PS_TRY(write_chunk(work, at, &outputs[0], work->rows.values));
     ps_floats_narrow(format.type, work->rows.scales, count / format.group_size, work->floats);
-    PS_TRY(write_rows(work, source, &source->outputs[1], first, n_rows, work->floats));
+    PS_TRY(write_chunk(work, at, &outputs[1], work->floats));
     ps_floats_narrow(format.type, work->rows.biases, count / format.group_size, work->floats);
-    return write_rows(work, source, &source->outputs[2], first, n_rows, work->floats);
+    return write_chunk(work, at, &outputs[2], work->floats);
 }
 
 static void report_progress(const job *work)
@@ -217,28 +262,33 @@ static void report_progress(const job *work)
         work->settings->progress(work->settings->progress_user, &work->progress);
 }
 
+static ps_status convert_item(job *work, const item *source)
+{
+    const int32_t chunk_rows = CHUNK_ELEMENTS / source->weights->columns;
+    for (chunk at = {.item = source}; at.index < source->n_weights; at.index++)
+        for (at.first = 0; at.first < source->n_rows; at.first += chunk_rows) {
+            if (*work->stop)
+                return PS_FAIL(work->error, PS_ERROR_FILE, "interrupted; %s was not written",
+                               work->settings->output);
+            at.n_rows = PS_MIN(chunk_rows, source->n_rows - at.first);
+            PS_TRY(convert_chunk(work, at));
+            work->progress.done_bytes += at.n_rows * ps_weight_row_bytes(source->weights);
+            report_progress(work);
+        }
+    return PS_OK;
+}
+
 static ps_status convert_items(job *work)
 {
-    const size_t n_groups = CHUNK_ELEMENTS / work->settings->group_size;
+    const size_t n_groups = CHUNK_ELEMENTS / MIN_GROUP_SIZE;
     work->floats = ps_arena_alloc(&work->memory, CHUNK_ELEMENTS, sizeof(float));
     work->rows.values = ps_arena_alloc(&work->memory, CHUNK_ELEMENTS, 1);
     work->rows.scales = ps_arena_alloc(&work->memory, n_groups, sizeof(float));
     work->rows.biases = ps_arena_alloc(&work->memory, n_groups, sizeof(float));
     if (!work->floats || !work->rows.values || !work->rows.scales || !work->rows.biases)
         return PS_FAIL_MEMORY(work->error);
-    for (const item *source = work->items; source < work->items + work->n_items; source++) {
-        const ps_weight *weight = &source->weight;
-        const int32_t chunk_rows = CHUNK_ELEMENTS / weight->columns;
-        for (int32_t first = 0; first < weight->rows; first += chunk_rows) {
-            if (*work->stop)
-                return PS_FAIL(work->error, PS_ERROR_FILE, "interrupted; %s was not written",
-                               work->settings->output);
-            const int32_t n_rows = PS_MIN(chunk_rows, weight->rows - first);
-            PS_TRY(convert_rows(work, source, first, n_rows));
-            work->progress.done_bytes += n_rows * ps_weight_row_bytes(weight);
-            report_progress(work);
-        }
-    }
+    for (size_t i = 0; i < work->n_items; i++)
+        PS_TRY(convert_item(work, &work->items[i]));
     return PS_OK;
 }
 
@@ -248,9 +298,13 @@ static ps_status run(job *work)
     const ps_path config_path = ps_path_join(work->folder, "config.json");
     PS_TRY(ps_weight_check_affine(settings->bits, settings->group_size, work->error));
     PS_TRY(ps_model_open(work->folder, &work->model, work->error));
-    PS_TRY(list_items(work));
+    PS_TRY(refuse_quantized(work));
     PS_TRY(ps_json_read_file(config_path.text, &work->config, work->error));
-    PS_TRY(update_config(work));
+    const ps_weight_format asked = {.bits = (int32_t)settings->bits,
+                                    .group_size = (int32_t)settings->group_size};
+    if (!ps_mlx_config_update(work->config, ps_model_plan(work->model), asked))
+        return PS_FAIL_MEMORY(work->error);
+    PS_TRY(list_items(work));
 
     PS_TRY(ps_writer_create(settings->output, &work->writer, work->error));
     PS_TRY(ps_writer_declare(work->writer, work->outputs, work->n_outputs, work->error));

@@ -23,6 +23,7 @@ void ps_qwen3_moe_build(ps_builder *builder, const ps_config *config)
         .each = "mlp.experts",
         .published = {"gate_proj", "up_proj", "down_proj"},
         .mlx = {"mlp.switch_mlp.gate_proj", "mlp.switch_mlp.up_proj", "mlp.switch_mlp.down_proj"},
+        .mlx_router = PS_MLX_8_BITS,
     };
     /* Releases have the first key, and transformers writes the second. */
     const bool is_saved = ps_config_has(config, "num_local_experts");

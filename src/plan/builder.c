@@ -114,6 +114,14 @@ int32_t ps_builder_weight(ps_builder *builder, ps_weight weight)
     return plan->n_weights++;
 }
 
+void ps_builder_mlx_module(ps_builder *builder, const char *name, ps_mlx_module module)
+{
+    snprintf(module.name, sizeof module.name, "%s%s", builder->scope, name);
+    if (make_room(builder, &builder->mlx_modules, &builder->mlx_modules_capacity,
+                  (int32_t)builder->n_mlx_modules, sizeof module))
+        builder->mlx_modules[builder->n_mlx_modules++] = module;
+}
+
 /* Returns the new vector's values, or NULL after an error. */
 static float *add_vector(ps_builder *builder, int32_t size, int32_t *index)
 {

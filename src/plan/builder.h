@@ -17,6 +17,18 @@ enum {
     PS_MAX_POSITIONS = 1 << 27,
 };
 
+/* How mlx-lm's conversion stores a matrix. It spares some families' routers. */
+typedef enum { PS_MLX_AS_ASKED, PS_MLX_8_BITS, PS_MLX_FLOATS } ps_mlx_precision;
+
+/* A module that mlx-lm names, arranges or quantises in a way of its own, for models/quantize.c. */
+typedef struct ps_mlx_module {
+    char name[192];
+    int32_t weight;
+    int32_t n_stacked;         /* above 0, a leading axis over so many weights from `weight` on */
+    int32_t first_row, n_rows; /* of each weight */
+    ps_mlx_precision precision;
+} ps_mlx_module;
+
 /* Starts zeroed, but for `source` and an empty `plan` from calloc. */
 typedef struct {
     ps_tensor_source source;
@@ -25,6 +37,8 @@ typedef struct {
     size_t vector_bytes;
     int32_t layer;
     char scope[96];
+    ps_mlx_module *mlx_modules; /* the caller frees them, even after an error */
+    size_t n_mlx_modules, mlx_modules_capacity;
 } ps_builder;
 
 /* A linear module: the tensor NAME.weight, and perhaps NAME.bias. */
@@ -70,6 +84,8 @@ int32_t ps_builder_taps(ps_builder *builder, const char *name, int32_t channels,
 ps_weight_part ps_builder_part(ps_builder *builder, const char *module, ps_stored_shape stored);
 ps_weight ps_builder_stack(const ps_weight_part *parts, int32_t n_parts, int32_t columns);
 int32_t ps_builder_weight(ps_builder *builder, ps_weight weight);
+/* Notes that mlx-lm keeps these rows as the module `name` in the scope. */
+void ps_builder_mlx_module(ps_builder *builder, const char *name, ps_mlx_module module);
 
 /* Reads MODULE.weight and, for a layer norm, MODULE.bias. */
 ps_norm ps_builder_norm(ps_builder *builder, ps_norm_kind kind, const char *module, int32_t size,

@@ -1,12 +1,23 @@
 """mlx-lm loads what `penstock quantize` writes, and Penstock loads what mlx-lm converts."""
 
+import math
 import subprocess
 
 import numpy as np
 import oracle
 import pytest
 import torch
-from checkpoints import IDS, assert_refused, edit_config, log_softmax, logits, plan, run_plan
+from checkpoints import (
+    IDS,
+    assert_refused,
+    edit_config,
+    log_softmax,
+    logits,
+    plan,
+    read_config,
+    run_plan,
+)
+from hybrids import CONFIGS, GRANITE, MIXTRAL, NEMOTRON, QWEN3_MOE, random_tensors, write_random
 from paths import PENSTOCK
 
 mx = pytest.importorskip("mlx.core")
@@ -75,6 +86,14 @@ def distance(folder, expected):
     return np.abs(log_softmax(logits(folder)) - expected).max()
 
 
+def assert_same_tensors(ours, theirs):
+    expected, found = (mx.load(str(folder / "model.safetensors")) for folder in (theirs, ours))
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert found[name].dtype == tensor.dtype, name
+        assert mx.array_equal(found[name], tensor), name
+
+
 @pytest.mark.parametrize(
     ("family", "bits", "group_size", "dtype"),
     [
@@ -99,11 +118,7 @@ def test_both_write_the_same_tensors_and_penstock_loads_them(bits, group_size, t
     source = save(tmp_path / "in", "qwen3", DTYPES[(bits + group_size.bit_length()) % 3])
     theirs = convert(source, tmp_path / "theirs", bits, group_size)
     ours = quantize(source, tmp_path / "ours", bits, group_size)
-    expected, found = (mx.load(str(folder / "model.safetensors")) for folder in (theirs, ours))
-    assert found.keys() == expected.keys()
-    for name, tensor in expected.items():
-        assert found[name].dtype == tensor.dtype, name
-        assert mx.array_equal(found[name], tensor), name
+    assert_same_tensors(ours, theirs)
     assert distance(theirs, mlx_logprobs(theirs)) < TOLERANCE
 
 
@@ -136,3 +151,86 @@ def test_a_mixed_recipe(tmp_path):
     assert plan(folder)["roles"].count("qkv") == 2 + 3
     edit_config(folder, quantization={"bits": 3, "group_size": 64})
     assert_refused(run_plan(folder), "embed_tokens.weight has shape", "3 bits, groups of 64")
+
+
+# ---- Experts and Mamba-2 ----
+
+# Without the key, mlx-lm gives Granite limits that transformers doesn't.
+NO_STEP_LIMIT = {"time_step_limit": [0.0, math.inf]}
+NO_EXPERTS = {"num_local_experts": 0, "intermediate_size": 128}
+WIDE = {"hidden_size": 128}
+
+
+def save_published(folder, config, dtype):
+    """As in the releases, Nemotron's score bias stays in float32."""
+    tensors = {
+        name: mx.array(values, mx.float32 if "e_score" in name else dtype)
+        for name, values in random_tensors(config).items()
+    }
+    mx.save_safetensors(str(write_random(folder, config) / "model.safetensors"), tensors)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("config", "bits", "group_size", "dtype"),
+    [
+        (GRANITE | NO_STEP_LIMIT, 4, 64, "bfloat16"),
+        (GRANITE | NO_STEP_LIMIT | {"shared_intermediate_size": 96}, 3, 32, "float16"),
+        (GRANITE | NO_STEP_LIMIT | NO_EXPERTS, 4, 64, "float32"),
+        (GRANITE | NO_STEP_LIMIT, 8, 128, "bfloat16"),  # even the router stays in floats
+        (NEMOTRON | NO_STEP_LIMIT, 4, 64, "bfloat16"),
+        (NEMOTRON | WIDE, 6, 128, "float16"),  # the shared MLP is quantised further than the rest
+        (NEMOTRON | {"moe_shared_expert_intermediate_size": 192}, 5, 32, "float32"),
+        (QWEN3_MOE, 4, 64, "bfloat16"),
+        (QWEN3_MOE | WIDE | {"mlp_only_layers": [0]}, 2, 128, "float32"),
+        (MIXTRAL | {"intermediate_size": 128}, 4, 64, "bfloat16"),
+        (MIXTRAL | {"tie_word_embeddings": True}, 6, 32, "float16"),
+    ],
+    ids=lambda value: value["model_type"] if isinstance(value, dict) else value,
+)
+def test_both_convert_experts_and_mixers_alike(config, bits, group_size, dtype, tmp_path):
+    source = save_published(tmp_path / "in", config, getattr(mx, dtype))
+    theirs = convert(source, tmp_path / "theirs", bits, group_size)
+    ours = quantize(source, tmp_path / "ours", bits, group_size)
+    assert_same_tensors(ours, theirs)
+    assert read_config(ours)["quantization"] == read_config(theirs)["quantization"]
+    expected = mlx_logprobs(ours)
+    assert distance(theirs, expected) < TOLERANCE
+    assert distance(ours, expected) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "config",
+    [*CONFIGS.values(), GRANITE | {"num_local_experts": 0, "position_embedding_type": None}],
+    ids=lambda config: config["model_type"],
+)
+def test_mlx_lm_reads_the_same_model_from_a_config_that_transformers_saved(config, tmp_path):
+    oracle.load(write_random(tmp_path / "published", config)).save_pretrained(tmp_path / "saved")
+    folder = quantize(tmp_path / "saved", tmp_path / "out", 4, 32)
+    assert distance(folder, mlx_logprobs(folder)) < TOLERANCE
+    direct = quantize(tmp_path / "published", tmp_path / "direct", 4, 32)
+    assert np.array_equal(logits(folder), logits(direct))
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_floats_in_the_layout_of_mlx_load_and_quantise(family, tmp_path):
+    source = write_random(tmp_path / "in", CONFIGS[family])
+    floats = convert(source, tmp_path / "floats", 4, 64, lambda _path, _module: False)
+    edit_config(floats, without=["quantization", "quantization_config"])
+    assert np.array_equal(logits(floats), logits(source))
+    ours = quantize(floats, tmp_path / "ours", 4, 64)
+    assert_same_tensors(ours, convert(source, tmp_path / "theirs", 4, 64))
+
+
+def test_a_mixed_recipe_for_experts(tmp_path):
+    def recipe(path, _module):
+        choices = {
+            "0.block_sparse_moe.switch_mlp.gate_proj": {"bits": 6, "group_size": 32},
+            "1.block_sparse_moe.switch_mlp.up_proj": False,
+            "2.shared_mlp.output_linear": {"bits": 8, "group_size": 128},
+        }
+        return next((choice for end, choice in choices.items() if path.endswith(end)), True)
+
+    source = save_published(tmp_path / "in", GRANITE | NO_STEP_LIMIT, mx.bfloat16)
+    folder = convert(source, tmp_path / "out", 4, 64, recipe)
+    assert distance(folder, mlx_logprobs(folder)) < TOLERANCE

@@ -154,7 +154,7 @@ def test_tensors_need_no_alignment_and_may_differ_in_type(tmp_path):
         ({"attention_bias": True}, "q_proj.bias is missing"),
         ({"attention_bias": "false"}, "must be true or false"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
-        ({"hidden_act": "relu2"}, 'hidden_act is "relu2"'),
+        ({"hidden_act": "mish"}, 'hidden_act is "mish"'),
         ({"rope_theta": 0}, "rope_theta is 0"),
         ({"rope_scaling": {"type": "su", "factor": 2}}, 'rope_scaling.type is "su"'),
         ({"rope_scaling": {"factor": 2}}, "rope_scaling.rope_type is missing"),

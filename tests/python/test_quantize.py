@@ -1,5 +1,6 @@
 """`penstock quantize` as a command: its files, its refusals and its interruptions."""
 
+import math
 import resource
 import signal
 import subprocess
@@ -17,8 +18,10 @@ from checkpoints import (
     run_plan,
     write_model,
 )
+from hybrids import NEMOTRON, QWEN3_MOE, random_tensors, write_random
 from paths import PENSTOCK
 from safetensors import safe_open
+from safetensors.numpy import load_file
 
 
 @pytest.fixture
@@ -85,6 +88,35 @@ def test_every_chunk_of_a_large_tensor_is_written(large_source, target):
     assert quantize(large_source, target, "--bits", "8").returncode == 0
     ids = [0, 16383, 16384, 50_000, 100_002]
     assert 0 < np.abs(logits(target, ids) - logits(large_source, ids)).max() < 0.15
+
+
+def test_every_chunk_of_every_expert_is_written(tmp_path, target):
+    config = QWEN3_MOE | {"num_hidden_layers": 1, "num_experts": 3, "moe_intermediate_size": 16448}
+    source = write_random(tmp_path / "source", config)
+    assert quantize(source, target, "--bits", "8").returncode == 0
+    originals = random_tensors(config)
+    stored = load_file(target / "model.safetensors")
+    for name in ("gate_proj", "up_proj", "down_proj"):
+        module = f"model.layers.0.mlp.switch_mlp.{name}"
+        scales, biases = (stored[f"{module}.{kind}"][..., None] for kind in ("scales", "biases"))
+        found = stored[f"{module}.weight"].view(np.uint8).reshape(*scales.shape[:3], 64)
+        expected = [originals[f"model.layers.0.mlp.experts.{i}.{name}.weight"] for i in range(3)]
+        errors = found * scales + biases - np.reshape(expected, found.shape)
+        assert np.all(np.abs(errors) <= 1.01 * np.abs(scales))
+
+
+def test_infinity_is_written_back_and_routers_in_floats_need_no_notice(tmp_path, target):
+    config = NEMOTRON | {"time_step_limit": [0.0, math.inf]}
+    result = quantize(write_random(tmp_path / "source", config), target, "--group-size", "32")
+    assert result.returncode == 0 and "stay in floats" not in result.stderr
+    assert read_config(target)["time_step_limit"] == [0, math.inf]
+    assert np.isfinite(logits(target)).all()
+
+
+def test_an_expert_that_is_not_finite_is_named(tmp_path, target):
+    tensors, name = random_tensors(QWEN3_MOE), "model.layers.1.mlp.experts.7.up_proj.weight"
+    tensors[name][3, 3] = np.inf
+    assert_refused(quantize(write_model(tmp_path / "source", QWEN3_MOE, tensors), target), name)
 
 
 def test_an_empty_folder_is_used_even_as_the_current_one(source, target):

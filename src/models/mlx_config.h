@@ -1,0 +1,13 @@
+/* Edits a config.json for a quantised copy. Both functions return false without memory. */
+#ifndef PS_MODELS_MLX_CONFIG_H
+#define PS_MODELS_MLX_CONFIG_H
+
+#include "base/json.h"
+#include "plan/plan.h"
+
+/* Announces `format`, and spells the config of `plan` so that mlx-lm reads the same model. */
+bool ps_mlx_config_update(json_object *config, const ps_plan *plan, ps_weight_format format);
+/* After that, gives one module a format of its own. */
+bool ps_mlx_config_override(json_object *config, const char *module, ps_weight_format format);
+
+#endif
