@@ -36,15 +36,18 @@ static ps_status load_with_stale_cache(ps_backend *backend, const ps_plan *plan,
                                        const ps_limits *limits, ps_error *error)
 {
     PS_TRY(ps_cpu_load(backend, plan, limits, error));
-    const ps_cpu_region cache = ((ps_cpu *)backend)->memory.cache;
-    memset(cache.base, 0xff, cache.size); /* NaN */
+    const ps_cpu_memory *memory = &((ps_cpu *)backend)->memory;
+    const ps_cpu_region regions[] = {memory->cache, memory->states};
+    for (size_t i = 0; i < PS_COUNT(regions); i++)
+        if (regions[i].base)
+            memset(regions[i].base, 0xff, regions[i].size); /* NaN */
     return PS_OK;
 }
 
 static ps_status open_tested(const ps_settings *settings, ps_backend **backend, ps_error *error)
 {
     static ps_backend_ops ops;
-    PS_TRY(ps_cpu_open_with(tested, (int32_t)settings->threads, backend, error));
+    PS_TRY(ps_cpu_open_with(tested, settings, backend, error));
     ops = *(*backend)->ops;
     ops.load = load_with_stale_cache;
     (*backend)->ops = &ops;
@@ -71,8 +74,43 @@ static void test_conforms(void **state)
     select_kernels(state);
     const ps_test_model *model;
     for (int32_t i = 0; (model = ps_test_model_at(PS_MODELS_BASIC, i)); i++)
-        if (!model->more_config || !strstr(model->more_config, "num_experts_per_tok"))
-            check_model(model, 1 + i % 3, 41);
+        check_model(model, 1 + i % 3, 41);
+}
+
+static void check_named_model(const char *name, int32_t n_threads, int32_t prompt_rows)
+{
+    const ps_test_model *model;
+    for (size_t i = 0; (model = ps_test_model_at(PS_MODELS_FULL, i)); i++)
+        if (strcmp(model->name, name) == 0)
+            break;
+    assert_non_null(model);
+    check_model(model, n_threads, prompt_rows);
+}
+
+/* Every row of all-chosen takes every expert, which gives each more rows than one batch holds. */
+static void test_odd_mixers_and_experts_conform(void **state)
+{
+    select_kernels(state);
+    check_named_model("granite-odd", 5, 20);
+    check_named_model("granite-dense", 1, 20);
+    check_named_model("nemotron-dense", 2, 20);
+    check_named_model("nemotron-q5", 3, 20);
+    check_named_model("all-chosen", 2, PS_CPU_BATCH_ROWS + 6);
+}
+
+/* Finding tokens without near-ties takes ref seconds for these, so only the best set runs them. */
+static void test_released_layer_shapes_conform(void **state)
+{
+    (void)state;
+    ps_backend *backend;
+    ps_error error;
+    assert_int_equal(ps_cpu_open(&(ps_settings){.threads = 1}, &backend, &error), PS_OK);
+    tested = ((ps_cpu *)backend)->kernels;
+    ps_backend_destroy(backend);
+    check_named_model("granite-real", 2, 20);
+    check_named_model("nemotron-real", 1, 20);
+    check_named_model("nemotron-q4", 3, 20);
+    check_named_model("qwen3-moe-128", 2, 20);
 }
 
 /* Past the 256 positions of one softmax chunk, and the rows of one band. */
@@ -129,7 +167,7 @@ static void check_product(ps_weight_format format, ps_cpu_input_type type)
     static float weights[OUTPUTS][COLUMNS], staging[4 * OUTPUTS * COLUMNS];
     const ps_weight weight = {OUTPUTS, COLUMNS, format, 1, .parts = {{OUTPUTS, format, .seed = 7}}};
     ps_error error;
-    test.matrix = ps_cpu_matrix_shape(&weight, false, tested->lanes);
+    test.matrix = ps_cpu_matrix_shape(&weight, tested->lanes);
     test.matrix.strips = calloc(2, ps_cpu_half_bytes(&test.matrix));
     assert_int_equal(ps_weight_read_floats(&weight, 0, OUTPUTS, weights[0], &error), PS_OK);
     assert_int_equal(
@@ -182,7 +220,7 @@ static void check_largest_sum(int32_t bits, ps_cpu_input_type type)
     static product_case test;
     static _Alignas(64) float tile[2048];
     const ps_weight weight = {tested->lanes, 128, {bits, 128, PS_F32}, .n_parts = 0};
-    test.matrix = ps_cpu_matrix_shape(&weight, false, tested->lanes);
+    test.matrix = ps_cpu_matrix_shape(&weight, tested->lanes);
     test.matrix.strips = memset(tile, 0xff, sizeof tile);
     for (int32_t i = 0; i < 2 * tested->lanes; i++)
         tile[i] = i < tested->lanes ? 1 : 0; /* the first strip's scales, then its biases */
@@ -343,7 +381,8 @@ static void test_the_setting_caps_the_instruction_set(void **state)
     }
 #define TESTS_IN(set)                                                                              \
     TEST_IN(set, test_products_are_exact), TEST_IN(set, test_integer_sums_do_not_overflow),        \
-        TEST_IN(set, test_conforms), TEST_IN(set, test_long_prompts_conform)
+        TEST_IN(set, test_conforms), TEST_IN(set, test_odd_mixers_and_experts_conform),            \
+        TEST_IN(set, test_long_prompts_conform)
 
 int main(void)
 {
@@ -354,6 +393,7 @@ int main(void)
         TESTS_IN(avx512),
         TESTS_IN(avx512_vnni),
 #endif
+        cmocka_unit_test(test_released_layer_shapes_conform),
         cmocka_unit_test(test_threads_change_no_bits),
         cmocka_unit_test(test_an_overflow_gives_no_token),
         cmocka_unit_test(test_weights_stay_packed),

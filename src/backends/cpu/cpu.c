@@ -79,6 +79,14 @@ static ps_status write_logits(ps_backend *backend, int32_t output, const float *
     return PS_OK;
 }
 
+static ps_status read_expert_counts(ps_backend *backend, uint32_t *counts, ps_error *error)
+{
+    (void)error;
+    const ps_cpu *cpu = (ps_cpu *)backend;
+    memcpy(counts, cpu->memory.routing.counts, ps_plan_routed_experts(cpu->plan) * sizeof *counts);
+    return PS_OK;
+}
+
 typedef struct {
     const ps_cpu_kernels *kernels;
     uint8_t *bytes;
@@ -128,11 +136,13 @@ static const ps_backend_ops cpu_ops = {
     .read_logits = read_logits,
     .write_logits = write_logits,
     .measure_bandwidth = measure_bandwidth,
+    .read_expert_counts = read_expert_counts,
 };
 
-ps_status ps_cpu_open_with(const ps_cpu_kernels *kernels, int32_t n_threads, ps_backend **backend,
-                           ps_error *error)
+ps_status ps_cpu_open_with(const ps_cpu_kernels *kernels, const ps_settings *settings,
+                           ps_backend **backend, ps_error *error)
 {
+    const int32_t n_threads = settings->threads ? (int32_t)settings->threads : ps_system_cores();
     ps_cpu *cpu = malloc(sizeof *cpu);
     if (!cpu)
         return PS_FAIL_MEMORY(error);
@@ -144,6 +154,7 @@ ps_status ps_cpu_open_with(const ps_cpu_kernels *kernels, int32_t n_threads, ps_
                  .kinds_agree = true},
         .kernels = kernels,
         .n_threads = n_threads,
+        .unfused = settings->unfused,
     };
     snprintf(cpu->base.description, sizeof cpu->base.description, "cpu (%s, %d thread%s)",
              kernels->name, n_threads, n_threads == 1 ? "" : "s");
@@ -163,6 +174,5 @@ ps_status ps_cpu_open(const ps_settings *settings, ps_backend **backend, ps_erro
     while (*kernels != &ps_cpu_portable &&
            ((int)(*kernels)->level < settings->kernels || !(*kernels)->is_supported()))
         kernels++;
-    const int32_t n_threads = settings->threads ? (int32_t)settings->threads : ps_system_cores();
-    return ps_cpu_open_with(*kernels, n_threads, backend, error);
+    return ps_cpu_open_with(*kernels, settings, backend, error);
 }

@@ -3,8 +3,10 @@
 #define PS_BACKENDS_CPU_CPU_H
 
 #include "backends/backend.h"
+#include "backends/choice.h"
 #include "backends/cpu/kernels.h"
 #include "base/pool.h"
+#include "plan/fusion.h"
 
 /* One mapping, handed out from its start. With no `base` it only counts. */
 typedef struct {
@@ -12,25 +14,55 @@ typedef struct {
     size_t size;
 } ps_cpu_region;
 
-/* Everything that loading allocates, all of it inside the three regions. */
+/* The inputs, hidden values and results of so many rows fit in the second-level cache. */
+enum { PS_CPU_BATCH_ROWS = 64 };
+
+/* Consecutive entries, of one expert. */
 typedef struct {
-    ps_cpu_region weights, cache, scratch;
+    int32_t expert, first_entry, n_rows;
+} ps_cpu_batch;
+
+/* What the running experts work in. An entry is one pick of one row; entries are in the order of
+ * their experts. */
+typedef struct {
+    ps_pick *picks;      /* [rows, picks] */
+    int32_t *entries;    /* [rows, picks] */
+    int32_t *entry_rows; /* [entries] */
+    ps_cpu_batch *batches;
+    int32_t most_batch_rows;
+    /* These two have a row for each entry, and at least a batch's rows for each thread. */
+    uint8_t *prepared;     /* the converted inputs of either product */
+    float **hidden;        /* between the products */
+    size_t prepared_bytes; /* of a row */
+    float **results;       /* [entries] */
+    uint32_t *counts;      /* as read_expert_counts gives them */
+} ps_cpu_routing;
+
+/* Everything that loading allocates, but for the actions. All of it is inside the four regions. */
+typedef struct {
+    ps_cpu_region weights, cache, states, scratch;
     ps_cpu_matrix *matrices; /* for each weight */
     size_t page_elements;    /* a page has the part of each attention op in turn */
+    size_t state_floats;     /* a state has the part of each mixer in turn */
+    int32_t n_slots;         /* states before the snapshots */
 
     ps_cpu_row *rows;          /* [max_rows] */
     int32_t *tokens;           /* [max_rows]: those of `rows`, side by side for the sampler */
+    int32_t *span_rows;        /* [max_sequences]: each span's first row */
     int32_t *output_rows;      /* [max_outputs], indices of `rows` */
     int32_t *output_spans;     /* [max_outputs] */
     float **buffers;           /* for each of the plan's */
-    float **inputs, **outputs; /* [max_rows]: the rows of the running op */
+    int32_t *selected;         /* [max_rows]: the rows of the running op */
+    float **inputs, **outputs; /* [max_rows]: of those rows */
     uint8_t *prepared;         /* a product's converted inputs */
     float *turns;              /* rope's cosines and sines for the step's rows */
     ps_cpu_queries *queries;   /* attention's tasks for one key-value head */
-    float *logits;             /* [max_outputs, vocab_size] */
-    ps_sampled *sampled;       /* [max_outputs] */
-    int32_t *last_sampled;     /* [max_sequences] */
-    uint8_t *thread_scratch;   /* [threads, thread_bytes] */
+    float *convolved;          /* between a mixer's stages, when they are unfused */
+    ps_cpu_routing routing;
+    float *logits;           /* [max_outputs, vocab_size] */
+    ps_sampled *sampled;     /* [max_outputs] */
+    int32_t *last_sampled;   /* [max_sequences] */
+    uint8_t *thread_scratch; /* [threads, thread_bytes] */
     size_t thread_bytes;
     int32_t max_outputs;
 } ps_cpu_memory;
@@ -40,7 +72,9 @@ typedef struct {
     const ps_cpu_kernels *kernels;
     ps_pool *pool;
     int32_t n_threads;
+    unsigned unfused; /* a set of ps_unfused */
     const ps_plan *plan;
+    ps_actions actions;
     ps_cpu_memory memory;
     int32_t n_outputs; /* of the last step */
 } ps_cpu;
@@ -50,6 +84,11 @@ typedef struct {
 static inline size_t ps_cpu_row_stride(int32_t width)
 {
     return PS_ROUND_UP((size_t)width, 16) + 16;
+}
+
+static inline float *ps_cpu_buffer_row(const ps_cpu *cpu, int32_t buffer, int32_t row)
+{
+    return cpu->memory.buffers[buffer] + row * ps_cpu_row_stride(cpu->plan->buffers[buffer].width);
 }
 
 static inline void *ps_cpu_thread_scratch(const ps_cpu *cpu, int32_t thread)
@@ -63,9 +102,16 @@ static inline size_t ps_cpu_part_elements(const ps_cpu *cpu, const ps_attention_
     return op->n_kv_heads * ps_cpu_head_elements(op->head_size, cpu->kernels->lanes);
 }
 
+/* Floats of a mixer's part of a state: S, head after head, then the ring. */
+static inline size_t ps_cpu_part_floats(const ps_cpu *cpu, const ps_mixer_op *op)
+{
+    return op->n_heads * ps_cpu_head_floats(op, cpu->kernels->lanes) +
+           PS_RING_ROWS * ps_cpu_row_stride(ps_ring_width(op));
+}
+
 /* ps_cpu_open with a given, supported instruction set. */
-ps_status ps_cpu_open_with(const ps_cpu_kernels *kernels, int32_t n_threads, ps_backend **backend,
-                           ps_error *error);
+ps_status ps_cpu_open_with(const ps_cpu_kernels *kernels, const ps_settings *settings,
+                           ps_backend **backend, ps_error *error);
 
 ps_footprint ps_cpu_footprint(const ps_backend *backend, const ps_plan *plan,
                               const ps_limits *limits);
@@ -73,8 +119,22 @@ ps_status ps_cpu_load(ps_backend *backend, const ps_plan *plan, const ps_limits 
                       ps_error *error);
 void ps_cpu_unload(ps_cpu *cpu);
 
-/* Depends on the weight's format and the op's kind alone. */
-ps_cpu_input_type ps_cpu_input_type_of(const ps_plan *plan, const ps_op *op);
+/* Rounding inputs to int8 costs about what 8-bit weights do, so it is for 4 bits and fewer.
+ * docs/cpu.md has the measurements. */
+static inline ps_cpu_input_type ps_cpu_input_type_of(const ps_weight *weight, bool precise)
+{
+    if (!weight->format.bits)
+        return PS_CPU_FLOAT;
+    return weight->format.bits <= 4 && !precise ? PS_CPU_INT8 : PS_CPU_INT16;
+}
+
+/* The head is precise too, since its inputs have the largest outliers. */
+static inline ps_cpu_input_type ps_cpu_product_input_type(const ps_plan *plan, const ps_op *op)
+{
+    return ps_cpu_input_type_of(&plan->weights[op->product.weight],
+                                op->product.precise || op->kind == PS_OP_LOGITS);
+}
+
 /* Leaves the results in the memory's `logits` and `sampled`. */
 void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step);
 

@@ -80,6 +80,26 @@ typedef struct {
 
 enum { PS_CPU_MAX_QUERIES = 16 };
 
+/* A head's part of S is strips of its elements, one in each lane: [strip, state_size, lanes]. */
+static inline size_t ps_cpu_head_floats(const ps_mixer_op *op, int32_t lanes)
+{
+    return (size_t)PS_ROUND_UP(op->head_size, lanes) * op->state_size;
+}
+
+/* Their B and C fit in the first-level cache beside a strip. It is no fewer than a draft's rows. */
+enum { PS_CPU_SCAN_ROWS = 16 };
+
+/* Consecutive positions of one sequence. */
+typedef struct {
+    const ps_plan *plan;
+    const ps_mixer_op *op;
+    const float *rows; /* [n_rows, x | B | C | dt], convolved */
+    size_t stride;
+    int32_t n_rows;
+    bool is_tentative;                /* S stays as it is */
+    float *outputs[PS_CPU_SCAN_ROWS]; /* for y; NULL for a row that had its output before */
+} ps_cpu_scan;
+
 typedef struct {
     const char *name;
     ps_kernels level; /* the lowest setting that allows it */
@@ -88,12 +108,23 @@ typedef struct {
 
     /* Norms and converts one row's inputs. `scratch` holds the columns, rounded up to a block. */
     void (*prepare)(const ps_cpu_product *product, int32_t row, float *scratch);
+    /* The same from a row that was prepared as a product's only one. */
+    void (*place)(const ps_cpu_product *product, int32_t row, const uint8_t *alone);
     /* One tile's outputs for some prepared rows; `first_row` is a multiple of PS_CPU_MAX_RUN. */
     void (*multiply)(const ps_cpu_product *product, int32_t tile, int32_t first_row,
                      int32_t end_row);
     /* Puts one row's key and value in the cache. */
     void (*store)(const ps_cpu_attention *attention, int32_t row, int32_t kv_head);
     void (*attend)(const ps_cpu_attention *attention, ps_cpu_queries queries);
+    /* Some channels of one position. `window` has its inputs, oldest first; NULL for zeros. */
+    void (*convolve)(const ps_plan *plan, const ps_mixer_op *op, const float *const *window,
+                     int32_t first, int32_t count, float *row);
+    /* `state` is the head's part of S. */
+    void (*scan)(const ps_cpu_scan *scan, int32_t head, float *state);
+    /* values *= silu(gates) */
+    void (*gate)(const float *gates, int32_t count, float *values);
+    /* sums += factor * values */
+    void (*add_scaled)(const float *values, float factor, int32_t count, float *sums);
     /* Brings memory into the core as fast as it can. The size is a multiple of 256 bytes. */
     uint32_t (*stream)(const uint8_t *bytes, size_t size);
 } ps_cpu_kernels;

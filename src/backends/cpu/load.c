@@ -1,5 +1,6 @@
 /* Laying out the back end's memory, and filling it with the weights. */
 #include <stdatomic.h>
+#include <stdlib.h>
 
 #include "backends/cpu/cpu.h"
 #include "backends/sampler.h"
@@ -30,14 +31,6 @@ static bool is_product(const ps_op *op)
     return op->kind == PS_OP_PRODUCT || op->kind == PS_OP_LOGITS;
 }
 
-static bool is_gated(const ps_plan *plan, int32_t weight)
-{
-    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
-        if (is_product(op) && op->product.weight == weight)
-            return op->product.gated;
-    return false;
-}
-
 /* Tiles to read at once. A read of transposed rows passes over the whole tensor, so it is larger.
  */
 static int32_t tiles_per_read(const ps_cpu_matrix *matrix, const ps_weight *weight)
@@ -53,7 +46,7 @@ static size_t lay_out_weights(const ps_cpu *cpu, const ps_plan *plan, ps_cpu_mem
     memory->matrices = take(&memory->weights, plan->n_weights, sizeof(ps_cpu_matrix));
     for (int32_t i = 0; i < plan->n_weights; i++) {
         const ps_weight *weight = &plan->weights[i];
-        ps_cpu_matrix matrix = ps_cpu_matrix_shape(weight, is_gated(plan, i), cpu->kernels->lanes);
+        ps_cpu_matrix matrix = ps_cpu_matrix_shape(weight, cpu->kernels->lanes);
         matrix.strips = take(&memory->weights, 2, ps_cpu_half_bytes(&matrix));
         if (memory->matrices)
             memory->matrices[i] = matrix;
@@ -64,13 +57,80 @@ static size_t lay_out_weights(const ps_cpu *cpu, const ps_plan *plan, ps_cpu_mem
     return thread_bytes;
 }
 
+/* Returns pointers to `count` rows. */
+static float **take_rows(ps_cpu_region *region, size_t count, int32_t width)
+{
+    float **rows = take(region, count, sizeof *rows);
+    float *values = take(region, count * ps_cpu_row_stride(width), sizeof *values);
+    for (size_t i = 0; rows && i < count; i++)
+        rows[i] = values + i * ps_cpu_row_stride(width);
+    return rows;
+}
+
+static size_t expert_input_bytes(const ps_weight *weight)
+{
+    return ps_cpu_input_row_bytes(ps_cpu_input_type_of(weight, false), weight->columns);
+}
+
+static void lay_out_routing(const ps_cpu *cpu, const ps_plan *plan, int32_t n_rows,
+                            ps_cpu_memory *memory)
+{
+    ps_cpu_routing *routing = &memory->routing;
+    size_t n_entries = 0;
+    int32_t inner_width = 0, width = 0;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (op->kind != PS_OP_EXPERTS)
+            continue;
+        const ps_weight *up = &plan->weights[op->experts.up],
+                        *down = &plan->weights[op->experts.down];
+        const size_t row_bytes = PS_MAX(expert_input_bytes(up), expert_input_bytes(down));
+        routing->prepared_bytes =
+            PS_MAX(routing->prepared_bytes, PS_ROUND_UP(row_bytes, CACHE_LINE_BYTES));
+        routing->most_batch_rows = PS_MIN(n_rows, PS_CPU_BATCH_ROWS);
+        n_entries = PS_MAX(n_entries, (size_t)n_rows * ps_rule_picks(&op->experts.rule));
+        inner_width = PS_MAX(inner_width, down->columns);
+        width = PS_MAX(width, down->rows);
+    }
+    const size_t n_places = PS_MAX(n_entries, (size_t)cpu->n_threads * routing->most_batch_rows);
+    ps_cpu_region *scratch = &memory->scratch;
+    routing->picks = take(scratch, n_entries, sizeof(ps_pick));
+    routing->entries = take(scratch, n_entries, sizeof(int32_t));
+    routing->entry_rows = take(scratch, n_entries, sizeof(int32_t));
+    routing->batches = take(scratch, n_entries, sizeof(ps_cpu_batch));
+    routing->prepared = take(scratch, n_places, routing->prepared_bytes);
+    routing->hidden = take_rows(scratch, n_places, inner_width);
+    routing->results = take_rows(scratch, n_entries, width);
+    routing->counts = take(scratch, ps_plan_routed_experts(plan), sizeof(uint32_t));
+}
+
+/* Returns the working memory that a thread needs. */
+static size_t lay_out_mixers(const ps_cpu *cpu, const ps_plan *plan, const ps_limits *limits,
+                             ps_cpu_memory *memory)
+{
+    size_t row_bytes = 0;
+    memory->state_floats = 0;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (op->kind != PS_OP_MIXER)
+            continue;
+        memory->state_floats += ps_cpu_part_floats(cpu, &op->mixer);
+        row_bytes = PS_MAX(row_bytes, ps_cpu_row_stride(ps_ring_width(&op->mixer)) * sizeof(float));
+    }
+    memory->n_slots = limits->max_sequences;
+    memory->states.size = ((size_t)limits->max_sequences + limits->n_snapshots) *
+                          memory->state_floats * sizeof(float);
+    const size_t n_rows = limits->max_rows + (size_t)limits->max_sequences * PS_MAX_TENTATIVE_ROWS;
+    if (cpu->unfused & PS_UNFUSED_SSM)
+        memory->convolved = take(&memory->scratch, n_rows, row_bytes);
+    return PS_CPU_SCAN_ROWS * row_bytes;
+}
+
 static void lay_out_rows(const ps_plan *plan, size_t n_rows, ps_cpu_memory *memory)
 {
-    size_t prepared_bytes = 0, n_turns = 0, n_queries = 0;
+    size_t prepared_bytes = memory->routing.prepared_bytes, n_turns = 0, n_queries = 0;
     for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
         if (is_product(op)) {
             const size_t row_bytes = ps_cpu_input_row_bytes(
-                ps_cpu_input_type_of(plan, op), plan->weights[op->product.weight].columns);
+                ps_cpu_product_input_type(plan, op), plan->weights[op->product.weight].columns);
             prepared_bytes = PS_MAX(prepared_bytes, row_bytes);
         } else if (op->kind == PS_OP_ATTENTION) {
             const ps_attention_op *attention = &op->attention;
@@ -81,6 +141,7 @@ static void lay_out_rows(const ps_plan *plan, size_t n_rows, ps_cpu_memory *memo
     }
     ps_cpu_region *scratch = &memory->scratch;
     memory->rows = take(scratch, n_rows, sizeof(ps_cpu_row));
+    memory->selected = take(scratch, n_rows, sizeof(int32_t));
     memory->inputs = take(scratch, n_rows, sizeof(float *));
     memory->outputs = take(scratch, n_rows, sizeof(float *));
     memory->prepared = take(scratch, n_rows, prepared_bytes);
@@ -107,12 +168,16 @@ static void lay_out(const ps_cpu *cpu, const ps_plan *plan, const ps_limits *lim
 
     const size_t weight_bytes = lay_out_weights(cpu, plan, memory);
     const size_t sampler_bytes = ps_sample_scratch_bytes(plan->vocab_size);
-    memory->thread_bytes = PS_ROUND_UP(PS_MAX(weight_bytes, sampler_bytes), CACHE_LINE_BYTES);
+    const size_t mixer_bytes = lay_out_mixers(cpu, plan, limits, memory);
+    const size_t thread_bytes = PS_MAX(PS_MAX(weight_bytes, sampler_bytes), mixer_bytes);
+    memory->thread_bytes = PS_ROUND_UP(thread_bytes, CACHE_LINE_BYTES);
+    lay_out_routing(cpu, plan, limits->max_rows, memory);
     lay_out_rows(plan, limits->max_rows, memory);
 
     ps_cpu_region *scratch = &memory->scratch;
     memory->max_outputs = limits->max_outputs;
     memory->tokens = take(scratch, limits->max_rows, sizeof(int32_t));
+    memory->span_rows = take(scratch, limits->max_sequences, sizeof(int32_t));
     memory->output_rows = take(scratch, limits->max_outputs, sizeof(int32_t));
     memory->output_spans = take(scratch, limits->max_outputs, sizeof(int32_t));
     memory->sampled = take(scratch, limits->max_outputs, sizeof(ps_sampled));
@@ -126,14 +191,14 @@ ps_footprint ps_cpu_footprint(const ps_backend *backend, const ps_plan *plan,
 {
     ps_cpu_memory memory = {0};
     lay_out((const ps_cpu *)backend, plan, limits, &memory);
-    return (ps_footprint){memory.weights.size, memory.cache.size, memory.scratch.size};
+    return (ps_footprint){memory.weights.size, memory.cache.size + memory.states.size,
+                          memory.scratch.size};
 }
 
+/* Consecutive weights that are cut into tasks alike. Experts are too small for a job each. */
 typedef struct {
     const ps_cpu *cpu;
-    const ps_cpu_matrix *matrix;
-    const ps_weight *weight;
-    int32_t tiles_per_task;
+    int32_t first_weight, tasks_per_weight, tiles_per_task;
     atomic_bool failed;
     ps_error *error; /* written by the first task that fails */
 } pack_job;
@@ -141,22 +206,34 @@ typedef struct {
 static void pack_task(void *context, int32_t task, int32_t thread)
 {
     pack_job *job = context;
-    const int32_t first = task * job->tiles_per_task;
-    const int32_t n_tiles = PS_MIN(job->tiles_per_task, job->matrix->n_tiles - first);
+    const int32_t index = job->first_weight + task / job->tasks_per_weight;
+    const ps_cpu_matrix *matrix = &job->cpu->memory.matrices[index];
+    const int32_t first = task % job->tasks_per_weight * job->tiles_per_task;
+    const int32_t n_tiles = PS_MIN(job->tiles_per_task, matrix->n_tiles - first);
     ps_error error;
     if (!atomic_load(&job->failed) &&
-        ps_cpu_matrix_pack(job->matrix, job->weight, first, n_tiles,
+        ps_cpu_matrix_pack(matrix, &job->cpu->plan->weights[index], first, n_tiles,
                            ps_cpu_thread_scratch(job->cpu, thread), &error) != PS_OK &&
         !atomic_exchange(&job->failed, true))
         *job->error = error;
 }
 
-static ps_status pack_weight(const ps_cpu *cpu, int32_t index, ps_error *error)
+static ps_status pack_weights(const ps_cpu *cpu, ps_error *error)
 {
-    pack_job job = {cpu, &cpu->memory.matrices[index], &cpu->plan->weights[index], .error = error};
-    job.tiles_per_task = tiles_per_read(job.matrix, job.weight);
-    ps_pool_run(cpu->pool, pack_task, &job, PS_CEIL_DIV(job.matrix->n_tiles, job.tiles_per_task));
-    return job.failed ? error->code : PS_OK;
+    const ps_cpu_matrix *matrices = cpu->memory.matrices;
+    const ps_weight *weights = cpu->plan->weights;
+    for (int32_t first = 0, end = 0; first < cpu->plan->n_weights; first = end) {
+        const int32_t n_tiles = matrices[first].n_tiles;
+        const int32_t per_task = tiles_per_read(&matrices[first], &weights[first]);
+        while (end < cpu->plan->n_weights && matrices[end].n_tiles == n_tiles &&
+               tiles_per_read(&matrices[end], &weights[end]) == per_task)
+            end++;
+        pack_job job = {cpu, first, PS_CEIL_DIV(n_tiles, per_task), per_task, .error = error};
+        ps_pool_run(cpu->pool, pack_task, &job, (end - first) * job.tasks_per_weight);
+        if (job.failed)
+            return error->code;
+    }
+    return PS_OK;
 }
 
 static ps_status map_region(ps_cpu_region *region, const char *purpose, ps_error *error)
@@ -172,17 +249,15 @@ ps_status ps_cpu_load(ps_backend *backend, const ps_plan *plan, const ps_limits 
                       ps_error *error)
 {
     ps_cpu *cpu = (ps_cpu *)backend;
-    if (ps_plan_count(plan, PS_OP_MIXER) || ps_plan_count(plan, PS_OP_EXPERTS))
-        return PS_FAIL(error, PS_ERROR_UNSUPPORTED, "only --device ref runs experts and mixers");
+    PS_TRY(ps_plan_fuse(plan, cpu->unfused, &cpu->actions, error));
     cpu->plan = plan;
     lay_out(cpu, plan, limits, &cpu->memory);
     PS_TRY(map_region(&cpu->memory.weights, "weights", error));
     PS_TRY(map_region(&cpu->memory.cache, "cache", error));
+    PS_TRY(map_region(&cpu->memory.states, "states", error));
     PS_TRY(map_region(&cpu->memory.scratch, "activations", error));
     lay_out(cpu, plan, limits, &cpu->memory);
-    for (int32_t i = 0; i < plan->n_weights; i++)
-        PS_TRY(pack_weight(cpu, i, error));
-    return PS_OK;
+    return pack_weights(cpu, error);
 }
 
 static void unmap_pieces(ps_cpu_region region)
@@ -197,4 +272,6 @@ void ps_cpu_unload(ps_cpu *cpu)
     unmap_pieces(cpu->memory.weights);
     unmap_pieces(cpu->memory.scratch);
     ps_system_unmap(cpu->memory.cache.base, cpu->memory.cache.size);
+    ps_system_unmap(cpu->memory.states.base, cpu->memory.states.size);
+    free(cpu->actions.actions);
 }

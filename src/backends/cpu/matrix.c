@@ -70,13 +70,13 @@ static float load_float(const uint8_t *from, ps_float_type type)
     return type == PS_F16 ? ps_f16_to_float(half) : ps_bf16_to_float(half);
 }
 
-ps_cpu_matrix ps_cpu_matrix_shape(const ps_weight *weight, bool gated, int32_t lanes)
+ps_cpu_matrix ps_cpu_matrix_shape(const ps_weight *weight, int32_t lanes)
 {
     ps_cpu_matrix matrix = {.format = weight->format,
-                            .n_outputs = gated ? weight->rows / 2 : weight->rows,
+                            .n_outputs = weight->gated ? weight->rows / 2 : weight->rows,
                             .columns = weight->columns,
                             .lanes = lanes,
-                            .gated = gated};
+                            .gated = weight->gated};
     matrix.n_tiles = PS_CEIL_DIV(matrix.n_outputs, ps_cpu_tile_outputs(&matrix));
     matrix.strip_bytes = matrix.format.bits
                              ? matrix.columns / matrix.format.group_size * group_bytes(&matrix)

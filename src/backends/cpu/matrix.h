@@ -48,7 +48,7 @@ static inline int32_t ps_cpu_tile_outputs(const ps_cpu_matrix *matrix)
 }
 
 /* Everything but `strips`. */
-ps_cpu_matrix ps_cpu_matrix_shape(const ps_weight *weight, bool gated, int32_t lanes);
+ps_cpu_matrix ps_cpu_matrix_shape(const ps_weight *weight, int32_t lanes);
 /* Working memory that packing one tile takes. */
 size_t ps_cpu_matrix_staging_bytes(const ps_cpu_matrix *matrix, const ps_weight *weight);
 /* Fills tiles that are still zero. `staging` has room for `n_tiles`. */

@@ -1,9 +1,9 @@
-/* Running a step: each op becomes one or two jobs for the pool. How a job is cut into tasks
- * changes who computes a number, never how. */
+/* Running a step: its rows, the walk over its actions, and the ops of a dense model. */
+#include "backends/cpu/step.h"
+
 #include <math.h>
 #include <string.h>
 
-#include "backends/cpu/cpu.h"
 #include "backends/sampler.h"
 
 enum {
@@ -13,39 +13,12 @@ enum {
     MIN_BAND_ROWS = 32,
 };
 
-/* Only the calling thread writes this, between jobs. */
-typedef struct {
-    const ps_cpu *cpu;
-    const ps_step *step;
-    int32_t n_rows, n_outputs;
-    const ps_op *op;
-    ps_cpu_product product;
-    int32_t band_rows;
-    ps_cpu_attention attention;
-    int32_t n_query_tasks;        /* for each key-value head */
-    const ps_attention_op *turns; /* whose rope the memory's table holds, or NULL */
-} step_state;
-
-/* Rounding inputs to int8 costs about what 8-bit weights do, so it is for 4 bits and fewer. It is
- * never for the head, whose inputs have the largest outliers. docs/cpu.md has the measurements. */
-ps_cpu_input_type ps_cpu_input_type_of(const ps_plan *plan, const ps_op *op)
-{
-    const int32_t bits = plan->weights[op->product.weight].format.bits;
-    if (!bits)
-        return PS_CPU_FLOAT;
-    return bits <= 4 && op->kind != PS_OP_LOGITS ? PS_CPU_INT8 : PS_CPU_INT16;
-}
-
-static float *buffer_row(const ps_cpu *cpu, int32_t buffer, int32_t row)
-{
-    return cpu->memory.buffers[buffer] + row * ps_cpu_row_stride(cpu->plan->buffers[buffer].width);
-}
-
-static void list_rows(step_state *state)
+static void list_rows(ps_cpu_step *state)
 {
     const ps_cpu_memory *memory = &state->cpu->memory;
     for (int32_t i = 0; i < state->step->n_spans; i++) {
         const ps_span *span = &state->step->spans[i];
+        memory->span_rows[i] = state->n_rows;
         for (int32_t j = 0; j < span->n_rows; j++) {
             const bool is_known = span->tokens[j] != PS_TOKEN_LAST_SAMPLED;
             const int32_t token = is_known ? span->tokens[j] : memory->last_sampled[span->slot];
@@ -60,57 +33,58 @@ static void list_rows(step_state *state)
     }
 }
 
-/* Points the memory's `inputs` and `outputs` at the op's rows, and returns their number. */
-static int32_t select_rows(const step_state *state, bool outputs_only)
+/* Points the memory's `inputs` and `outputs` at the op's rows. */
+static void select_rows(ps_cpu_step *state, bool outputs_only)
 {
     const ps_cpu *cpu = state->cpu;
-    const int32_t n_rows = outputs_only ? state->n_outputs : state->n_rows;
-    for (int32_t i = 0; i < n_rows; i++) {
-        const int32_t row = outputs_only ? cpu->memory.output_rows[i] : i;
-        cpu->memory.inputs[i] = buffer_row(cpu, state->op->input, row);
+    state->n_selected = outputs_only ? state->n_outputs : state->n_rows;
+    for (int32_t i = 0; i < state->n_selected; i++) {
+        const int32_t row = cpu->memory.selected[i] = outputs_only ? cpu->memory.output_rows[i] : i;
+        cpu->memory.inputs[i] = ps_cpu_buffer_row(cpu, state->op->input, row);
         cpu->memory.outputs[i] = state->op->kind == PS_OP_LOGITS
                                      ? cpu->memory.logits + (size_t)i * cpu->plan->vocab_size
-                                     : buffer_row(cpu, state->op->output, row);
+                                     : ps_cpu_buffer_row(cpu, state->op->output, row);
     }
-    return n_rows;
 }
 
 static void embed_task(void *context, int32_t row, int32_t thread)
 {
     (void)thread;
-    const step_state *state = context;
+    const ps_cpu_step *state = context;
     const ps_cpu_memory *memory = &state->cpu->memory;
     const ps_embed_op *op = &state->op->embed;
-    float *output = buffer_row(state->cpu, state->op->output, row);
+    float *output = ps_cpu_buffer_row(state->cpu, state->op->output, row);
     memset(output, 0, memory->matrices[op->table].columns * sizeof *output);
     ps_cpu_matrix_add_row(&memory->matrices[op->table], memory->rows[row].token, output);
     if (op->position_table != PS_NONE)
         ps_cpu_matrix_add_row(&memory->matrices[op->position_table], memory->rows[row].position,
                               output);
+    for (int32_t i = 0; i < memory->matrices[op->table].columns; i++)
+        output[i] *= op->gain;
 }
 
 static void prepare_task(void *context, int32_t row, int32_t thread)
 {
-    const step_state *state = context;
+    const ps_cpu_step *state = context;
     state->cpu->kernels->prepare(&state->product, row, ps_cpu_thread_scratch(state->cpu, thread));
 }
 
 static void multiply_task(void *context, int32_t task, int32_t thread)
 {
     (void)thread;
-    const step_state *state = context;
+    const ps_cpu_step *state = context;
     const int32_t n_tiles = state->product.matrix->n_tiles;
     const int32_t first_row = task / n_tiles * state->band_rows;
     state->cpu->kernels->multiply(&state->product, task % n_tiles, first_row,
                                   PS_MIN(first_row + state->band_rows, state->product.n_rows));
 }
 
-static void run_product(step_state *state, bool outputs_only)
+static void run_product(ps_cpu_step *state, unsigned stages)
 {
     const ps_cpu *cpu = state->cpu;
     const ps_cpu_matrix *matrix = &cpu->memory.matrices[state->op->product.weight];
-    const ps_cpu_input_type type = ps_cpu_input_type_of(cpu->plan, state->op);
-    const int32_t n_rows = select_rows(state, outputs_only);
+    const ps_cpu_input_type type = ps_cpu_product_input_type(cpu->plan, state->op);
+    const int32_t n_rows = state->n_selected;
     if (!n_rows)
         return;
     state->product = (ps_cpu_product){
@@ -126,15 +100,17 @@ static void run_product(step_state *state, bool outputs_only)
     const int32_t rows_that_fit = BAND_BYTES / ps_cpu_input_row_bytes(type, matrix->columns);
     const int32_t n_bands = PS_CEIL_DIV(n_rows, PS_MAX(rows_that_fit, MIN_BAND_ROWS));
     state->band_rows = PS_ROUND_UP(PS_CEIL_DIV(n_rows, n_bands), PS_CPU_MAX_RUN);
-    ps_pool_run(cpu->pool, prepare_task, state, n_rows);
-    ps_pool_run(cpu->pool, multiply_task, state,
-                PS_CEIL_DIV(n_rows, state->band_rows) * matrix->n_tiles);
+    if (stages & PS_STAGE_NORM || state->op->product.norm.kind == PS_NORM_NONE)
+        ps_pool_run(cpu->pool, prepare_task, state, n_rows);
+    if (stages & PS_STAGE_MULTIPLY)
+        ps_pool_run(cpu->pool, multiply_task, state,
+                    PS_CEIL_DIV(n_rows, state->band_rows) * matrix->n_tiles);
 }
 
 static void turns_task(void *context, int32_t row, int32_t thread)
 {
     (void)thread;
-    const step_state *state = context;
+    const ps_cpu_step *state = context;
     const ps_vector *frequencies = &state->cpu->plan->vectors[state->turns->rope];
     const float position = (float)state->cpu->memory.rows[row].position;
     float *cosines = state->cpu->memory.turns + (size_t)row * 2 * frequencies->size;
@@ -145,7 +121,7 @@ static void turns_task(void *context, int32_t row, int32_t thread)
     }
 }
 
-static void update_turns(step_state *state, const ps_attention_op *op)
+static void update_turns(ps_cpu_step *state, const ps_attention_op *op)
 {
     const ps_attention_op *held = state->turns;
     if (op->rope == PS_NONE || (held && held->rope == op->rope && held->rope_gain == op->rope_gain))
@@ -158,21 +134,21 @@ static void update_turns(step_state *state, const ps_attention_op *op)
 static void store_task(void *context, int32_t task, int32_t thread)
 {
     (void)thread;
-    const step_state *state = context;
+    const ps_cpu_step *state = context;
     state->cpu->kernels->store(&state->attention, task % state->n_rows, task / state->n_rows);
 }
 
 static void attend_task(void *context, int32_t task, int32_t thread)
 {
     (void)thread;
-    const step_state *state = context;
+    const ps_cpu_step *state = context;
     ps_cpu_queries queries = state->cpu->memory.queries[task % state->n_query_tasks];
     queries.kv_head = task / state->n_query_tasks;
     state->cpu->kernels->attend(&state->attention, queries);
 }
 
 /* Cuts each span's queries into tasks as large as still gives every thread one. */
-static void list_queries(step_state *state, const ps_attention_op *op)
+static void list_queries(ps_cpu_step *state, const ps_attention_op *op)
 {
     const int32_t group = op->n_heads / op->n_kv_heads;
     int32_t most = PS_CPU_MAX_QUERIES;
@@ -187,21 +163,24 @@ static void list_queries(step_state *state, const ps_attention_op *op)
     }
 }
 
-static void run_attention(step_state *state)
+static void run_attention(ps_cpu_step *state, unsigned stages)
 {
     const ps_attention_op *op = &state->op->attention;
     state->attention.op = op;
-    select_rows(state, false);
-    update_turns(state, op);
-    list_queries(state, op);
-    ps_pool_run(state->cpu->pool, store_task, state, op->n_kv_heads * state->n_rows);
-    ps_pool_run(state->cpu->pool, attend_task, state, op->n_kv_heads * state->n_query_tasks);
-    state->attention.cache += ps_cpu_part_elements(state->cpu, op);
+    if (stages & PS_STAGE_TURN) {
+        update_turns(state, op);
+        ps_pool_run(state->cpu->pool, store_task, state, op->n_kv_heads * state->n_rows);
+    }
+    if (stages & PS_STAGE_ATTEND) {
+        list_queries(state, op);
+        ps_pool_run(state->cpu->pool, attend_task, state, op->n_kv_heads * state->n_query_tasks);
+        state->attention.cache += ps_cpu_part_elements(state->cpu, op);
+    }
 }
 
 static void sample_task(void *context, int32_t output, int32_t thread)
 {
-    const step_state *state = context;
+    const ps_cpu_step *state = context;
     const ps_cpu_memory *memory = &state->cpu->memory;
     const int32_t vocab_size = state->cpu->plan->vocab_size;
     const ps_span *span = &state->step->spans[memory->output_spans[output]];
@@ -213,7 +192,7 @@ static void sample_task(void *context, int32_t output, int32_t thread)
                      &memory->sampled[output]);
 }
 
-static void run_sample(step_state *state)
+static void run_sample(ps_cpu_step *state)
 {
     const ps_cpu_memory *memory = &state->cpu->memory;
     ps_pool_run(state->cpu->pool, sample_task, state, state->n_outputs);
@@ -227,16 +206,41 @@ static void run_sample(step_state *state)
 static const ps_op *last_op_for_all_rows(const ps_plan *plan)
 {
     const ps_op *op = &plan->ops[plan->n_ops - 1];
-    while (op->kind == PS_OP_PRODUCT || op->kind == PS_OP_LOGITS || op->kind == PS_OP_SAMPLE)
+    while (op->kind != PS_OP_ATTENTION && op->kind != PS_OP_MIXER && op->kind != PS_OP_EMBED)
         op--;
     return op;
+}
+
+static void run_action(ps_cpu_step *state, const ps_action *action)
+{
+    switch (action->op->kind) {
+    case PS_OP_EMBED:
+        ps_pool_run(state->cpu->pool, embed_task, state, state->n_rows);
+        break;
+    case PS_OP_PRODUCT:
+    case PS_OP_LOGITS:
+        run_product(state, action->stages);
+        break;
+    case PS_OP_ATTENTION:
+        run_attention(state, action->stages);
+        break;
+    case PS_OP_MIXER:
+        ps_cpu_run_mixer(state, action);
+        break;
+    case PS_OP_EXPERTS:
+        ps_cpu_run_experts(state, action);
+        break;
+    case PS_OP_SAMPLE:
+        run_sample(state);
+        break;
+    }
 }
 
 void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step)
 {
     const ps_cpu_memory *memory = &cpu->memory;
     const ps_op *last_for_all = last_op_for_all_rows(cpu->plan);
-    step_state state = {
+    ps_cpu_step state = {
         .cpu = cpu,
         .step = step,
         .attention = {.plan = cpu->plan,
@@ -248,27 +252,14 @@ void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step)
                       .page_stride = memory->page_elements},
     };
     list_rows(&state);
-    for (state.op = cpu->plan->ops; state.op < cpu->plan->ops + cpu->plan->n_ops; state.op++) {
+    for (int32_t i = 0; i < cpu->actions.n_actions; i++) {
+        const ps_action *action = &cpu->actions.actions[i];
+        state.op = action->op;
         if (step->sample_only && state.op->kind != PS_OP_SAMPLE)
             continue;
-        switch (state.op->kind) {
-        case PS_OP_EMBED:
-            ps_pool_run(cpu->pool, embed_task, &state, state.n_rows);
-            break;
-        case PS_OP_PRODUCT:
-        case PS_OP_LOGITS:
-            run_product(&state, state.op > last_for_all);
-            break;
-        case PS_OP_ATTENTION:
-            run_attention(&state);
-            break;
-        case PS_OP_MIXER:
-        case PS_OP_EXPERTS:
-            break; /* refused at load */
-        case PS_OP_SAMPLE:
-            run_sample(&state);
-            break;
-        }
+        if (state.op->input != PS_NONE)
+            select_rows(&state, state.op > last_for_all);
+        run_action(&state, action);
     }
     cpu->n_outputs = state.n_outputs;
 }

@@ -3,12 +3,14 @@
 #define PS_BACKENDS_CPU_SIMD_KERNEL_TABLE_H
 
 #include "backends/cpu/simd/attention.h"
+#include "backends/cpu/simd/mixer.h"
 
 #define KERNEL_TABLE(set_name, setting, supported)                                                 \
     {                                                                                              \
         .name = (set_name), .level = (setting), .is_supported = (supported), .lanes = LANES,       \
-        .prepare = prepare, .multiply = multiply, .store = store, .attend = attend,                \
-        .stream = stream,                                                                          \
+        .prepare = prepare, .place = place, .multiply = multiply, .store = store,                  \
+        .attend = attend, .convolve = convolve, .scan = scan, .gate = gate,                        \
+        .add_scaled = add_scaled, .stream = stream,                                                \
     }
 
 #endif

@@ -210,7 +210,8 @@ static run_kernel *const run_kernels[][9] = {
     [PS_CPU_FLOAT] = {[PS_F32] = multiply_f32, [PS_F16] = multiply_f16, [PS_BF16] = multiply_bf16},
 };
 
-/* Applies the bias, activation, gate and residual to one vector of outputs in a run's rows. */
+/* Applies the bias, gain, activation, gate and residual to one vector of outputs in a run's rows.
+ */
 KERNEL void finish_vector(const ps_cpu_product *product, int32_t first_output, int vector,
                           float *const *rows, int32_t n_rows, tile_sums *sums)
 {
@@ -225,9 +226,9 @@ KERNEL void finish_vector(const ps_cpu_product *product, int32_t first_output, i
     }
     for (int32_t r = 0; r < n_rows; r++) {
         float *output = rows[r] + op.output_column + first_output;
-        vfloat values = activate(op.activation, sums[r][vector] + bias);
+        vfloat values = activate(op.activation, (sums[r][vector] + bias) * op.gain);
         if (op.gated)
-            values *= sums[r][1] + gated_bias;
+            values *= (sums[r][1] + gated_bias) * op.gain;
         if (op.accumulate)
             values += v_load_some(output, count);
         v_store_some(output, values, count);

@@ -41,15 +41,27 @@ KERNEL void norm_row(const ps_plan *plan, const ps_norm *norm, const float *row,
         return;
     }
     const float mean = norm->kind == PS_NORM_LAYER ? row_mean(row, size) : 0;
-    const float factor = 1 / sqrtf(row_variance(row, size, mean) + norm->epsilon);
     const float *weight = plan->vectors[norm->weight].values;
     const float *bias = norm->bias == PS_NONE ? NULL : plan->vectors[norm->bias].values;
-    for (int32_t i = 0; i < size; i += LANES) {
-        vfloat values = (v_load_some(row + i, size - i) - mean) * factor;
-        values *= v_load_some(weight + i, size - i);
-        if (bias)
-            values += v_load_some(bias + i, size - i);
-        v_store_some(normed + i, values, size - i);
+    const int32_t group_size = norm->n_groups > 1 ? size / norm->n_groups : size;
+    for (int32_t first = 0, end = group_size; first < size; first = end, end += group_size) {
+        const float factor = 1 / sqrtf(row_variance(row + first, group_size, mean) + norm->epsilon);
+        for (int32_t i = first; i < end; i += LANES) {
+            vfloat values = (v_load_some(row + i, end - i) - mean) * factor;
+            values *= v_load_some(weight + i, end - i);
+            if (bias)
+                values += v_load_some(bias + i, end - i);
+            v_store_some(normed + i, values, end - i);
+        }
+    }
+}
+
+KERNEL void add_scaled(const float *values, float factor, int32_t count, float *sums)
+{
+    for (int32_t i = 0; i < count; i += LANES) {
+        const vfloat sum = v_load_some(sums + i, count - i);
+        v_store_some(sums + i, v_fma(v_load_some(values + i, count - i), v_splat(factor), sum),
+                     count - i);
     }
 }
 
@@ -78,9 +90,12 @@ INLINE vfloat activate(ps_activation activation, vfloat x)
         return x * sigmoid(1.59576912f * x * v_fma(x * x, v_splat(0.044715f), v_splat(1)));
     case PS_ACTIVATION_GELU_ERF:
         return x * normal_cdf(x);
-    default:
-        return x;
+    case PS_ACTIVATION_RELU_SQUARED:
+        return v_select(x < 0, v_splat(0), x * x);
+    case PS_ACTIVATION_NONE:
+        break;
     }
+    return x;
 }
 
 /* Rounds a block to integers and returns its header, with the sum of this block alone. */
@@ -124,17 +139,44 @@ INLINE void round_row(ps_cpu_input_type type, const ps_cpu_matrix *matrix, const
     }
 }
 
+/* Where a row's first block lies among the prepared inputs, and how far apart its blocks are. */
+INLINE uint8_t *first_block(const ps_cpu_product *product, int32_t row, size_t *stride)
+{
+    const ps_cpu_input_type type = product->input_type;
+    int32_t first = row - row % RUN;
+    while (first + run_length(product->n_rows - first) <= row)
+        first += run_length(product->n_rows - first);
+    *stride = run_length(product->n_rows - first) * ps_cpu_block_bytes(type);
+    return product->prepared + first * ps_cpu_input_row_bytes(type, product->matrix->columns) +
+           (row - first) * ps_cpu_block_bytes(type);
+}
+
+INLINE void place_blocks(ps_cpu_input_type type, const ps_cpu_product *product, int32_t row,
+                         const uint8_t *from)
+{
+    size_t stride;
+    uint8_t *to = first_block(product, row, &stride);
+    for (int32_t i = 0; i < product->matrix->columns;
+         i += PS_CPU_BLOCK, to += stride, from += ps_cpu_block_bytes(type))
+        memcpy(to, from, ps_cpu_block_bytes(type));
+}
+
+KERNEL void place(const ps_cpu_product *product, int32_t row, const uint8_t *alone)
+{
+    if (product->input_type == PS_CPU_INT8)
+        place_blocks(PS_CPU_INT8, product, row, alone);
+    else if (product->input_type == PS_CPU_INT16)
+        place_blocks(PS_CPU_INT16, product, row, alone);
+    else
+        place_blocks(PS_CPU_FLOAT, product, row, alone);
+}
+
 KERNEL void prepare(const ps_cpu_product *product, int32_t row, float *scratch)
 {
     const ps_cpu_input_type type = product->input_type;
     const int32_t columns = product->matrix->columns;
-    int32_t first = row - row % RUN;
-    while (first + run_length(product->n_rows - first) <= row)
-        first += run_length(product->n_rows - first);
-    const size_t stride = run_length(product->n_rows - first) * ps_cpu_block_bytes(type);
-    uint8_t *to = product->prepared + first * ps_cpu_input_row_bytes(type, columns) +
-                  (row - first) * ps_cpu_block_bytes(type);
-
+    size_t stride;
+    uint8_t *to = first_block(product, row, &stride);
     norm_row(product->plan, &product->op->norm, product->inputs[row], columns, scratch);
     if (columns % 2)
         scratch[columns] = 0; /* floats are multiplied two columns at a time */

@@ -1,0 +1,34 @@
+/* What the ops of a running step share. Each stage of an op becomes a job for the pool, or part of
+ * one. How a job is cut into tasks changes who computes a number, never how. */
+#ifndef PS_BACKENDS_CPU_STEP_H
+#define PS_BACKENDS_CPU_STEP_H
+
+#include "backends/cpu/cpu.h"
+
+/* Only the calling thread writes this, between jobs. */
+typedef struct {
+    const ps_cpu *cpu;
+    const ps_step *step;
+    int32_t n_rows, n_outputs;
+    const ps_op *op;
+    int32_t n_selected; /* the op's rows, in the memory's `inputs` and `outputs` */
+
+    ps_cpu_product product;
+    int32_t band_rows;
+
+    ps_cpu_attention attention;
+    int32_t n_query_tasks;        /* for each key-value head */
+    const ps_attention_op *turns; /* whose rope the memory's table holds, or NULL */
+
+    size_t state_offset; /* of the running mixer's part of a state, in floats */
+    int32_t heads_per_task;
+
+    int32_t first_count; /* of the running experts, in the memory's `counts` */
+    int32_t n_batches;
+    ps_product_op up; /* what every expert's first product does */
+} ps_cpu_step;
+
+void ps_cpu_run_mixer(ps_cpu_step *state, const ps_action *action);
+void ps_cpu_run_experts(ps_cpu_step *state, const ps_action *action);
+
+#endif
