@@ -120,6 +120,7 @@ static inline void check_hybrid_crowd(backend_opener *open, ps_kernels kernels)
     }
     assert_true(n_hits > 0);
     assert_true(ps_scheduler_preemptions(crowded->scheduler) > 0);
+    assert_true(ps_scheduler_snapshots(crowded->scheduler).n_evicted > 0);
     ps_engine_destroy(quiet);
     ps_engine_destroy(crowded);
 }

@@ -41,10 +41,10 @@ static inline ps_settings *settings_from(const char *const *pairs)
 
 typedef enum { TINY_DENSE, TINY_HYBRID, TINY_MIXERS_ONLY } tiny_kind;
 
-/* A mixer's state takes about a sixth of a MiB. */
+/* A mixer's state takes about a third of a MiB. */
 #define TINY_GRANITE(second_layer)                                                                 \
     "\"model_type\": \"granitemoehybrid\", \"layer_types\": [\"mamba\", \"" second_layer "\"],"    \
-    " \"mamba_n_heads\": 4, \"mamba_d_head\": 64, \"mamba_n_groups\": 1, \"mamba_d_state\": 128,"  \
+    " \"mamba_n_heads\": 8, \"mamba_d_head\": 64, \"mamba_n_groups\": 1, \"mamba_d_state\": 128,"  \
     " \"num_local_experts\": 4, \"num_experts_per_tok\": 1, \"shared_intermediate_size\": 128"
 
 /* An engine that is opened and not loaded. `backend` is as for ps_engine_open. */

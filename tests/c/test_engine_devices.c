@@ -28,6 +28,7 @@ static void a_crowded_hybrid_changes_no_bit(void **state)
 {
     (void)state;
     check_hybrid_crowd(ps_ref_open, PS_KERNELS_BEST);
+    check_hybrid_crowd(ps_cpu_open, PS_KERNELS_BEST);
 }
 
 static void check_prefixes_of_a_hybrid(backend_opener *open, tiny_kind kind)
@@ -36,7 +37,7 @@ static void check_prefixes_of_a_hybrid(backend_opener *open, tiny_kind kind)
         int32_t n_shared, n_prompt, n_cached;
     } cases[] = {{600, 600, 0}, {600, 610, 576}, {300, 400, 256}, {200, 240, 0}, {200, 250, 192}};
     ps_engine *engine = load_on(open, PS_KERNELS_BEST, kind,
-                                SETTINGS("step-tokens", "200", "state-cache-mib", "4"));
+                                SETTINGS("step-tokens", "200", "state-cache-mib", "8"));
     for (uint32_t i = 0; i < PS_COUNT(cases); i++) {
         int32_t prompt[610];
         ps_request request = make_request(engine, prompt, cases[i].n_prompt, 8, 1 + i);
@@ -55,7 +56,8 @@ static void a_hybrid_goes_on_from_a_snapshot_as_from_a_cold_start(void **state)
 {
     (void)state;
     check_prefixes_of_a_hybrid(ps_ref_open, TINY_HYBRID);
-    check_prefixes_of_a_hybrid(ps_ref_open, TINY_MIXERS_ONLY);
+    check_prefixes_of_a_hybrid(ps_cpu_open, TINY_HYBRID);
+    check_prefixes_of_a_hybrid(ps_cpu_open, TINY_MIXERS_ONLY);
 }
 
 static void the_seed_alone_decides_a_draw(void **state)

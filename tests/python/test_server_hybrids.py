@@ -12,7 +12,7 @@ from serving import Server, write_tiny_model
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 PAGE = 32
-DEVICE = ["--device", "ref"]
+DEVICE = ["--device", "cpu"]
 DRAW = {"max_tokens": 40, "ignore_eos": True, "temperature": 1, "seed": 7}
 
 
