@@ -11,6 +11,7 @@ from pathlib import Path
 from common import HERE, Row, positive, run_json, summary
 from random_gguf import read_shape, write_model
 
+DEFAULT_SHAPES = ("granite-4.0-h-tiny", "llama-3.1-8b", "qwen3-0.6b")
 WEIGHT_ALLOWANCE = 1.05  # peak memory may be this times the weights, plus cache and scratch
 
 
@@ -51,8 +52,11 @@ def time_peer(options: argparse.Namespace, model: Path, comparison: Comparison) 
 def compare(options: argparse.Namespace, config: Path) -> Comparison:
     comparison = Comparison(config.stem)
     with tempfile.TemporaryDirectory() as folder:
-        model = Path(folder) / "model.gguf"
-        write_model(read_shape(config), model)
+        model = (options.keep_models or Path(folder)) / f"{config.stem}.gguf"
+        if not model.exists():
+            unfinished = model.with_suffix(".part")
+            write_model(read_shape(config), unfinished)
+            unfinished.rename(model)
         turns = [(time_penstock, config), (time_peer, model)]
         for index in range(options.rounds):
             print(f"{config.stem}: round {index + 1} of {options.rounds}", file=sys.stderr)
@@ -98,9 +102,9 @@ def print_devices(comparison: Comparison) -> None:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    shapes = sorted((HERE / "shapes").glob("*.json"))
+    shapes = [HERE / "shapes" / f"{name}.json" for name in DEFAULT_SHAPES]
     add("llama_bench", type=Path, help="llama.cpp's llama-bench program")
-    add("shapes", type=Path, nargs="*", default=shapes, help="configs (default: bench/shapes/*)")
+    add("shapes", type=Path, nargs="*", default=shapes, help="configs (default: three shapes)")
     add("--penstock", type=Path, default=HERE.parent / "build" / "penstock")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("-t", "--threads", type=positive, help="for both (default: each engine's own)")
@@ -111,6 +115,7 @@ def parse_options() -> argparse.Namespace:
     add("--flash-attention", default="on,off", help="llama.cpp's settings; the fastest counts")
     add("--peer-batch", type=positive, default=512, help="llama.cpp's rows in a step")
     add("--no-peer-warmup", action="store_true", help="for tests that take minutes")
+    add("--keep-models", type=Path, help="a folder for llama.cpp's models, reused by name")
     options = parser.parse_intermixed_args()
     options.llama_bench = options.llama_bench.resolve()
     options.penstock = options.penstock.resolve()

@@ -1,7 +1,8 @@
 """Writes llama.cpp's side of the comparison: a config's shape with random Q4_0 weights."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 from random_tokenizer import SPECIAL, TEMPLATE, Vocabulary
 
-FAMILIES = ("llama", "qwen3")
 BLOCK_WEIGHTS = 32
 BLOCK = np.dtype([("scale", "<f2"), ("codes", "u1", BLOCK_WEIGHTS // 2)])
 CODE_DEVIATION = 4.64  # root mean square of the codes, which run from -8 to 7
@@ -29,49 +29,130 @@ class Shape:
     num_key_value_heads: int
     head_dim: int
     max_position_embeddings: int
-    rope_theta: float
     rms_norm_eps: float
     tie_word_embeddings: bool
+
+
+@dataclass(frozen=True)
+class DenseShape(Shape):
+    rope_theta: float
+
+
+@dataclass(frozen=True)
+class GraniteShape(Shape):
+    layer_types: list[str]
+    position_embedding_type: str
+    mamba_n_heads: int
+    mamba_d_head: int
+    mamba_n_groups: int
+    mamba_d_state: int
+    mamba_d_conv: int
+    num_local_experts: int
+    num_experts_per_tok: int
+    shared_intermediate_size: int
+    embedding_multiplier: float
+    attention_multiplier: float
+    residual_multiplier: float
+    logits_scaling: float
+
+
+@dataclass(frozen=True)
+class Floats:
+    """A float32 tensor whose values lie evenly within `spread` of `centre`."""
+
+    size: tuple[int, ...]
+    centre: float = 1
+    spread: float = 0
+
+
+# A bare size is that of Q4_0 matrices: ([experts,] outputs, inputs).
+Tensors = dict[str, Floats | tuple[int, ...]]
+
+# By model_type: llama.cpp's architecture, and the keys.
+FAMILIES: dict[str, tuple[str, type[Shape]]] = {
+    "llama": ("llama", DenseShape),
+    "qwen3": ("qwen3", DenseShape),
+    "granitemoehybrid": ("granitehybrid", GraniteShape),
+}
 
 
 def read_shape(path: Path) -> Shape:
     try:
         config = json.loads(path.read_bytes())
-        shape = Shape(**{key: config[key] for key in Shape.__annotations__})
+        if config["model_type"] not in FAMILIES:
+            raise ValueError(f"model_type must be one of {', '.join(FAMILIES)}")
+        _, kind = FAMILIES[config["model_type"]]
+        shape = kind(**{key.name: config[key.name] for key in fields(kind)})
     except KeyError as key:
         raise ValueError(f"{path} has no {key}") from None
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not a config: {error}") from None
-    if shape.model_type not in FAMILIES:
-        raise ValueError(f"{path}: model_type must be {' or '.join(FAMILIES)}")
+        raise ValueError(f"{path} is not a config to compare: {error}") from None
+    if isinstance(shape, GraniteShape) and shape.position_embedding_type != "nope":
+        raise ValueError(f'{path}: position_embedding_type must be "nope"')
     return shape
 
 
-def list_tensors(shape: Shape) -> dict[str, tuple[int, ...]]:
-    """Matrices are (outputs, inputs); the others are norm weights."""
-    width, inner = shape.hidden_size, shape.intermediate_size
+def attention_tensors(shape: Shape) -> Tensors:
+    width = shape.hidden_size
     queries = shape.num_attention_heads * shape.head_dim
     keys = shape.num_key_value_heads * shape.head_dim
-    layer: dict[str, tuple[int, ...]] = {
-        "attn_norm": (width,),
-        "attn_q": (queries, width),
-        "attn_k": (keys, width),
-        "attn_v": (keys, width),
-        "attn_output": (width, queries),
-        "ffn_norm": (width,),
-        "ffn_gate": (inner, width),
-        "ffn_up": (inner, width),
-        "ffn_down": (width, inner),
+    tensors: Tensors = {
+        "attn_q.weight": (queries, width),
+        "attn_k.weight": (keys, width),
+        "attn_v.weight": (keys, width),
+        "attn_output.weight": (width, queries),
     }
     if shape.model_type == "qwen3":
-        layer |= {"attn_q_norm": (shape.head_dim,), "attn_k_norm": (shape.head_dim,)}
-    tensors: dict[str, tuple[int, ...]] = {"token_embd": (shape.vocab_size, width)}
+        tensors |= {f"attn_{name}_norm.weight": Floats((shape.head_dim,)) for name in "qk"}
+    return tensors
+
+
+def mamba_tensors(shape: GraniteShape) -> Tensors:
+    heads, groups = shape.mamba_n_heads, shape.mamba_n_groups
+    inner = heads * shape.mamba_d_head
+    channels = inner + 2 * groups * shape.mamba_d_state
+    return {
+        "ssm_in.weight": (inner + channels + heads, shape.hidden_size),
+        "ssm_conv1d.weight": Floats((channels, shape.mamba_d_conv), 0, 0.8),
+        "ssm_conv1d.bias": Floats((channels,), 0, 0.4),
+        "ssm_dt.bias": Floats((heads,), -3.5, 2),
+        "ssm_a": Floats((heads, 1), -1.5, 1.1),
+        "ssm_d": Floats((heads, 1), 1, 0.4),
+        "ssm_norm.weight": Floats((groups, inner // groups)),
+        "ssm_out.weight": (shape.hidden_size, inner),
+    }
+
+
+def mlp_tensors(width: int, inner: int, suffix: str = "", stack: tuple[int, ...] = ()) -> Tensors:
+    return {
+        f"ffn_gate{suffix}.weight": (*stack, inner, width),
+        f"ffn_up{suffix}.weight": (*stack, inner, width),
+        f"ffn_down{suffix}.weight": (*stack, width, inner),
+    }
+
+
+def layer_tensors(shape: Shape, index: int) -> Tensors:
+    width, inner = shape.hidden_size, shape.intermediate_size
+    tensors: Tensors = {"attn_norm.weight": Floats((width,)), "ffn_norm.weight": Floats((width,))}
+    if not isinstance(shape, GraniteShape):
+        return tensors | attention_tensors(shape) | mlp_tensors(width, inner)
+    is_mamba = shape.layer_types[index] == "mamba"
+    tensors |= mamba_tensors(shape) if is_mamba else attention_tensors(shape)
+    # llama.cpp's converter and quantiser leave a router in float32.
+    tensors["ffn_gate_inp.weight"] = Floats((shape.num_local_experts, width), 0, (3 / width) ** 0.5)
+    tensors |= mlp_tensors(width, inner, "_exps", (shape.num_local_experts,))
+    return tensors | mlp_tensors(width, shape.shared_intermediate_size, "_shexp")
+
+
+def list_tensors(shape: Shape) -> Tensors:
+    tensors: Tensors = {"token_embd.weight": (shape.vocab_size, shape.hidden_size)}
     for index in range(shape.num_hidden_layers):
-        tensors |= {f"blk.{index}.{name}": size for name, size in layer.items()}
-    tensors["output_norm"] = (width,)
+        layer = layer_tensors(shape, index)
+        tensors |= {f"blk.{index}.{name}": tensor for name, tensor in layer.items()}
+    tensors["output_norm.weight"] = Floats((shape.hidden_size,))
     if not shape.tie_word_embeddings:
-        tensors["output"] = (shape.vocab_size, width)
-    return {f"{name}.weight": size for name, size in tensors.items()}
+        tensors["output.weight"] = (shape.vocab_size, shape.hidden_size)
+    return tensors
 
 
 def random_matrix(rows: int, columns: int, generator: np.random.Generator) -> NDArray[Any]:
@@ -83,6 +164,24 @@ def random_matrix(rows: int, columns: int, generator: np.random.Generator) -> ND
     return data
 
 
+def describe_granite(writer: gguf.GGUFWriter, shape: GraniteShape) -> None:
+    heads = shape.num_key_value_heads
+    writer.add_head_count_kv([0 if kind == "mamba" else heads for kind in shape.layer_types])
+    writer.add_rope_scaling_finetuned(False)  # this architecture's switch for rope
+    writer.add_ssm_time_step_rank(shape.mamba_n_heads)
+    writer.add_ssm_inner_size(shape.mamba_n_heads * shape.mamba_d_head)
+    writer.add_ssm_group_count(shape.mamba_n_groups)
+    writer.add_ssm_state_size(shape.mamba_d_state)
+    writer.add_ssm_conv_kernel(shape.mamba_d_conv)
+    writer.add_expert_count(shape.num_local_experts)
+    writer.add_expert_used_count(shape.num_experts_per_tok)
+    writer.add_expert_shared_feed_forward_length(shape.shared_intermediate_size)
+    writer.add_embedding_scale(shape.embedding_multiplier)
+    writer.add_attention_scale(shape.attention_multiplier)
+    writer.add_residual_scale(shape.residual_multiplier)
+    writer.add_logit_scale(shape.logits_scaling)
+
+
 def describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
     writer.add_vocab_size(shape.vocab_size)
@@ -90,12 +189,15 @@ def describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_feed_forward_length(shape.intermediate_size)
     writer.add_block_count(shape.num_hidden_layers)
     writer.add_head_count(shape.num_attention_heads)
-    writer.add_head_count_kv(shape.num_key_value_heads)
     writer.add_key_length(shape.head_dim)
     writer.add_value_length(shape.head_dim)
     writer.add_context_length(shape.max_position_embeddings)
-    writer.add_rope_freq_base(shape.rope_theta)
     writer.add_layer_norm_rms_eps(shape.rms_norm_eps)
+    if isinstance(shape, GraniteShape):
+        describe_granite(writer, shape)
+    if isinstance(shape, DenseShape):
+        writer.add_head_count_kv(shape.num_key_value_heads)
+        writer.add_rope_freq_base(shape.rope_theta)
 
 
 def describe_tokenizer(writer: gguf.GGUFWriter, vocabulary: Vocabulary) -> None:
@@ -115,26 +217,28 @@ def describe_tokenizer(writer: gguf.GGUFWriter, vocabulary: Vocabulary) -> None:
 def write_model(shape: Shape, path: Path, vocabulary: Vocabulary | None = None) -> None:
     """Holds one tensor in memory at a time."""
     tensors = list_tensors(shape)
-    writer = gguf.GGUFWriter(path, shape.model_type)
+    architecture, _ = FAMILIES[shape.model_type]
+    writer = gguf.GGUFWriter(path, architecture)
     describe(writer, shape)
     if vocabulary:
         describe_tokenizer(writer, vocabulary)
     else:
         writer.add_tokenizer_model("none")
-    for name, size in tensors.items():
-        if len(size) == 1:
-            writer.add_tensor_info(name, size, np.dtype(np.float32), 4 * size[0])
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Floats):
+            writer.add_tensor_info(name, tensor.size, np.dtype(np.float32), 4 * prod(tensor.size))
         else:
-            stored = (size[0], size[1] // BLOCK_WEIGHTS * BLOCK.itemsize)
+            stored = (*tensor[:-1], tensor[-1] // BLOCK_WEIGHTS * BLOCK.itemsize)
             kind = gguf.GGMLQuantizationType.Q4_0
-            writer.add_tensor_info(name, stored, np.dtype(np.uint8), stored[0] * stored[1], kind)
+            writer.add_tensor_info(name, stored, np.dtype(np.uint8), prod(stored), kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     generator = np.random.default_rng(0)
-    for size in tensors.values():
-        if len(size) == 1:
-            writer.write_tensor_data(np.ones(size, np.float32))
+    for tensor in tensors.values():
+        if isinstance(tensor, Floats):
+            values = tensor.centre + tensor.spread * generator.uniform(-1, 1, tensor.size)
+            writer.write_tensor_data(values.astype(np.float32))
         else:
-            writer.write_tensor_data(random_matrix(size[0], size[1], generator))
+            writer.write_tensor_data(random_matrix(prod(tensor[:-1]), tensor[-1], generator))
     writer.close()
