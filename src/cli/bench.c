@@ -31,6 +31,12 @@ static json_object *result_json(const ps_bench_report *report, const ps_bench_re
     json_object_object_add(object, "cache_bytes", json_object_new_uint64(report->cache_bytes));
     json_object_object_add(object, "scratch_bytes", json_object_new_uint64(report->scratch_bytes));
     json_object_object_add(object, "peak_bytes", json_object_new_uint64(report->peak_bytes));
+    if (report->n_experts > 0) {
+        json_object_object_add(object, "experts", json_object_new_int(report->n_experts));
+        json_object_object_add(object, "experts_touched",
+                               json_object_new_int(result->n_experts_touched));
+        json_object_object_add(object, "expert_evenness", ps_output_real(result->expert_evenness));
+    }
     return object;
 }
 
@@ -44,14 +50,19 @@ static void print_json(const ps_bench_report *report)
 
 static void print_table(const ps_bench_report *report)
 {
-    printf("%-8s %6s %7s %7s %11s %7s %9s %13s\n", "test", "batch", "tokens", "depth", "tokens/s",
+    printf("%-8s %6s %7s %7s %11s %7s %9s %13s", "test", "batch", "tokens", "depth", "tokens/s",
            "spread", "GB/s", "of bandwidth");
+    puts(report->n_experts > 0 ? "  experts touched  evenness" : "");
     for (int32_t i = 0; i < report->n_results; i++) {
         const ps_bench_result *result = &report->results[i];
         const ps_bench_test *test = &result->test;
-        printf("%-8s %6d %7d %7d %11.1f %6.1f%% %9.1f %12.0f%%\n", ps_bench_kind_name(test->kind),
+        printf("%-8s %6d %7d %7d %11.1f %6.1f%% %9.1f %12.0f%%", ps_bench_kind_name(test->kind),
                test->batch, test->n_tokens, test->depth, result->median, 100 * spread(result),
                result->bytes_per_second / 1e9, 100 * result->bytes_per_second / report->bandwidth);
+        if (report->n_experts > 0)
+            printf(" %7d of %5d %8.0f%%", result->n_experts_touched, report->n_experts,
+                   100 * result->expert_evenness);
+        putchar('\n');
     }
     printf("\n%s reads %.1f GB/s.\n", report->device, report->bandwidth / 1e9);
     printf("Peak memory is %.1f MB, for weights of %.1f, a cache of %.1f and scratch of %.1f.\n",

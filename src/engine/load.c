@@ -69,6 +69,7 @@ static ps_status open_random(ps_engine *engine, const ps_settings *settings, ps_
         format.group_size = (int32_t)settings->group_size;
     }
     PS_TRY(ps_model_open_random(settings->config, format, &engine->model, error));
+    ps_model_spread_experts(engine->model);
     ps_path config;
     snprintf(config.text, sizeof config.text, "%s", settings->config);
     const char *folder = dirname(config.text);

@@ -1,5 +1,6 @@
 #include "measure/bench.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -62,17 +63,49 @@ static ps_status warm_up(ps_engine *engine, ps_bench_test test, ps_error *error)
     return ps_trial_run(engine, &test, 0, &ignored, error);
 }
 
-/* `rates` has room for the repeats. */
-static ps_status run_test(ps_engine *engine, int32_t n_repeats, double *rates,
+static ps_status read_counts(const ps_engine *engine, uint32_t *counts, ps_error *error)
+{
+    if (ps_plan_routed_experts(engine->plan) == 0)
+        return PS_OK;
+    return engine->backend->ops->read_expert_counts(engine->backend, counts, error);
+}
+
+static void describe_routing(const ps_plan *plan, const uint32_t *before, const uint32_t *after,
+                             ps_bench_result *result)
+{
+    const int32_t n_layers = ps_plan_count(plan, PS_OP_EXPERTS);
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (op->kind != PS_OP_EXPERTS)
+            continue;
+        const int32_t n_experts = op->experts.rule.n_experts;
+        double n_picks = 0, weighted_logs = 0;
+        for (int32_t i = 0; i < n_experts; i++) {
+            const uint32_t count = *after++ - *before++;
+            result->n_experts_touched += count > 0;
+            n_picks += count;
+            weighted_logs += count > 0 ? count * log(count) : 0;
+        }
+        if (n_picks > 0)
+            result->expert_evenness +=
+                n_picks / exp(weighted_logs / n_picks) / n_experts / n_layers;
+    }
+}
+
+/* `rates` has room for the repeats, and `counts` for two of each routed expert. */
+static ps_status run_test(ps_engine *engine, int32_t n_repeats, double *rates, uint32_t *counts,
                           ps_bench_result *result, ps_error *error)
 {
     const double n_tokens = (double)result->test.batch * result->test.n_tokens;
     ps_trial trial = {0};
     PS_TRY(warm_up(engine, result->test, error));
     for (int32_t i = 0; i < n_repeats; i++) {
+        PS_TRY(read_counts(engine, counts, error));
         PS_TRY(ps_trial_run(engine, &result->test, i + 1, &trial, error));
         rates[i] = n_tokens / trial.seconds;
     }
+    uint32_t *last_counts = counts + ps_plan_routed_experts(engine->plan);
+    PS_TRY(read_counts(engine, last_counts, error));
+    describe_routing(engine->plan, counts, last_counts, result);
     result->slowest = ps_quantile(rates, n_repeats, 0);
     result->median = ps_quantile(rates, n_repeats, 0.5);
     result->fastest = ps_quantile(rates, n_repeats, 1);
@@ -84,25 +117,30 @@ static ps_status run_tests(ps_engine *engine, const ps_settings *settings, ps_be
                            ps_error *error)
 {
     double *rates = calloc(settings->bench_repeats, sizeof *rates);
-    if (!rates)
-        return PS_FAIL_MEMORY(error);
-    ps_status status = PS_OK;
+    report->n_experts = ps_plan_routed_experts(engine->plan);
+    uint32_t *counts = calloc(report->n_experts + 1, 2 * sizeof *counts);
+    ps_status status = rates && counts ? PS_OK : PS_FAIL_MEMORY(error);
     for (int32_t i = 0; i < report->n_results && status == PS_OK; i++) {
         ps_bench_result *result = &report->results[i];
         ps_log(settings, "timing %s, batch %d", ps_bench_kind_name(result->test.kind),
                result->test.batch);
-        status = run_test(engine, (int32_t)settings->bench_repeats, rates, result, error);
+        status = run_test(engine, (int32_t)settings->bench_repeats, rates, counts, result, error);
     }
     free(rates);
+    free(counts);
     return status;
 }
 
-/* Says so where the weights are not all in the format that --bits and --group-size name. */
+/* Says so where the weights are not all in the format that --bits and --group-size name. Routers
+ * are meant to stay in floats. */
 static void note_weights(const ps_settings *settings, const ps_plan *plan)
 {
     int32_t n_floats = 0;
     for (int32_t i = 0; i < plan->n_weights; i++)
         n_floats += plan->weights[i].format.bits == 0;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        if (op->kind == PS_OP_PRODUCT && op->product.precise)
+            n_floats -= plan->weights[op->product.weight].format.bits == 0;
     if (settings->model)
         ps_log(settings,
                "timing the model's own weights: --bits and --group-size are for --config");

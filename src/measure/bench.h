@@ -18,6 +18,10 @@ typedef struct {
     ps_bench_test test;
     double median, slowest, fastest; /* tokens/s of the whole batch, over the repeats */
     double bytes_per_second;         /* of weights and cache read, at the median */
+    /* Of the last repeat, with its prompts. Evenness is how many equally used experts would have
+     * the entropy of a layer's picks, over how many the layer has, as a mean over the layers. */
+    int32_t n_experts_touched;
+    double expert_evenness;
 } ps_bench_result;
 
 typedef struct {
@@ -25,6 +29,7 @@ typedef struct {
     double bandwidth; /* bytes/s, as measured */
     size_t weights_bytes, cache_bytes, scratch_bytes;
     size_t peak_bytes; /* above an empty process, or on a GPU an empty context */
+    int32_t n_experts; /* that routers choose from, over all layers */
     int32_t n_results;
     ps_bench_result results[2 * PS_SETTING_LIST_MAX];
 } ps_bench_report;

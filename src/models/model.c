@@ -1,5 +1,6 @@
 #include "models/model.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -144,6 +145,29 @@ ps_status ps_model_open_random_text(const char *config_text, ps_weight_format fo
     ps_config config = {.path = "config", .error = error};
     PS_TRY(ps_json_parse(config_text, strlen(config_text), &config.object, error));
     return open_parsed(config, (ps_tensor_source){.random_format = format}, model);
+}
+
+/* Random layers add much the same vector to every row, and after a few of them all rows choose the
+ * same experts. So the embedding, which differs, is made as large as all that they add. */
+void ps_model_spread_experts(ps_model *model)
+{
+    ps_plan *plan = model->plan;
+    if (ps_plan_routed_experts(plan) == 0)
+        return;
+    float squares = 0; /* a random product's results have a deviation near its gain */
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (op->kind == PS_OP_PRODUCT && op->product.accumulate)
+            squares += op->product.gain * op->product.gain;
+        if (op->kind == PS_OP_EXPERTS)
+            squares += op->experts.rule.gain * op->experts.rule.gain;
+    }
+    ps_embed_op *embed = &plan->ops[0].embed;
+    embed->gain = sqrtf(squares * (float)plan->weights[embed->table].columns);
+
+    /* A tied head would now find the row's own token the likeliest, and repeat it. */
+    const ps_vector *last_norm = &plan->vectors[plan->ops[plan->n_ops - 2].product.norm.weight];
+    for (int32_t i = 0; i < last_norm->size; i += 2)
+        last_norm->values[i] = -last_norm->values[i];
 }
 
 void ps_model_destroy(ps_model *model)

@@ -20,6 +20,9 @@ ps_status ps_model_open_random(const char *config_path, ps_weight_format format,
 /* The same from the text of a config. */
 ps_status ps_model_open_random_text(const char *config_text, ps_weight_format format,
                                     ps_model **model, ps_error *error);
+/* For timing a random model: makes its routers, if any, spread tokens over the experts as trained
+ * ones do. Its layers then count for less in the logits, so tests of kernels leave this out. */
+void ps_model_spread_experts(ps_model *model);
 void ps_model_destroy(ps_model *model);
 
 const ps_plan *ps_model_plan(const ps_model *model);

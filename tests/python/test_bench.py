@@ -1,6 +1,7 @@
 """penstock bench: what it reports and refuses. How fast anything runs is not tested."""
 
 import json
+from pathlib import Path
 
 import pytest
 from commands import assert_refused, penstock, penstock_json
@@ -17,6 +18,8 @@ CONFIG = {
     "max_position_embeddings": 256,
     "tie_word_embeddings": True,
 }
+MIXTURE = {"model_type": "mixtral", "num_local_experts": 16, "num_experts_per_tok": 3}
+SHAPES = Path(__file__).parents[2] / "bench" / "shapes"
 N_WEIGHTS = VOCABULARY * WIDTH + LAYERS * (4 * WIDTH * WIDTH + 3 * WIDTH * INNER)
 CACHE_BYTES_PER_TOKEN = LAYERS * 2 * WIDTH * 2
 
@@ -51,6 +54,39 @@ def test_the_table_has_a_row_for_a_test(config):
     result = penstock("bench", "--config", config, "-p", 8, "-n", 0)
     header, row, gap, *_ = result.stdout.decode().splitlines()
     assert "tokens/s" in header and row.split()[:4] == ["prefill", "1", "8", "0"] and not gap
+
+
+def test_a_dense_model_reports_no_experts(config):
+    (result,) = penstock_json("bench", "--config", config, "-p", 8, "-n", 0)
+    assert not [key for key in result if "expert" in key]
+
+
+@pytest.mark.parametrize("device", ["cpu", "ref"])
+def test_one_row_touches_its_own_experts_alone(config, device):
+    config.write_text(json.dumps(CONFIG | MIXTURE))
+    flags = ["--config", config, "--device", device, "-p", 1, "-n", 0, "--repeats", 3]
+    (result,) = penstock_json("bench", *flags)
+    assert (result["experts"], result["experts_touched"]) == (LAYERS * 16, LAYERS * 3)
+    assert result["expert_evenness"] == pytest.approx(3 / 16)
+    table = penstock("bench", *flags)
+    assert table.stdout.decode().splitlines()[1].split()[-4:] == ["6", "of", "32", "19%"]
+    assert b"stay in floats" not in table.stderr  # only the routers do
+
+
+@pytest.mark.parametrize("shape", ["granite-4.0-h-tiny", "nemotron-3-nano", None])
+def test_random_routers_spread_tokens_over_the_experts(config, shape):
+    """In many layers, since random ones make the rows more alike in each."""
+    if shape:
+        keys = json.loads((SHAPES / f"{shape}.json").read_bytes())
+        keys |= {"mamba_n_heads": 8, "mamba_num_heads": 8, "mamba_d_state": 16, "n_groups": 1}
+        keys |= {"shared_intermediate_size": 128, "moe_shared_expert_intermediate_size": 128}
+    else:
+        keys = CONFIG | MIXTURE | {"num_hidden_layers": 32, "num_local_experts": 64}
+    keys |= {"hidden_size": 256, "vocab_size": 4096, "num_attention_heads": 4}
+    config.write_text(json.dumps(keys | {"intermediate_size": 64, "moe_intermediate_size": 64}))
+    for result in penstock_json("bench", "--config", config, "-p", 128, "-n", 128, "--repeats", 1):
+        assert result["experts_touched"] > 0.85 * result["experts"]
+        assert result["expert_evenness"] > 0.7
 
 
 def test_bad_input_gets_one_line(config):
