@@ -78,6 +78,24 @@ static void test_kernel_boundaries(void **state)
                                   1, 16});
 }
 
+/* Both sides of the fused experts' rows and of each size of group. Two of three experts are chosen,
+ * so that one gets more rows than a group holds. */
+static void test_expert_boundaries(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    const ps_conformance suite = {.prompt_rows = IS_EMULATED ? 70 : 300,
+                                  .cuts = {1, {33}},
+                                  .batch_sizes = {5, {4, 5, 7, 8, 30}}};
+    const char *experts = ", \"num_local_experts\": 3, \"num_experts_per_tok\": 2";
+    check(suite, &(ps_test_model){"expert-groups", .format = {4, 64, PS_F16}, "mixtral", 64, 64, 40,
+                                  1, 1, 16, experts});
+    const ps_conformance few_rows = {.prompt_rows = 3, .batch_sizes = {1, {3}}};
+    if (!IS_EMULATED)
+        check(few_rows, &(ps_test_model){"experts-long-norm", .format = {4, 64, PS_F16}, "mixtral",
+                                         4160, 64, 16, 1, 1, 16, experts});
+}
+
 /* Shapes at which a real card takes its largest blocks, fewer slices and the norm of long rows. */
 static void test_large_matrices(void **state)
 {
@@ -153,6 +171,7 @@ static void test_under_the_scheduler(void **state)
     (void)state;
     skip_without_gpu();
     check_crowd(ps_gpu_open, settings.kernels);
+    check_hybrid_crowd(ps_gpu_open, settings.kernels);
 }
 
 int main(int argc, char **argv)
@@ -160,6 +179,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_every_format_and_family),
         cmocka_unit_test(test_kernel_boundaries),
+        cmocka_unit_test(test_expert_boundaries),
         cmocka_unit_test(test_large_matrices),
         cmocka_unit_test(test_long_contexts),
         cmocka_unit_test(test_sampler_agrees_with_the_host),

@@ -222,6 +222,13 @@ void ps_gpu_upload(ps_gpu_device *device, void *to, const void *from, size_t siz
          "copy to the GPU");
 }
 
+void ps_gpu_copy(ps_gpu_device *device, void *to, const void *from, size_t size)
+{
+    note(device,
+         RUNTIME(MemcpyAsync)(to, from, size, RUNTIME(MemcpyDeviceToDevice), stream_of(device)),
+         "copy within the GPU");
+}
+
 void ps_gpu_download(ps_gpu_device *device, void *to, const void *from, size_t size)
 {
     note(device,

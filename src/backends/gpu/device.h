@@ -47,6 +47,8 @@ void ps_gpu_free_pinned(void *memory);
 void ps_gpu_zero(ps_gpu_device *device, void *memory, size_t size);
 /* Pinned memory is read when the copy's turn comes; any other, before the call returns. */
 void ps_gpu_upload(ps_gpu_device *device, void *to, const void *from, size_t size);
+/* Within the device's memory. */
+void ps_gpu_copy(ps_gpu_device *device, void *to, const void *from, size_t size);
 /* Waits for the copy. */
 void ps_gpu_download(ps_gpu_device *device, void *to, const void *from, size_t size);
 

@@ -21,7 +21,9 @@ typedef struct {
     ps_backend backend;
     ps_gpu_device device;
     int32_t n_load_threads;
+    unsigned unfused;
     const ps_plan *plan;
+    ps_actions actions;
     ps_limits limits;
     ps_gpu_memory memory;
     ps_gpu_graph **graphs; /* [max_sequences + 1], set at the sizes that graph_rows gives */
@@ -35,6 +37,8 @@ typedef struct {
 /* More generated rows than sequences occur only when a pre-empted one replays its own. */
 static int32_t largest_graph(const gpu_backend *gpu)
 {
+    if (gpu->unfused & PS_UNFUSED_GRAPHS)
+        return 0;
     return PS_MIN(gpu->limits.max_sequences, gpu->limits.max_outputs);
 }
 
@@ -53,8 +57,8 @@ static void capture_graphs(gpu_backend *gpu)
     for (int32_t size = 0; size < largest_graph(gpu);) {
         size = graph_rows(gpu, size + 1);
         ps_gpu_capture_begin(&gpu->device);
-        ps_gpu_forward(&gpu->device, gpu->plan, &gpu->memory,
-                       &(ps_gpu_step_shape){.n_generated_rows = size, .n_outputs = size});
+        const ps_gpu_step_shape shape = {{size, size, PS_SHORT_SPAN_ROWS}, .n_outputs = size};
+        ps_gpu_forward(&gpu->device, gpu->plan, &gpu->actions, &gpu->memory, &shape);
         gpu->graphs[size] = ps_gpu_capture_end(&gpu->device);
     }
 }
@@ -75,6 +79,7 @@ static ps_status gpu_load(ps_backend *backend, const ps_plan *plan, const ps_lim
     ps_gpu_device_select(device);
     gpu->plan = plan;
     gpu->limits = with_graph_rows(limits);
+    PS_TRY(ps_plan_fuse(plan, gpu->unfused, &gpu->actions, error));
     PS_TRY(ps_gpu_memory_create(device, plan, &gpu->limits, &gpu->memory, error));
     PS_TRY(ps_gpu_check_plan(plan, &gpu->memory, error));
     PS_TRY(ps_gpu_load_weights(device, plan, &gpu->memory, gpu->n_load_threads, error));
@@ -127,30 +132,56 @@ static void describe_outputs(gpu_backend *gpu, const ps_span *span, const ps_gpu
         output.result = results + index;
         to->outputs[index] = output;
         gpu->masks[index] = span->draw.mask;
-        to->output_rows[index] = shape->n_generated_rows + shape->n_prompt_rows + first + i;
+        to->output_rows[index] = shape->generated.n_rows + shape->prompt.n_rows + first + i;
     }
 }
 
-static void describe_rows(const ps_span *span, const ps_gpu_description *to,
+static void describe_rows(const gpu_backend *gpu, const ps_span *span, const ps_gpu_description *to,
                           ps_gpu_step_shape *shape)
 {
-    ps_gpu_row *rows = to->rows + shape->n_generated_rows + shape->n_prompt_rows;
+    ps_gpu_row *rows = to->rows + shape->generated.n_rows + shape->prompt.n_rows;
     for (int32_t i = 0; i < span->n_rows; i++)
         rows[i] = (ps_gpu_row){span->tokens[i], span->slot, span->first_position + i,
                                span->first_position};
-    if (span->kind == PS_ROWS_GENERATED) {
-        shape->n_generated_rows += span->n_rows;
-        return;
-    }
-    to->spans[shape->n_prompt_spans++] = (ps_gpu_span){shape->n_prompt_rows, span->n_rows};
-    shape->n_prompt_rows += span->n_rows;
-    shape->longest_prompt_span = PS_MAX(shape->longest_prompt_span, span->n_rows);
+    ps_gpu_rows_shape *of_kind =
+        span->kind == PS_ROWS_GENERATED ? &shape->generated : &shape->prompt;
+    to->spans[shape->generated.n_spans + shape->prompt.n_spans] = (ps_gpu_span){
+        .first_row = of_kind->n_rows,
+        .n_rows = span->n_rows,
+        .slot = span->slot,
+        .first_position = span->first_position,
+        .n_accepted = span->state.n_accepted,
+        .n_tentative = span->state.n_tentative,
+        .save_position = span->state.save_position,
+        .save_to = gpu->limits.max_sequences + span->state.save_to,
+    };
+    of_kind->n_spans++;
+    of_kind->n_rows += span->n_rows;
+    of_kind->longest_span = PS_MAX(of_kind->longest_span, span->n_rows);
+}
+
+static void restore_state(gpu_backend *gpu, const ps_span *span)
+{
+    const size_t size = gpu->memory.state_floats;
+    const size_t snapshot = gpu->limits.max_sequences + span->state.restore_from;
+    if (span->state.restores && size > 0)
+        ps_gpu_copy(&gpu->device, gpu->memory.states + span->slot * size,
+                    gpu->memory.states + snapshot * size, size * sizeof(float));
+}
+
+static bool suits_a_graph(const gpu_backend *gpu, const ps_gpu_step_shape *shape)
+{
+    return !shape->sample_only && shape->prompt.n_rows == 0 && shape->n_outputs > 0 &&
+           shape->generated.n_rows <= largest_graph(gpu) &&
+           (gpu->memory.state_floats == 0 || shape->generated.longest_span <= PS_SHORT_SPAN_ROWS);
 }
 
 static void pad_description(const ps_gpu_description *to, int32_t size, ps_gpu_step_shape *shape)
 {
-    for (; shape->n_generated_rows < size; shape->n_generated_rows++)
-        to->rows[shape->n_generated_rows] = (ps_gpu_row){.position = -1};
+    for (; shape->generated.n_rows < size; shape->generated.n_rows++)
+        to->rows[shape->generated.n_rows] = (ps_gpu_row){.position = -1};
+    for (; shape->generated.n_spans < size; shape->generated.n_spans++)
+        to->spans[shape->generated.n_spans] = (ps_gpu_span){.n_rows = 0};
     for (; shape->n_outputs < size; shape->n_outputs++) {
         to->output_rows[shape->n_outputs] = 0;
         to->outputs[shape->n_outputs] = (ps_gpu_output){.result = NULL};
@@ -192,28 +223,29 @@ static ps_status gpu_submit(ps_backend *backend, const ps_step *step, ps_error *
     ps_gpu_step_shape shape = {.sample_only = step->sample_only};
     bool has_masks = step->masks_follow;
     for (const ps_span *span = step->spans; span < step->spans + step->n_spans; span++) {
-        if (!step->sample_only)
+        if (!step->sample_only) {
             update_page_table(gpu, span);
+            restore_state(gpu, span);
+        }
         if (span->n_outputs > 0)
             describe_outputs(gpu, span, &description, own->results, &shape);
-        describe_rows(span, &description, &shape);
+        describe_rows(gpu, span, &description, &shape);
         has_masks |= span->n_outputs > 0 && span->draw.mask;
     }
     own->n_outputs = shape.n_outputs;
     if (has_masks)
         hold_back_draws(own, description.outputs);
-    const bool has_graph = !step->sample_only && shape.n_prompt_rows == 0 && shape.n_outputs > 0 &&
-                           shape.n_generated_rows <= largest_graph(gpu);
+    const bool has_graph = suits_a_graph(gpu, &shape);
     if (has_graph)
-        pad_description(&description, graph_rows(gpu, shape.n_generated_rows), &shape);
+        pad_description(&description, graph_rows(gpu, shape.generated.n_rows), &shape);
 
-    const int32_t n_rows = shape.n_generated_rows + shape.n_prompt_rows;
+    const int32_t n_rows = shape.generated.n_rows + shape.prompt.n_rows;
     ps_gpu_upload(device, gpu->memory.description.outputs, own->description,
                   ps_gpu_description_bytes(&gpu->limits, n_rows));
     if (has_graph)
         ps_gpu_graph_launch(device, gpu->graphs[n_rows]);
     else
-        ps_gpu_forward(device, gpu->plan, &gpu->memory, &shape);
+        ps_gpu_forward(device, gpu->plan, &gpu->actions, &gpu->memory, &shape);
     if (has_masks && !step->masks_follow)
         return gpu_draw(backend, gpu->masks, error);
     ps_gpu_mark(device, mark);
@@ -251,6 +283,14 @@ static ps_status gpu_write_logits(ps_backend *backend, int32_t output, const flo
     gpu_backend *gpu = (gpu_backend *)backend;
     ps_gpu_upload(&gpu->device, logits_of(gpu, output), logits,
                   gpu->plan->vocab_size * sizeof(float));
+    return ps_gpu_check(&gpu->device, error);
+}
+
+static ps_status gpu_read_expert_counts(ps_backend *backend, uint32_t *counts, ps_error *error)
+{
+    gpu_backend *gpu = (gpu_backend *)backend;
+    ps_gpu_download(&gpu->device, counts, gpu->memory.times_chosen,
+                    ps_plan_routed_experts(gpu->plan) * sizeof *counts);
     return ps_gpu_check(&gpu->device, error);
 }
 
@@ -306,6 +346,7 @@ static void gpu_destroy(ps_backend *backend)
     }
     ps_gpu_memory_release(&gpu->memory);
     ps_gpu_device_close(&gpu->device);
+    free(gpu->actions.actions);
     free(gpu->graphs);
     free(gpu->page_table);
     free(gpu->slots);
@@ -324,6 +365,7 @@ static const ps_backend_ops gpu_ops = {
     .read_logits = gpu_read_logits,
     .write_logits = gpu_write_logits,
     .measure_bandwidth = gpu_measure_bandwidth,
+    .read_expert_counts = gpu_read_expert_counts,
 };
 
 ps_status ps_gpu_open(const ps_settings *settings, ps_backend **backend, ps_error *error)
@@ -333,6 +375,7 @@ ps_status ps_gpu_open(const ps_settings *settings, ps_backend **backend, ps_erro
         return PS_FAIL_MEMORY(error);
     gpu->backend =
         (ps_backend){.ops = &gpu_ops, .steps_in_flight = STEPS_IN_FLIGHT, .step_rows = STEP_ROWS};
+    gpu->unfused = settings->unfused;
     gpu->n_load_threads = settings->threads ? (int32_t)settings->threads : ps_system_cores();
     if (ps_gpu_device_open(settings->kernels == PS_KERNELS_PORTABLE, &gpu->device, error) !=
         PS_OK) {

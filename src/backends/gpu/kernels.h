@@ -1,9 +1,10 @@
-/* The kernels' C interface. Each call queues launches; every pointer is to device memory. */
+/* The kernels' C interface. Each call queues launches; every pointer is to device memory.
+ * Where a call takes `stages`, they are those of an action (plan/fusion.h). */
 #ifndef PS_BACKENDS_GPU_KERNELS_H
 #define PS_BACKENDS_GPU_KERNELS_H
 
 #include "backends/gpu/device.h"
-#include "plan/plan.h"
+#include "plan/fusion.h"
 #include "plan/step.h"
 
 #ifdef __cplusplus
@@ -19,7 +20,10 @@ typedef struct {
 } ps_gpu_row;
 
 typedef struct {
-    int32_t first_row, n_rows; /* among the prompt rows */
+    int32_t first_row, n_rows; /* among the rows of its kind; none if it only fills up a batch */
+    int32_t slot, first_position;
+    /* As in ps_span_state, but `save_to` counts the slots' states too. */
+    int32_t n_accepted, n_tentative, save_position, save_to;
 } ps_gpu_span;
 
 /* The fields are those of ps_draw, with the device's copies. */
@@ -54,7 +58,9 @@ typedef struct {
 } ps_gpu_matrix;
 
 /* The fields of a weight's matrix, but for its pointers. */
-ps_gpu_matrix ps_gpu_matrix_shape(const ps_weight *weight, bool gated);
+ps_gpu_matrix ps_gpu_matrix_shape(const ps_weight *weight);
+/* The slices for `n_at_once` matrices of this shape that are read side by side. */
+int32_t ps_gpu_count_slices(const ps_gpu_matrix *matrix, int32_t n_at_once);
 
 typedef struct {
     ps_gpu_matrix matrix;
@@ -94,6 +100,7 @@ typedef struct {
     ps_norm_kind kind;
     float epsilon;
     const float *weight, *bias;
+    int32_t n_groups;
 } ps_gpu_norm;
 
 typedef struct {
@@ -101,19 +108,31 @@ typedef struct {
     const ps_gpu_row *rows;
     const int32_t *last_tokens; /* [slots] */
     bool add_position;          /* adds the position's row instead of writing the token's */
+    float gain;
     ps_gpu_buffer output;
 } ps_gpu_embed_args;
 
 void ps_gpu_embed(ps_gpu_device *device, const ps_gpu_embed_args *args, int32_t n_rows);
 
+/* Consecutive rows that go through one expert. */
+typedef struct {
+    int32_t expert, first_row, n_rows;
+} ps_gpu_group;
+
 typedef struct {
     ps_gpu_matrix matrix;
+    size_t expert_stride; /* bytes from one expert's matrix to the next; `matrix` is the first */
+    /* NULL, or `n_groups` of up to `group_rows` rows, which take the place of `n_rows`. An earlier
+     * kernel writes them, and leaves the last ones empty. */
+    const ps_gpu_group *groups;
+    int32_t n_groups, group_rows;
     ps_row_kind kind;
     int32_t n_rows;
     ps_gpu_buffer input;       /* float32 with a norm, else float16 */
     const int32_t *input_rows; /* with a norm, which rows to read; NULL for the first n_rows */
     ps_gpu_norm norm;
     const float *bias;
+    float gain;
     ps_activation activation;
     bool accumulate;
     ps_gpu_buffer output;
@@ -122,7 +141,76 @@ typedef struct {
     float *partials;  /* scratch, [n_slices, n_rows, row_tiles * 16], for sliced wide products */
 } ps_gpu_product_args;
 
-void ps_gpu_product(ps_gpu_device *device, const ps_gpu_product_args *args);
+void ps_gpu_product(ps_gpu_device *device, const ps_gpu_product_args *args, unsigned stages);
+
+/* ---- Experts ---- */
+
+typedef struct {
+    int32_t expert;
+    float weight;
+    int32_t place; /* among its expert's rows, and after the gather among all */
+} ps_gpu_pick;
+
+enum { PS_GPU_MIN_GROUP_ROWS = 8 };
+
+/* The most groups that `n_rows` rows can form. */
+static inline int32_t ps_gpu_max_groups(const ps_expert_rule *rule, int32_t n_rows,
+                                        int32_t group_rows)
+{
+    const int32_t n_chosen = n_rows * rule->n_chosen, n_used = PS_MIN(n_chosen, rule->n_experts);
+    return n_used + (n_chosen - n_used) / group_rows +
+           rule->n_shared * PS_CEIL_DIV(n_rows, group_rows);
+}
+
+typedef struct {
+    /* `up` goes from the residual, with the norm, to scratch of float16 with a row for each pick.
+     * `down` goes from there to scratch of float32, likewise. */
+    ps_gpu_product_args up, down;
+    ps_expert_rule rule;
+    ps_gpu_buffer logits;
+    const float *score_bias;
+    const ps_gpu_row *rows;
+    uint32_t *times_chosen; /* [rule.n_experts], since the load */
+
+    /* Scratch */
+    ps_gpu_pick *picks;   /* [n_rows, picks] */
+    uint16_t *gathered;   /* [n_rows * picks, the residual's pitch] */
+    int32_t *expert_rows; /* a count for each expert, zero between ops */
+    ps_gpu_group *groups;
+} ps_gpu_experts_args;
+
+void ps_gpu_experts(ps_gpu_device *device, const ps_gpu_experts_args *args, unsigned stages);
+
+/* ---- Mixers ---- */
+
+/* Heads are padded to whole blocks of channels, and states to a size that has kernels. */
+enum { PS_GPU_SCAN_CHANNELS = 32, PS_GPU_STEP_FLOATS = 4 };
+
+typedef struct {
+    ps_mixer_op op; /* for its sizes and limits */
+    int32_t inner_width, conv_width, ring_width;
+    int32_t head_blocks, padded_state_size;
+    /* Of a convolved row: x of each head, B and C of each group, and for each head
+     * PS_GPU_STEP_FLOATS, which start with dt and the decay. */
+    int32_t convolved_width;
+    size_t scan_floats, state_floats; /* of S, and of S and the ring */
+} ps_gpu_mixer_shape;
+
+ps_gpu_mixer_shape ps_gpu_mixer_shape_of(const ps_mixer_op *op);
+
+typedef struct {
+    ps_gpu_mixer_shape shape;
+    const float *taps, *conv_bias, *step_bias, *rate, *skip;
+    const ps_gpu_span *spans;
+    int32_t n_spans, longest_span, n_rows;
+    ps_gpu_buffer input, output;
+    float *states;       /* this op's part of the first */
+    size_t state_stride; /* in floats */
+    /* Scratch, [n_rows + n_spans * PS_MAX_TENTATIVE_ROWS, convolved_width] */
+    float *convolved;
+} ps_gpu_mixer_args;
+
+void ps_gpu_mix(ps_gpu_device *device, const ps_gpu_mixer_args *args, unsigned stages);
 
 /* ---- Attention ---- */
 
@@ -167,6 +255,9 @@ typedef struct {
     uint16_t *queries; /* scratch, [n_rows, n_heads, padded head size] */
 } ps_gpu_attention_args;
 
+/* Writes the queries and the cache. Prompt rows need it first. */
+void ps_gpu_turn_heads(ps_gpu_device *device, const ps_gpu_attention_args *args);
+/* Turns the heads itself if `queries` is NULL. */
 void ps_gpu_attend_generated(ps_gpu_device *device, const ps_gpu_attention_args *args);
 void ps_gpu_attend_prompt(ps_gpu_device *device, const ps_gpu_attention_args *args);
 

@@ -38,18 +38,11 @@ static bool is_product(const ps_op *op)
     return op->kind == PS_OP_PRODUCT || op->kind == PS_OP_LOGITS;
 }
 
-static ps_gpu_matrix matrix_shape(const ps_plan *plan, int32_t weight)
-{
-    bool gated = false;
-    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
-        gated |= is_product(op) && op->product.weight == weight && op->product.gated;
-    return ps_gpu_matrix_shape(&plan->weights[weight], gated);
-}
-
+/* Matrices of one shape and format, such as the experts of an op, lie at equal distances. */
 static void carve_weights(carver *from, const ps_plan *plan, ps_gpu_memory *memory)
 {
     for (int32_t i = 0; i < plan->n_weights; i++) {
-        ps_gpu_matrix matrix = matrix_shape(plan, i);
+        ps_gpu_matrix matrix = ps_gpu_matrix_shape(&plan->weights[i]);
         const size_t row_tiles = matrix.row_tiles;
         matrix.codes = carve(from, row_tiles * matrix.column_tiles,
                              PS_GPU_TILE_ROWS * PS_GPU_TILE_COLUMNS * matrix.bits / 8);
@@ -75,8 +68,27 @@ static void carve_cache(carver *from, const ps_plan *plan, const ps_limits *limi
         uint16_t *cache = carve(from, (size_t)limits->n_pages * op->n_kv_heads * 2 * PS_PAGE_TOKENS,
                                 ps_gpu_padded_head_size(op->head_size) * sizeof(uint16_t));
         if (from->block)
-            memory->caches[i] = cache;
+            memory->of_ops[i].cache = cache;
     }
+}
+
+static size_t state_floats(const ps_op *op)
+{
+    return op->kind == PS_OP_MIXER ? ps_gpu_mixer_shape_of(&op->mixer).state_floats : 0;
+}
+
+/* The parts of a state lie together, so that one copy restores it. */
+static void carve_states(carver *from, const ps_plan *plan, const ps_limits *limits,
+                         ps_gpu_memory *memory)
+{
+    memory->state_floats = 0;
+    for (int32_t i = 0; i < plan->n_ops; i++)
+        memory->state_floats += state_floats(&plan->ops[i]);
+    memory->states = carve(from, (size_t)limits->max_sequences + limits->n_snapshots,
+                           memory->state_floats * sizeof(float));
+    float *part = memory->states;
+    for (int32_t i = 0; i < plan->n_ops && from->block; part += state_floats(&plan->ops[i++]))
+        memory->of_ops[i].states = part;
 }
 
 /* What a product reads without a norm is float16, and all else float32. */
@@ -106,8 +118,7 @@ static void carve_product_scratch(carver *from, const ps_plan *plan, const ps_li
     for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
         if (!is_product(op))
             continue;
-        const ps_gpu_matrix matrix =
-            ps_gpu_matrix_shape(&plan->weights[op->product.weight], op->product.gated);
+        const ps_gpu_matrix matrix = ps_gpu_matrix_shape(&plan->weights[op->product.weight]);
         if (op->product.norm.kind != PS_NORM_NONE)
             normed_width = PS_MAX(normed_width, (size_t)pitch_of(matrix.n_inputs));
         if (matrix.n_slices > 1 && !ps_gpu_is_narrow(PS_ROWS_GENERATED, limits->max_outputs))
@@ -138,6 +149,47 @@ static void carve_attention_scratch(carver *from, const ps_plan *plan, const ps_
     memory->page_table_pitch = PS_CEIL_DIV(limits->max_positions, PS_PAGE_TOKENS);
     memory->page_table =
         carve(from, (size_t)limits->max_sequences * memory->page_table_pitch, sizeof(int32_t));
+}
+
+static void carve_mixer_scratch(carver *from, const ps_plan *plan, const ps_limits *limits,
+                                ps_gpu_memory *memory)
+{
+    size_t width = 0;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        if (op->kind == PS_OP_MIXER)
+            width = PS_MAX(width, (size_t)ps_gpu_mixer_shape_of(&op->mixer).convolved_width);
+    const size_t n_rows = limits->max_rows + limits->max_sequences * PS_MAX_TENTATIVE_ROWS;
+    memory->convolved = carve(from, n_rows * width, sizeof(float));
+}
+
+static void carve_expert_scratch(carver *from, const ps_plan *plan, const ps_limits *limits,
+                                 ps_gpu_memory *memory)
+{
+    size_t n_picks = 0, pitch = 0, hidden_pitch = 0, n_groups = 0;
+    uint32_t *times_chosen = memory->times_chosen =
+        carve(from, ps_plan_routed_experts(plan), sizeof(uint32_t));
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (op->kind != PS_OP_EXPERTS)
+            continue;
+        const ps_expert_rule *rule = &op->experts.rule;
+        const ps_weight *down = &plan->weights[op->experts.down];
+        n_picks = PS_MAX(n_picks, (size_t)limits->max_rows * ps_rule_picks(rule));
+        pitch = PS_MAX(pitch, (size_t)pitch_of(down->rows));
+        hidden_pitch = PS_MAX(hidden_pitch, (size_t)pitch_of(down->columns));
+        n_groups = PS_MAX(n_groups,
+                          (size_t)ps_gpu_max_groups(rule, limits->max_rows, PS_GPU_MIN_GROUP_ROWS));
+        if (from->block) {
+            memory->of_ops[op - plan->ops].times_chosen = times_chosen;
+            times_chosen += rule->n_experts;
+        }
+    }
+    memory->picks = carve(from, n_picks, sizeof(ps_gpu_pick));
+    memory->gathered = carve(from, (n_picks + PS_GPU_SPARE_ROWS) * pitch, sizeof(uint16_t));
+    memory->expert_hidden =
+        carve(from, (n_picks + PS_GPU_SPARE_ROWS) * hidden_pitch, sizeof(uint16_t));
+    memory->expert_results = carve(from, n_picks * pitch, sizeof(float));
+    memory->expert_rows = carve(from, PS_MAX_EXPERTS + PS_MAX_PICKS, sizeof(int32_t));
+    memory->groups = carve(from, n_groups, sizeof(ps_gpu_group));
 }
 
 static void carve_sampler_scratch(carver *from, const ps_plan *plan, const ps_limits *limits,
@@ -193,11 +245,14 @@ static ps_footprint lay_out(const ps_plan *plan, const ps_limits *limits, ps_gpu
     carve_weights(&from, plan, memory);
     footprint.weights = from.used;
     carve_cache(&from, plan, limits, memory);
+    carve_states(&from, plan, limits, memory);
     footprint.cache = from.used - footprint.weights;
 
     carve_buffers(&from, plan, limits, memory);
     carve_product_scratch(&from, plan, limits, memory);
     carve_attention_scratch(&from, plan, limits, memory);
+    carve_mixer_scratch(&from, plan, limits, memory);
+    carve_expert_scratch(&from, plan, limits, memory);
     carve_sampler_scratch(&from, plan, limits, memory);
     char *description = carve(&from, ps_gpu_description_bytes(limits, limits->max_rows), 1);
     if (description)
@@ -220,10 +275,10 @@ ps_status ps_gpu_memory_create(ps_gpu_device *device, const ps_plan *plan, const
     *memory = (ps_gpu_memory){
         .matrices = calloc(plan->n_weights, sizeof *memory->matrices),
         .vectors = calloc(plan->n_vectors, sizeof *memory->vectors),
-        .caches = calloc(plan->n_ops, sizeof *memory->caches),
+        .of_ops = calloc(plan->n_ops, sizeof *memory->of_ops),
         .buffers = calloc(plan->n_buffers, sizeof *memory->buffers),
     };
-    if (!memory->matrices || !memory->vectors || !memory->caches || !memory->buffers)
+    if (!memory->matrices || !memory->vectors || !memory->of_ops || !memory->buffers)
         return PS_FAIL_MEMORY(error);
     const ps_footprint footprint = ps_gpu_footprint(plan, limits);
     const size_t size = footprint.weights + footprint.cache + footprint.scratch;
@@ -239,7 +294,7 @@ void ps_gpu_memory_release(ps_gpu_memory *memory)
     ps_gpu_free(memory->block);
     free(memory->matrices);
     free(memory->vectors);
-    free(memory->caches);
+    free(memory->of_ops);
     free(memory->buffers);
     *memory = (ps_gpu_memory){0};
 }

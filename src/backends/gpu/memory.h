@@ -11,24 +11,40 @@ enum { PS_GPU_SLOT_SETS = 2 }; /* breakers and spared */
 typedef struct {
     ps_gpu_output *outputs; /* [max_outputs] */
     int32_t *output_rows;   /* [max_outputs] */
-    ps_gpu_span *spans;     /* [max_sequences] of prompt rows */
+    ps_gpu_span *spans;     /* [max_sequences] */
     ps_gpu_row *rows;       /* [max_rows] */
 } ps_gpu_description;
+
+/* What one op has to itself. */
+typedef struct {
+    uint16_t *cache;        /* of attention */
+    float *states;          /* a mixer's part of the first state */
+    uint32_t *times_chosen; /* of experts */
+} ps_gpu_op_memory;
 
 /* The arrays are the host's, and hold pointers into `block`. */
 typedef struct {
     char *block;
-    ps_gpu_matrix *matrices; /* [n_weights] */
-    float **vectors;         /* [n_vectors] */
-    uint16_t **caches;       /* [n_ops], for attention ops */
-    ps_gpu_buffer *buffers;  /* [n_buffers] */
+    ps_gpu_matrix *matrices;  /* [n_weights] */
+    float **vectors;          /* [n_vectors] */
+    ps_gpu_op_memory *of_ops; /* [n_ops] */
+    ps_gpu_buffer *buffers;   /* [n_buffers] */
     ps_gpu_buffer logits;
+    float *states; /* [slots + snapshots, state_floats] */
+    size_t state_floats;
+    uint32_t *times_chosen; /* [ps_plan_routed_experts] */
 
     /* Scratch; kernels.h gives the shapes. */
     uint16_t *normed, *queries;
     float *partials, *split_results;
     uint32_t *arrivals;
     int32_t max_splits;
+    float *convolved;
+    ps_gpu_pick *picks;
+    uint16_t *gathered, *expert_hidden;
+    float *expert_results;
+    int32_t *expert_rows;
+    ps_gpu_group *groups;
     float *adjusted;
     ps_gpu_chunk_summary *summaries;
     ps_gpu_pass *passes;

@@ -90,6 +90,11 @@ void ps_gpu_upload(ps_gpu_device *, void *to, const void *from, size_t size)
     memcpy(to, from, size);
 }
 
+void ps_gpu_copy(ps_gpu_device *, void *to, const void *from, size_t size)
+{
+    memcpy(to, from, size);
+}
+
 void ps_gpu_download(ps_gpu_device *, void *to, const void *from, size_t size)
 {
     memcpy(to, from, size);

@@ -223,11 +223,15 @@ void attend_generated(ps_gpu_attention_args args)
     uint16_t *last_page = block.page(position / PAGE);
     await_earlier_kernels();
 
-    if (block.reads_position(position))
-        block.write_cache(writer, position, last_page);
-    for (int head = team_index(); head < block.n_heads; head += TEAMS)
-        writer.write_query(block.row_index, block.first_head + head, queries + head * SIZE);
-    block.write_earlier_rows();
+    if (args.queries) {
+        queries = args.queries + ((size_t)block.row_index * args.n_heads + block.first_head) * SIZE;
+    } else {
+        if (block.reads_position(position))
+            block.write_cache(writer, position, last_page);
+        for (int head = team_index(); head < block.n_heads; head += TEAMS)
+            writer.write_query(block.row_index, block.first_head + head, queries + head * SIZE);
+        block.write_earlier_rows();
+    }
 #pragma unroll 1
     for (int split = blockIdx.z; split < block.n_splits; split += gridDim.z) {
         __syncthreads();

@@ -17,6 +17,8 @@ void write_heads(ps_gpu_attention_args args)
 {
     allow_next_kernel();
     const int row = blockIdx.x, position = args.rows[row].position;
+    if (position < 0)
+        return;
     const HeadWriter<SIZE> writer(args, position);
     await_earlier_kernels();
     for (int head = team_index(); head < args.n_heads; head += TEAMS)
@@ -123,6 +125,13 @@ void attend_prompt(ps_gpu_attention_args args)
 
 } // namespace
 
+void ps_gpu_turn_heads(ps_gpu_device *device, const ps_gpu_attention_args *args)
+{
+    with_head_size(*args, [&](auto size) {
+        launch(device, write_heads<decltype(size)::value>, dim3(args->n_rows), THREADS, 0, *args);
+    });
+}
+
 void ps_gpu_attend_prompt(ps_gpu_device *device, const ps_gpu_attention_args *args)
 {
     const int group = args->n_heads / args->n_kv_heads;
@@ -130,7 +139,6 @@ void ps_gpu_attend_prompt(ps_gpu_device *device, const ps_gpu_attention_args *ar
                     args->n_spans);
     with_head_size(*args, [&](auto size) {
         constexpr int SIZE = decltype(size)::value;
-        launch(device, write_heads<SIZE>, dim3(args->n_rows), THREADS, 0, *args);
         launch(device, attend_prompt<SIZE>, grid, THREADS, STAGES<SIZE> * HeadPage<SIZE>::BYTES,
                *args);
     });

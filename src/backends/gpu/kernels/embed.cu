@@ -18,7 +18,7 @@ void embed(ps_gpu_embed_args args)
     if (args.add_position)
         index = max(row.position, 0);
     const TileRow<Tile> tiles(args.table, index / TILE_ROWS);
-    const float factor = args.table.factors[index];
+    const float factor = args.table.factors[index] * args.gain;
     const bool is_lower = index % TILE_ROWS >= 8;
     float *output = static_cast<float *>(args.output.data) + (size_t)blockIdx.x * args.output.pitch;
 

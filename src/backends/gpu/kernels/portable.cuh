@@ -38,6 +38,11 @@ DEVICE_FN int team_lane()
     return threadIdx.x % TEAM;
 }
 
+DEVICE_FN int exponent_of(int power_of_two)
+{
+    return __ffs(power_of_two) - 1;
+}
+
 /* Values beyond float16's range become its largest. NaN stays NaN. */
 DEVICE_FN uint32_t to_half_pair(float first, float second)
 {
@@ -94,7 +99,8 @@ DEVICE_FN T reduce_block(T value, Combine combine)
 }
 
 /* The kernel may start before earlier ones have ended. Until await_earlier_kernels it may only
- * read weights and the step's description, and at least one of its blocks must make that call. */
+ * read weights, the step's description and what earlier steps wrote. At least one of its blocks
+ * must make that call. */
 template <class Args>
 void launch(ps_gpu_device *device, void (*kernel)(Args), dim3 grid, int n_threads,
             size_t shared_bytes, Args args)

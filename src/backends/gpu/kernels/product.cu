@@ -23,22 +23,23 @@ void launch_norm(ps_gpu_device *device, const ps_gpu_product_args &args, bool fo
 
 } // namespace
 
-void ps_gpu_product(ps_gpu_device *device, const ps_gpu_product_args *args)
+void ps_gpu_product(ps_gpu_device *device, const ps_gpu_product_args *args, unsigned stages)
 {
     ps_gpu_product_args product = *args;
     const bool is_narrow = ps_gpu_is_narrow(args->kind, args->n_rows);
-    const bool is_short = args->input.pitch <= NORM_THREADS * FUSED_NORM_QUADS * 4;
-    const bool is_fused = is_narrow && is_short && args->n_rows == 1;
-    if (args->norm.kind != PS_NORM_NONE && !is_fused) {
+    const bool is_short = is_short_row(args->input);
+    const bool is_fused =
+        stages == (PS_STAGE_NORM | PS_STAGE_MULTIPLY) && is_narrow && is_short && args->n_rows == 1;
+    if (stages & PS_STAGE_NORM && !is_fused) {
         if (is_short)
             launch_norm<FUSED_NORM_QUADS>(device, *args, is_narrow);
         else
-            launch_norm<PS_GPU_MAX_NORM_WIDTH / NORM_THREADS / 4>(device, *args, is_narrow);
+            launch_norm<LONG_NORM_QUADS>(device, *args, is_narrow);
+    }
+    if (args->norm.kind != PS_NORM_NONE && !is_fused) {
         product.input = {args->normed, args->input.pitch, true};
         product.norm.kind = PS_NORM_NONE;
     }
-    if (is_narrow)
-        launch_narrow_product(device, product);
-    else
-        launch_wide_product(device, product);
+    if (stages & PS_STAGE_MULTIPLY)
+        (is_narrow ? launch_narrow_product : launch_wide_product)(device, product);
 }

@@ -15,6 +15,16 @@ constexpr int FUSED_NORM_QUADS = 4;
 void launch_narrow_product(ps_gpu_device *device, const ps_gpu_product_args &args);
 void launch_wide_product(ps_gpu_device *device, const ps_gpu_product_args &args);
 
+/* A good size for groups of prompt rows, when an expert gets `mean_rows`. */
+int wide_group_rows(const ps_gpu_device *device, const ps_gpu_matrix &matrix, int mean_rows);
+
+inline bool is_short_row(const ps_gpu_buffer &input)
+{
+    return input.pitch <= NORM_THREADS * FUSED_NORM_QUADS * 4;
+}
+
+constexpr int LONG_NORM_QUADS = PS_GPU_MAX_NORM_WIDTH / NORM_THREADS / 4;
+
 /* Norms rows of up to NORM_THREADS * QUADS * 4 floats with a whole block. QUADS changes no bit. */
 template <int QUADS>
 struct RowNorm {
@@ -59,16 +69,8 @@ struct RowNorm {
         }
     }
 
-    DEVICE_FN void apply(int row, uint16_t *normed, bool for_narrow) const
+    DEVICE_FN void scale_whole(float4 (&x)[QUADS]) const
     {
-        const size_t input_row = args.input_rows ? args.input_rows[row] : row;
-        const float *input = static_cast<float *>(args.input.data) + input_row * args.input.pitch;
-        float4 x[QUADS];
-#pragma unroll
-        for (int quad = 0; quad < QUADS; quad++)
-            x[quad] = load_quad(input, quad);
-        if (args.norm.kind == PS_NORM_LAYER)
-            subtract_mean(x);
         float squares = 0;
 #pragma unroll
         for (int quad = 0; quad < QUADS; quad++) {
@@ -77,6 +79,69 @@ struct RowNorm {
         }
         squares = reduce_block<NORM_THREADS>(squares, Sum());
         const float gain = rsqrtf(squares / args.matrix.n_inputs + args.norm.epsilon);
+#pragma unroll
+        for (float4 &v : x)
+            v = make_float4(v.x * gain, v.y * gain, v.z * gain, v.w * gain);
+    }
+
+    /* A team reads each group again for its sum, since groups may start anywhere. */
+    DEVICE_FN void scale_groups(const float *input, float4 (&x)[QUADS]) const
+    {
+        __shared__ float gains[PS_MAX_NORM_GROUPS];
+        const int n_groups = args.norm.n_groups, size = args.matrix.n_inputs / n_groups;
+        for (int group = team_index(); group < n_groups; group += NORM_THREADS / TEAM) {
+            float squares = 0;
+#pragma unroll 16
+            for (int i = group * size + team_lane(); i < (group + 1) * size; i += TEAM)
+                squares = fmaf(input[i], input[i], squares);
+            squares = reduce_lanes(squares, TEAM, Sum());
+            if (team_lane() == 0)
+                gains[group] = rsqrtf(squares / size + args.norm.epsilon);
+        }
+        __syncthreads();
+        const float reciprocal = 1.f / size; /* exact enough below PS_GPU_MAX_NORM_WIDTH */
+        const auto gain = [&](int column) {
+            return gains[min((int)((column + 0.5f) * reciprocal), n_groups - 1)];
+        };
+#pragma unroll
+        for (int quad = 0; quad < QUADS; quad++) {
+            const int column = column_of(quad);
+            const float4 v = x[quad];
+            x[quad] = make_float4(v.x * gain(column), v.y * gain(column + 1),
+                                  v.z * gain(column + 2), v.w * gain(column + 3));
+        }
+    }
+
+    DEVICE_FN const float *input_of(int row) const
+    {
+        const size_t input_row = args.input_rows ? args.input_rows[row] : row;
+        return static_cast<float *>(args.input.data) + input_row * args.input.pitch;
+    }
+
+    /* Apart from `finish`, so that a caller can hide the time that the loads take. */
+    DEVICE_FN void load(int row, float4 (&x)[QUADS]) const
+    {
+        const float *input = input_of(row);
+#pragma unroll
+        for (int quad = 0; quad < QUADS; quad++)
+            x[quad] = load_quad(input, quad);
+    }
+
+    DEVICE_FN void apply(int row, uint16_t *normed, bool for_narrow) const
+    {
+        float4 x[QUADS];
+        load(row, x);
+        finish(row, x, normed, for_narrow);
+    }
+
+    DEVICE_FN void finish(int row, float4 (&x)[QUADS], uint16_t *normed, bool for_narrow) const
+    {
+        if (args.norm.kind == PS_NORM_LAYER)
+            subtract_mean(x);
+        if (args.norm.n_groups > 1)
+            scale_groups(input_of(row), x);
+        else
+            scale_whole(x);
 
         const auto store = [&](int column, float first, float second) {
             const int slot = for_narrow ? fragment_slot(column) : column;
@@ -87,8 +152,8 @@ struct RowNorm {
             const int column = column_of(quad);
             if (column < args.input.pitch) {
                 const float4 v = x[quad], w = weight[quad], bias = load_quad(args.norm.bias, quad);
-                store(column, fmaf(v.x * gain, w.x, bias.x), fmaf(v.y * gain, w.y, bias.y));
-                store(column + 2, fmaf(v.z * gain, w.z, bias.z), fmaf(v.w * gain, w.w, bias.w));
+                store(column, fmaf(v.x, w.x, bias.x), fmaf(v.y, w.y, bias.y));
+                store(column + 2, fmaf(v.z, w.z, bias.z), fmaf(v.w, w.w, bias.w));
             }
         }
     }
@@ -97,13 +162,15 @@ struct RowNorm {
 /* The first column tile of a slice. */
 DEVICE_FN int slice_start(const ps_gpu_matrix &matrix, int slice, int n_slices)
 {
-    return matrix.column_tiles * slice >> (__ffs(n_slices) - 1);
+    return matrix.column_tiles * slice >> exponent_of(n_slices);
 }
 
 DEVICE_FN float activate(ps_activation activation, float x)
 {
     if (activation == PS_ACTIVATION_NONE)
         return x;
+    if (activation == PS_ACTIVATION_RELU_SQUARED)
+        return x < 0 ? 0 : x * x;
     if (activation == PS_ACTIVATION_GELU_ERF)
         return 0.5f * x * (1 + erff(x * 0.707106781f));
     /* The tanh GELU is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x^3)). */
@@ -111,6 +178,28 @@ DEVICE_FN float activate(ps_activation activation, float x)
         activation == PS_ACTIVATION_SILU ? x : 1.59576912f * x * fmaf(0.044715f * x, x, 1);
     return __fdividef(x, 1 + fast_exp2(-LOG2_E * logit));
 }
+
+DEVICE_FN const float *factors_at(const ps_gpu_matrix &matrix, size_t offset)
+{
+    return matrix.factors + offset / sizeof(float);
+}
+
+/* A block's share of a product. */
+struct BlockWork {
+    int index;     /* among the blocks that share its rows */
+    size_t offset; /* of its matrix, in bytes */
+    int first_row, end_row;
+
+    /* The blocks of a group follow each other, so that they find its rows in the cache. It comes
+     * after await_earlier_kernels. */
+    static DEVICE_FN BlockWork of_group(const ps_gpu_product_args &product, int block_tiles)
+    {
+        const int n_blocks = PS_CEIL_DIV(product.matrix.row_tiles, block_tiles);
+        const ps_gpu_group group = product.groups[blockIdx.x / n_blocks];
+        return {(int)blockIdx.x % n_blocks, group.expert * product.expert_stride, group.first_row,
+                group.first_row + group.n_rows};
+    }
+};
 
 /* One output of a product: which of the matrix's rows it comes from, and how it is finished. */
 struct OutputColumn {
@@ -121,20 +210,22 @@ struct OutputColumn {
     float factor, bias, up_factor, up_bias;
 
     /* Reads only weights, so it can come before await_earlier_kernels. */
-    DEVICE_FN OutputColumn(const ps_gpu_product_args &of, int output, bool for_narrow)
+    DEVICE_FN OutputColumn(const ps_gpu_product_args &of, int output, bool for_narrow,
+                           size_t offset = 0)
         : args(of), exists(output < of.matrix.n_outputs),
           matrix_row(of.matrix.gated ? output / 8 * TILE_ROWS + output % 8 : output),
           slot(of.output_column + output), factor(0), bias(0), up_factor(0), up_bias(0)
     {
         if (for_narrow && of.output.is_half)
             slot = fragment_slot(slot);
+        const float *factors = factors_at(of.matrix, offset);
         if (exists) {
-            factor = of.matrix.factors[matrix_row];
-            bias = of.bias ? of.bias[output] : 0;
+            factor = factors[matrix_row] * of.gain;
+            bias = of.bias ? of.bias[output] * of.gain : 0;
         }
         if (exists && of.matrix.gated) {
-            up_factor = of.matrix.factors[matrix_row + 8];
-            up_bias = of.bias ? of.bias[of.matrix.n_outputs + output] : 0;
+            up_factor = factors[matrix_row + 8] * of.gain;
+            up_bias = of.bias ? of.bias[of.matrix.n_outputs + output] * of.gain : 0;
         }
     }
 

@@ -1,6 +1,7 @@
 /* The product for prompts and large batches. A block takes 128 matrix rows by up to 128 input
  * rows through a ring of stages in shared memory, and dequantises in registers. Prompt rows are
- * summed whole. Generated rows get a block for each slice, and a second kernel adds the slices. */
+ * summed whole. Generated rows get a block for each slice, and a second kernel adds the slices.
+ * In a product over groups, which only prompt rows take, a block's rows are one group. */
 #include "backends/gpu/kernels/product.cuh"
 #include "backends/gpu/kernels/warpgroup.cuh"
 
@@ -47,11 +48,13 @@ struct Ring {
     int pitch;
     char *inputs, *team_tiles;
 
-    DEVICE_FN Ring(const WideArgs &args, char *shared, int first_row, int first_tile)
-        : matrix(args.product.matrix), sources{{matrix, min(first_tile, matrix.row_tiles - 1)},
-                                               {matrix, min(first_tile + 1, matrix.row_tiles - 1)}},
+    DEVICE_FN Ring(const WideArgs &args, char *shared, const BlockWork &work, int first_tile)
+        : matrix(args.product.matrix), sources{{matrix, min(first_tile, matrix.row_tiles - 1),
+                                                work.offset},
+                                               {matrix, min(first_tile + 1, matrix.row_tiles - 1),
+                                                work.offset}},
           own_input(static_cast<const uint16_t *>(args.product.input.data) +
-                    (size_t)(first_row + threadIdx.x / 8) * args.product.input.pitch +
+                    (size_t)(work.first_row + threadIdx.x / 8) * args.product.input.pitch +
                     threadIdx.x % 8 * 8),
           pitch(args.product.input.pitch), inputs(shared),
           team_tiles(shared + args.n_stages * INPUT_BYTES +
@@ -185,9 +188,9 @@ DEVICE_FN float *slice_sums(const ps_gpu_product_args &product, int slice, int r
 
 /* Takes up to DRAIN_ROWS rows of a team's sums from shared memory to their place. */
 DEVICE_FN void drain(const ps_gpu_product_args &product, const OutputColumn &column,
-                     const float *sums, int first_row, int first_tile)
+                     const float *sums, int first_row, int end_row, int first_tile)
 {
-    const int lane = team_lane(), n_rows = min(DRAIN_ROWS, product.n_rows - first_row);
+    const int lane = team_lane(), n_rows = min(DRAIN_ROWS, end_row - first_row);
     if (gridDim.z > 1) {
         if (first_tile + lane / TILE_ROWS < product.matrix.row_tiles)
             for (int row = 0; row < n_rows; row++)
@@ -219,12 +222,12 @@ DEVICE_FN void drain(const ps_gpu_product_args &product, const OutputColumn &col
 
 template <int OCTETS>
 DEVICE_FN void finish(const ps_gpu_product_args &product,
-                      const float (&sums)[TEAM_TILES][OCTETS][4], float *shared, int first_row,
-                      int first_tile)
+                      const float (&sums)[TEAM_TILES][OCTETS][4], float *shared,
+                      const BlockWork &work, int first_tile)
 {
     const int lane = team_lane();
     const int output = product.matrix.gated ? first_tile * 8 + lane % 16 : first_tile * 16 + lane;
-    const OutputColumn column(product, output, false);
+    const OutputColumn column(product, output, false, work.offset);
     float *own = shared + lane % 4 * 2 * DRAIN_PITCH + lane / 4;
 #pragma unroll 1
     for (int part = 0; part < OCTETS * 8 / DRAIN_ROWS; part++) {
@@ -238,25 +241,32 @@ DEVICE_FN void finish(const ps_gpu_product_args &product,
                     sums[i / 4][octet][i % 4];
         }
         sync_team();
-        drain(product, column, shared, first_row + part * DRAIN_ROWS, first_tile);
+        drain(product, column, shared, work.first_row + part * DRAIN_ROWS, work.end_row,
+              first_tile);
         sync_team();
     }
 }
 
-/* The grid is input rows by matrix rows by slices. */
+/* The grid is input rows by matrix rows by slices, or else all the groups' blocks in a line. */
 template <class Tile, int OCTETS, class Method>
 KERNEL(THREADS, BLOCKS_AT_ONCE)
 void wide_product(WideArgs args)
 {
     const ps_gpu_matrix &matrix = args.product.matrix;
-    const int first_row = blockIdx.x * OCTETS * 8;
-    const int first_tile = blockIdx.y * BLOCK_TILES + team_index() * TEAM_TILES;
+    BlockWork work = {(int)blockIdx.y, 0, (int)blockIdx.x * OCTETS * 8, args.product.n_rows};
+    allow_next_kernel();
+    if (args.product.groups) {
+        await_earlier_kernels();
+        work = BlockWork::of_group(args.product, BLOCK_TILES);
+        if (work.first_row == work.end_row)
+            return;
+    }
+    const int first_tile = work.index * BLOCK_TILES + team_index() * TEAM_TILES;
     const int begin = slice_start(matrix, blockIdx.z, gridDim.z);
     const int end = slice_start(matrix, blockIdx.z + 1, gridDim.z);
     char *shared = dynamic_shared() + (-shared_address(dynamic_shared()) & (RING_ALIGNMENT - 1));
-    const Ring<Tile, OCTETS> ring(args, shared, first_row, first_tile);
+    const Ring<Tile, OCTETS> ring(args, shared, work, first_tile);
 
-    allow_next_kernel();
     if (blockIdx.x == 0 && team_lane() == 0)
         for (const TileRow<Tile> &source : ring.sources)
             source.prefetch_tiles(begin, min(end, begin + 2 * args.n_stages));
@@ -283,7 +293,7 @@ void wide_product(WideArgs args)
     }
     __syncthreads();
     finish(args.product, sums,
-           reinterpret_cast<float *>(shared) + team_index() * DRAIN_ROWS * DRAIN_PITCH, first_row,
+           reinterpret_cast<float *>(shared) + team_index() * DRAIN_ROWS * DRAIN_PITCH, work,
            first_tile);
 }
 
@@ -316,32 +326,54 @@ void launch_blocks(ps_gpu_device *device, const ps_gpu_product_args &product, in
     if (device->warpgroup_products)
         kernel = wide_product<Tile, OCTETS, ByWarpgroup>;
 #endif
-    const dim3 grid(PS_CEIL_DIV(product.n_rows, OCTETS * 8),
-                    PS_CEIL_DIV(product.matrix.row_tiles, BLOCK_TILES), n_slices);
+    const int n_columns = PS_CEIL_DIV(product.matrix.row_tiles, BLOCK_TILES);
+    const dim3 grid = product.groups
+                          ? dim3(product.n_groups * n_columns)
+                          : dim3(PS_CEIL_DIV(product.n_rows, OCTETS * 8), n_columns, n_slices);
     launch(device, kernel, grid, THREADS,
            PS_MAX(args.n_stages * stage_bytes, DRAIN_BYTES) + RING_ALIGNMENT, args);
 }
 
+/* The most rows of a block that `suits` accepts, and whose two stages fit. */
+template <class Suits>
+int choose_block_rows(const ps_gpu_device *device, const ps_gpu_matrix &matrix, Suits suits)
+{
+    int weight_bytes = 0, block_rows = 128;
+    with_tile_type(matrix, [&](auto tile) {
+        weight_bytes = BLOCK_TILES * tile_bytes<decltype(tile)>(matrix);
+    });
+    const auto fits = [&] {
+        return MIN_STAGES * (block_rows * INPUT_ROW_BYTES + weight_bytes) + RING_ALIGNMENT <=
+               device->block_shared_bytes;
+    };
+    while (block_rows > 32 && !(suits(block_rows) && fits()))
+        block_rows /= 2;
+    return block_rows;
+}
+
 } // namespace
+
+int wide_group_rows(const ps_gpu_device *device, const ps_gpu_matrix &matrix, int mean_rows)
+{
+    return choose_block_rows(device, matrix, [&](int rows) { return mean_rows > rows * 3 / 8; });
+}
 
 void launch_wide_product(ps_gpu_device *device, const ps_gpu_product_args &args)
 {
     static_assert(PS_GPU_SPARE_ROWS == 16 * 8 - 1, "a block reads all of its rows");
     const int n_slices = args.kind == PS_ROWS_GENERATED ? args.matrix.n_slices : 1;
+    const int n_columns = PS_CEIL_DIV(args.matrix.row_tiles, BLOCK_TILES) * n_slices;
+    const auto fills_the_device = [&](int rows) {
+        return args.n_rows > rows / 2 &&
+               PS_CEIL_DIV(args.n_rows, rows) * n_columns >= device->n_multiprocessors;
+    };
+    const int block_rows =
+        args.groups ? args.group_rows : choose_block_rows(device, args.matrix, fills_the_device);
     with_tile_type(args.matrix, [&](auto tile) {
         using Tile = decltype(tile);
-        /* The largest blocks that still give every multiprocessor one, and whose two stages fit. */
-        const int n_columns = PS_CEIL_DIV(args.matrix.row_tiles, BLOCK_TILES) * n_slices;
-        const auto suits = [&](int block_rows) {
-            const int stage_bytes =
-                block_rows * INPUT_ROW_BYTES + BLOCK_TILES * tile_bytes<Tile>(args.matrix);
-            return args.n_rows > block_rows / 2 &&
-                   PS_CEIL_DIV(args.n_rows, block_rows) * n_columns >= device->n_multiprocessors &&
-                   MIN_STAGES * stage_bytes + RING_ALIGNMENT <= device->block_shared_bytes;
-        };
-        if (suits(128))
+        if (block_rows == 128)
             launch_blocks<Tile, 16>(device, args, n_slices);
-        else if (suits(64))
+        else if (block_rows == 64)
             launch_blocks<Tile, 8>(device, args, n_slices);
         else
             launch_blocks<Tile, 4>(device, args, n_slices);

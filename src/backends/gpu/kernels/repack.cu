@@ -163,8 +163,18 @@ int count_row_tiles(int n_outputs, bool gated)
 
 } // namespace
 
-ps_gpu_matrix ps_gpu_matrix_shape(const ps_weight *weight, bool gated)
+int32_t ps_gpu_count_slices(const ps_gpu_matrix *matrix, int32_t n_at_once)
 {
+    int32_t n_slices = 1;
+    while (n_slices < MAX_SLICES && n_slices * 2 <= matrix->column_tiles &&
+           n_slices * matrix->row_tiles * n_at_once < WANTED_TEAMS)
+        n_slices *= 2;
+    return n_slices;
+}
+
+ps_gpu_matrix ps_gpu_matrix_shape(const ps_weight *weight)
+{
+    const bool gated = weight->gated;
     ps_gpu_matrix matrix = {};
     matrix.gated = gated;
     matrix.n_outputs = gated ? weight->rows / 2 : weight->rows;
@@ -177,10 +187,7 @@ ps_gpu_matrix ps_gpu_matrix_shape(const ps_weight *weight, bool gated)
         matrix.group_shift = __builtin_ctz(weight->format.group_size);
         matrix.n_groups = matrix.column_tiles * TILE_COLUMNS >> matrix.group_shift;
     }
-    matrix.n_slices = 1;
-    while (matrix.n_slices < MAX_SLICES && matrix.n_slices * 2 <= matrix.column_tiles &&
-           matrix.n_slices * matrix.row_tiles < WANTED_TEAMS)
-        matrix.n_slices *= 2;
+    matrix.n_slices = ps_gpu_count_slices(&matrix, 1);
     return matrix;
 }
 

@@ -208,10 +208,11 @@ struct TileRow {
     const ps_gpu_matrix &matrix;
     const char *first_codes, *first_records;
 
-    DEVICE_FN TileRow(const ps_gpu_matrix &of, int row_tile)
-        : matrix(of),
-          first_codes(of.codes + (size_t)row_tile * of.column_tiles * Tile::code_bytes(of)),
-          first_records(of.scales + (size_t)row_tile * of.n_groups * RECORD_BYTES)
+    /* `offset` is in bytes, from the matrix to the expert's that is meant. */
+    DEVICE_FN TileRow(const ps_gpu_matrix &of, int row_tile, size_t offset = 0)
+        : matrix(of), first_codes(of.codes + offset +
+                                  (size_t)row_tile * of.column_tiles * Tile::code_bytes(of)),
+          first_records(of.scales + offset + (size_t)row_tile * of.n_groups * RECORD_BYTES)
     {
     }
 

@@ -1,0 +1,166 @@
+/* The experts of any number of rows, a launch for each stage. Rows are copied next to the others of
+ * their expert, and go through products over groups. Their order there changes no bit. */
+#include "backends/gpu/kernels/experts.cuh"
+
+namespace
+{
+
+constexpr int THREADS = NARROW_THREADS, TEAMS = NARROW_TEAMS;
+constexpr int MOST_EXPERTS = PS_MAX_EXPERTS + PS_MAX_PICKS;
+/* The fused kernels read an expert again for each row that takes it. */
+constexpr int FUSED_ROWS = 4;
+
+/* A block for each row. */
+KERNEL(THREADS, 1) void choose_experts(ps_gpu_experts_args args)
+{
+    __shared__ Choice choice;
+    const int row = blockIdx.x, pick = threadIdx.x;
+    allow_next_kernel();
+    if (args.rows[row].position < 0)
+        return;
+    await_earlier_kernels();
+    choice.make(args, row);
+    if (pick < count_picks(args.rule))
+        choice.record(args, row, pick, atomicAdd(args.expert_rows + choice.experts[pick], 1));
+}
+
+DEVICE_FN void list_groups(const ps_gpu_experts_args &args)
+{
+    __shared__ int counts[MOST_EXPERTS];
+    const int n_experts = args.rule.n_experts + args.rule.n_shared, size = args.up.group_rows;
+    const int shift = exponent_of(size);
+    for (int expert = threadIdx.x; expert < n_experts; expert += THREADS)
+        counts[expert] = args.expert_rows[expert];
+    for (int group = threadIdx.x; group < args.up.n_groups; group += THREADS)
+        args.groups[group] = {0, 0, 0};
+    __syncthreads();
+    for (int expert = threadIdx.x; expert < n_experts; expert += THREADS) {
+        int first_row = 0, group = 0;
+#pragma unroll 8
+        for (int earlier = 0; earlier < expert; earlier++) {
+            first_row += counts[earlier];
+            group += (counts[earlier] + size - 1) >> shift;
+        }
+        for (int done = 0; done < counts[expert]; done += size)
+            args.groups[group++] = {expert, first_row + done, min(size, counts[expert] - done)};
+    }
+}
+
+/* The first block lists the groups, and there is one more for each row. */
+template <int QUADS>
+KERNEL(THREADS, 1)
+void gather_rows(ps_gpu_experts_args args)
+{
+    const int row = (int)blockIdx.x - 1, pitch = args.up.input.pitch;
+    allow_next_kernel();
+    const RowNorm<QUADS> norm(args.up);
+    await_earlier_kernels();
+    if (row < 0)
+        list_groups(args);
+    if (row < 0 || args.rows[row].position < 0)
+        return;
+    uint16_t *normed = reinterpret_cast<uint16_t *>(dynamic_shared());
+    norm.apply(row, normed, args.up.kind == PS_ROWS_GENERATED);
+    __syncthreads();
+    for (int index = team_index(); index < count_picks(args.rule); index += TEAMS) {
+        ps_gpu_pick &pick = args.picks[row * count_picks(args.rule) + index];
+        int place = team_lane() == 0 ? pick.place : 0;
+        for (int earlier = team_lane(); earlier < pick.expert; earlier += TEAM)
+            place += args.expert_rows[earlier];
+        place = reduce_lanes(place, TEAM, Sum());
+        if (team_lane() == 0)
+            pick.place = place;
+        uint4 *to = reinterpret_cast<uint4 *>(args.gathered + (size_t)place * pitch);
+        for (int piece = team_lane(); piece < pitch / 8; piece += TEAM)
+            to[piece] = reinterpret_cast<const uint4 *>(normed)[piece];
+    }
+}
+
+/* The grid is rows by parts of a row. The results' padding is zero, like the residual's. */
+KERNEL(THREADS, 1) void combine_picks(ps_gpu_experts_args args)
+{
+    const int row = blockIdx.x, quad = blockIdx.y * THREADS + threadIdx.x;
+    const size_t row_quads = args.up.input.pitch / 4;
+    allow_next_kernel();
+    await_earlier_kernels();
+    if (row == 0 && blockIdx.y == 0)
+        for (int i = threadIdx.x; i < args.rule.n_experts + args.rule.n_shared; i += THREADS)
+            args.expert_rows[i] = 0;
+    if (args.rows[row].position < 0 || quad * 4 >= args.down.matrix.n_outputs)
+        return;
+    float4 &residual = static_cast<float4 *>(args.up.input.data)[row * row_quads + quad];
+    float4 total = residual;
+#pragma unroll 8
+    for (int index = 0; index < count_picks(args.rule); index++) {
+        const ps_gpu_pick pick = args.picks[row * count_picks(args.rule) + index];
+        const float4 y = load_once(static_cast<const float4 *>(args.down.output.data) +
+                                   pick.place * row_quads + quad);
+        total = make_float4(fmaf(pick.weight, y.x, total.x), fmaf(pick.weight, y.y, total.y),
+                            fmaf(pick.weight, y.z, total.z), fmaf(pick.weight, y.w, total.w));
+    }
+    residual = total;
+}
+
+/* Generated rows are summed in the slices that suit the fused kernels, whichever kernels run. */
+void choose_slices(ps_gpu_experts_args &args)
+{
+    const int n_picks = count_picks(args.rule);
+    args.up.matrix.n_slices = ps_gpu_count_slices(&args.up.matrix, n_picks);
+    args.down.matrix.n_slices = ps_gpu_count_slices(&args.down.matrix, n_picks);
+    while (args.down.matrix.n_slices > 1 && args.down.matrix.n_slices * n_picks > TEAMS)
+        args.down.matrix.n_slices /= 2;
+}
+
+void choose_groups(const ps_gpu_device *device, ps_gpu_experts_args &args)
+{
+    const int mean_rows = args.up.n_rows * args.rule.n_chosen / args.rule.n_experts;
+    int size = mean_rows <= PS_GPU_MIN_GROUP_ROWS / 2 ? (int)PS_GPU_MIN_GROUP_ROWS
+                                                      : (int)PS_GPU_NARROW_ROWS;
+    if (args.up.kind == PS_ROWS_PROMPT)
+        size = PS_MIN(wide_group_rows(device, args.up.matrix, mean_rows),
+                      wide_group_rows(device, args.down.matrix, mean_rows));
+    args.up.groups = args.down.groups = args.groups;
+    args.up.group_rows = args.down.group_rows = size;
+    args.up.n_groups = args.down.n_groups = ps_gpu_max_groups(&args.rule, args.up.n_rows, size);
+}
+
+void launch_stages(ps_gpu_device *device, const ps_gpu_experts_args &args, unsigned stages)
+{
+    const int n_rows = args.up.n_rows, pitch = args.up.input.pitch;
+    const auto multiply =
+        args.up.kind == PS_ROWS_GENERATED ? launch_narrow_product : launch_wide_product;
+    if (stages & PS_STAGE_CHOOSE)
+        launch(device, choose_experts, dim3(n_rows), THREADS, 0, args);
+    if (stages & PS_STAGE_GATHER)
+        launch(device,
+               is_short_row(args.up.input) ? gather_rows<FUSED_NORM_QUADS>
+                                           : gather_rows<LONG_NORM_QUADS>,
+               dim3(1 + n_rows), THREADS, sizeof(uint16_t) * pitch, args);
+    if (stages & PS_STAGE_UP) {
+        ps_gpu_product_args up = args.up;
+        up.input = {args.gathered, pitch, true};
+        up.norm.kind = PS_NORM_NONE;
+        multiply(device, up);
+    }
+    if (stages & PS_STAGE_DOWN)
+        multiply(device, args.down);
+    if (stages & PS_STAGE_COMBINE)
+        launch(device, combine_picks, dim3(n_rows, PS_CEIL_DIV(pitch / 4, THREADS)), THREADS, 0,
+               args);
+}
+
+} // namespace
+
+void ps_gpu_experts(ps_gpu_device *device, const ps_gpu_experts_args *args, unsigned stages)
+{
+    ps_gpu_experts_args experts = *args;
+    choose_slices(experts);
+    if (stages & PS_STAGE_CHOOSE && stages & PS_STAGE_COMBINE &&
+        args->up.kind == PS_ROWS_GENERATED && args->up.n_rows <= FUSED_ROWS &&
+        is_short_row(args->up.input)) {
+        launch_fused_experts(device, experts);
+        return;
+    }
+    choose_groups(device, experts);
+    launch_stages(device, experts, stages);
+}

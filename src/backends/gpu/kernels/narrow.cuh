@@ -1,0 +1,136 @@
+/* The product for a few generated rows, which is bound by reading the weights. Each team streams
+ * one slice of one row of tiles straight into registers, and a block holds all of a row's slices.
+ */
+#ifndef PS_BACKENDS_GPU_NARROW_CUH
+#define PS_BACKENDS_GPU_NARROW_CUH
+
+#include "backends/gpu/kernels/product.cuh"
+
+constexpr int NARROW_THREADS = NORM_THREADS, NARROW_TEAMS = NARROW_THREADS / TEAM;
+static_assert(NARROW_TEAMS == MAX_SLICES, "a block holds all the slices of a sum");
+/* Room for a third block would cost spills, and 7% of an H100's speed. */
+constexpr int NARROW_BLOCKS_AT_ONCE = 2;
+
+inline int count_narrow_blocks(const ps_gpu_matrix &matrix)
+{
+    return PS_CEIL_DIV(matrix.row_tiles, NARROW_TEAMS / matrix.n_slices);
+}
+
+/* One team's sums, [rows, 16 outputs], of its slice. */
+template <class Tile, int OCTETS>
+struct SliceStream {
+    static constexpr int DEPTH = Tile::DEPTH;
+    TileRow<Tile> tiles;
+    int begin, end;
+    Tile ahead[DEPTH];
+
+    DEVICE_FN SliceStream(const ps_gpu_matrix &matrix, int row_tile, int slice, size_t offset)
+        : tiles(matrix, row_tile, offset), begin(slice_start(matrix, slice, matrix.n_slices)),
+          end(slice_start(matrix, slice + 1, matrix.n_slices))
+    {
+#pragma unroll
+        for (int d = 0; d < DEPTH; d++)
+            if (begin + d < end)
+                tiles.load(ahead[d], begin + d, team_lane());
+    }
+
+    DEVICE_FN void multiply(const uint16_t *input, int pitch, int n_rows, float (&sums)[OCTETS][4])
+    {
+        const uint4 *rows[OCTETS];
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; octet++) {
+            const int row = min(octet * 8 + team_lane() / 4, n_rows - 1);
+            rows[octet] = reinterpret_cast<const uint4 *>(input + row * pitch) + team_lane() % 4;
+        }
+        int first = begin;
+        for (; first + 2 * DEPTH <= end; first += DEPTH)
+            multiply_run<true>(rows, first, sums);
+        for (; first < end; first += DEPTH)
+            multiply_run<false>(rows, first, sums);
+    }
+
+    /* DEPTH tiles, each replaced by a load of the one that is DEPTH further on. */
+    template <bool FAR_FROM_END>
+    DEVICE_FN void multiply_run(const uint4 *(&rows)[OCTETS], int first, float (&sums)[OCTETS][4])
+    {
+        uint4 inputs[DEPTH][OCTETS][2];
+#pragma unroll
+        for (int i = 0; i < DEPTH * OCTETS * 2; i++) {
+            const int d = i / 2 / OCTETS, octet = i / 2 % OCTETS, half = i % 2;
+            const int column_tile = FAR_FROM_END ? first + d : min(first + d, end - 1);
+            inputs[d][octet][half] = rows[octet][column_tile * 8 + half * 4];
+        }
+#pragma unroll
+        for (int d = 0; d < DEPTH; d++) {
+            if (!FAR_FROM_END && first + d >= end)
+                break;
+#pragma unroll
+            for (int step = 0; step < TILE_STEPS; step++) {
+                uint32_t a[4];
+                ahead[d].decode(tiles.matrix, step, a);
+#pragma unroll
+                for (int octet = 0; octet < OCTETS; octet++) {
+                    const uint4 &b = inputs[d][octet][step / 2];
+                    multiply_tile(sums[octet], a, step % 2 ? b.z : b.x, step % 2 ? b.w : b.y);
+                }
+            }
+            if (FAR_FROM_END || first + d + DEPTH < end)
+                tiles.load(ahead[d], first + d + DEPTH, team_lane());
+        }
+    }
+};
+
+/* One block of a product. Making it starts its loads of weights. */
+template <class Tile, int OCTETS>
+struct NarrowBlock {
+    const ps_gpu_product_args &product;
+    int slice_shift, block_tiles, slice, tile, first_tile;
+    SliceStream<Tile, OCTETS> stream;
+    int output_shift; /* of the block's count of outputs */
+    OutputColumn column;
+
+    DEVICE_FN NarrowBlock(const ps_gpu_product_args &of, int index, size_t offset)
+        : product(of), slice_shift(exponent_of(of.matrix.n_slices)),
+          block_tiles(NARROW_TEAMS >> slice_shift), slice(team_index() & (of.matrix.n_slices - 1)),
+          tile(team_index() >> slice_shift), first_tile(index * block_tiles),
+          stream(of.matrix, min(first_tile + tile, of.matrix.row_tiles - 1), slice, offset),
+          output_shift(7 - slice_shift - of.matrix.gated),
+          column(of, (index << output_shift) + (threadIdx.x & ((1 << output_shift) - 1)), true,
+                 offset)
+    {
+    }
+
+    /* `input` starts at the row whose result is the output's `first_row`. */
+    DEVICE_FN void multiply(const uint16_t *input, int first_row, int n_rows)
+    {
+        /* [slice, row, the block's matrix rows], with n_slices * block_tiles = NARROW_TEAMS */
+        __shared__ float slice_sums[NARROW_TEAMS * OCTETS * 8 * TILE_ROWS];
+        const int own_row = threadIdx.x >> output_shift;
+        const bool finishes = column.exists && own_row < n_rows;
+        float residual = finishes ? column.residual(first_row + own_row) : 0;
+
+        float sums[OCTETS][4] = {};
+        stream.multiply(input, product.input.pitch, n_rows, sums);
+
+        const int row_stride = block_tiles * TILE_ROWS, slice_stride = OCTETS * 8 * row_stride;
+#pragma unroll
+        for (int i = 0; i < OCTETS * 4; i++) {
+            const int row = i / 4 * 8 + team_lane() % 4 * 2 + i % 2;
+            const int matrix_row = tile * TILE_ROWS + i % 4 / 2 * 8 + team_lane() / 4;
+            slice_sums[slice * slice_stride + row * row_stride + matrix_row] = sums[i / 4][i % 4];
+        }
+        __syncthreads();
+        if (!finishes)
+            return;
+        const float *own_sums = slice_sums + (column.matrix_row - first_tile * TILE_ROWS);
+#pragma unroll 1
+        for (int row = own_row; row < n_rows; row += NARROW_THREADS >> output_shift) {
+            if (row != own_row)
+                residual = column.residual(first_row + row);
+            column.store(first_row + row, residual, own_sums + row * row_stride, slice_stride,
+                         product.matrix.n_slices);
+        }
+    }
+};
+
+#endif
