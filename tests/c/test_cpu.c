@@ -77,25 +77,25 @@ static void test_conforms(void **state)
         check_model(model, 1 + i % 3, 41);
 }
 
-static void check_named_model(const char *name, int32_t n_threads, int32_t prompt_rows)
+static const ps_test_model *model_named(const char *name)
 {
     const ps_test_model *model;
     for (size_t i = 0; (model = ps_test_model_at(PS_MODELS_FULL, i)); i++)
         if (strcmp(model->name, name) == 0)
-            break;
-    assert_non_null(model);
-    check_model(model, n_threads, prompt_rows);
+            return model;
+    fail_msg("no test model is named %s", name);
+    abort();
 }
 
 /* Every row of all-chosen takes every expert, which gives each more rows than one batch holds. */
 static void test_odd_mixers_and_experts_conform(void **state)
 {
     select_kernels(state);
-    check_named_model("granite-odd", 5, 20);
-    check_named_model("granite-dense", 1, 20);
-    check_named_model("nemotron-dense", 2, 20);
-    check_named_model("nemotron-q5", 3, 20);
-    check_named_model("all-chosen", 2, PS_CPU_BATCH_ROWS + 6);
+    check_model(model_named("granite-odd"), 5, 20);
+    check_model(model_named("granite-dense"), 1, 20);
+    check_model(model_named("nemotron-dense"), 2, 20);
+    check_model(model_named("nemotron-q5"), 3, 20);
+    check_model(model_named("all-chosen"), 2, PS_CPU_BATCH_ROWS + 6);
 }
 
 /* Finding tokens without near-ties takes ref seconds for these, so only the best set runs them. */
@@ -107,10 +107,10 @@ static void test_released_layer_shapes_conform(void **state)
     assert_int_equal(ps_cpu_open(&(ps_settings){.threads = 1}, &backend, &error), PS_OK);
     tested = ((ps_cpu *)backend)->kernels;
     ps_backend_destroy(backend);
-    check_named_model("granite-real", 2, 20);
-    check_named_model("nemotron-real", 1, 20);
-    check_named_model("nemotron-q4", 3, 20);
-    check_named_model("qwen3-moe-128", 2, 20);
+    check_model(model_named("granite-real"), 2, 20);
+    check_model(model_named("nemotron-real"), 1, 20);
+    check_model(model_named("nemotron-q4"), 3, 20);
+    check_model(model_named("qwen3-moe-128"), 2, 20);
 }
 
 /* Past the 256 positions of one softmax chunk, and the rows of one band. */
@@ -249,7 +249,21 @@ typedef struct {
     float logits[VOCAB_SIZE];
 } prompt_run;
 
-static const ps_limits LIMITS = {PROMPT_ROWS, 1, 1, PROMPT_ROWS, .n_pages = 4096};
+/* So many pages and snapshots that one huge page of memory is a small part of either. */
+static const ps_limits LIMITS = {PROMPT_ROWS,        1, 1, PROMPT_ROWS, .n_pages = 16384,
+                                 .n_snapshots = 4096};
+
+static void open_model(prompt_run *run, const ps_test_model *model, int32_t n_threads)
+{
+    ps_error error;
+    *run = (prompt_run){0};
+    assert_in_range(model->vocab_size, 1, VOCAB_SIZE);
+    assert_int_equal(ps_test_plan_open(model, &run->opened, &error), PS_OK);
+    assert_int_equal(ps_cpu_open(&(ps_settings){.threads = n_threads}, &run->backend, &error),
+                     PS_OK);
+    assert_int_equal(run->backend->ops->load(run->backend, &run->opened.plan, &LIMITS, &error),
+                     PS_OK);
+}
 
 static void open_run(prompt_run *run, int32_t bits, int32_t n_threads)
 {
@@ -265,12 +279,7 @@ static void open_run(prompt_run *run, int32_t bits, int32_t n_threads)
                                  32,
                                  ", \"tie_word_embeddings\": true",
                                  false};
-    ps_error error;
-    assert_int_equal(ps_test_plan_open(&model, &run->opened, &error), PS_OK);
-    assert_int_equal(ps_cpu_open(&(ps_settings){.threads = n_threads}, &run->backend, &error),
-                     PS_OK);
-    assert_int_equal(run->backend->ops->load(run->backend, &run->opened.plan, &LIMITS, &error),
-                     PS_OK);
+    open_model(run, &model, n_threads);
 }
 
 /* All rows but the last, then the last alone, where a group of heads is shared among threads. */
@@ -278,7 +287,7 @@ static void run_prompt(prompt_run *run)
 {
     int32_t tokens[PROMPT_ROWS];
     for (int32_t i = 0; i < PROMPT_ROWS; i++)
-        tokens[i] = (int32_t)(ps_sample_mix(i) % VOCAB_SIZE);
+        tokens[i] = (int32_t)(ps_sample_mix(i) % run->opened.plan.vocab_size);
     const ps_backend_ops *ops = run->backend->ops;
     ps_span span = {.n_rows = PROMPT_ROWS - 1, .tokens = tokens, .pages = (int32_t[]){1, 0}};
     span.sampling = ps_sampling_neutral();
@@ -304,26 +313,47 @@ static void test_threads_change_no_bits(void **state)
 {
     (void)state;
     const int32_t thread_counts[] = {1, 2, 5, 16};
+    const char *const names[] = {NULL, "granite-odd", "nemotron-q4"};
     prompt_run runs[PS_COUNT(thread_counts)];
-    for (size_t i = 0; i < PS_COUNT(runs); i++) {
-        open_run(&runs[i], 4, thread_counts[i]);
-        run_prompt(&runs[i]);
-        assert_in_range(runs[i].sampled.token, 0, VOCAB_SIZE - 1);
-        assert_memory_equal(runs[i].logits, runs[0].logits, sizeof runs[0].logits);
-        close_run(&runs[i]);
+    for (size_t name = 0; name < PS_COUNT(names); name++) {
+        for (size_t i = 0; i < PS_COUNT(runs); i++) {
+            if (names[name])
+                open_model(&runs[i], model_named(names[name]), thread_counts[i]);
+            else
+                open_run(&runs[i], 4, thread_counts[i]);
+            run_prompt(&runs[i]);
+            assert_in_range(runs[i].sampled.token, 0, VOCAB_SIZE - 1);
+            assert_memory_equal(runs[i].logits, runs[0].logits, sizeof runs[0].logits);
+            close_run(&runs[i]);
+        }
     }
 }
 
+/* In the hybrids it also reaches the mixers' states and the routers. */
 static void test_an_overflow_gives_no_token(void **state)
 {
     (void)state;
-    prompt_run run;
-    open_run(&run, 4, 1);
-    const ps_plan *plan = &run.opened.plan;
-    plan->vectors[plan->ops[1].product.norm.weight].values[5] = INFINITY;
-    run_prompt(&run);
-    assert_int_equal(run.sampled.token, -1);
-    close_run(&run);
+    const char *const names[] = {"qwen3-q4", "granite-q4", "nemotron-q8"};
+    for (size_t i = 0; i < PS_COUNT(names); i++) {
+        prompt_run run;
+        open_model(&run, model_named(names[i]), 1);
+        const ps_plan *plan = &run.opened.plan;
+        plan->vectors[plan->ops[1].product.norm.weight].values[5] = INFINITY;
+        run_prompt(&run);
+        assert_int_equal(run.sampled.token, -1);
+        close_run(&run);
+    }
+}
+
+static void test_a_router_takes_int16_inputs(void **state)
+{
+    (void)state;
+    ps_weight weight = {.format = {4, 64, PS_F16}};
+    const ps_plan plan = {.weights = &weight};
+    ps_op op = {.kind = PS_OP_PRODUCT};
+    assert_int_equal(ps_cpu_product_input_type(&plan, &op), PS_CPU_INT8);
+    op.product.precise = true;
+    assert_int_equal(ps_cpu_product_input_type(&plan, &op), PS_CPU_INT16);
 }
 
 static void test_weights_stay_packed(void **state)
@@ -340,21 +370,29 @@ static void test_weights_stay_packed(void **state)
     }
 }
 
-static void test_unused_pages_take_no_memory(void **state)
+static void assert_mostly_unused(ps_cpu_region region)
 {
-    (void)state;
-    prompt_run run;
-    open_run(&run, 4, 2);
-    run_prompt(&run);
-    const ps_cpu_region cache = ((ps_cpu *)run.backend)->memory.cache;
-    const size_t n_system_pages = PS_CEIL_DIV(cache.size, (size_t)getpagesize());
+    const size_t n_system_pages = PS_CEIL_DIV(region.size, (size_t)getpagesize());
     unsigned char *resident = test_malloc(n_system_pages);
     size_t n_resident = 0;
-    assert_int_equal(mincore(cache.base, cache.size, resident), 0);
+    assert_int_equal(mincore(region.base, region.size, resident), 0);
     for (size_t i = 0; i < n_system_pages; i++)
         n_resident += resident[i] & 1;
     assert_in_range(n_resident, 1, n_system_pages / 10);
     test_free(resident);
+}
+
+static void test_unused_pages_and_states_take_no_memory(void **state)
+{
+    (void)state;
+    prompt_run run;
+    open_model(&run, model_named("granite-q4"), 2);
+    run_prompt(&run);
+    const ps_cpu_memory *memory = &((ps_cpu *)run.backend)->memory;
+    assert_mostly_unused(memory->cache);
+    assert_mostly_unused(memory->states);
+    assert_int_equal(run.backend->ops->footprint(run.backend, &run.opened.plan, &LIMITS).cache,
+                     memory->cache.size + memory->states.size);
     close_run(&run);
 }
 
@@ -397,7 +435,8 @@ int main(void)
         cmocka_unit_test(test_threads_change_no_bits),
         cmocka_unit_test(test_an_overflow_gives_no_token),
         cmocka_unit_test(test_weights_stay_packed),
-        cmocka_unit_test(test_unused_pages_take_no_memory),
+        cmocka_unit_test(test_unused_pages_and_states_take_no_memory),
+        cmocka_unit_test(test_a_router_takes_int16_inputs),
         cmocka_unit_test(test_the_setting_caps_the_instruction_set),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

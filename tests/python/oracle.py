@@ -62,6 +62,22 @@ def logprobs(model, ids):
         return model(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1).numpy()
 
 
+def refuse_near_ties(model):
+    """From now on, fails where noise of 3% of a router's input would change its choice."""
+
+    def choice(result):
+        return next(part for part in result if not part.is_floating_point()).sort().values
+
+    def check(router, inputs, result):
+        noise = torch.randn(inputs[0].shape, generator=random) * inputs[0].std() * 0.03
+        assert torch.equal(choice(result), choice(router.forward(inputs[0] + noise)))
+
+    random = torch.Generator().manual_seed(0)
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_hook(check)
+
+
 def decoded_logprobs(model, ids, n_prompt):
     """The same through transformers' cache: a prompt, and then one token at a time."""
     rows, cache = [], None

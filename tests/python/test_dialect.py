@@ -71,6 +71,7 @@ FAMILIES = {
     "openai-gpt-oss-120b": ("gpt-oss", "<|start|>assistant", "<|call|>"),
 }
 WITHOUT_PAST_CALLS = [
+    "turns",  # like Mixtral's, it refuses other roles and turns that don't alternate
     "HuggingFaceTB-SmolLM3-3B",
     "google-gemma-2-2b-it",
     "ibm-granite-granite-3.3-2B-Instruct",

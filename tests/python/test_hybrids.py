@@ -1,12 +1,25 @@
 """The families with experts or Mamba-2 layers against transformers, on tiny random models."""
 
+import json
 import math
 
+import accuracy
 import numpy as np
 import oracle
 import pytest
+import real_shapes
 from checkpoints import log_softmax, logits, plan, write_model
-from hybrids import CONFIGS, GRANITE, MIXTRAL, NEMOTRON, QWEN3_MOE, random_tensors, write_random
+from hybrids import (
+    CONFIGS,
+    GRANITE,
+    MIXTRAL,
+    NEMOTRON,
+    QWEN3_MOE,
+    random_tensors,
+    tensor_shapes,
+    write_random,
+)
+from safetensors.numpy import load_file
 
 TOLERANCE = 1e-4
 # The prompt is five of the oracle's scan chunks and two of the driver's steps. 64 tokens follow.
@@ -85,7 +98,34 @@ def test_ref_matches_transformers(case, tmp_path, record_property):
     record_property("distance", found)
     assert found < TOLERANCE
     for key, value in mistakes.items():
-        assert distance(write_random(tmp_path, config | {key: value}), expected) > 100 * TOLERANCE
+        write_random(tmp_path, config | {key: value})
+        assert distance(tmp_path, expected) > 100 * TOLERANCE, key
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_cpu_matches_transformers(case, tmp_path, record_property):
+    """With the limits of test_accuracy.py, on models without near-ties: see real_shapes.py."""
+    config = CASES[case][0]
+    recorded = {
+        bits: real_shapes.record(tmp_path / f"floats-{bits}", config, bits, len(IDS))
+        for bits in (16, 4)
+    }
+    caused = accuracy.divergences(recorded[16]["steps"], recorded[4]["steps"] * accuracy.STEP)
+    for bits, limit in [(16, real_shapes.LIMIT), (4, caused.mean() / 10)]:
+        folder = tmp_path / f"model-{bits}"
+        real_shapes.write_model(folder, config, bits)
+        for kind, rows in real_shapes.divergences(folder, recorded[bits], "cpu").items():
+            record_property(f"{kind} rows at {bits} bits", f"{rows.mean():.1e} of {limit:.1e}")
+            assert rows.mean() < limit, (bits, kind)
+
+
+@pytest.mark.parametrize("config", [GRANITE, NEMOTRON], ids=lambda config: config["model_type"])
+def test_models_without_near_ties_still_show_a_wrong_expert_or_scan(config, tmp_path):
+    recorded = real_shapes.record(tmp_path, config, 16, len(IDS))
+    for mistake in ({"num_experts_per_tok": 2}, {"time_step_limit": [0, 1]}):
+        (tmp_path / "config.json").write_text(json.dumps(config | mistake))
+        for rows in real_shapes.divergences(tmp_path, recorded, "ref").values():
+            assert rows.mean() > 2 * real_shapes.LIMIT, mistake
 
 
 @pytest.mark.parametrize("family", CONFIGS)
@@ -94,6 +134,8 @@ def test_as_transformers_saves_and_decodes_it(family, tmp_path):
     saved = type(model)(model.config)
     saved.load_state_dict(model.state_dict())
     saved.save_pretrained(tmp_path / "saved")
+    stored = load_file(tmp_path / "saved" / "model.safetensors")
+    assert {name: value.shape for name, value in stored.items()} == tensor_shapes(CONFIGS[family])
     assert distance(tmp_path / "saved", oracle.decoded_logprobs(model, IDS, N_PROMPT)) < TOLERANCE
 
 

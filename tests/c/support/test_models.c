@@ -99,7 +99,7 @@ static const ps_test_model MODELS[] = {
      NEMOTRON("M*E", 16, 64, 8, 128, 4) SIGMOID(128, 6, 192, 384), false},
     {"qwen3-moe-128", FULL, {4, 64, PS_F16},   "qwen3_moe", 128, 64, 700, 4, 2, 32,
      EXPERTS(128, 8) EXPERT_WIDTH(64) NORMALISE(true), false},
-    {"mixtral-q3",   FULL,  {3, 128, PS_F32},  "mixtral", 128, 640, 257, 4, 2, 32, EXPERTS(8, 2) WINDOW(20), false},
+    {"mixtral-q3",   FULL,  {3, 128, PS_F16},  "mixtral", 128, 640, 257, 4, 2, 32, EXPERTS(8, 2) WINDOW(20), false},
     /* No experts. */
     {"granite-dense", FULL, {6, 32, PS_F16},   HYBRID,    96,  32,  257, 2, 2, 48,
      GRANITE("attention", 160) GRANITE_MAMBA(4, 80, 2, 256, 2) GRANITE_OPTIONS EXPERTS(0, 0), false},
@@ -108,7 +108,7 @@ static const ps_test_model MODELS[] = {
     /* A shared MLP that stays apart from the experts. */
     {"granite-odd",  FULL,  {0, 0, PS_F32},    HYBRID,    45,  19,  150, 3, 1, 15,
      GRANITE("mamba", 50) GRANITE_MAMBA(9, 7, 3, 13, 4) STEP_LIMITS EXPERTS(5, 1), false},
-    {"nemotron-q5",  FULL,  {5, 32, PS_BF16},  "nemotron_h", 96, 32, 300, 2, 1, 16,
+    {"nemotron-q5",  FULL,  {5, 32, PS_F32},   "nemotron_h", 96, 32, 300, 2, 1, 16,
      NEMOTRON("EME", 6, 80, 3, 33, 4) SIGMOID(24, 4, 96, 160) GROUPS(4, 2) NORMALISE(false), false},
     /* The groups don't divide an expert's width, so its second matrix stays in floats. */
     {"nemotron-q4",  FULL,  {4, 64, PS_F16},   "nemotron_h", 128, 32, 300, 2, 1, 16,
