@@ -97,6 +97,9 @@ def print_devices(comparison: Comparison) -> None:
     print(f"Penstock: {ours['device']}, which reads {bandwidth:.1f} GB/s")
     hardware = peer["gpu_info"] or peer["cpu_info"]
     print(f"llama.cpp: build {peer['build_commit']}, {hardware}, {peer['n_threads']} threads")
+    for row in comparison.our_rows:
+        if row["idle"] != "clean":
+            print(f"A round of {row['test']} is {row['idle']}: {row['idle_reason']}")
 
 
 def parse_options() -> argparse.Namespace:

@@ -16,6 +16,10 @@ foreach(source ${unit_tests})
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 target_compile_definitions(test_routing PRIVATE TESTS_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
+add_library(mock_nvml MODULE c/mock_nvml.c)
+target_compile_options(mock_nvml PRIVATE -fvisibility=default -Wno-missing-prototypes)
+target_compile_definitions(test_guard PRIVATE MOCK_NVML="$<TARGET_FILE:mock_nvml>")
+add_dependencies(test_guard mock_nvml)
 
 # The emulation's objects come before the archive, and so stand in for the program's GPU.
 add_executable(test_gpu_emulated c/test_gpu.c $<TARGET_OBJECTS:penstock_gpu_host>)

@@ -5,8 +5,6 @@
 #include "base/file.h"
 #include "base/system.h"
 
-enum { PCI_VENDOR_NVIDIA = 0x10de, PCI_VENDOR_AMD = 0x1002 };
-
 static ps_status open_gpu(const ps_settings *settings, ps_backend **backend, ps_error *error)
 {
 #ifdef PS_HAVE_GPU
@@ -25,9 +23,9 @@ static ps_status open_gpu(const ps_settings *settings, ps_backend **backend, ps_
 /* The maker of a GPU in this machine, or NULL. A container may show the device but not the bus. */
 static const char *gpu_maker(void)
 {
-    if (ps_path_exists("/dev/nvidia0") || ps_system_has_gpu(PCI_VENDOR_NVIDIA))
+    if (ps_path_exists("/dev/nvidia0") || ps_system_has_gpu(PS_PCI_NVIDIA))
         return "NVIDIA";
-    return ps_system_has_gpu(PCI_VENDOR_AMD) ? "AMD" : NULL;
+    return ps_system_has_gpu(PS_PCI_AMD) ? "AMD" : NULL;
 }
 
 static ps_status open_best(const ps_settings *settings, ps_backend **backend, ps_error *error)

@@ -2,8 +2,10 @@
 #ifndef PS_BACKENDS_BACKEND_H
 #define PS_BACKENDS_BACKEND_H
 
+#include "backends/trace.h"
 #include "base/settings.h"
-#include "plan/plan.h"
+#include "base/system.h"
+#include "plan/fusion.h"
 #include "plan/step.h"
 
 #ifdef __cplusplus
@@ -48,6 +50,14 @@ typedef struct {
     /* How many rows have chosen each routed expert since `load`, op after op, modulo 2^32. All
      * steps must be collected. */
     ps_status (*read_expert_counts)(ps_backend *backend, uint32_t *counts, ps_error *error);
+    /* These two are for the profiler, and ref has neither. The first gives the action, or the part
+     * of one, behind each dispatch of a step in which `n_rows` sequences decode, copies aside. The
+     * caller frees the list, whatever the result. */
+    ps_status (*list_dispatches)(ps_backend *backend, int32_t n_rows, ps_actions *dispatches,
+                                 ps_error *error);
+    /* Adds all dispatches to `trace` until it is called with NULL, and only then may the trace be
+     * read. All steps must be collected. */
+    ps_status (*set_trace)(ps_backend *backend, ps_trace *trace, ps_error *error);
 } ps_backend_ops;
 
 /* The first member of each back end's own struct. One thread at a time may use it. */
@@ -62,6 +72,8 @@ struct ps_backend {
     bool is_gpu;      /* set by ps_backend_open */
     /* Kind, model and kernel set, under which tuning is stored: "cpu (AMD EPYC 9654, AVX-512)". */
     char identity[320];
+    unsigned pci_vendor;  /* of a real GPU; else 0 */
+    char pci_address[24]; /* "0000:1b:00.0" */
 };
 
 /* The most prompt rows that the device wants in a step. */

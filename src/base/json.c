@@ -1,5 +1,7 @@
 #include "base/json.h"
 
+#include <math.h>
+
 #include "base/file.h"
 
 ps_status ps_json_parse(const char *text, size_t size, json_object **value, ps_error *error)
@@ -77,4 +79,40 @@ const char *ps_json_text(json_object *value)
 {
     const char *text = json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
     return text ? text : "";
+}
+
+double ps_json_get_real(const json_object *object, const char *key)
+{
+    json_object *member = ps_json_get(object, key);
+    const json_type type = json_object_get_type(member);
+    return type == json_type_double || type == json_type_int ? json_object_get_double(member) : NAN;
+}
+
+json_object *ps_json_new_real(double value)
+{
+    char text[32];
+    snprintf(text, sizeof text, "%.9g", value);
+    return isfinite(value) ? json_object_new_double_s(value, text) : NULL;
+}
+
+void ps_json_set_real(json_object *object, const char *key, double value)
+{
+    json_object_object_add(object, key, ps_json_new_real(value));
+}
+
+void ps_json_set_integer(json_object *object, const char *key, int64_t value)
+{
+    json_object_object_add(object, key, json_object_new_int64(value));
+}
+
+void ps_json_set_string(json_object *object, const char *key, const char *text)
+{
+    json_object_object_add(object, key, text ? json_object_new_string(text) : NULL);
+}
+
+json_object *ps_json_set_object(json_object *object, const char *key)
+{
+    json_object *member = json_object_new_object();
+    json_object_object_add(object, key, member);
+    return member;
 }

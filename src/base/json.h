@@ -24,5 +24,17 @@ const char *ps_json_get_string(const json_object *object, const char *key);
 size_t ps_json_length(const json_object *array);
 /* The value on one line, valid until the value changes or is released. */
 const char *ps_json_text(json_object *value);
+/* NaN when the member is no number. */
+double ps_json_get_real(const json_object *object, const char *key);
+
+/* A number with nine digits: enough to give a float32 back exactly, without a double's tail. One
+ * that isn't finite gives null. */
+json_object *ps_json_new_real(double value);
+void ps_json_set_real(json_object *object, const char *key, double value);
+void ps_json_set_integer(json_object *object, const char *key, int64_t value);
+/* NULL gives null. */
+void ps_json_set_string(json_object *object, const char *key, const char *text);
+/* Returns the new, empty member. */
+json_object *ps_json_set_object(json_object *object, const char *key);
 
 #endif

@@ -291,6 +291,11 @@ ps_status ps_setting_read(const ps_setting *setting, const char *label, const ch
             !add_text(settings->text, value, setting->type == PS_SETTING_TEXT_LIST, member))
             return PS_FAIL_MEMORY(error);
         break;
+    case PS_SETTING_TEXT_PAIR: {
+        ps_text_pair *pair = member;
+        *pair = (ps_text_pair){pair->second, ps_arena_copy(settings->text, value, strlen(value))};
+        return pair->second ? PS_OK : PS_FAIL_MEMORY(error);
+    }
     case PS_SETTING_BIAS_LIST: {
         ps_logit_bias bias;
         valid = read_bias(setting, value, &bias);
@@ -318,6 +323,7 @@ ps_setting_words ps_setting_expected(const ps_setting *setting)
         [PS_SETTING_SEED] = "a whole number from 0 to 2^64-1, or -1 for a random one",
         [PS_SETTING_TEXT_LIST] = "some text",
         [PS_SETTING_KEY_LIST] = "some text",
+        [PS_SETTING_TEXT_PAIR] = "two texts, which may be empty",
         [PS_SETTING_BIAS_LIST] = "ID+BIAS, ID-BIAS or ID=BIAS, with a bias of -inf or",
     };
     _Static_assert(PS_SETTING_LIST_MAX == 16, "the words above state the limit");
@@ -335,5 +341,19 @@ ps_setting_words ps_setting_expected(const ps_setting *setting)
                  setting->min, setting->max);
     else
         snprintf(words.text, sizeof words.text, "%s", kind);
+    return words;
+}
+
+ps_setting_words ps_setting_set_words(const ps_setting *setting, unsigned set)
+{
+    ps_setting_words words = {"none"};
+    size_t used = 0;
+    for (const char *word = setting->choices; *word && used < sizeof words.text; set >>= 1) {
+        const int size = (int)strcspn(word, ",");
+        if (set & 1)
+            used += snprintf(words.text + used, sizeof words.text - used, "%s%.*s", used ? "," : "",
+                             size, word);
+        word += size + strspn(word + size, ", ");
+    }
     return words;
 }

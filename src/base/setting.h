@@ -18,6 +18,7 @@ typedef enum {
     PS_SETTING_SEED,             /* ps_optional_integer: any uint64_t, or -1 for none */
     PS_SETTING_TEXT_LIST,        /* const ps_text_list *: each value adds to it */
     PS_SETTING_KEY_LIST,         /* likewise, but a backslash is no escape */
+    PS_SETTING_TEXT_PAIR,        /* ps_text_pair: each value is the second, and moves that up */
     PS_SETTING_BIAS_LIST,        /* const ps_bias_list *: likewise; the range is the bias's */
 } ps_setting_type;
 
@@ -59,6 +60,9 @@ typedef struct {
 
 /* The valid values, such as "a whole number from 0 to 1024". */
 ps_setting_words ps_setting_expected(const ps_setting *setting);
+
+/* A PS_SETTING_CHOICE_SET's value as it would be typed. */
+ps_setting_words ps_setting_set_words(const ps_setting *setting, unsigned set);
 
 /* Where "_" is as good as "-". `name` may be NULL. */
 bool ps_name_is_same(const char *typed, const char *name);

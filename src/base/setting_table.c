@@ -4,7 +4,7 @@
 #define ROW(flag, kind, member)                                                                    \
     .name = (flag), .type = PS_SETTING_##kind, .offset = offsetof(ps_settings, member)
 
-#define ENGINE_COMMANDS "run, generate, serve, bench"
+#define ENGINE_COMMANDS "run, generate, serve, bench, profile"
 #define DEVICE_COMMANDS ENGINE_COMMANDS ", tune"
 #define TEXT_COMMANDS "run, generate, serve"
 
@@ -21,19 +21,19 @@
 const ps_setting ps_setting_table[] = {
     /* The model */
     {ROW("model", TEXT, model), .short_flag = 'm', .placeholder = "MODEL",
-     .commands = "run, generate, serve, bench, quantize, download, rm",
+     .commands = "run, generate, serve, bench, profile, quantize, download, rm",
      .help = "A folder, or a hub name: OWNER/NAME or OWNER/NAME@REVISION"},
-    {ROW("config", TEXT, config), .placeholder = "FILE", .commands = "serve, bench",
+    {ROW("config", TEXT, config), .placeholder = "FILE", .commands = "serve, bench, profile",
      .help = "A config.json whose shape gets random weights, in place of a model. A tokenizer and "
              "template beside it are used"},
     {ROW("bits", INTEGER, bits), .choices = "2, 3, 4, 5, 6, 8, 16", .default_value = "4",
-     .placeholder = "B", .commands = "serve, bench, quantize",
+     .placeholder = "B", .commands = "serve, bench, profile, quantize",
      .help = "Bits for each weight; except in quantize, of --config's, where 16 is BF16"},
     {ROW("group-size", INTEGER, group_size), .choices = "32, 64, 128", .default_value = "64",
-     .placeholder = "G", .commands = "serve, bench, quantize",
+     .placeholder = "G", .commands = "serve, bench, profile, quantize",
      .help = "Weights that share one scale"},
-    {ROW("output", TEXT, output), .short_flag = 'o', .placeholder = "DIR", .commands = "quantize",
-     .help = "The folder to write"},
+    {ROW("output", TEXT, output), .short_flag = 'o', .placeholder = "DIR",
+     .commands = "quantize, profile, profile import", .help = "The folder to write"},
 
     /* The prompt and the reply */
     {ROW("prompt", ANY_TEXT, prompt), .short_flag = 'p', .placeholder = "TEXT",
@@ -118,15 +118,23 @@ const ps_setting ps_setting_table[] = {
      .default_value = "512", .placeholder = "N", .commands = "bench",
      .help = "Length of the prefill test; 0 skips it"},
     {ROW("decode-tokens", INTEGER, bench_decode_tokens), .short_flag = 'n', .max = 1 << 24,
-     .default_value = "128", .placeholder = "N", .commands = "bench",
-     .help = "Length of the decode test; 0 skips it"},
+     .default_value = "128", .placeholder = "N", .commands = "bench, profile",
+     .help = "Length of the decode test; in bench, 0 skips it"},
     {ROW("depth", INTEGER, bench_depth), .max = 1 << 24, .default_value = "0", .placeholder = "D",
-     .commands = "bench", .help = "Tokens in the context when the decode test starts"},
+     .commands = "bench, profile", .help = "Tokens in the context when the decode test starts"},
     {ROW("batch", INTEGER_LIST, bench_batch), .min = 1, .max = 4096, .default_value = "1",
-     .placeholder = "N,N", .commands = "bench", .help = "Numbers of sequences to run at once"},
+     .placeholder = "N,N", .commands = "bench, profile",
+     .help = "Numbers of sequences to run at once; for profile, one"},
     {ROW("repeats", INTEGER, bench_repeats), .min = 1, .max = 1000, .default_value = "3",
-     .placeholder = "N", .commands = "bench, tune",
+     .placeholder = "N", .commands = "bench, profile, tune",
      .help = "Timed runs of each test; for tune, the fewest"},
+    {ROW("ab", TEXT_PAIR, bench_sides), .placeholder = "'A' 'B'", .commands = "bench",
+     .help = "Time two sets of further flags in turns, and give B's speed over A's"},
+    {ROW("idle-retries", INTEGER, idle_retries), .variable = "PENSTOCK_IDLE_RETRIES", .max = 100,
+     .default_value = "2", .placeholder = "N", .commands = "bench, profile, tune",
+     .help = "How often to repeat a measurement that another program disturbed"},
+    {ROW("no-trace", BOOLEAN, no_trace), .commands = "profile",
+     .help = "Only the plain runs, for another tracer and 'profile import'"},
 
     /* The tuner */
     {ROW("seconds", OPTIONAL_REAL, tune_seconds), .max = 86400,
@@ -235,7 +243,8 @@ const ps_setting ps_setting_table[] = {
      .variable = "PENSTOCK_KEEP_ALIVE_SECONDS", .default_value = "15",
      .help = "Silence after which the server sends a stream's keep-alive event; 0 is never"},
 
-    {ROW("json", BOOLEAN, json), .commands = "generate, bench, tune, list",
+    {ROW("json", BOOLEAN, json),
+     .commands = "generate, bench, profile, profile report, profile import, tune, list",
      .help = "Print the result as JSON"},
 
     /* The model hub, under the variables that Hugging Face's own tools read */

@@ -51,6 +51,11 @@ typedef struct ps_text_list {
     const struct ps_text_list *earlier;
 } ps_text_list;
 
+/* A flag's two values. */
+typedef struct {
+    const char *first, *second;
+} ps_text_pair;
+
 typedef struct ps_bias_list {
     ps_logit_bias bias;
     const struct ps_bias_list *earlier;
@@ -105,7 +110,11 @@ struct ps_settings {
     const char *prompt, *prompt_file, *system_prompt, *output;
     int64_t bench_prompt_tokens, bench_decode_tokens, bench_depth, bench_repeats;
     ps_integer_list bench_batch;
-    bool raw, json;
+    ps_text_pair bench_sides; /* flags, as in a shell */
+    int64_t idle_retries;
+    bool raw, json, no_trace;
+    const char *const *operands; /* the arguments that are no flags, for a command of two words */
+    int32_t n_operands;
     ps_optional_real tune_seconds;
     const char *csv;
 

@@ -1,5 +1,6 @@
 #include "base/system.h"
 
+#include <dlfcn.h>
 #include <glob.h>
 #include <sched.h>
 #include <stdlib.h>
@@ -7,19 +8,29 @@
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "base/file.h"
 
-double ps_system_seconds(void)
+static int64_t read_clock_ns(clockid_t clock)
 {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+    clock_gettime(clock, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-/* The number after `label` in a kernel file; `absent` when there is none, as for a limit "max". */
-static uint64_t read_number(const char *folder, const char *name, const char *label,
-                            uint64_t absent)
+int64_t ps_system_nanoseconds(void)
+{
+    return read_clock_ns(CLOCK_MONOTONIC);
+}
+
+double ps_system_seconds(void)
+{
+    return (double)ps_system_nanoseconds() * 1e-9;
+}
+
+uint64_t ps_system_read_number(const char *folder, const char *name, const char *label,
+                               uint64_t absent)
 {
     ps_buffer text = {0};
     ps_error ignored;
@@ -38,17 +49,18 @@ static uint64_t read_number(const char *folder, const char *name, const char *la
 /* What a control group has left. The files it has cached can be dropped, so they count as free. */
 static uint64_t group_free_bytes(const char *folder, const char *limit_file, const char *used_file)
 {
-    const uint64_t limit = read_number(folder, limit_file, "", UINT64_MAX);
-    uint64_t used = read_number(folder, used_file, "", 0);
-    const uint64_t cached = read_number(folder, "memory.stat", "\ninactive_file ", 0) +
-                            read_number(folder, "memory.stat", "\nactive_file ", 0);
+    const uint64_t limit = ps_system_read_number(folder, limit_file, "", UINT64_MAX);
+    uint64_t used = ps_system_read_number(folder, used_file, "", 0);
+    const uint64_t cached = ps_system_read_number(folder, "memory.stat", "\ninactive_file ", 0) +
+                            ps_system_read_number(folder, "memory.stat", "\nactive_file ", 0);
     used -= PS_MIN(used, cached);
     return limit - PS_MIN(limit, used);
 }
 
 size_t ps_system_free_bytes(void)
 {
-    const uint64_t machine = read_number("/proc", "meminfo", "MemAvailable:", SIZE_MAX >> 10) << 10;
+    const uint64_t machine =
+        ps_system_read_number("/proc", "meminfo", "MemAvailable:", SIZE_MAX >> 10) << 10;
     const uint64_t group = group_free_bytes("/sys/fs/cgroup", "memory.max", "memory.current");
     const uint64_t version_1_group =
         group_free_bytes("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes");
@@ -72,7 +84,8 @@ static uint64_t affinity_cores(void)
             continue;
         char folder[64];
         snprintf(folder, sizeof folder, "/sys/devices/system/cpu/cpu%d/topology", cpu);
-        const uint64_t first_sibling = read_number(folder, "thread_siblings_list", "", cpu);
+        const uint64_t first_sibling =
+            ps_system_read_number(folder, "thread_siblings_list", "", cpu);
         CPU_SET(first_sibling, &cores);
     }
     return CPU_COUNT(&cores);
@@ -81,11 +94,12 @@ static uint64_t affinity_cores(void)
 int32_t ps_system_cores(void)
 {
     const uint64_t machine = affinity_cores();
-    const uint64_t group = quota_cores(read_number("/sys/fs/cgroup", "cpu.max", "", UINT64_MAX),
-                                       read_number("/sys/fs/cgroup", "cpu.max", " ", 0));
+    const uint64_t group =
+        quota_cores(ps_system_read_number("/sys/fs/cgroup", "cpu.max", "", UINT64_MAX),
+                    ps_system_read_number("/sys/fs/cgroup", "cpu.max", " ", 0));
     const uint64_t version_1_group =
-        quota_cores(read_number("/sys/fs/cgroup/cpu", "cpu.cfs_quota_us", "", UINT64_MAX),
-                    read_number("/sys/fs/cgroup/cpu", "cpu.cfs_period_us", "", 0));
+        quota_cores(ps_system_read_number("/sys/fs/cgroup/cpu", "cpu.cfs_quota_us", "", UINT64_MAX),
+                    ps_system_read_number("/sys/fs/cgroup/cpu", "cpu.cfs_period_us", "", 0));
     const uint64_t cores = PS_MIN(machine, PS_MIN(group, version_1_group));
     return (int32_t)PS_MAX(cores, 1);
 }
@@ -124,7 +138,7 @@ void ps_system_unmap(void *memory, size_t size)
 
 size_t ps_system_peak_bytes(void)
 {
-    return read_number("/proc/self", "status", "VmHWM:", 0) << 10;
+    return ps_system_read_number("/proc/self", "status", "VmHWM:", 0) << 10;
 }
 
 bool ps_system_reset_peak(void)
@@ -149,8 +163,57 @@ bool ps_system_has_gpu(unsigned pci_vendor)
     bool found = false;
     glob("/sys/bus/pci/devices/*", 0, NULL, &devices);
     for (size_t i = 0; i < devices.gl_pathc && !found; i++)
-        found = read_number(devices.gl_pathv[i], "vendor", "", 0) == pci_vendor &&
-                read_number(devices.gl_pathv[i], "class", "", 0) >> 16 == PCI_CLASS_DISPLAY;
+        found =
+            ps_system_read_number(devices.gl_pathv[i], "vendor", "", 0) == pci_vendor &&
+            ps_system_read_number(devices.gl_pathv[i], "class", "", 0) >> 16 == PCI_CLASS_DISPLAY;
     globfree(&devices);
     return found;
+}
+
+/* `numbers` are what follows "cpu" in a line of /proc/stat. Time that a hypervisor took is not
+ * idle. */
+static void add_processor(char *numbers, const cpu_set_t *allowed, ps_cpu_times *times)
+{
+    enum { IDLE = 3, WAITING = 4, N_STATES = 8 };
+    const unsigned long index = strtoul(numbers, &numbers, 10);
+    if (index >= CPU_SETSIZE || !CPU_ISSET(index, allowed))
+        return;
+    times->n_processors++;
+    for (int state = 0; state < N_STATES; state++) {
+        const double seconds =
+            (double)strtoull(numbers, &numbers, 10) / (double)sysconf(_SC_CLK_TCK);
+        times->counted_seconds += seconds;
+        times->idle_seconds += state == IDLE || state == WAITING ? seconds : 0;
+    }
+}
+
+ps_cpu_times ps_system_cpu_times(const char *path)
+{
+    ps_cpu_times times = {0};
+    ps_buffer text = {0};
+    ps_error ignored;
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0 &&
+        ps_file_read_text(path, &text, &ignored) == PS_OK)
+        for (char *line = text.data; (line = strstr(line, "\ncpu")); line++)
+            add_processor(line + strlen("\ncpu"), &allowed, &times);
+    times.now_seconds = ps_system_seconds();
+    times.own_seconds = (double)read_clock_ns(CLOCK_PROCESS_CPUTIME_ID) * 1e-9;
+    ps_buffer_free(&text);
+    return times;
+}
+
+bool ps_system_load_library(const char *path, const ps_symbol *symbols, size_t n_symbols)
+{
+    void *library = dlopen(path, RTLD_NOW | RTLD_NODELETE);
+    if (!library)
+        return false;
+    bool has_all = true;
+    for (const ps_symbol *symbol = symbols; symbol < symbols + n_symbols; symbol++) {
+        void *address = dlsym(library, symbol->name);
+        memcpy(symbol->pointer, (const void *)&address, sizeof address);
+        has_all &= address != NULL;
+    }
+    dlclose(library);
+    return has_all;
 }

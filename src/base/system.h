@@ -12,6 +12,7 @@ extern "C" {
 
 /* A monotonic clock. */
 double ps_system_seconds(void);
+int64_t ps_system_nanoseconds(void);
 /* RAM that the process could still take, within its container's limit. */
 size_t ps_system_free_bytes(void);
 /* The most RAM that the process has held since it started, or since the last reset. */
@@ -28,6 +29,29 @@ void ps_system_unmap(void *memory, size_t size);
 uint64_t ps_system_random(void);
 /* True when the PCI bus has a display or compute device of this vendor, driver or no driver. */
 bool ps_system_has_gpu(unsigned pci_vendor);
+enum { PS_PCI_NVIDIA = 0x10de, PS_PCI_AMD = 0x1002 };
+
+/* The number after `label` in a kernel file; `absent` when there is none, as for a limit "max". */
+uint64_t ps_system_read_number(const char *folder, const char *name, const char *label,
+                               uint64_t absent);
+
+/* Sums over the processors that the process may use. Only differences mean anything. */
+typedef struct {
+    int32_t n_processors;
+    double now_seconds, own_seconds, idle_seconds;
+    double counted_seconds; /* in any state; it stands still where the kernel keeps no times */
+} ps_cpu_times;
+
+/* `path` is /proc/stat. */
+ps_cpu_times ps_system_cpu_times(const char *path);
+
+typedef struct {
+    const char *name;
+    void *pointer; /* to the function pointer that is to be set */
+} ps_symbol;
+
+/* Loads a shared library for good. False if it, or one of the symbols, isn't there. */
+bool ps_system_load_library(const char *path, const ps_symbol *symbols, size_t n_symbols);
 
 #ifdef __cplusplus
 }

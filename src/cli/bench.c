@@ -19,23 +19,26 @@ static json_object *result_json(const ps_bench_report *report, const ps_bench_re
     json_object_object_add(object, "batch", json_object_new_int(test->batch));
     json_object_object_add(object, "tokens", json_object_new_int(test->n_tokens));
     json_object_object_add(object, "depth", json_object_new_int(test->depth));
-    json_object_object_add(object, "tokens_per_second", ps_output_real(result->median));
-    json_object_object_add(object, "tokens_per_second_min", ps_output_real(result->slowest));
-    json_object_object_add(object, "tokens_per_second_max", ps_output_real(result->fastest));
-    json_object_object_add(object, "spread", ps_output_real(spread(result)));
-    json_object_object_add(object, "gb_per_second", ps_output_real(result->bytes_per_second / 1e9));
+    json_object_object_add(object, "tokens_per_second", ps_json_new_real(result->median));
+    json_object_object_add(object, "tokens_per_second_min", ps_json_new_real(result->slowest));
+    json_object_object_add(object, "tokens_per_second_max", ps_json_new_real(result->fastest));
+    json_object_object_add(object, "spread", ps_json_new_real(spread(result)));
+    json_object_object_add(object, "gb_per_second",
+                           ps_json_new_real(result->bytes_per_second / 1e9));
     json_object_object_add(object, "bandwidth_gb_per_second",
-                           ps_output_real(report->bandwidth / 1e9));
+                           ps_json_new_real(report->bandwidth / 1e9));
     json_object_object_add(object, "device", json_object_new_string(report->device));
     json_object_object_add(object, "weights_bytes", json_object_new_uint64(report->weights_bytes));
     json_object_object_add(object, "cache_bytes", json_object_new_uint64(report->cache_bytes));
     json_object_object_add(object, "scratch_bytes", json_object_new_uint64(report->scratch_bytes));
     json_object_object_add(object, "peak_bytes", json_object_new_uint64(report->peak_bytes));
+    ps_verdict_to_json(&result->idle, object);
     if (report->n_experts > 0) {
         json_object_object_add(object, "experts", json_object_new_int(report->n_experts));
         json_object_object_add(object, "experts_touched",
                                json_object_new_int(result->n_experts_touched));
-        json_object_object_add(object, "expert_evenness", ps_output_real(result->expert_evenness));
+        json_object_object_add(object, "expert_evenness",
+                               ps_json_new_real(result->expert_evenness));
     }
     return object;
 }
@@ -52,7 +55,8 @@ static void print_table(const ps_bench_report *report)
 {
     printf("%-8s %6s %7s %7s %11s %7s %9s %13s", "test", "batch", "tokens", "depth", "tokens/s",
            "spread", "GB/s", "of bandwidth");
-    puts(report->n_experts > 0 ? "  experts touched  evenness" : "");
+    printf("%s  idle\n", report->n_experts > 0 ? "  experts touched  evenness" : "");
+    ps_verdict idle = {0};
     for (int32_t i = 0; i < report->n_results; i++) {
         const ps_bench_result *result = &report->results[i];
         const ps_bench_test *test = &result->test;
@@ -62,18 +66,23 @@ static void print_table(const ps_bench_report *report)
         if (report->n_experts > 0)
             printf(" %7d of %5d %8.0f%%", result->n_experts_touched, report->n_experts,
                    100 * result->expert_evenness);
-        putchar('\n');
+        printf("  %s\n", ps_idleness_name(result->idle.state));
+        ps_verdict_keep_worse(&idle, &result->idle);
     }
     printf("\n%s reads %.1f GB/s.\n", report->device, report->bandwidth / 1e9);
     printf("Peak memory is %.1f MB, for weights of %.1f, a cache of %.1f and scratch of %.1f.\n",
            report->peak_bytes / 1e6, report->weights_bytes / 1e6, report->cache_bytes / 1e6,
            report->scratch_bytes / 1e6);
+    if (idle.state != PS_IDLE_CLEAN)
+        puts(ps_verdict_sentence(&idle).text);
 }
 
 ps_status ps_cli_bench(const ps_settings *settings, ps_error *error)
 {
+    if (settings->bench_sides.second)
+        return ps_cli_bench_ab(settings, error);
     ps_bench_report report;
-    PS_TRY(ps_bench_run(settings, &report, error));
+    PS_TRY(ps_bench_run(settings, NULL, NULL, &report, error));
     if (settings->json)
         print_json(&report);
     else

@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <stdio.h>
 #include <string.h>
+#include <wordexp.h>
 
 #include "base/setting.h"
 #include "base/setting_llama.h"
@@ -73,6 +74,17 @@ static ps_status read_llama_flag(const ps_llama_flag *row, typed_flag flag, char
     return ps_llama_flag_read(row, flag.label, flag.value, settings, error);
 }
 
+/* Both values may look like flags. */
+static ps_status read_pair(const ps_setting *setting, typed_flag flag, char ***cursor,
+                           ps_settings *settings, ps_error *error)
+{
+    for (int i = 0; i < 2; i++, flag.value = NULL) {
+        PS_TRY(take_value(&flag, cursor, setting->placeholder, true, error));
+        PS_TRY(ps_setting_read(setting, flag.label, flag.value, settings, error));
+    }
+    return PS_OK;
+}
+
 /* Reads the flag at **cursor, and moves the cursor on to its value when that is separate. */
 static ps_status read_flag(const ps_command *command, char ***cursor, ps_settings *settings,
                            ps_error *error)
@@ -83,6 +95,8 @@ static ps_status read_flag(const ps_command *command, char ***cursor, ps_setting
         return read_llama_flag(row, flag, cursor, settings, error);
     const ps_setting *setting;
     PS_TRY(find_flag(command, flag.label, &setting, error));
+    if (setting->type == PS_SETTING_TEXT_PAIR)
+        return read_pair(setting, flag, cursor, settings, error);
     if (!flag.value && setting->type == PS_SETTING_BOOLEAN)
         flag.value = "on";
     PS_TRY(take_value(&flag, cursor, setting->placeholder, setting->type == PS_SETTING_ANY_TEXT,
@@ -126,12 +140,17 @@ static ps_status read_arguments(const ps_command *command, char **arguments, ps_
 {
     const char *model = NULL;
     bool flags_ended = false, lacks_word = islower((unsigned char)*command->usage);
+    const bool takes_operands = strchr(command->name, ' ') != NULL;
     *wants_help = false;
+    settings->operands = (const char *const *)arguments; /* they move up over what has been read */
     for (char **cursor = arguments; *cursor; cursor++) {
         const char *argument = *cursor;
+        const bool is_operand = flags_ended || argument[0] != '-' || !argument[1];
         if (lacks_word && is_required_word(command, argument)) {
             lacks_word = false;
-        } else if (flags_ended || argument[0] != '-' || !argument[1]) {
+        } else if (is_operand && takes_operands) {
+            arguments[settings->n_operands++] = *cursor;
+        } else if (is_operand) {
             if (model || !takes_positional_model(command))
                 return PS_FAIL(error, PS_ERROR_ARGUMENT,
                                "unexpected argument \"%.200s\"; usage: penstock %s %s", argument,
@@ -181,6 +200,39 @@ ps_status ps_flags_read(const ps_command *command, char **arguments, ps_settings
     if (!settings->api_keys)
         settings->api_keys = variables.api_keys;
     return PS_OK;
+}
+
+static ps_status read_assignment(const ps_command *command, const char *word, ps_settings *settings,
+                                 ps_error *error)
+{
+    char name[64];
+    const char *value = strchr(word, '=');
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(word, "="), word);
+    const ps_setting *setting = ps_setting_find(name);
+    for (const ps_setting *row = ps_setting_table; row->name && !setting; row++)
+        setting = row->variable && !strcmp(row->variable, name) ? row : NULL;
+    if (!value || !setting || (setting->commands && !ps_setting_is_flag_of(setting, command->name)))
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "\"%.200s\" is no flag of %s, nor NAME=VALUE for one of its settings", word,
+                       command->name);
+    return ps_setting_read(setting, name, value + 1, settings, error);
+}
+
+ps_status ps_flags_read_text(const ps_command *command, const char *text, ps_settings *settings,
+                             ps_error *error)
+{
+    wordexp_t words = {0};
+    if (wordexp(text, &words, WRDE_NOCMD) != 0)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "\"%.200s\" has an open quote, or one of |&;<>(){}` outside quotes", text);
+    ps_status status = PS_OK;
+    for (char **cursor = words.we_wordv; words.we_wordc && status == PS_OK && *cursor;
+         cursor += status == PS_OK)
+        status = **cursor == '-' && (*cursor)[1]
+                     ? read_flag(command, &cursor, settings, error)
+                     : read_assignment(command, *cursor, settings, error);
+    wordfree(&words);
+    return status;
 }
 
 static void print_llama_flags(void)

@@ -8,7 +8,7 @@ typedef struct {
     const char *name;
     ps_status (*run)(const ps_settings *settings, ps_error *error);
     /* What follows the name. A leading MODEL or [MODEL] is positional, and a leading word in lower
-     * case must be typed as it stands. */
+     * case must be typed as it stands. A command whose name has two words takes any operands. */
     const char *usage;
     const char *summary;
 } ps_command;
@@ -20,6 +20,10 @@ ps_status ps_flags_set_defaults(const ps_command *command, ps_settings *settings
  * request for help. */
 ps_status ps_flags_read(const ps_command *command, char **arguments, ps_settings *settings,
                         bool *wants_help, ps_error *error);
+/* Reads further flags from one text, which is cut into words as by a shell. A word may also be
+ * NAME=VALUE, with the name of a flag or of its variable. */
+ps_status ps_flags_read_text(const ps_command *command, const char *text, ps_settings *settings,
+                             ps_error *error);
 void ps_flags_print_help(const ps_command *command);
 
 #endif

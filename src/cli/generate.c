@@ -42,9 +42,9 @@ static void add_phase(json_object *timings, const char *phase, size_t n_tokens, 
         json_object *value;
     } fields[] = {
         {"n", json_object_new_uint64(n_tokens)},
-        {"ms", ps_output_real(seconds * 1e3)},
-        {"per_token_ms", ps_output_real(rate > 0 ? 1e3 / rate : 0)},
-        {"per_second", ps_output_real(rate)},
+        {"ms", ps_json_new_real(seconds * 1e3)},
+        {"per_token_ms", ps_json_new_real(rate > 0 ? 1e3 / rate : 0)},
+        {"per_second", ps_json_new_real(rate)},
     };
     for (size_t i = 0; i < PS_COUNT(fields); i++) {
         char key[32];
@@ -71,7 +71,7 @@ static json_object *id_json(const ps_scored_token *token)
 
 static json_object *logprob_json(const ps_scored_token *token)
 {
-    return ps_output_real(token->logprob);
+    return ps_json_new_real(token->logprob);
 }
 
 static json_object *alternatives_json(const ps_scored_token *token)
@@ -80,7 +80,7 @@ static json_object *alternatives_json(const ps_scored_token *token)
     for (int32_t i = 0; i < token->n_top; i++) {
         json_object *entry = json_object_new_object();
         json_object_object_add(entry, "id", json_object_new_int(token->top[i].token));
-        json_object_object_add(entry, "logprob", ps_output_real(token->top[i].logprob));
+        json_object_object_add(entry, "logprob", ps_json_new_real(token->top[i].logprob));
         json_object_array_add(list, entry);
     }
     return list;

@@ -25,6 +25,11 @@ static const ps_command commands[] = {
     {"serve", ps_cli_serve, "[MODEL] [--host HOST] [--port PORT] [FLAGS]",
      "Serve OpenAI, Anthropic and llama-server clients"},
     {"bench", ps_cli_bench, "(-m MODEL | --config FILE) [FLAGS]", "Measure speed and memory"},
+    {"profile", ps_cli_profile, "(-m MODEL | --config FILE) [-o DIR] [FLAGS]",
+     "Show where a token's time goes, and what each part could gain"},
+    {"profile report", ps_cli_profile_report, "DIR... [--json]", "Compare stored profiles"},
+    {"profile import", ps_cli_profile_import, "TRACE.csv DIR [-o DIR] [--json]",
+     "Make a profile from a trace of rocprofv3 or Nsight Systems"},
     {"tune", ps_cli_tune, "sampler [--csv FILE] [--json] [FLAGS]",
      "Time the sampler's routes on this device, and store which to take"},
     {"quantize", ps_cli_quantize, "-m MODEL -o DIR [--bits B] [--group-size G]",
@@ -55,7 +60,7 @@ static void print_overview(FILE *stream)
     fprintf(stream, "Penstock runs language models on CPUs and GPUs.\n\n"
                     "Usage: penstock COMMAND [FLAGS]\n\nCommands:\n");
     for (const ps_command *command = commands; command->name; command++)
-        fprintf(stream, "  %-10s %s\n", command->name, command->summary);
+        fprintf(stream, "  %-15s %s\n", command->name, command->summary);
     fprintf(stream, "\n'penstock COMMAND --help' lists a command's flags, and "
                     "'penstock --version' gives the version.\n");
 }
@@ -65,7 +70,8 @@ static ps_status find_command(const char *name, const ps_command **found, ps_err
     const ps_command *nearest = NULL;
     int least = INT_MAX;
     for (const ps_command *command = commands; command->name; command++) {
-        const int distance = ps_name_distance(name, command->name);
+        const int distance =
+            strchr(command->name, ' ') ? INT_MAX : ps_name_distance(name, command->name);
         if (distance < least) {
             least = distance;
             nearest = command;
@@ -80,10 +86,21 @@ static ps_status find_command(const char *name, const ps_command **found, ps_err
     return PS_OK;
 }
 
+/* The command whose name is that of `parent` and then `word`, or NULL. */
+static const ps_command *find_subcommand(const ps_command *parent, const char *word)
+{
+    const size_t size = strlen(parent->name);
+    for (const ps_command *command = commands; word && command->name; command++)
+        if (!strncmp(command->name, parent->name, size) && command->name[size] == ' ' &&
+            !strcmp(command->name + size + 1, word))
+            return command;
+    return NULL;
+}
+
 /* Gives `run` its default, and refuses any other command that takes a model and has none. */
 static ps_status settle_model(const ps_command *command, ps_settings *settings, ps_error *error)
 {
-    if (settings->model || settings->config ||
+    if (settings->model || settings->config || settings->bench_sides.second ||
         !ps_setting_is_flag_of(ps_setting_find("model"), command->name))
         return PS_OK;
     if (!strcmp(command->name, "run"))
@@ -117,9 +134,12 @@ static ps_status dispatch(char **arguments, ps_settings *settings, ps_error *err
     const ps_command *command;
     bool wants_help = is_help;
     PS_TRY(find_command(arguments[is_help], &command, error));
+    const ps_command *subcommand = find_subcommand(command, arguments[is_help + 1]);
+    command = subcommand ? subcommand : command;
     ps_settings_set_log(settings, print_notice, NULL);
     if (!is_help)
-        PS_TRY(ps_flags_read(command, arguments + 1, settings, &wants_help, error));
+        PS_TRY(
+            ps_flags_read(command, arguments + (subcommand ? 2 : 1), settings, &wants_help, error));
     if (wants_help) {
         ps_flags_print_help(command);
         return PS_OK;

@@ -26,7 +26,8 @@ static ps_status store(const ps_settings *settings, const ps_tune_report *report
     ps_path path;
     PS_TRY(ps_tuning_path(settings, report->device, &path, error));
     json_object *cells = ps_tune_report_cells(report);
-    const ps_status status = ps_tuning_write(path.text, report->device, report->cap, cells, error);
+    const ps_status status = ps_tuning_write(path.text, report->device, report->cap,
+                                             ps_idleness_name(report->idle.state), cells, error);
     json_object_put(cells);
     if (status == PS_OK)
         ps_log(settings, "stored in %s", path.text);
@@ -67,6 +68,7 @@ static void print_json(const ps_tune_report *report)
 {
     json_object *object = json_object_new_object();
     json_object_object_add(object, "cap", json_object_new_int(report->cap));
+    ps_verdict_to_json(&report->idle, object);
     json_object_object_add(object, "cells", ps_tune_report_cells(report));
     ps_output_print(object);
 }

@@ -42,16 +42,16 @@ static void add_figures(json_object *object, const ps_tune_cell *cell, int32_t c
 {
     const figures all = figures_of(cell);
     for (int32_t i = 0; i < count; i++)
-        json_object_object_add(object, all.at[i].name, ps_output_real(all.at[i].value));
+        json_object_object_add(object, all.at[i].name, ps_json_new_real(all.at[i].value));
 }
 
 static json_object *end_to_end_json(const ps_route_times *times)
 {
     json_object *object = json_object_new_object();
     json_object_object_add(object, "select_tokens_per_second",
-                           ps_output_real(1e6 / times->select_us));
+                           ps_json_new_real(1e6 / times->select_us));
     json_object_object_add(object, "rejection_tokens_per_second",
-                           ps_output_real(1e6 / times->rejection_us));
+                           ps_json_new_real(1e6 / times->rejection_us));
     return object;
 }
 
@@ -124,6 +124,7 @@ void ps_tune_report_csv(const ps_tune_report *report, ps_buffer *text)
     ps_buffer_append_text(text, "filters,vocab,batch,logits,routed");
     for (int32_t i = 0; i < N_FIGURES; i++)
         ps_buffer_printf(text, ",%s", names.at[i].name);
+    ps_buffer_append_text(text, ",idle");
     for (int32_t number = 0; number < N_ROWS; number++) {
         const row one = row_at(report, number);
         const figures all = figures_of(one.cell);
@@ -131,6 +132,7 @@ void ps_tune_report_csv(const ps_tune_report *report, ps_buffer *text)
                          one.logits, one.is_routed ? "true" : "false");
         for (int32_t i = 0; i < N_FIGURES; i++)
             ps_buffer_printf(text, ",%.9g", all.at[i].value);
+        ps_buffer_printf(text, ",%s", ps_idleness_name(report->idle.state));
     }
     ps_buffer_append_text(text, "\n");
 }
@@ -155,5 +157,6 @@ void ps_tune_report_print(const ps_tune_report *report)
                    ps_tuning_vocabularies[index], 1e6 / times->rejection_us,
                    1e6 / times->select_us);
     }
+    puts(ps_verdict_sentence(&report->idle).text);
     printf("The cap for top-k with top-p on %s is %d.\n", report->device, report->cap);
 }

@@ -60,14 +60,15 @@ ps_status ps_tuning_read(const char *path, const char *device, int32_t *cap, ps_
     return error->code;
 }
 
-ps_status ps_tuning_write(const char *path, const char *device, int32_t cap, json_object *cells,
-                          ps_error *error)
+ps_status ps_tuning_write(const char *path, const char *device, int32_t cap, const char *idle,
+                          json_object *cells, ps_error *error)
 {
     PS_TRY(ps_disk_make_parents(path, error));
     json_object *name = json_object_new_string(device);
     ps_buffer text = {0};
-    ps_buffer_printf(&text, "{\"version\": %d, \"device\": %s, \"cap\": %d, \"cells\": [",
-                     PS_TUNING_VERSION, ps_json_text(name), cap);
+    ps_buffer_printf(
+        &text, "{\"version\": %d, \"device\": %s, \"cap\": %d, \"idle\": \"%s\", \"cells\": [",
+        PS_TUNING_VERSION, ps_json_text(name), cap, idle);
     for (size_t i = 0; i < ps_json_length(cells); i++)
         ps_buffer_printf(&text, "%s\n%s", i ? "," : "",
                          ps_json_text(json_object_array_get_idx(cells, i)));

@@ -17,7 +17,7 @@ ps_status ps_tuning_path(const ps_settings *settings, const char *device, ps_pat
 /* Refuses a file that is damaged, of another version or of another device. */
 ps_status ps_tuning_read(const char *path, const char *device, int32_t *cap, ps_error *error);
 /* Makes the file's folders, and replaces it whole or not at all. */
-ps_status ps_tuning_write(const char *path, const char *device, int32_t cap, json_object *cells,
-                          ps_error *error);
+ps_status ps_tuning_write(const char *path, const char *device, int32_t cap, const char *idle,
+                          json_object *cells, ps_error *error);
 
 #endif

@@ -91,44 +91,69 @@ static void describe_routing(const ps_plan *plan, const uint32_t *before, const 
     }
 }
 
-/* `rates` has room for the repeats, and `counts` for two of each routed expert. */
-static ps_status run_test(ps_engine *engine, int32_t n_repeats, double *rates, uint32_t *counts,
-                          ps_bench_result *result, ps_error *error)
+typedef struct {
+    ps_engine *engine;
+    int32_t n_repeats;
+    double *rates;    /* [n_repeats] */
+    uint32_t *counts; /* two for each routed expert */
+    ps_bench_result *result;
+} test_run;
+
+static ps_status run_test(void *user, ps_error *error)
 {
+    const test_run *run = user;
+    ps_engine *engine = run->engine;
+    ps_bench_result *result = run->result;
+    *result = (ps_bench_result){.test = result->test, .idle = result->idle};
     const double n_tokens = (double)result->test.batch * result->test.n_tokens;
     ps_trial trial = {0};
     PS_TRY(warm_up(engine, result->test, error));
-    for (int32_t i = 0; i < n_repeats; i++) {
-        PS_TRY(read_counts(engine, counts, error));
+    for (int32_t i = 0; i < run->n_repeats; i++) {
+        PS_TRY(read_counts(engine, run->counts, error));
         PS_TRY(ps_trial_run(engine, &result->test, i + 1, &trial, error));
-        rates[i] = n_tokens / trial.seconds;
+        run->rates[i] = n_tokens / trial.seconds;
     }
-    uint32_t *last_counts = counts + ps_plan_routed_experts(engine->plan);
+    uint32_t *last_counts = run->counts + ps_plan_routed_experts(engine->plan);
     PS_TRY(read_counts(engine, last_counts, error));
-    describe_routing(engine->plan, counts, last_counts, result);
-    result->slowest = ps_quantile(rates, n_repeats, 0);
-    result->median = ps_quantile(rates, n_repeats, 0.5);
-    result->fastest = ps_quantile(rates, n_repeats, 1);
+    describe_routing(engine->plan, run->counts, last_counts, result);
+    result->slowest = ps_quantile(run->rates, run->n_repeats, 0);
+    result->median = ps_quantile(run->rates, run->n_repeats, 0.5);
+    result->fastest = ps_quantile(run->rates, run->n_repeats, 1);
     result->bytes_per_second = result->median * trial.bytes / n_tokens;
+    result->n_trailing_steps = trial.n_trailing_steps;
     return PS_OK;
 }
 
 static ps_status run_tests(ps_engine *engine, const ps_settings *settings, ps_bench_report *report,
                            ps_error *error)
 {
-    double *rates = calloc(settings->bench_repeats, sizeof *rates);
+    const ps_guard guard = ps_guard_for(settings, engine->backend);
     report->n_experts = ps_plan_routed_experts(engine->plan);
-    uint32_t *counts = calloc(report->n_experts + 1, 2 * sizeof *counts);
-    ps_status status = rates && counts ? PS_OK : PS_FAIL_MEMORY(error);
+    test_run run = {engine, (int32_t)settings->bench_repeats,
+                    calloc(settings->bench_repeats, sizeof *run.rates),
+                    .counts = calloc(report->n_experts + 1, 2 * sizeof *run.counts)};
+    ps_status status = run.rates && run.counts ? PS_OK : PS_FAIL_MEMORY(error);
     for (int32_t i = 0; i < report->n_results && status == PS_OK; i++) {
-        ps_bench_result *result = &report->results[i];
-        ps_log(settings, "timing %s, batch %d", ps_bench_kind_name(result->test.kind),
-               result->test.batch);
-        status = run_test(engine, (int32_t)settings->bench_repeats, rates, counts, result, error);
+        run.result = &report->results[i];
+        ps_log(settings, "timing %s, batch %d", ps_bench_kind_name(run.result->test.kind),
+               run.result->test.batch);
+        status = ps_guard_run(&guard, run_test, &run, &run.result->idle, error);
+        ps_verdict_keep_worse(&run.result->idle, &report->bandwidth_idle);
     }
-    free(rates);
-    free(counts);
+    free(run.rates);
+    free(run.counts);
     return status;
+}
+
+typedef struct {
+    ps_backend *backend;
+    double *bytes_per_second;
+} bandwidth_run;
+
+static ps_status measure_bandwidth(void *user, ps_error *error)
+{
+    const bandwidth_run *run = user;
+    return run->backend->ops->measure_bandwidth(run->backend, run->bytes_per_second, error);
 }
 
 /* Says so where the weights are not all in the format that --bits and --group-size name. Routers
@@ -164,7 +189,9 @@ static ps_status measure(ps_engine *engine, const ps_settings *settings, size_t 
     PS_TRY(ps_sizing_choose(&sized, backend, engine->plan, &limits, error));
 
     const size_t opening_peak = ps_system_peak_bytes();
-    PS_TRY(backend->ops->measure_bandwidth(backend, &report->bandwidth, error));
+    const ps_guard guard = ps_guard_for(settings, backend);
+    PS_TRY(ps_guard_run(&guard, measure_bandwidth, &(bandwidth_run){backend, &report->bandwidth},
+                        &report->bandwidth_idle, error));
     if (!ps_system_reset_peak() && !backend->is_gpu)
         ps_log(settings,
                "peak memory includes the bandwidth test, since the kernel can't reset it");
@@ -186,7 +213,8 @@ static ps_status measure(ps_engine *engine, const ps_settings *settings, size_t 
     return PS_OK;
 }
 
-ps_status ps_bench_run(const ps_settings *settings, ps_bench_report *report, ps_error *error)
+ps_status ps_bench_run(const ps_settings *settings, ps_bench_sequel *sequel, void *user,
+                       ps_bench_report *report, ps_error *error)
 {
     *report = (ps_bench_report){0};
     list_tests(settings, report);
@@ -196,7 +224,9 @@ ps_status ps_bench_run(const ps_settings *settings, ps_bench_report *report, ps_
     const size_t empty_process_bytes = ps_system_peak_bytes();
     ps_engine *engine;
     PS_TRY(ps_engine_open(settings, NULL, &engine, error));
-    const ps_status status = measure(engine, settings, empty_process_bytes, report, error);
+    ps_status status = measure(engine, settings, empty_process_bytes, report, error);
+    if (status == PS_OK && sequel)
+        status = sequel(user, engine, report, error);
     ps_engine_destroy(engine);
     return status;
 }

@@ -2,7 +2,9 @@
 #ifndef PS_MEASURE_BENCH_H
 #define PS_MEASURE_BENCH_H
 
-#include "backends/backend.h"
+#include "measure/guard.h"
+
+enum { PS_BENCH_MAX_TESTS = 2 * PS_SETTING_LIST_MAX };
 
 typedef enum { PS_BENCH_PREFILL, PS_BENCH_DECODE } ps_bench_kind;
 
@@ -22,21 +24,29 @@ typedef struct {
      * the entropy of a layer's picks, over how many the layer has, as a mean over the layers. */
     int32_t n_experts_touched;
     double expert_evenness;
+    int32_t n_trailing_steps; /* as in ps_trial */
+    ps_verdict idle;
 } ps_bench_result;
 
 typedef struct {
     char device[sizeof((ps_backend *)0)->description];
-    double bandwidth; /* bytes/s, as measured */
+    double bandwidth;          /* bytes/s, as measured */
+    ps_verdict bandwidth_idle; /* no result's is better, since each has a share of the bandwidth */
     size_t weights_bytes, cache_bytes, scratch_bytes;
     size_t peak_bytes; /* above an empty process, or on a GPU an empty context */
     int32_t n_experts; /* that routers choose from, over all layers */
     int32_t n_results;
-    ps_bench_result results[2 * PS_SETTING_LIST_MAX];
+    ps_bench_result results[PS_BENCH_MAX_TESTS];
 } ps_bench_report;
 
 const char *ps_bench_kind_name(ps_bench_kind kind);
 
-/* Runs the tests that the settings describe, on one engine that is just large enough for them. */
-ps_status ps_bench_run(const ps_settings *settings, ps_bench_report *report, ps_error *error);
+typedef ps_status ps_bench_sequel(void *user, ps_engine *engine, const ps_bench_report *report,
+                                  ps_error *error);
+
+/* Runs the tests that the settings describe, on one engine that is just large enough for them.
+ * Unless it is NULL, `sequel` then gets that engine. */
+ps_status ps_bench_run(const ps_settings *settings, ps_bench_sequel *sequel, void *user,
+                       ps_bench_report *report, ps_error *error);
 
 #endif

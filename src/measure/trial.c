@@ -82,7 +82,8 @@ static ps_status time_prefill(ps_engine *engine, const ps_bench_test *test, ps_t
     const double start = ps_system_seconds();
     for (; ps_engine_busy(engine); n_steps++)
         PS_TRY(step(engine, &n_advanced, error));
-    trial->seconds = ps_system_seconds() - start;
+    *trial = (ps_trial){start, ps_system_seconds() - start,
+                        .n_trailing_steps = ps_scheduler_steps_in_flight(engine->scheduler)};
     const int32_t step_rows = (int32_t)((int64_t)test->batch * test->n_tokens / PS_MAX(n_steps, 1));
     trial->bytes = (double)n_steps * ps_plan_step_weight_bytes(engine->plan, step_rows) +
                    (double)test->batch * ps_plan_cache_read_bytes(engine->plan, test->n_tokens);
@@ -115,7 +116,8 @@ static ps_status time_decode(ps_engine *engine, const ps_bench_test *test, const
             return PS_FAIL(error, PS_ERROR_CONTEXT, "only %d of %d sequences decoded in a step",
                            n_advanced, test->batch);
     }
-    trial->seconds = ps_system_seconds() - start;
+    *trial = (ps_trial){start, ps_system_seconds() - start,
+                        .n_trailing_steps = ps_scheduler_steps_in_flight(engine->scheduler)};
     trial->bytes = decode_bytes(engine->plan, streams, test->batch, test->n_tokens);
     return PS_OK;
 }

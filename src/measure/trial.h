@@ -5,8 +5,9 @@
 #include "measure/bench.h"
 
 typedef struct {
-    double seconds;
-    double bytes; /* the least that its steps had to read, of weights and cache */
+    double start_seconds, seconds;
+    int32_t n_trailing_steps; /* that a GPU had begun when the time was up */
+    double bytes;             /* the least that its steps had to read, of weights and cache */
 } ps_trial;
 
 /* The context that each of the test's sequences needs, given the engine's budget for a step. */

@@ -21,6 +21,7 @@ static const double JOINT_DECODE_SHARE = 0.45 / 24, OTHER_DECODE_SHARE = 0.2 / 7
 typedef struct {
     ps_settings settings; /* with the device settled */
     double seconds;
+    ps_guard guard;
 } tuner;
 
 /* One cell while it is measured. */
@@ -139,20 +140,28 @@ static ps_status measure_cell(const tuner *tune, workload work, ps_tune_filters 
     return PS_OK;
 }
 
-static ps_status measure_cells(const tuner *tune, workload work, ps_tune_shape shape,
-                               ps_tune_vocabulary *vocabulary, ps_error *error)
+/* What one attempt measures, on an engine that is loaded. */
+typedef struct {
+    const tuner *tune;
+    workload work;
+    ps_tune_shape shape;
+    ps_tune_vocabulary *vocabulary;
+} attempt;
+
+static ps_status measure_cells(void *user, ps_error *error)
 {
+    attempt *own = user;
     for (int32_t batch = 0; batch < PS_TUNE_N_BATCHES; batch++) {
-        work.batch = ps_tune_batches[batch];
+        own->work.batch = ps_tune_batches[batch];
         for (ps_tune_filters filters = 0; filters < PS_TUNE_N_FILTERS; filters++)
-            PS_TRY(measure_cell(tune, work, filters, &vocabulary->cells[batch][filters][shape],
-                                error));
+            PS_TRY(measure_cell(own->tune, own->work, filters,
+                                &own->vocabulary->cells[batch][filters][own->shape], error));
     }
     return PS_OK;
 }
 
 static ps_status measure_shape(const tuner *tune, int32_t vocab_size, ps_tune_shape shape,
-                               ps_tune_vocabulary *vocabulary, ps_error *error)
+                               ps_tune_vocabulary *vocabulary, ps_verdict *idle, ps_error *error)
 {
     float *logits = calloc(vocab_size, PS_TUNE_MAX_BATCH * sizeof *logits);
     if (!logits)
@@ -163,22 +172,31 @@ static ps_status measure_shape(const tuner *tune, int32_t vocab_size, ps_tune_sh
     ps_status status = ps_tune_engine(&tune->settings, PS_TUNE_SMALL_MODEL, vocab_size, shape,
                                       &work.engine, error);
     if (status == PS_OK)
-        status = measure_cells(tune, work, shape, vocabulary, error);
+        status = ps_guard_run(&tune->guard, measure_cells,
+                              &(attempt){tune, work, shape, vocabulary}, idle, error);
     ps_engine_destroy(work.engine);
     free(logits);
     return status;
 }
 
-static ps_status measure_end_to_end(const tuner *tune, int32_t vocab_size, ps_route_times *times,
+static ps_status compare_end_to_end(void *user, ps_error *error)
+{
+    attempt *own = user;
+    ps_compare_budget budget = budget_for(own->tune, END_TO_END_SHARE);
+    budget.max_pairs = budget.min_pairs;
+    return ps_compare_routes(time_decode, &own->work, budget, &own->vocabulary->end_to_end, error);
+}
+
+static ps_status measure_end_to_end(const tuner *tune, int32_t vocab_size,
+                                    ps_tune_vocabulary *vocabulary, ps_verdict *idle,
                                     ps_error *error)
 {
     workload work = {.sampling = ps_tune_sampling(PS_TUNE_JOINT), .batch = 1};
-    ps_compare_budget budget = budget_for(tune, END_TO_END_SHARE);
-    budget.max_pairs = budget.min_pairs;
     ps_status status = ps_tune_engine(&tune->settings, PS_TUNE_REALISTIC_MODEL, vocab_size,
                                       PS_TUNE_PEAKED, &work.engine, error);
     if (status == PS_OK)
-        status = ps_compare_routes(time_decode, &work, budget, times, error);
+        status = ps_guard_run(&tune->guard, compare_end_to_end,
+                              &(attempt){tune, work, PS_TUNE_PEAKED, vocabulary}, idle, error);
     ps_engine_destroy(work.engine);
     return status;
 }
@@ -195,6 +213,7 @@ static ps_status choose_device(tuner *tune, ps_tune_report *report, ps_error *er
     tune->seconds = backend->is_gpu ? GPU_SECONDS : CPU_SECONDS;
     if (settings->tune_seconds.is_set)
         tune->seconds = settings->tune_seconds.value;
+    tune->guard = ps_guard_for(settings, backend);
     ps_backend_destroy(backend);
     return PS_OK;
 }
@@ -209,10 +228,10 @@ ps_status ps_tune_run(const ps_settings *settings, ps_tune_report *report, ps_er
         ps_tune_vocabulary *vocabulary = &report->vocabularies[i];
         ps_log(settings, "timing a vocabulary of %d", size);
         for (ps_tune_shape shape = 0; shape < PS_TUNE_N_SHAPES; shape++)
-            PS_TRY(measure_shape(&tune, size, shape, vocabulary, error));
+            PS_TRY(measure_shape(&tune, size, shape, vocabulary, &report->idle, error));
         const bool all_before_won = report->cap == (i ? ps_tuning_vocabularies[i - 1] : 0);
         if (size >= PS_TUNE_CONFIRM_FROM && all_before_won && ps_tune_cells_win(vocabulary))
-            PS_TRY(measure_end_to_end(&tune, size, &vocabulary->end_to_end, error));
+            PS_TRY(measure_end_to_end(&tune, size, vocabulary, &report->idle, error));
         report->cap = ps_tune_cap(report->vocabularies);
     }
     return PS_OK;

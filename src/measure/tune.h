@@ -2,8 +2,8 @@
 #ifndef PS_MEASURE_TUNE_H
 #define PS_MEASURE_TUNE_H
 
-#include "backends/backend.h"
 #include "engine/tuning.h"
+#include "measure/guard.h"
 
 typedef enum {
     PS_TUNE_TOP_P,
@@ -48,6 +48,7 @@ typedef struct {
     char device[sizeof((ps_backend *)0)->identity];
     ps_tune_vocabulary vocabularies[PS_TUNING_N_VOCABULARIES];
     int32_t cap;
+    ps_verdict idle;
 } ps_tune_report;
 
 /* Measures every cell on the settings' device. It stores nothing. */

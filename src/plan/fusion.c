@@ -28,14 +28,21 @@ static const struct {
     {PS_OP_SAMPLE, PS_STAGE_SAMPLE, NULL},
 };
 
+ps_action ps_stage_action(const ps_op *op, ps_stage stage)
+{
+    for (size_t i = 0; i < PS_COUNT(STAGES); i++)
+        if (STAGES[i].stage == stage && STAGES[i].role)
+            return (ps_action){op, stage, STAGES[i].role};
+    return (ps_action){op, stage, op->role};
+}
+
 static void list_stages(const ps_op *op, ps_actions *list)
 {
     for (size_t i = 0; i < PS_COUNT(STAGES); i++) {
         if (STAGES[i].kind != op->kind ||
             (STAGES[i].stage == PS_STAGE_NORM && op->product.norm.kind == PS_NORM_NONE))
             continue;
-        list->actions[list->n_actions++] =
-            (ps_action){op, STAGES[i].stage, STAGES[i].role ? STAGES[i].role : op->role};
+        list->actions[list->n_actions++] = ps_stage_action(op, STAGES[i].stage);
     }
 }
 

@@ -45,6 +45,9 @@ typedef struct {
     int32_t n_actions;
 } ps_actions;
 
+/* One of an op's stages on its own. */
+ps_action ps_stage_action(const ps_op *op, ps_stage stage);
+
 /* Fuses all but the units in `unfused`, a set of ps_unfused. Borrows the plan. */
 ps_status ps_plan_fuse(const ps_plan *plan, unsigned unfused, ps_actions *fused, ps_error *error);
 

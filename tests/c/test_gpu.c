@@ -11,6 +11,8 @@
 #include "backends/gpu/host/emulator.h"
 #include "backends/gpu/kernels.h"
 #include "engine_crowd.h"
+#include "measure/profile/profile.h"
+#include "measure/trial.h"
 #include "support/conformance.h"
 #include "support/draws.h"
 
@@ -174,6 +176,43 @@ static void test_under_the_scheduler(void **state)
     check_hybrid_crowd(ps_gpu_open, settings.kernels);
 }
 
+static void check_trace(const char *unfused, int32_t batch)
+{
+    ps_error error;
+    ps_backend *backend;
+    ps_settings *own = SETTINGS("unfused", unfused, "parallel", "5", "ctx-size", "32");
+    own->kernels = settings.kernels;
+    assert_ok(ps_gpu_open(own, &backend, &error), &error);
+    ps_engine *engine = load_tiny(TINY_HYBRID, own, backend);
+    ps_profile profile = {.plain = {.batch = batch, .n_steps = 2}};
+    ps_actions listed = {0};
+    assert_ok(backend->ops->list_dispatches(backend, batch, &listed, &error), &error);
+    assert_ok(ps_profile_set_roles(engine->plan, &listed, &profile.plain, &error), &error);
+    free(listed.actions);
+    if (backend->ops->set_trace(backend, &profile.trace, &error) != PS_OK) {
+        print_message("not traced: %s\n", error.message);
+    } else {
+        ps_trial trial;
+        const ps_bench_test test = {PS_BENCH_DECODE, .batch = batch, .n_tokens = 2};
+        assert_ok(ps_trial_run(engine, &test, 1, &trial, &error), &error);
+        assert_ok(backend->ops->set_trace(backend, NULL, &error), &error);
+        profile.plain.n_trailing_steps = trial.n_trailing_steps;
+        assert_ok(ps_profile_match_trace(&profile.plain, &profile.trace, &profile.window, &error),
+                  &error);
+    }
+    ps_profile_release(&profile);
+    ps_engine_destroy(engine);
+}
+
+/* A trace matches only if its kernels repeat with the period of the listed ones. */
+static void test_the_listed_dispatches_are_the_traced_ones(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    check_trace("none", is_second_variant ? 5 : 1);
+    check_trace("ssm,moe,norm_rope,graphs", is_second_variant ? 1 : 3);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -185,6 +224,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_sampler_agrees_with_the_host),
         cmocka_unit_test(test_top_k_beyond_the_vocabulary),
         cmocka_unit_test(test_under_the_scheduler),
+        cmocka_unit_test(test_the_listed_dispatches_are_the_traced_ones),
     };
     is_second_variant = argc > 1 && strcmp(argv[1], IS_EMULATED ? "64" : "portable") == 0;
 #ifdef EMULATED

@@ -128,7 +128,7 @@ static void test_the_reason_names_the_cap_and_its_source(void **state)
 static void store(const char *path, const char *device, int32_t cap)
 {
     ps_error error;
-    assert_ok(ps_tuning_write(path, device, cap, NULL, &error), &error);
+    assert_ok(ps_tuning_write(path, device, cap, "clean", NULL, &error), &error);
 }
 
 static void assert_loads(const scene *own, const ps_measured_cap *built_in, int32_t cap,
@@ -195,7 +195,7 @@ static void test_a_full_disk_leaves_the_old_file_alone(void **state)
     signal(SIGXFSZ, SIG_IGN);
     setrlimit(RLIMIT_FSIZE, &(struct rlimit){10, usual.rlim_max});
     ps_error error;
-    const ps_status status = ps_tuning_write(own->path.text, DEVICE, 65536, NULL, &error);
+    const ps_status status = ps_tuning_write(own->path.text, DEVICE, 65536, "clean", NULL, &error);
     setrlimit(RLIMIT_FSIZE, &usual);
 
     assert_int_equal(status, PS_ERROR_FILE);

@@ -14,6 +14,7 @@ BASE_MODEL = "distilbert/distilgpt2"
 
 ENVIRONMENT = {k: v for k, v in os.environ.items() if not k.startswith("PENSTOCK_")}
 ENVIRONMENT |= {"PENSTOCK_DEVICE": "cpu", "PENSTOCK_THREADS": "1"}
+ENVIRONMENT |= {"PENSTOCK_IDLE_RETRIES": "0"}  # tests run side by side
 ENVIRONMENT |= {"PENSTOCK_TUNING_DIR": "/dev/null/tuning"}  # not the user's, and never written
 
 

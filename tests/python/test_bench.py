@@ -1,10 +1,15 @@
 """penstock bench: what it reports and refuses. How fast anything runs is not tested."""
 
 import json
+import os
+import statistics
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from commands import assert_refused, penstock, penstock_json
+from commands import ENVIRONMENT, assert_refused, penstock, penstock_json
+from paths import PENSTOCK
 
 WIDTH, INNER, VOCABULARY, LAYERS = 64, 128, 256, 2
 CONFIG = {
@@ -69,7 +74,7 @@ def test_one_row_touches_its_own_experts_alone(config, device):
     assert (result["experts"], result["experts_touched"]) == (LAYERS * 16, LAYERS * 3)
     assert result["expert_evenness"] == pytest.approx(3 / 16)
     table = penstock("bench", *flags)
-    assert table.stdout.decode().splitlines()[1].split()[-4:] == ["6", "of", "32", "19%"]
+    assert table.stdout.decode().splitlines()[1].split()[-5:-1] == ["6", "of", "32", "19%"]
     assert b"stay in floats" not in table.stderr  # only the routers do
 
 
@@ -100,3 +105,53 @@ def test_a_model_too_large_is_refused_before_allocation(config):
     config.write_text(json.dumps(CONFIG | huge | {"num_hidden_layers": 500}))
     result = penstock("bench", "--config", config, "--bits", 16, "-p", 8, "-n", 0)
     assert_refused(result, "GB needed", "GB available")
+
+
+def test_ab_runs_each_side_in_turns_with_its_own_settings(config):
+    sides = ["--threads 2 -n 3", f"PENSTOCK_DEVICE=ref batch=2 --config '{config}'"]
+    result = penstock("bench", "--config", config, "-p", 0, "-n", 4, "--ab", *sides, "--json")
+    turns = [line[-1] for line in result.stderr.decode().splitlines() if line.startswith("run ")]
+    assert turns == list("ABABAB")
+    (row,) = json.loads(result.stdout)
+    a, b = row["a"], row["b"]
+    assert [a["settings"], b["settings"]] == sides
+    assert (a["tokens"], a["batch"], b["tokens"], b["batch"]) == (3, 1, 4, 2)
+    assert "2 threads" in a["device"] and b["device"].startswith("ref")
+    for side in a, b:
+        median = statistics.median(side["runs"])
+        assert len(side["runs"]) == 3 and side["tokens_per_second"] == median
+        assert side["spread"] == pytest.approx((max(side["runs"]) - min(side["runs"])) / median)
+    assert row["ratio"] == pytest.approx(b["tokens_per_second"] / a["tokens_per_second"])
+    assert row["ratio_min"] <= row["ratio"] <= row["ratio_max"]
+
+
+@pytest.mark.parametrize(
+    "flags, words",
+    [
+        (["--ab", "--unfused ssm"], ["--ab"]),
+        (["--ab", "", "--unfused smm"], ["side B", "smm"]),
+        (["--ab", "--port 1", ""], ["side A", "--port"]),
+        (["--ab", "fast", ""], ["side A", "fast"]),
+        (["--ab", "", "-m 'a"], ["side B", "quote"]),
+        (["--ab", "-m $(true)", ""], ["side A", "$(true)"]),
+        (["--ab", "", "-p 0"], ["same tests"]),
+        (["--ab", "", "", "--repeats", 2], ["3 or more"]),
+    ],
+)
+def test_ab_refuses_bad_sides(config, flags, words):
+    assert_refused(penstock("bench", "--config", config, *flags), *words)
+
+
+def test_a_rival_on_the_same_core_is_never_called_clean(config):
+    def pin():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+    command = [PENSTOCK, "bench", "--config", config, "-p", "0", "--idle-retries", "1", "--json"]
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"], preexec_fn=pin) as rival:
+        result = subprocess.run(command, env=ENVIRONMENT, preexec_fn=pin, capture_output=True)
+        rival.kill()
+    (row,) = json.loads(result.stdout)
+    if row["idle"] == "unknown":
+        pytest.skip(row["idle_reason"])
+    assert (row["idle"], row["attempts"], row["contended_attempts"]) == ("contended", 2, 2)
+    assert b"trying again" in result.stderr

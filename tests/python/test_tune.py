@@ -29,7 +29,7 @@ def tuned(tmp_path_factory):
 
 def test_the_cap_follows_from_the_cells(tuned):
     _, report = tuned
-    assert list(report) == ["cap", "cells"]
+    assert list(report) == ["cap", "idle", "idle_reason", "attempts", "contended_attempts", "cells"]
     cells = {(cell["vocab"], cell["batch"]): cell for cell in report["cells"]}
     assert len(report["cells"]) == 12 and set(cells) == set(
         itertools.product(VOCABULARIES, BATCHES)
@@ -57,7 +57,7 @@ def test_the_csv_has_every_cell(tuned):
     assert list(rows) == list(itertools.product(FILTERS, VOCABULARIES, BATCHES, SHAPES))
     for (filters, vocab, _, _), row in rows.items():
         assert json.loads(row["routed"]) is ("top-k" not in filters or vocab <= report["cap"])
-        assert 1 <= float(row["rounds"]) <= 8
+        assert 1 <= float(row["rounds"]) <= 8 and row["idle"] == report["idle"]
         for kind in ["iso", "pipe"]:
             select, rejection = (float(row[f"{kind}_{r}_us"]) for r in ["select", "rejection"])
             assert float(row[f"{kind}_x"]) == pytest.approx(select / rejection, rel=1e-5)
@@ -70,7 +70,9 @@ def test_the_stored_cap_is_used_from_then_on(tuned, tmp_path):
     folder, report = tuned
     (path,) = (folder / "tuning").iterdir()
     stored = json.loads(path.read_text())
-    assert stored == {"version": 1, "device": stored["device"]} | report
+    assert stored == {"version": 1, "device": stored["device"]} | {
+        key: report[key] for key in ["cap", "idle", "cells"]
+    }
     command = [PENSTOCK, "generate", "-m", write_babbler(tmp_path), "-p", "a", "-n", "20", "--json"]
 
     def generate(**variables):

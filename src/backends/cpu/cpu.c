@@ -126,6 +126,21 @@ static ps_status measure_bandwidth(ps_backend *backend, double *bytes_per_second
     return PS_OK;
 }
 
+static ps_status list_dispatches(ps_backend *backend, int32_t n_rows, ps_actions *dispatches,
+                                 ps_error *error)
+{
+    (void)n_rows;
+    const ps_cpu *cpu = (ps_cpu *)backend;
+    return ps_plan_fuse(cpu->plan, cpu->unfused, dispatches, error);
+}
+
+static ps_status set_trace(ps_backend *backend, ps_trace *trace, ps_error *error)
+{
+    (void)error;
+    ((ps_cpu *)backend)->trace = trace;
+    return PS_OK;
+}
+
 static const ps_backend_ops cpu_ops = {
     .destroy = destroy,
     .free_bytes = free_bytes,
@@ -137,6 +152,8 @@ static const ps_backend_ops cpu_ops = {
     .write_logits = write_logits,
     .measure_bandwidth = measure_bandwidth,
     .read_expert_counts = read_expert_counts,
+    .list_dispatches = list_dispatches,
+    .set_trace = set_trace,
 };
 
 ps_status ps_cpu_open_with(const ps_cpu_kernels *kernels, const ps_settings *settings,

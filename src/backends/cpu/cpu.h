@@ -77,6 +77,7 @@ typedef struct {
     ps_actions actions;
     ps_cpu_memory memory;
     int32_t n_outputs; /* of the last step */
+    ps_trace *trace;   /* NULL unless it is profiled */
 } ps_cpu;
 
 /* Floats between two rows of a buffer. The extra cache line keeps the rows of a power-of-two width

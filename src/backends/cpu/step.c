@@ -259,7 +259,10 @@ void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step)
             continue;
         if (state.op->input != PS_NONE)
             select_rows(&state, state.op > last_for_all);
+        const int64_t start_ns = cpu->trace ? ps_system_nanoseconds() : 0;
         run_action(&state, action);
+        if (cpu->trace)
+            ps_trace_add(cpu->trace, start_ns, ps_system_nanoseconds(), action->role);
     }
     cpu->n_outputs = state.n_outputs;
 }

@@ -3,7 +3,9 @@
 
 #include <stdio.h>
 
+#include "backends/gpu/cupti.h"
 #include "backends/gpu/kernels/portable.cuh"
+#include "base/system.h"
 
 #ifdef __HIP__
 #define RUNTIME(name) hip##name
@@ -67,6 +69,7 @@ ps_status check_driver(ps_error *)
 
 ps_status describe(const Properties &properties, ps_gpu_device *device, ps_error *)
 {
+    device->pci_vendor = PS_PCI_AMD;
     device->block_shared_bytes = (int32_t)properties.sharedMemPerBlock;
     device->multiprocessor_shared_bytes = (int32_t)properties.maxSharedMemoryPerMultiProcessor;
     return PS_OK;
@@ -103,6 +106,7 @@ ps_status describe(const Properties &properties, ps_gpu_device *device, ps_error
     if (properties.major < 8)
         return PS_FAIL(error, PS_ERROR_DEVICE, "cuda: %s is sm_%d%d, and sm_80 or later is needed",
                        properties.name, properties.major, properties.minor);
+    device->pci_vendor = PS_PCI_NVIDIA;
     device->block_shared_bytes = (int32_t)properties.sharedMemPerBlockOptin;
     device->multiprocessor_shared_bytes = (int32_t)properties.sharedMemPerMultiprocessor;
     return PS_OK;
@@ -127,6 +131,8 @@ ps_status ps_gpu_device_open(bool portable, ps_gpu_device *device, ps_error *err
         return ps_gpu_check(device, error);
     PS_TRY(describe(properties, device, error));
     device->n_multiprocessors = properties.multiProcessorCount;
+    (void)RUNTIME(DeviceGetPCIBusId)(device->pci_address, sizeof device->pci_address,
+                                     device->index);
     snprintf(device->name, sizeof device->name, RUNTIME_NAME " (%.200s%s)", properties.name,
              portable ? ", portable kernels" : "");
 
@@ -277,6 +283,24 @@ void ps_gpu_graph_destroy(ps_gpu_graph *graph)
 {
     if (graph)
         (void)RUNTIME(GraphExecDestroy)(reinterpret_cast<RUNTIME(GraphExec_t)>(graph));
+}
+
+ps_status ps_gpu_set_trace(ps_gpu_device *device, ps_trace *trace, ps_error *error)
+{
+    note(device, RUNTIME(StreamSynchronize)(stream_of(device)), "finish the GPU's work");
+#ifdef __HIP__
+    if (trace)
+        return PS_FAIL(error, PS_ERROR_UNSUPPORTED,
+                       "on an AMD GPU, run 'profile --no-trace' under rocprofv3 and then 'profile "
+                       "import'");
+#else
+    if (trace)
+        PS_TRY(ps_cupti_begin(CUDART_VERSION / 1000, trace, error));
+    else if (device->trace)
+        ps_cupti_end();
+#endif
+    device->trace = trace;
+    return PS_OK;
 }
 
 void ps_gpu_launch(ps_gpu_device *device, const void *kernel, ps_gpu_shape shape, void *argument)

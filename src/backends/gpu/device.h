@@ -3,7 +3,8 @@
 #ifndef PS_BACKENDS_GPU_DEVICE_H
 #define PS_BACKENDS_GPU_DEVICE_H
 
-#include "base/memory.h"
+#include "backends/trace.h"
+#include "plan/fusion.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -11,8 +12,18 @@ extern "C" {
 
 enum { PS_GPU_MARKS = 2 };
 
+/* While a device has one, launches aren't made, only listed. */
+typedef struct {
+    ps_action current; /* what the next launches do */
+    ps_actions listed;
+    size_t capacity;
+    bool lacks_memory;
+} ps_gpu_census;
+
 typedef struct {
     char name[280]; /* "cuda (NVIDIA H100 80GB HBM3)" */
+    unsigned pci_vendor;
+    char pci_address[24];
     int32_t index;
     int32_t n_multiprocessors;
     int32_t block_shared_bytes;          /* the most shared memory for one block */
@@ -20,6 +31,8 @@ typedef struct {
     bool dependent_launch;               /* a kernel may start while the one before it runs */
     bool warpgroup_products;             /* Hopper's wgmma */
     void *stream, *marks[PS_GPU_MARKS];
+    ps_gpu_census *census;
+    ps_trace *trace;
     ps_error failure;
 } ps_gpu_device;
 
@@ -62,6 +75,26 @@ void ps_gpu_capture_begin(ps_gpu_device *device);
 ps_gpu_graph *ps_gpu_capture_end(ps_gpu_device *device);
 void ps_gpu_graph_launch(ps_gpu_device *device, ps_gpu_graph *graph);
 void ps_gpu_graph_destroy(ps_gpu_graph *graph);
+
+/* As a back end's set_trace. */
+ps_status ps_gpu_set_trace(ps_gpu_device *device, ps_trace *trace, ps_error *error);
+
+/* Where an action takes several launches: says which of its stages the next ones are mainly for. */
+static inline void ps_gpu_begin_stage(ps_gpu_device *device, ps_stage stage)
+{
+    if (device->census)
+        device->census->current = ps_stage_action(device->census->current.op, stage);
+}
+
+static inline void ps_gpu_list_launch(ps_gpu_census *census)
+{
+    ps_actions *listed = &census->listed;
+    if (ps_array_reserve(&listed->actions, &census->capacity, listed->n_actions + 1,
+                         sizeof(ps_action)))
+        listed->actions[listed->n_actions++] = census->current;
+    else
+        census->lacks_memory = true;
+}
 
 typedef struct {
     uint32_t grid[3];

@@ -191,6 +191,8 @@ static void run_action(const pass *rows, const ps_action *action)
     const ps_op *op = action->op;
     if (rows->shape.n_rows == 0)
         return;
+    if (rows->device->census)
+        rows->device->census->current = *action;
     switch (op->kind) {
     case PS_OP_EMBED:
         embed(rows, op);

@@ -52,13 +52,18 @@ static int32_t graph_rows(const gpu_backend *gpu, int32_t n_rows)
     return PS_MIN(size, largest_graph(gpu));
 }
 
+static void launch_decode(gpu_backend *gpu, int32_t n_rows)
+{
+    const ps_gpu_step_shape shape = {{n_rows, n_rows, PS_SHORT_SPAN_ROWS}, .n_outputs = n_rows};
+    ps_gpu_forward(&gpu->device, gpu->plan, &gpu->actions, &gpu->memory, &shape);
+}
+
 static void capture_graphs(gpu_backend *gpu)
 {
     for (int32_t size = 0; size < largest_graph(gpu);) {
         size = graph_rows(gpu, size + 1);
         ps_gpu_capture_begin(&gpu->device);
-        const ps_gpu_step_shape shape = {{size, size, PS_SHORT_SPAN_ROWS}, .n_outputs = size};
-        ps_gpu_forward(&gpu->device, gpu->plan, &gpu->actions, &gpu->memory, &shape);
+        launch_decode(gpu, size);
         gpu->graphs[size] = ps_gpu_capture_end(&gpu->device);
     }
 }
@@ -319,6 +324,23 @@ static ps_status gpu_measure_bandwidth(ps_backend *backend, double *bytes_per_se
     return ps_gpu_check(device, error);
 }
 
+static ps_status gpu_list_dispatches(ps_backend *backend, int32_t n_rows, ps_actions *dispatches,
+                                     ps_error *error)
+{
+    gpu_backend *gpu = (gpu_backend *)backend;
+    ps_gpu_census census = {0};
+    gpu->device.census = &census;
+    launch_decode(gpu, n_rows <= largest_graph(gpu) ? graph_rows(gpu, n_rows) : n_rows);
+    gpu->device.census = NULL;
+    *dispatches = census.listed;
+    return census.lacks_memory ? PS_FAIL_MEMORY(error) : PS_OK;
+}
+
+static ps_status gpu_set_trace(ps_backend *backend, ps_trace *trace, ps_error *error)
+{
+    return ps_gpu_set_trace(&((gpu_backend *)backend)->device, trace, error);
+}
+
 static size_t gpu_free_bytes(const ps_backend *backend)
 {
     return ps_gpu_free_bytes(&((const gpu_backend *)backend)->device);
@@ -366,6 +388,8 @@ static const ps_backend_ops gpu_ops = {
     .write_logits = gpu_write_logits,
     .measure_bandwidth = gpu_measure_bandwidth,
     .read_expert_counts = gpu_read_expert_counts,
+    .list_dispatches = gpu_list_dispatches,
+    .set_trace = gpu_set_trace,
 };
 
 ps_status ps_gpu_open(const ps_settings *settings, ps_backend **backend, ps_error *error)
@@ -383,6 +407,8 @@ ps_status ps_gpu_open(const ps_settings *settings, ps_backend **backend, ps_erro
         return error->code;
     }
     snprintf(gpu->backend.description, sizeof gpu->backend.description, "%s", gpu->device.name);
+    gpu->backend.pci_vendor = gpu->device.pci_vendor;
+    memcpy(gpu->backend.pci_address, gpu->device.pci_address, sizeof gpu->backend.pci_address);
     *backend = &gpu->backend;
     return PS_OK;
 }

@@ -152,8 +152,8 @@ static void dispatch_path(ps_calls *calls, const ps_keys *keys, const char *unav
         ps_call_refuse(call, &fault);
 }
 
-void ps_dispatch(ps_calls *calls, const ps_keys *keys, const char *unavailable,
-                 ps_connection *connection)
+void ps_dispatch_call(ps_calls *calls, const ps_keys *keys, const char *unavailable,
+                      ps_connection *connection)
 {
     const char *sent = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(connection->request));
     sent = sent ? sent : "";

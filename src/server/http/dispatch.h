@@ -6,7 +6,7 @@
 #include "server/http/guard.h"
 
 /* `unavailable` is NULL, or the reason why every request gets 503 just now. */
-void ps_dispatch(ps_calls *calls, const ps_keys *keys, const char *unavailable,
-                 ps_connection *connection);
+void ps_dispatch_call(ps_calls *calls, const ps_keys *keys, const char *unavailable,
+                      ps_connection *connection);
 
 #endif

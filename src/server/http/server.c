@@ -43,7 +43,7 @@ static void on_requested(void *user, ps_connection *connection)
     const char *unavailable = server->phase != PHASE_SERVING ? "the server is shutting down"
                               : server->is_loading           ? "the model is loading"
                                                              : NULL;
-    ps_dispatch(&server->calls, &server->keys, unavailable, connection);
+    ps_dispatch_call(&server->calls, &server->keys, unavailable, connection);
 }
 
 static void enter_phase(http_server *server, server_phase phase, double seconds)

@@ -268,3 +268,15 @@ int ps_byte_level_byte(int32_t code)
         return code - 0x121 + 127;
     return code == 0x143 ? 173 : -1;
 }
+
+void ps_utf8_copy_line(char *line, size_t size, const char *bytes)
+{
+    const size_t length = strnlen(bytes, size - 1);
+    memcpy(line, bytes, length);
+    line[length] = '\0';
+    for (size_t at = 0; (at += ps_utf8_valid_size((ps_slice){line + at, length - at})) < length;)
+        line[at] = '?';
+    for (size_t at = 0; at < length; at++)
+        if ((unsigned char)line[at] < ' ' || line[at] == 0x7F)
+            line[at] = ' ';
+}

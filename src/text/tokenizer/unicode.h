@@ -70,6 +70,10 @@ size_t ps_utf8_valid_size(ps_slice bytes);
  * Returns how many bytes that character has so far. */
 size_t ps_utf8_append_repaired(ps_buffer *text, ps_slice bytes);
 
+/* Copies as much as fits of any bytes as one line that is safe to print: a control character
+ * becomes a space, and a byte that isn't UTF-8 a question mark. */
+void ps_utf8_copy_line(char *line, size_t size, const char *bytes);
+
 /* Where the white space that starts at `start` ends, and where that which ends `text` starts. */
 size_t ps_unicode_skip_space(ps_slice text, size_t start);
 size_t ps_unicode_trim_space(ps_slice text);

@@ -15,6 +15,19 @@ struct ps_gpu_graph {
     std::vector<Launch> launches;
 };
 
+static void run_now(ps_gpu_device *device, ps_gpu_shape shape, const std::function<void()> &kernel)
+{
+    const int64_t start_ns = ps_system_nanoseconds();
+    if (!emulator::run_grid(shape, kernel))
+        ps_error_set(&device->failure, PS_ERROR_DEVICE, "a kernel's threads are deadlocked");
+    if (device->trace) {
+        char name[64]; /* the kernel's own isn't known here */
+        snprintf(name, sizeof name, "%u %u %u %u", shape.grid[0], shape.grid[1], shape.grid[2],
+                 shape.n_threads);
+        ps_trace_add(device->trace, start_ns, ps_system_nanoseconds(), name);
+    }
+}
+
 /* The device's `stream` is the graph that it is capturing, if any. */
 void emulator::launch(ps_gpu_device *device, ps_gpu_shape shape,
                       const std::function<void()> &kernel)
@@ -27,8 +40,14 @@ void emulator::launch(ps_gpu_device *device, ps_gpu_shape shape,
         ps_error_set(&device->failure, PS_ERROR_DEVICE, "a kernel has an empty grid");
     else if (device->stream)
         static_cast<ps_gpu_graph *>(device->stream)->launches.push_back({shape, kernel});
-    else if (!run_grid(shape, kernel))
-        ps_error_set(&device->failure, PS_ERROR_DEVICE, "a kernel's threads are deadlocked");
+    else
+        run_now(device, shape, kernel);
+}
+
+ps_status ps_gpu_set_trace(ps_gpu_device *device, ps_trace *trace, ps_error *)
+{
+    device->trace = trace;
+    return PS_OK;
 }
 
 ps_status ps_gpu_device_open(bool, ps_gpu_device *device, ps_error *)

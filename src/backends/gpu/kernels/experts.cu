@@ -129,22 +129,26 @@ void launch_stages(ps_gpu_device *device, const ps_gpu_experts_args &args, unsig
     const int n_rows = args.up.n_rows, pitch = args.up.input.pitch;
     const auto multiply =
         args.up.kind == PS_ROWS_GENERATED ? launch_narrow_product : launch_wide_product;
-    if (stages & PS_STAGE_CHOOSE)
+    const auto begins = [&](ps_stage stage) {
+        ps_gpu_begin_stage(device, stage);
+        return (stages & stage) != 0;
+    };
+    if (begins(PS_STAGE_CHOOSE))
         launch(device, choose_experts, dim3(n_rows), THREADS, 0, args);
-    if (stages & PS_STAGE_GATHER)
+    if (begins(PS_STAGE_GATHER))
         launch(device,
                is_short_row(args.up.input) ? gather_rows<FUSED_NORM_QUADS>
                                            : gather_rows<LONG_NORM_QUADS>,
                dim3(1 + n_rows), THREADS, sizeof(uint16_t) * pitch, args);
-    if (stages & PS_STAGE_UP) {
+    if (begins(PS_STAGE_UP)) {
         ps_gpu_product_args up = args.up;
         up.input = {args.gathered, pitch, true};
         up.norm.kind = PS_NORM_NONE;
         multiply(device, up);
     }
-    if (stages & PS_STAGE_DOWN)
+    if (begins(PS_STAGE_DOWN))
         multiply(device, args.down);
-    if (stages & PS_STAGE_COMBINE)
+    if (begins(PS_STAGE_COMBINE))
         launch(device, combine_picks, dim3(n_rows, PS_CEIL_DIV(pitch / 4, THREADS)), THREADS, 0,
                args);
 }

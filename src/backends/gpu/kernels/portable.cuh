@@ -105,6 +105,10 @@ template <class Args>
 void launch(ps_gpu_device *device, void (*kernel)(Args), dim3 grid, int n_threads,
             size_t shared_bytes, Args args)
 {
+    if (device->census) {
+        ps_gpu_list_launch(device->census);
+        return;
+    }
     const ps_gpu_shape shape = {{grid.x, grid.y, grid.z}, (uint32_t)n_threads, shared_bytes};
 #if defined(__HIP__) || defined(__CUDACC__)
     ps_gpu_launch(device, (const void *)kernel, shape, &args);

@@ -31,6 +31,7 @@ void ps_gpu_product(ps_gpu_device *device, const ps_gpu_product_args *args, unsi
     const bool is_fused =
         stages == (PS_STAGE_NORM | PS_STAGE_MULTIPLY) && is_narrow && is_short && args->n_rows == 1;
     if (stages & PS_STAGE_NORM && !is_fused) {
+        ps_gpu_begin_stage(device, PS_STAGE_NORM);
         if (is_short)
             launch_norm<FUSED_NORM_QUADS>(device, *args, is_narrow);
         else
@@ -40,6 +41,8 @@ void ps_gpu_product(ps_gpu_device *device, const ps_gpu_product_args *args, unsi
         product.input = {args->normed, args->input.pitch, true};
         product.norm.kind = PS_NORM_NONE;
     }
-    if (stages & PS_STAGE_MULTIPLY)
+    if (stages & PS_STAGE_MULTIPLY) {
+        ps_gpu_begin_stage(device, PS_STAGE_MULTIPLY);
         (is_narrow ? launch_narrow_product : launch_wide_product)(device, product);
+    }
 }
