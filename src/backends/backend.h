@@ -32,10 +32,13 @@ typedef struct {
      * until the back end is destroyed. */
     ps_status (*load)(ps_backend *backend, const ps_plan *plan, const ps_limits *limits,
                       ps_error *error);
-    /* Starts a step. Nothing of `step` is used after the call. Steps run in order. */
+    /* Starts a step. Nothing of `step` is used after the call. Steps run in order. The
+     * drafter's don't count as in flight, and at most PS_MAX_DRAFTER_STEPS go with one that does.
+     */
     ps_status (*submit)(ps_backend *backend, const ps_step *step, ps_error *error);
-    /* Finishes the latest step if it has masks_follow, before another is submitted. `masks` has an
-     * entry, or NULL, for each of its outputs. Only a back end with two steps in flight needs it.
+    /* Finishes the latest step if it has masks_follow, before another with outputs is submitted.
+     * `masks` has an entry, or NULL, for each of its outputs. Only a back end with two steps in
+     * flight needs it.
      */
     ps_status (*draw)(ps_backend *backend, const ps_token_set *const *masks, ps_error *error);
     /* Waits for the oldest step that is not yet collected and writes one entry for each output. */
@@ -50,6 +53,9 @@ typedef struct {
     /* How many rows have chosen each routed expert since `load`, op after op, modulo 2^32. All
      * steps must be collected. */
     ps_status (*read_expert_counts)(ps_backend *backend, uint32_t *counts, ps_error *error);
+    /* For a benchmark: gives every position of the cache some finite values that differ. Only a
+     * tuned back end has it. All steps must be collected. */
+    ps_status (*fill_cache)(ps_backend *backend, ps_error *error);
     /* These two are for the profiler, and ref has neither. The first gives the action, or the part
      * of one, behind each dispatch of a step in which `n_rows` sequences decode, copies aside. The
      * caller frees the list, whatever the result. */

@@ -27,7 +27,7 @@ typedef struct {
     const char *flags;    /* with their dashes, separated by ", " */
     const char *variable; /* or NULL */
     ps_llama_form form;
-    ps_llama_rule rules[4]; /* the first that matches applies; the last matches all */
+    ps_llama_rule rules[5]; /* the first that matches applies; the last matches all */
 } ps_llama_flag;
 
 /* Ends with a row that has no flags. */

@@ -46,7 +46,6 @@
 #define OWN_LOADING "Penstock chooses how to hold the weights"
 #define OWN_THREADS "--threads sets the threads that compute"
 #define NO_SHIFT "a reply ends when the context is full"
-#define NO_DRAFT "there is no speculative decoding"
 #define ONLY_TEXT "the server only generates text from text"
 #define OWN_ROPE "positions are encoded as the model's config.json says"
 #define OWN_LOG "the server has one log, on standard error"
@@ -169,9 +168,18 @@ const ps_llama_flag ps_llama_table[] = {
     VALUE("--grammar, --grammar-file, -j, --json-schema", NULL,
           REFUSED(ANY, "give the constraint in each request")),
     VALUE("-md, --model-draft, --spec-draft-model, -hfd, --hf-repo-draft", ARG("SPEC_DRAFT_MODEL"),
-          REFUSED(ANY, NO_DRAFT)),
-    VALUE("--spec-type", ARG("SPEC_TYPE"), ONLY("none", NO_DRAFT)),
-    VALUE("--spec-draft-n-max, --draft-max, --draft, --draft-min, --draft-p-min, -ngld",
-          ARG("SPEC_DRAFT_N_MAX"), IGNORED(NO_DRAFT)),
+          SAME("draft-model")),
+    VALUE(
+        "--spec-type", ARG("SPEC_TYPE"), SETS("none", "speculate", "off"),
+        SETS("draft-simple", "speculate", "draft"), SETS("draft-mtp", "speculate", "mtp"),
+        SETS("ngram-*", "speculate", "lookup"),
+        REFUSED(ANY,
+                "the drafters are an MTP layer, a smaller model and n-gram lookup, one at a time")),
+    VALUE("--spec-draft-n-max, --draft", ARG("SPEC_DRAFT_N_MAX"),
+          SETS("0|1|2|3|4|5|6|7", "draft-max", NULL), IGNORED("a step has at most 7 drafts")),
+    VALUE("--spec-draft-n-min, --spec-draft-p-min, --draft-p-min", ARG("SPEC_DRAFT_N_MIN"),
+          IGNORED("the number of drafts follows their measured acceptance")),
+    VALUE("-ngld, --spec-draft-ngl, --gpu-layers-draft", ARG("N_GPU_LAYERS_DRAFT"),
+          IGNORED("a draft model runs on the model's device")),
     {0},
 };

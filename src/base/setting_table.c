@@ -7,6 +7,7 @@
 #define ENGINE_COMMANDS "run, generate, serve, bench, profile"
 #define DEVICE_COMMANDS ENGINE_COMMANDS ", tune"
 #define TEXT_COMMANDS "run, generate, serve"
+#define DRAFT_COMMANDS TEXT_COMMANDS ", bench"
 
 /* A sampler stage's value, which the model's generation_config.json may also give. */
 #define SAMPLING_ROW(flag, kind, member, usual)                                                    \
@@ -128,6 +129,12 @@ const ps_setting ps_setting_table[] = {
     {ROW("repeats", INTEGER, bench_repeats), .min = 1, .max = 1000, .default_value = "3",
      .placeholder = "N", .commands = "bench, profile, tune",
      .help = "Timed runs of each test; for tune, the fewest"},
+    {ROW("acceptance", OPTIONAL_REAL, bench_acceptance), .max = 1, .placeholder = "RATE",
+     .commands = "bench",
+     .help =
+         "Accept each draft with this chance, whatever it is, since random weights accept none"},
+    {ROW("synthetic", BOOLEAN, bench_synthetic), .commands = "bench",
+     .help = "Fill the cache with noise up to --depth, in place of computing prompts"},
     {ROW("ab", TEXT_PAIR, bench_sides), .placeholder = "'A' 'B'", .commands = "bench",
      .help = "Time two sets of further flags in turns, and give B's speed over A's"},
     {ROW("idle-retries", INTEGER, idle_retries), .variable = "PENSTOCK_IDLE_RETRIES", .max = 100,
@@ -154,6 +161,24 @@ const ps_setting ps_setting_table[] = {
      .choices = "ssm, moe, norm_rope, graphs", .default_value = "none",
      .placeholder = "UNIT[,UNIT]", .commands = ENGINE_COMMANDS,
      .help = "Units to run as separate launches, to measure what fusing them gains"},
+    {ROW("speculate", CHOICE, speculate), .variable = "PENSTOCK_SPECULATE",
+     .choices = "auto, mtp, draft, lookup, off", .default_value = "auto", .placeholder = "DRAFTER",
+     .commands = DRAFT_COMMANDS,
+     .help = "Who guesses tokens ahead; auto is --draft-model, or else, but not in bench, the "
+             "model's MTP layer"},
+    {ROW("draft-model", TEXT, draft_model), .variable = "PENSTOCK_DRAFT_MODEL",
+     .placeholder = "MODEL", .commands = DRAFT_COMMANDS,
+     .help = "A smaller model with the same vocabulary; with --config, another config"},
+    {ROW("draft-min", INTEGER, draft_min), .variable = "PENSTOCK_DRAFT_MIN", .max = 7,
+     .default_value = "0", .placeholder = "K", .commands = DRAFT_COMMANDS,
+     .help = "The fewest tokens to guess in a step, even where that doesn't pay"},
+    {ROW("draft-max", INTEGER, draft_max), .variable = "PENSTOCK_DRAFT_MAX", .max = 7,
+     .default_value = "7", .placeholder = "K", .commands = DRAFT_COMMANDS,
+     .help = "The most tokens to guess in a step"},
+    {ROW("indexer-native-max-next-n", INTEGER, indexer_native_rows),
+     .variable = "PENSTOCK_INDEXER_NATIVE_MAX_NEXT_N", .min = 1, .max = 8, .default_value = "8",
+     .help = "A token and its drafts read the indexer's keys once if they are at most so many "
+             "rows, and else each for itself"},
     {ROW("threads", INTEGER, threads), .short_flag = 't', .variable = "PENSTOCK_THREADS",
      .max = 1024, .default_value = "0", .placeholder = "N", .commands = DEVICE_COMMANDS,
      .help = "CPU threads; 0 is one for each physical core"},

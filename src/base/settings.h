@@ -20,6 +20,15 @@ typedef enum {
     PS_UNFUSED_GRAPHS = 8,
 } ps_unfused;
 
+/* "auto" is a draft model if one is given, else a checkpoint's MTP layer, else off. */
+typedef enum {
+    PS_SPECULATE_AUTO,
+    PS_SPECULATE_MTP,
+    PS_SPECULATE_DRAFT,
+    PS_SPECULATE_LOOKUP,
+    PS_SPECULATE_OFF,
+} ps_speculate;
+
 /* "none" leaves reasoning and its tags in the answer's text. The others part it from the answer. */
 typedef enum {
     PS_REASONING_FORMAT_AUTO,
@@ -93,6 +102,12 @@ struct ps_settings {
     const char *tuning_dir;
     ps_optional_integer state_cache_mib; /* for snapshots; not set: to suit the free memory */
 
+    /* Speculation */
+    int speculate; /* ps_speculate */
+    const char *draft_model;
+    int64_t draft_min, draft_max;
+    int64_t indexer_native_rows; /* of a span, that an indexer scores together; 0 is all */
+
     /* A request's defaults */
     int64_t max_tokens; /* negative: until the context is full */
     const ps_bias_list *logit_biases;
@@ -111,6 +126,8 @@ struct ps_settings {
     int64_t bench_prompt_tokens, bench_decode_tokens, bench_depth, bench_repeats;
     ps_integer_list bench_batch;
     ps_text_pair bench_sides; /* flags, as in a shell */
+    ps_optional_real bench_acceptance;
+    bool bench_synthetic;
     int64_t idle_retries;
     bool raw, json, no_trace;
     const char *const *operands; /* the arguments that are no flags, for a command of two words */

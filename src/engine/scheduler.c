@@ -275,7 +275,7 @@ static void plan_state(ps_scheduler *scheduler, const ps_sequence *sequence, ps_
 static void add_span(ps_scheduler *scheduler, step_record *step, ps_sequence *sequence,
                      ps_row_kind kind, int32_t n_rows)
 {
-    static const int32_t last_sampled = PS_TOKEN_LAST_SAMPLED;
+    static const int32_t last_sampled = PS_TOKEN_DRAWN;
     const int32_t first = sequence->n_scheduled;
     ps_span *span = &step->spans[step->n_spans];
     step->owners[step->n_spans++] = sequence;

@@ -140,7 +140,7 @@ static void grow_pages(sizing *sizes, size_t budget, size_t free_bytes)
     /* A server's cache also keeps the prefixes of requests that have ended. */
     const int64_t n_contexts = PS_MAX(sizes->n_slots, is_serving ? SERVER_CONTEXTS : 1);
     int32_t most = pages_for(PS_ROUND_UP(sizes->wanted_context, PS_PAGE_TOKENS) * n_contexts);
-    if (ps_plan_count(sizes->plan, PS_OP_ATTENTION) == 0)
+    if (ps_plan_count(sizes->plan, PS_OP_ATTENTION) + ps_plan_count(sizes->plan, PS_OP_LATENT) == 0)
         most = PS_MIN(most, MAX_EMPTY_PAGES);
     if (is_serving && !sizes->backend->is_gpu)
         grow_pages_of_cpu_server(sizes, most, free_bytes);

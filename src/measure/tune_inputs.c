@@ -90,7 +90,7 @@ static ps_status open_model(ps_tune_model which, int32_t vocab_size, ps_model **
 static void sharpen_logits(const ps_plan *plan)
 {
     const float scale = 1.25f * sqrtf(2 * logf((float)plan->vocab_size));
-    const ps_op *logits = &plan->ops[plan->n_ops - 2];
+    const ps_op *logits = &plan->ops[plan->target.n_ops - 2];
     const ps_vector *norm = &plan->vectors[logits->product.norm.weight];
     for (int32_t i = 0; i < norm->size; i++)
         norm->values[i] *= scale;

@@ -84,7 +84,7 @@ static bool spell_family(json_object *config, const ps_plan *plan)
 
 bool ps_mlx_config_update(json_object *config, const ps_plan *plan, ps_weight_format format)
 {
-    const bool tied = plan->ops[plan->n_ops - 2].product.weight == plan->ops[0].embed.table;
+    const bool tied = plan->ops[plan->target.n_ops - 2].product.weight == plan->ops[0].embed.table;
     return set_format(config, "quantization", format) &&
            set(ps_json_get(config, "quantization"), "mode", json_object_new_string("affine")) &&
            copy_key(config, "quantization", "quantization_config") &&

@@ -165,7 +165,8 @@ void ps_model_spread_experts(ps_model *model)
     embed->gain = sqrtf(squares * (float)plan->weights[embed->table].columns);
 
     /* A tied head would now find the row's own token the likeliest, and repeat it. */
-    const ps_vector *last_norm = &plan->vectors[plan->ops[plan->n_ops - 2].product.norm.weight];
+    const ps_vector *last_norm =
+        &plan->vectors[plan->ops[plan->target.n_ops - 2].product.norm.weight];
     for (int32_t i = 0; i < last_norm->size; i += 2)
         last_norm->values[i] = -last_norm->values[i];
 }
@@ -178,6 +179,11 @@ void ps_model_destroy(ps_model *model)
     ps_checkpoint_destroy(model->checkpoint);
     free(model->mlx_modules);
     free(model);
+}
+
+ps_plan *ps_model_edit_plan(ps_model *model)
+{
+    return model->plan;
 }
 
 const ps_plan *ps_model_plan(const ps_model *model)

@@ -25,6 +25,8 @@ ps_status ps_model_open_random_text(const char *config_text, ps_weight_format fo
 void ps_model_spread_experts(ps_model *model);
 void ps_model_destroy(ps_model *model);
 
+/* For choosing its drafter, before a back end has it. */
+ps_plan *ps_model_edit_plan(ps_model *model);
 const ps_plan *ps_model_plan(const ps_model *model);
 /* NULL for random weights. */
 const struct ps_checkpoint *ps_model_checkpoint(const ps_model *model);

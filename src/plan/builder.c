@@ -338,8 +338,14 @@ void ps_builder_head(ps_builder *builder, int32_t input, ps_norm norm, int32_t t
                                 .gain = gain, .precise = true};
     add_op(builder, (ps_op){PS_OP_LOGITS, "logits", 0, input, PS_NONE, .product = head});
     add_op(builder, (ps_op){PS_OP_SAMPLE, "sample", .input = PS_NONE, .output = PS_NONE});
-    if (!ps_builder_failed(builder))
-        builder->plan->vocab_size = builder->plan->weights[table].rows;
+    if (ps_builder_failed(builder))
+        return;
+    ps_plan *plan = builder->plan;
+    plan->vocab_size = plan->weights[table].rows;
+    plan->target.n_ops = plan->n_ops;
+    plan->target.n_buffers = plan->n_buffers;
+    plan->target.n_weights = plan->n_weights;
+    plan->target.n_vectors = plan->n_vectors;
 }
 
 ps_status ps_builder_finish(ps_builder *builder, ps_plan **plan)

@@ -15,6 +15,15 @@ static const struct {
     {PS_OP_PRODUCT, PS_STAGE_MULTIPLY, NULL},
     {PS_OP_ATTENTION, PS_STAGE_TURN, "rope"},
     {PS_OP_ATTENTION, PS_STAGE_ATTEND, NULL},
+    {PS_OP_INDEXER, PS_STAGE_TURN, "rope"},
+    {PS_OP_INDEXER, PS_STAGE_SCORE, "index_score"},
+    {PS_OP_INDEXER, PS_STAGE_SELECT, "index_select"},
+    {PS_OP_LATENT, PS_STAGE_TURN, "rope"},
+    {PS_OP_LATENT, PS_STAGE_ABSORB, "latent_absorb"},
+    {PS_OP_LATENT, PS_STAGE_ATTEND, NULL},
+    {PS_OP_LATENT, PS_STAGE_EXPAND, "latent_expand"},
+    {PS_OP_KEEP, PS_STAGE_KEEP, NULL},
+    {PS_OP_RECALL, PS_STAGE_RECALL, NULL},
     {PS_OP_MIXER, PS_STAGE_CONVOLVE, "ssm_convolve"},
     {PS_OP_MIXER, PS_STAGE_SCAN, "ssm_scan"},
     {PS_OP_MIXER, PS_STAGE_GATE, "ssm_gate"},
@@ -46,8 +55,11 @@ static void list_stages(const ps_op *op, ps_actions *list)
     }
 }
 
-static ps_unfused unit_of(const ps_op *op)
+/* The set of ps_unfused that keeps its stages apart. */
+static unsigned unit_of(const ps_op *op)
 {
+    if (op->kind == PS_OP_LATENT || op->kind == PS_OP_INDEXER)
+        return 0;
     if (op->kind == PS_OP_MIXER)
         return PS_UNFUSED_SSM;
     return op->kind == PS_OP_EXPERTS ? PS_UNFUSED_MOE : PS_UNFUSED_NORM_ROPE;
@@ -74,4 +86,28 @@ ps_status ps_plan_fuse(const ps_plan *plan, unsigned unfused, ps_actions *fused,
         list_stages(op, fused);
     join_stages(fused, unfused);
     return PS_OK;
+}
+
+/* An MTP layer's one attention is its last op with a cache, so nothing needs its result. */
+static unsigned stages_to_fill_cache(ps_part layer, const ps_op *op, unsigned stages)
+{
+    const ps_op *last = layer.end - 1;
+    while (!ps_op_has_pages(last))
+        last--;
+    return op > last ? 0 : ps_op_has_pages(op) ? stages & PS_STAGE_TURN : stages;
+}
+
+unsigned ps_step_stages(const ps_plan *plan, const ps_step *step, bool has_outputs, const ps_op *op,
+                        unsigned stages)
+{
+    const ps_part part = ps_plan_part(plan, step->drafts);
+    if (op < part.begin || op >= part.end || (step->reuses_choices && op->kind == PS_OP_INDEXER))
+        return 0;
+    if (step->sample_only)
+        return op->kind == PS_OP_SAMPLE ? stages : 0;
+    if (step->scores_only)
+        return op->kind == PS_OP_INDEXER ? stages & PS_STAGE_SCORE : 0;
+    if (step->drafts && plan->drafter == PS_DRAFTER_MTP && !has_outputs)
+        return stages_to_fill_cache(part, op, stages);
+    return stages;
 }

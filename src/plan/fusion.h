@@ -6,7 +6,7 @@
 #define PS_PLAN_FUSION_H
 
 #include "base/settings.h"
-#include "plan/plan.h"
+#include "plan/step.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -27,6 +27,12 @@ typedef enum {
     PS_STAGE_DOWN = 1 << 11,
     PS_STAGE_COMBINE = 1 << 12,
     PS_STAGE_SAMPLE = 1 << 13,
+    PS_STAGE_SCORE = 1 << 14,
+    PS_STAGE_SELECT = 1 << 15,
+    PS_STAGE_ABSORB = 1 << 16,
+    PS_STAGE_EXPAND = 1 << 17,
+    PS_STAGE_KEEP = 1 << 18,
+    PS_STAGE_RECALL = 1 << 19,
 } ps_stage;
 
 typedef struct {
@@ -48,7 +54,12 @@ typedef struct {
 /* One of an op's stages on its own. */
 ps_action ps_stage_action(const ps_op *op, ps_stage stage);
 
-/* Fuses all but the units in `unfused`, a set of ps_unfused. Borrows the plan. */
+/* Those of an op's `stages` that a step runs; 0 if it skips the op. Its spans aren't read. */
+unsigned ps_step_stages(const ps_plan *plan, const ps_step *step, bool has_outputs, const ps_op *op,
+                        unsigned stages);
+
+/* Fuses all but the units in `unfused`, a set of ps_unfused. Latent attention and the indexer are
+ * always one action each. Borrows the plan. */
 ps_status ps_plan_fuse(const ps_plan *plan, unsigned unfused, ps_actions *fused, ps_error *error);
 
 #ifdef __cplusplus

@@ -30,6 +30,9 @@ size_t ps_op_weight_bytes(const ps_plan *plan, const ps_op *op, int32_t n_rows)
 {
     if (op->kind == PS_OP_PRODUCT || op->kind == PS_OP_LOGITS)
         return ps_weight_bytes(&plan->weights[op->product.weight]);
+    if (op->kind == PS_OP_LATENT)
+        return op->latent.n_heads * (ps_weight_bytes(&plan->weights[op->latent.keys]) +
+                                     ps_weight_bytes(&plan->weights[op->latent.values]));
     if (op->kind != PS_OP_EXPERTS)
         return 0;
     const ps_expert_rule *rule = &op->experts.rule;
@@ -39,20 +42,30 @@ size_t ps_op_weight_bytes(const ps_plan *plan, const ps_op *op, int32_t n_rows)
     return llround((rule->n_experts * (1 - unchosen) + rule->n_shared) * (double)expert_bytes);
 }
 
-size_t ps_plan_step_weight_bytes(const ps_plan *plan, int32_t n_rows)
+size_t ps_part_weight_bytes(const ps_plan *plan, ps_part part, int32_t n_rows)
 {
     size_t bytes = 0;
-    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+    for (const ps_op *op = part.begin; op < part.end; op++)
         bytes += ps_op_weight_bytes(plan, op, n_rows);
     return bytes;
 }
 
-int32_t ps_plan_count(const ps_plan *plan, ps_op_kind kind)
+size_t ps_plan_step_weight_bytes(const ps_plan *plan, int32_t n_rows)
+{
+    return ps_part_weight_bytes(plan, ps_plan_part(plan, false), n_rows);
+}
+
+int32_t ps_part_count(ps_part part, ps_op_kind kind)
 {
     int32_t count = 0;
-    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+    for (const ps_op *op = part.begin; op < part.end; op++)
         count += op->kind == kind;
     return count;
+}
+
+int32_t ps_plan_count(const ps_plan *plan, ps_op_kind kind)
+{
+    return ps_part_count((ps_part){plan->ops, plan->ops + plan->n_ops}, kind);
 }
 
 int32_t ps_plan_routed_experts(const ps_plan *plan)
@@ -67,6 +80,13 @@ size_t ps_op_cache_bytes(const ps_op *op, int32_t n_positions)
 {
     if (op->kind == PS_OP_MIXER)
         return 2 * sizeof(float) * ps_mixer_inner_width(&op->mixer) * op->mixer.state_size;
+    if (op->kind == PS_OP_INDEXER && n_positions > op->indexer.top_k)
+        return n_positions * (op->indexer.head_size + sizeof(float));
+    if (op->kind == PS_OP_LATENT) {
+        const ps_latent_op *latent = &op->latent;
+        const size_t seen = latent->top_k ? PS_MIN(latent->top_k, n_positions) : n_positions;
+        return seen * (latent->latent_size + latent->rope_size) * sizeof(uint16_t);
+    }
     if (op->kind != PS_OP_ATTENTION)
         return 0;
     const ps_attention_op *attention = &op->attention;
@@ -77,7 +97,7 @@ size_t ps_op_cache_bytes(const ps_op *op, int32_t n_positions)
 size_t ps_plan_cache_read_bytes(const ps_plan *plan, int32_t n_positions)
 {
     size_t bytes = 0;
-    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->target.n_ops; op++)
         bytes += ps_op_cache_bytes(op, n_positions);
     return bytes;
 }

@@ -17,6 +17,11 @@ enum {
     PS_MAX_EXPERTS = 1024,
     PS_MAX_PICKS = 32, /* experts that one row goes through, shared ones included */
     PS_CONV_TAPS = 4,
+    PS_MAX_LATENT_SIZE = 512,
+    PS_MAX_LATENT_ROPE_SIZE = 64,
+    PS_MAX_INDEX_HEADS = 64,
+    PS_MAX_INDEX_HEAD_SIZE = 128,
+    PS_MAX_INDEX_TOP_K = 1 << 14,
 };
 
 /* Norm weights, biases and rope frequencies: small, so they are read when the plan is built. */
@@ -84,6 +89,66 @@ typedef struct {
     int32_t rope;
     float rope_gain;
 } ps_attention_op;
+
+/* With n frequencies, pair i < n turns by the float32 product position * frequency[i], with cosine
+ * and sine times `gain`. */
+typedef struct {
+    int32_t frequencies; /* vector */
+    float gain;
+    bool adjacent; /* pair i is the elements 2i and 2i + 1; else i and i + n */
+} ps_rope;
+
+/* Latent attention, in its absorbed form. An input row starts with the queries, [n_heads, key_size
+ * | rope_size], and a row of `latents` with [latent_size | rope_size]. The output is [n_heads,
+ * value_size].
+ *
+ *   turn    the latent is normed and all rope parts are turned. The cache gets [latent | rope part]
+ *   absorb  a head's query becomes [its key weight . its first part | its rope part]
+ *   attend  softmax(scale * query . cached row) weighs the latents of the positions that it sees
+ *   expand  a head's output is its value weight . that mean */
+typedef struct {
+    int32_t n_heads, latent_size, rope_size, key_size, value_size;
+    int32_t latents;     /* buffer */
+    ps_norm latent_norm; /* RMS */
+    ps_rope rope;        /* of all rope_size elements */
+    float scale;
+    /* Head h has the weights keys + h, [latent_size, key_size], and values + h, [value_size,
+     * latent_size]. All heads' have one format. */
+    int32_t keys, values;
+    /* 0: a row sees every position up to its own. Else it sees those that the last indexer before
+     * this op chose, which has this top_k. */
+    int32_t top_k;
+} ps_latent_op;
+
+/* Chooses the positions that a row attends to; it has no output buffer. The input has the queries,
+ * [n_heads, head_size], from query_column on. `keys` has [head_size | a weight for each head] from
+ * key_column on.
+ *
+ *   turn    the key is normed, and the start of the key and of each query is turned. Each is then
+ *           a scale and FP8 codes (base/fp8.h), and the key's go to the cache
+ *   score   position t, up to the row's own, scores its key's scale times the sum over the heads
+ *           of gain * weight * the query's scale * max(the query's codes . the key's codes, 0)
+ *   select  keeps the top_k best, or all if there are no more. Ties go to the lower position */
+typedef struct {
+    int32_t n_heads, head_size, top_k;
+    int32_t query_column;
+    int32_t keys, key_column; /* a buffer, and a place in it */
+    ps_norm key_norm;         /* a layer norm */
+    ps_rope rope;
+    float gain;
+    bool rounds_scales; /* up to powers of two */
+} ps_indexer_op;
+
+/* Keeps norm(input), a row's hidden state, for the MTP layer (plan/drafting.h). It has no output
+ * buffer. */
+typedef struct {
+    ps_norm norm;
+} ps_keep_op;
+
+/* Writes the kept hidden state of the position before the row's token. It has no input buffer. */
+typedef struct {
+    int32_t output_column, width;
+} ps_recall_op;
 
 /* Mamba-2's mixer, between its two products. An input row is [z | x | B | C | dt], where z and x
  * are [n_heads, head_size], B and C are [n_groups, state_size] and dt is [n_heads].
@@ -159,8 +224,12 @@ typedef enum {
     PS_OP_EMBED,
     PS_OP_PRODUCT,
     PS_OP_ATTENTION, /* each has its own part of every cache page */
+    PS_OP_LATENT,    /* likewise */
+    PS_OP_INDEXER,   /* likewise */
     PS_OP_MIXER,     /* each has its own part of every state */
     PS_OP_EXPERTS,
+    PS_OP_KEEP,
+    PS_OP_RECALL,
     PS_OP_LOGITS, /* a product over only the step's output rows, into the logits */
     PS_OP_SAMPLE, /* one token for each row of the logits */
 } ps_op_kind;
@@ -174,15 +243,28 @@ typedef struct {
         ps_embed_op embed;
         ps_product_op product; /* also of PS_OP_LOGITS */
         ps_attention_op attention;
+        ps_latent_op latent;
+        ps_indexer_op indexer;
         ps_mixer_op mixer;
+        ps_keep_op keep;
+        ps_recall_op recall;
         ps_experts_op experts;
     };
 } ps_op;
 
-/* Starts with PS_OP_EMBED and ends with PS_OP_LOGITS and PS_OP_SAMPLE. Immutable once built. */
+typedef enum { PS_DRAFTER_NONE, PS_DRAFTER_MTP, PS_DRAFTER_MODEL } ps_drafter;
+
+/* The target model's ops, and then those of its drafter if it has one (plan/drafting.h). Each part
+ * starts with PS_OP_EMBED and ends with PS_OP_LOGITS and PS_OP_SAMPLE. Immutable once loaded. */
 typedef struct ps_plan {
     int32_t vocab_size;
     int32_t max_positions; /* the longest sequence that the config allows */
+    struct {
+        int32_t n_ops, n_buffers, n_weights, n_vectors;
+    } target; /* how many of each list are the target's */
+    ps_drafter drafter;
+    int32_t drafter_positions; /* the longest sequence that it allows */
+    bool drafts_reuse_choices; /* see ps_step.reuses_choices */
     int32_t n_ops, n_buffers, n_weights, n_vectors;
     ps_op *ops;
     ps_activation_buffer *buffers;
@@ -192,11 +274,32 @@ typedef struct ps_plan {
 
 void ps_plan_destroy(ps_plan *plan);
 
+/* The target's ops or the drafter's. */
+typedef struct {
+    const ps_op *begin, *end;
+} ps_part;
+
+static inline ps_part ps_plan_part(const ps_plan *plan, bool of_drafter)
+{
+    const ps_op *split = plan->ops + plan->target.n_ops;
+    const ps_part target = {plan->ops, split}, drafter = {split, plan->ops + plan->n_ops};
+    return of_drafter ? drafter : target;
+}
+
+int32_t ps_part_count(ps_part part, ps_op_kind kind);
+
+static inline bool ps_op_has_pages(const ps_op *op)
+{
+    return op->kind == PS_OP_ATTENTION || op->kind == PS_OP_LATENT || op->kind == PS_OP_INDEXER;
+}
+
 /* Bytes of all weights, as their formats store them. */
 size_t ps_plan_weight_bytes(const ps_plan *plan);
 /* Bytes of weights that an op reads in a step. For several rows it counts the experts that they
  * would choose on average, if all were as likely. */
 size_t ps_op_weight_bytes(const ps_plan *plan, const ps_op *op, int32_t n_rows);
+size_t ps_part_weight_bytes(const ps_plan *plan, ps_part part, int32_t n_rows);
+/* Of the target. */
 size_t ps_plan_step_weight_bytes(const ps_plan *plan, int32_t n_rows);
 /* How many of its ops are of this kind. */
 int32_t ps_plan_count(const ps_plan *plan, ps_op_kind kind);
@@ -205,6 +308,7 @@ int32_t ps_plan_routed_experts(const ps_plan *plan);
 /* Bytes of a 16-bit cache that one row reads when it sees `n_positions`, windows considered, and of
  * the state that it reads and writes. */
 size_t ps_op_cache_bytes(const ps_op *op, int32_t n_positions);
+/* Of the target. */
 size_t ps_plan_cache_read_bytes(const ps_plan *plan, int32_t n_positions);
 
 #ifdef __cplusplus

@@ -43,7 +43,7 @@ typedef struct {
     /* What it saw */
     int32_t n_steps, n_rows[2]; /* rows by kind */
     int32_t n_replayed_spans;   /* generated spans of several rows */
-    int32_t n_device_tokens;    /* rows that took PS_TOKEN_LAST_SAMPLED */
+    int32_t n_device_tokens;    /* rows that took PS_TOKEN_DRAWN */
     int32_t last_rows[2];       /* of the last step, by kind */
     int32_t n_rescored_rows;    /* of spans with targets, before their outputs */
     int32_t n_restores, n_saves;
@@ -138,7 +138,7 @@ static inline void mock_run_span(mock_backend *mock, const ps_span *span, mock_p
     const uint64_t earlier_history = history;
     for (int32_t row = 0; row < span->n_rows; row++) {
         int32_t token = span->tokens[row];
-        if (token == PS_TOKEN_LAST_SAMPLED) {
+        if (token == PS_TOKEN_DRAWN) {
             assert_null(draw->mask);
             token = mock->last_sampled[span->slot];
             mock->n_device_tokens++;

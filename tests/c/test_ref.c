@@ -81,10 +81,11 @@ static const int32_t *faulty_history(const ps_ref *ref, const ps_span *span)
     for (; *size < span->first_position; ++*size)
         tokens[*size] = span->draw.history[*size];
     for (int32_t i = 0; i < span->n_rows; i++) {
-        if (span->tokens[i] != PS_TOKEN_LAST_SAMPLED)
+        if (span->tokens[i] != PS_TOKEN_DRAWN)
             tokens[span->first_position + i] = span->tokens[i];
         else if (injected != GAP_IN_HISTORY)
-            tokens[span->first_position + i] = ref->last_sampled[span->slot];
+            tokens[span->first_position + i] =
+                ps_ref_drawn(ref, span)[(span->first_position + i) % PS_DRAWN_POSITIONS];
     }
     *size = span->first_position + span->n_rows;
     return tokens;
@@ -134,7 +135,8 @@ static ps_status faulty_submit(ps_backend *backend, const ps_step *step, ps_erro
     if (injected == WRONG_DRAW && first->sampling.top_p < 1)
         ref->sampled[0].token ^= 1;
     if (injected == STALE_TOKEN)
-        ref->last_sampled[1] = ref->last_sampled[2];
+        memcpy(ref->drawn + PS_DRAWN_POSITIONS, ref->drawn + 2 * PS_DRAWN_POSITIONS,
+               PS_DRAWN_POSITIONS * sizeof *ref->drawn);
     return PS_OK;
 }
 
@@ -160,9 +162,9 @@ static void test_the_suite_finds_faults(void **state)
         [BATCH_BIT] = "in a batch",
         [CUT_BIT] = "with the prompt cut",
         [WRONG_DRAW] = "sampled",
-        [STALE_TOKEN] = "PS_TOKEN_LAST_SAMPLED",
+        [STALE_TOKEN] = "PS_TOKEN_DRAWN",
         [STALE_HISTORY] = "mid-sequence",
-        [GAP_IN_HISTORY] = "PS_TOKEN_LAST_SAMPLED",
+        [GAP_IN_HISTORY] = "PS_TOKEN_DRAWN",
         [KEEPS_REJECTED] = "with drafts",
         [DROPS_SEVENTH] = "with drafts",
         [SAVES_AT_END] = "with snapshots",

@@ -35,7 +35,7 @@ static ps_sampled draw_on(ps_route route, ps_draw_case drawn, int32_t vocab_size
 {
     ps_sampled result;
     drawn.span.draw.route = route;
-    ps_sample_output(drawn.logits, vocab_size, &drawn.span, 0, drawn.span.tokens, scratch, &result);
+    ps_sample_output(drawn.logits, vocab_size, &drawn.span, 0, NULL, scratch, &result);
     return result;
 }
 
@@ -170,7 +170,7 @@ static int32_t check_adjusted(const ps_draw_case *drawn, logit_row row)
         row.magnitude > PS_LOGIT_LIMIT,
         &span->sampling,
         draw,
-        {draw->history, span->tokens, span->first_position, last_position(span) + 1},
+        {draw->history, span->tokens, NULL, span->first_position, last_position(span) + 1},
         tallies};
     const float *found = ps_sample_adjust(&job, adjusted) ? adjusted : row.logits;
     int32_t longest = 0;

@@ -51,7 +51,7 @@ static bool run_case(reader *input, const request *next)
     span.tokens = span.draw.history + span.first_position;
     for (int32_t i = 0; i < next->n_draws; i++, span.sampling.seed++) {
         ps_sampled drawn;
-        ps_sample_output(logits, size, &span, 0, span.tokens, scratch, &drawn);
+        ps_sample_output(logits, size, &span, 0, NULL, scratch, &drawn);
         if (fwrite(&drawn, sizeof drawn, 1, stdout) != 1)
             return false;
     }

@@ -137,7 +137,9 @@ static void sample(scripted_backend *backend, const output_record *record, ps_sa
         span->draw.targets ? -1 : scripted_token(remember(backend, span), span, tokens);
     if (token >= 0)
         backend->logits[token] = SCRIPTED_LOGIT;
-    ps_sample_output(backend->logits, backend->vocab_size, span, record->index, tokens,
+    ps_span resolved = *span;
+    resolved.tokens = tokens;
+    ps_sample_output(backend->logits, backend->vocab_size, &resolved, record->index, NULL,
                      backend->scratch, output);
     backend->last_sampled[span->slot] = output->token;
 }
@@ -149,7 +151,7 @@ static ps_status submit(ps_backend *base, const ps_step *step, ps_error *error)
     const int turn = backend->n_submitted++ % PS_MAX_STEPS_IN_FLIGHT;
     int32_t n_outputs = 0;
     for (const ps_span *span = step->spans; span < step->spans + step->n_spans; span++) {
-        const bool is_on_device = span->tokens[0] == PS_TOKEN_LAST_SAMPLED;
+        const bool is_on_device = span->tokens[0] == PS_TOKEN_DRAWN;
         const int32_t token = is_on_device ? backend->last_sampled[span->slot] : span->tokens[0];
         for (int32_t i = 0; i < span->n_outputs; i++, n_outputs++) {
             backend->records[n_outputs] = (output_record){*span, i, token};

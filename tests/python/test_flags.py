@@ -38,7 +38,9 @@ def test_help_lists_the_flags_that_the_page_gives_each_command(penstock):
     for flag, commands in re.findall(r"^\| (?:`-\w`, )?`(--[\w-]+)[^|]*\| ([^|]*) \|", page, re.M):
         for command in commands.split(", "):
             documented.setdefault(command, {"--help"}).add(flag)
-    assert set(re.findall(r"^  (\w+(?: \w+)?)  ", penstock("--help").stdout, re.M)) == set(documented)
+    assert set(re.findall(r"^  (\w+(?: \w+)?)  ", penstock("--help").stdout, re.M)) == set(
+        documented
+    )
     for command, flags in documented.items():
         result = penstock(*command.split(), "--help")
         assert (result.returncode, result.stderr) == (0, "")

@@ -61,7 +61,7 @@ static ps_status collect(ps_backend *backend, ps_sampled *sampled, ps_error *err
 static ps_status read_logits(ps_backend *backend, int32_t output, float *logits, ps_error *error)
 {
     const ps_cpu *cpu = (ps_cpu *)backend;
-    if (output < 0 || output >= cpu->n_outputs)
+    if (output < 0 || output >= cpu->n_logits)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "the last step has no output %d", output);
     const size_t size = cpu->plan->vocab_size;
     memcpy(logits, cpu->memory.logits + output * size, size * sizeof *logits);
@@ -131,7 +131,10 @@ static ps_status list_dispatches(ps_backend *backend, int32_t n_rows, ps_actions
 {
     (void)n_rows;
     const ps_cpu *cpu = (ps_cpu *)backend;
-    return ps_plan_fuse(cpu->plan, cpu->unfused, dispatches, error);
+    PS_TRY(ps_plan_fuse(cpu->plan, cpu->unfused, dispatches, error));
+    while (dispatches->actions[dispatches->n_actions - 1].op >= ps_plan_part(cpu->plan, false).end)
+        dispatches->n_actions--;
+    return PS_OK;
 }
 
 static ps_status set_trace(ps_backend *backend, ps_trace *trace, ps_error *error)

@@ -47,7 +47,6 @@ typedef struct {
     int32_t n_slots;         /* states before the snapshots */
 
     ps_cpu_row *rows;          /* [max_rows] */
-    int32_t *tokens;           /* [max_rows]: those of `rows`, side by side for the sampler */
     int32_t *span_rows;        /* [max_sequences]: each span's first row */
     int32_t *output_rows;      /* [max_outputs], indices of `rows` */
     int32_t *output_spans;     /* [max_outputs] */
@@ -61,7 +60,7 @@ typedef struct {
     ps_cpu_routing routing;
     float *logits;           /* [max_outputs, vocab_size] */
     ps_sampled *sampled;     /* [max_outputs] */
-    int32_t *last_sampled;   /* [max_sequences] */
+    int32_t *drawn;          /* [max_sequences, PS_DRAWN_POSITIONS] */
     uint8_t *thread_scratch; /* [threads, thread_bytes] */
     size_t thread_bytes;
     int32_t max_outputs;
@@ -76,7 +75,8 @@ typedef struct {
     const ps_plan *plan;
     ps_actions actions;
     ps_cpu_memory memory;
-    int32_t n_outputs; /* of the last step */
+    int32_t n_outputs; /* of the target's last step */
+    int32_t n_logits;  /* rows that read_logits may read */
     ps_trace *trace;   /* NULL unless it is profiled */
 } ps_cpu;
 

@@ -176,12 +176,11 @@ static void lay_out(const ps_cpu *cpu, const ps_plan *plan, const ps_limits *lim
 
     ps_cpu_region *scratch = &memory->scratch;
     memory->max_outputs = limits->max_outputs;
-    memory->tokens = take(scratch, limits->max_rows, sizeof(int32_t));
     memory->span_rows = take(scratch, limits->max_sequences, sizeof(int32_t));
     memory->output_rows = take(scratch, limits->max_outputs, sizeof(int32_t));
     memory->output_spans = take(scratch, limits->max_outputs, sizeof(int32_t));
     memory->sampled = take(scratch, limits->max_outputs, sizeof(ps_sampled));
-    memory->last_sampled = take(scratch, limits->max_sequences, sizeof(int32_t));
+    memory->drawn = take(scratch, limits->max_sequences, PS_DRAWN_POSITIONS * sizeof(int32_t));
     memory->thread_scratch = take(scratch, cpu->n_threads, memory->thread_bytes);
     memory->logits = take(scratch, limits->max_outputs, plan->vocab_size * sizeof(float));
 }

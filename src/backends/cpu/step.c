@@ -13,22 +13,27 @@ enum {
     MIN_BAND_ROWS = 32,
 };
 
+static int32_t *drawn_of(const ps_cpu_memory *memory, const ps_span *span)
+{
+    return memory->drawn + span->slot * PS_DRAWN_POSITIONS;
+}
+
 static void list_rows(ps_cpu_step *state)
 {
     const ps_cpu_memory *memory = &state->cpu->memory;
+    const int32_t lag = ps_plan_row_lag(state->cpu->plan, state->step->drafts);
     for (int32_t i = 0; i < state->step->n_spans; i++) {
         const ps_span *span = &state->step->spans[i];
         memory->span_rows[i] = state->n_rows;
         for (int32_t j = 0; j < span->n_rows; j++) {
-            const bool is_known = span->tokens[j] != PS_TOKEN_LAST_SAMPLED;
-            const int32_t token = is_known ? span->tokens[j] : memory->last_sampled[span->slot];
+            const int32_t position = span->first_position + j;
+            const int32_t token =
+                ps_sample_token(span->tokens[j], position, drawn_of(memory, span));
             if (j >= span->n_rows - span->n_outputs) {
                 memory->output_spans[state->n_outputs] = i;
                 memory->output_rows[state->n_outputs++] = state->n_rows;
             }
-            memory->tokens[state->n_rows] = token;
-            memory->rows[state->n_rows++] =
-                (ps_cpu_row){token, span->first_position + j, span->pages};
+            memory->rows[state->n_rows++] = (ps_cpu_row){token, position - lag, span->pages};
         }
     }
 }
@@ -183,32 +188,48 @@ static void sample_task(void *context, int32_t output, int32_t thread)
     const ps_cpu_step *state = context;
     const ps_cpu_memory *memory = &state->cpu->memory;
     const int32_t vocab_size = state->cpu->plan->vocab_size;
-    const ps_span *span = &state->step->spans[memory->output_spans[output]];
-    const int32_t row = memory->output_rows[output];
-    const int32_t row_in_span = memory->rows[row].position - span->first_position;
+    const int32_t index = memory->output_spans[output];
+    const ps_span *span = &state->step->spans[index];
+    const int32_t row_in_span = memory->output_rows[output] - memory->span_rows[index];
     ps_sample_output(memory->logits + (size_t)output * vocab_size, vocab_size, span,
-                     row_in_span - (span->n_rows - span->n_outputs),
-                     memory->tokens + row - row_in_span, ps_cpu_thread_scratch(state->cpu, thread),
-                     &memory->sampled[output]);
+                     row_in_span - (span->n_rows - span->n_outputs), drawn_of(memory, span),
+                     ps_cpu_thread_scratch(state->cpu, thread), &memory->sampled[output]);
 }
 
 static void run_sample(ps_cpu_step *state)
 {
     const ps_cpu_memory *memory = &state->cpu->memory;
     ps_pool_run(state->cpu->pool, sample_task, state, state->n_outputs);
-    /* A row that follows a failed draw is discarded, but must still name a token. */
-    for (int32_t i = 0; i < state->n_outputs; i++)
-        memory->last_sampled[state->step->spans[memory->output_spans[i]].slot] =
-            PS_MAX(memory->sampled[i].token, 0);
+    for (int32_t i = 0, end = 0; i < state->step->n_spans; i++) {
+        const ps_span *span = &state->step->spans[i];
+        end += span->n_outputs;
+        if (span->n_outputs > 0)
+            ps_sample_remember(span, &memory->sampled[end - 1], drawn_of(memory, span));
+    }
 }
 
 /* After this op rows no longer meet, so those without an output are done. */
-static const ps_op *last_op_for_all_rows(const ps_plan *plan)
+static const ps_op *last_op_for_all_rows(const ps_plan *plan, bool of_drafter)
 {
-    const ps_op *op = &plan->ops[plan->n_ops - 1];
-    while (op->kind != PS_OP_ATTENTION && op->kind != PS_OP_MIXER && op->kind != PS_OP_EMBED)
+    const ps_op *op = ps_plan_part(plan, of_drafter).end - 1;
+    while (!ps_op_has_pages(op) && op->kind != PS_OP_MIXER && op->kind != PS_OP_EMBED &&
+           (op->kind != PS_OP_KEEP || of_drafter))
         op--;
     return op;
+}
+
+/* The drafter's parts of pages, of states and of the experts' counts follow the target's. */
+static void pass_over_target(ps_cpu_step *state)
+{
+    const ps_part target = ps_plan_part(state->cpu->plan, false);
+    for (const ps_op *op = target.begin; op < target.end; op++) {
+        if (op->kind == PS_OP_ATTENTION)
+            state->attention.cache += ps_cpu_part_elements(state->cpu, &op->attention);
+        else if (op->kind == PS_OP_MIXER)
+            state->state_offset += ps_cpu_part_floats(state->cpu, &op->mixer);
+        else if (op->kind == PS_OP_EXPERTS)
+            state->first_count += op->experts.rule.n_experts;
+    }
 }
 
 static void run_action(ps_cpu_step *state, const ps_action *action)
@@ -230,6 +251,11 @@ static void run_action(ps_cpu_step *state, const ps_action *action)
     case PS_OP_EXPERTS:
         ps_cpu_run_experts(state, action);
         break;
+    case PS_OP_LATENT:
+    case PS_OP_INDEXER:
+    case PS_OP_KEEP:
+    case PS_OP_RECALL:
+        break;
     case PS_OP_SAMPLE:
         run_sample(state);
         break;
@@ -239,7 +265,7 @@ static void run_action(ps_cpu_step *state, const ps_action *action)
 void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step)
 {
     const ps_cpu_memory *memory = &cpu->memory;
-    const ps_op *last_for_all = last_op_for_all_rows(cpu->plan);
+    const ps_op *last_for_all = last_op_for_all_rows(cpu->plan, step->drafts);
     ps_cpu_step state = {
         .cpu = cpu,
         .step = step,
@@ -252,17 +278,24 @@ void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step)
                       .page_stride = memory->page_elements},
     };
     list_rows(&state);
+    if (step->drafts)
+        pass_over_target(&state);
     for (int32_t i = 0; i < cpu->actions.n_actions; i++) {
-        const ps_action *action = &cpu->actions.actions[i];
-        state.op = action->op;
-        if (step->sample_only && state.op->kind != PS_OP_SAMPLE)
+        ps_action action = cpu->actions.actions[i];
+        state.op = action.op;
+        action.stages =
+            ps_step_stages(cpu->plan, step, state.n_outputs > 0, action.op, action.stages);
+        if (!action.stages)
             continue;
         if (state.op->input != PS_NONE)
             select_rows(&state, state.op > last_for_all);
         const int64_t start_ns = cpu->trace ? ps_system_nanoseconds() : 0;
-        run_action(&state, action);
+        run_action(&state, &action);
         if (cpu->trace)
-            ps_trace_add(cpu->trace, start_ns, ps_system_nanoseconds(), action->role);
+            ps_trace_add(cpu->trace, start_ns, ps_system_nanoseconds(), action.role);
     }
-    cpu->n_outputs = state.n_outputs;
+    if (!step->drafts)
+        cpu->n_outputs = state.n_outputs;
+    if (!step->drafts || state.n_outputs > 0)
+        cpu->n_logits = state.n_outputs;
 }

@@ -12,7 +12,7 @@ static void update_history(ps_gpu_device *device, int32_t *history, const ps_spa
     if (known < span->first_position)
         ps_gpu_upload(device, history + known, span->draw.history + known,
                       (span->first_position - known) * sizeof *history);
-    const int32_t first = span->tokens[0] == PS_TOKEN_LAST_SAMPLED;
+    const int32_t first = span->tokens[0] == PS_TOKEN_DRAWN;
     if (first < span->n_rows)
         ps_gpu_upload(device, history + span->first_position + first, span->tokens + first,
                       (span->n_rows - first) * sizeof *history);

@@ -210,6 +210,11 @@ static void run_action(const pass *rows, const ps_action *action)
     case PS_OP_EXPERTS:
         run_experts(rows, op, action->stages);
         break;
+    case PS_OP_LATENT:
+    case PS_OP_INDEXER:
+    case PS_OP_KEEP:
+    case PS_OP_RECALL:
+        break;
     case PS_OP_SAMPLE:
         ps_gpu_draw(rows->device, rows->plan, rows->memory, rows->memory->description.outputs,
                     rows->shape.n_rows);

@@ -54,7 +54,8 @@ typedef struct {
     /* A generated row's inputs are summed in this many slices, which are then added in order. It
      * follows from the shape alone, so that every kernel forms the same sum. */
     int32_t n_slices;
-    bool gated; /* a tile holds 8 gate rows above their 8 up rows */
+    bool is_fp8; /* its 8-bit codes are E4M3 floats */
+    bool gated;  /* a tile holds 8 gate rows above their 8 up rows */
 } ps_gpu_matrix;
 
 /* The fields of a weight's matrix, but for its pointers. */

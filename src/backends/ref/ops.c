@@ -251,19 +251,19 @@ static void sample(ps_ref *ref)
 {
     const int32_t vocab_size = ref->plan->vocab_size;
     for (int32_t output = 0; output < ref->n_outputs; output++) {
-        const int32_t row = ref->output_rows[output];
-        const ps_span *span = ref->rows[row].span;
-        const int32_t row_in_span = ref->rows[row].position - span->first_position;
+        const ps_ref_row *row = &ref->rows[ref->output_rows[output]];
+        const ps_span *span = row->span;
         ps_sample_output(ref->logits + (size_t)output * vocab_size, vocab_size, span,
-                         row_in_span - (span->n_rows - span->n_outputs),
-                         ref->tokens + row - row_in_span, ref->sampler_scratch,
-                         &ref->sampled[output]);
-        ref->last_sampled[span->slot] = PS_MAX(ref->sampled[output].token, 0);
+                         row->index - (span->n_rows - span->n_outputs), ps_ref_drawn(ref, span),
+                         ref->sampler_scratch, &ref->sampled[output]);
+        if (row->index == span->n_rows - 1)
+            ps_sample_remember(span, &ref->sampled[output], ps_ref_drawn(ref, span));
     }
 }
 
-void ps_ref_run(ps_ref *ref, const ps_op *op)
+void ps_ref_run(ps_ref *ref, const ps_op *op, unsigned stages)
 {
+    (void)stages;
     switch (op->kind) {
     case PS_OP_EMBED:
         embed(ref, op);
@@ -280,6 +280,11 @@ void ps_ref_run(ps_ref *ref, const ps_op *op)
         break;
     case PS_OP_EXPERTS:
         experts(ref, op);
+        break;
+    case PS_OP_LATENT:
+    case PS_OP_INDEXER:
+    case PS_OP_KEEP:
+    case PS_OP_RECALL:
         break;
     case PS_OP_SAMPLE:
         sample(ref);

@@ -83,7 +83,7 @@ static bool allocate(ps_ref *ref)
               ALLOCATE(ref, ref->logits, max_outputs * plan->vocab_size) &&
               ALLOCATE(ref, ref->sampler_scratch, ps_sample_scratch_bytes(plan->vocab_size)) &&
               ALLOCATE(ref, ref->tokens, max_rows) &&
-              ALLOCATE(ref, ref->last_sampled, limits->max_sequences) &&
+              ALLOCATE(ref, ref->drawn, (size_t)limits->max_sequences * PS_DRAWN_POSITIONS) &&
               ALLOCATE(ref, ref->rows, max_rows) && ALLOCATE(ref, ref->output_rows, max_outputs) &&
               ALLOCATE(ref, ref->sampled, max_outputs);
     for (int32_t i = 0; ok && i < plan->n_weights; i++)
@@ -181,32 +181,42 @@ static const char *span_fault(const ps_ref *ref, const ps_span *span)
         if (ref->rows[row].span->slot == span->slot || ref->rows[row].span->kind > span->kind)
             return "it repeats a slot, or is generated and follows a prompt";
     for (int32_t i = 0; i < span->n_rows; i++)
-        if (span->tokens[i] < PS_TOKEN_LAST_SAMPLED || span->tokens[i] >= ref->plan->vocab_size)
+        if (span->tokens[i] < PS_TOKEN_DRAWN || span->tokens[i] >= ref->plan->vocab_size)
             return "a token is out of range";
     for (int32_t i = span->first_position / PS_PAGE_TOKENS; i * PS_PAGE_TOKENS < end; i++)
         if (span->pages[i] < 0 || span->pages[i] >= limits->n_pages)
             return "a page is out of range";
+    const ps_span_drafts *drafts = &span->drafts;
+    if (drafts->n_drafts < 0 || drafts->n_drafts > limits->max_drafts ||
+        drafts->place != PS_PLACE_EXACT ||
+        (drafts->n_drafts &&
+         (span->n_rows != drafts->n_drafts + 1 || span->n_outputs != span->n_rows)))
+        return "its drafts are out of range";
+    if (span->first_position < ps_plan_row_lag(ref->plan, ref->step->drafts))
+        return "it starts before the MTP layer's first row";
     const char *fault = state_fault(ref, span);
     return fault ? fault : draw_fault(span, ref->plan->vocab_size);
 }
 
 static void add_span(ps_ref *ref, const ps_span *span)
 {
+    const int32_t lag = ps_plan_row_lag(ref->plan, ref->step->drafts);
     for (int32_t i = 0; i < span->n_rows; i++) {
-        ref->tokens[ref->n_rows] = span->tokens[i] == PS_TOKEN_LAST_SAMPLED
-                                       ? ref->last_sampled[span->slot]
-                                       : span->tokens[i];
+        const int32_t position = span->first_position + i;
+        ref->tokens[ref->n_rows] =
+            ps_sample_token(span->tokens[i], position, ps_ref_drawn(ref, span));
         if (i >= span->n_rows - span->n_outputs)
             ref->output_rows[ref->n_outputs++] = ref->n_rows;
-        ref->rows[ref->n_rows++] = (ps_ref_row){span, span->first_position + i};
+        ref->rows[ref->n_rows++] = (ps_ref_row){span, position - lag, i};
     }
 }
 
 static ps_status submit(ps_backend *backend, const ps_step *step, ps_error *error)
 {
     ps_ref *ref = (ps_ref *)backend;
-    if (ref->is_pending)
+    if (ref->is_pending && !step->drafts)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "the step before is not yet collected");
+    ref->step = step;
     ref->n_rows = ref->n_outputs = 0;
     ref->least_margin = INFINITY;
     for (int32_t i = 0; i < step->n_spans; i++) {
@@ -216,10 +226,17 @@ static ps_status submit(ps_backend *backend, const ps_step *step, ps_error *erro
                            fault);
         add_span(ref, &step->spans[i]);
     }
-    for (int32_t i = 0; i < ref->plan->n_ops; i++)
-        if (!step->sample_only || ref->plan->ops[i].kind == PS_OP_SAMPLE)
-            ps_ref_run(ref, &ref->plan->ops[i]);
-    ref->is_pending = true;
+    for (const ps_op *op = ref->plan->ops; op < ref->plan->ops + ref->plan->n_ops; op++) {
+        const unsigned stages = ps_step_stages(ref->plan, step, ref->n_outputs > 0, op, ~0u);
+        if (stages)
+            ps_ref_run(ref, op, stages);
+    }
+    if (!step->drafts || ref->n_outputs > 0)
+        ref->n_logits = ref->n_outputs;
+    if (!step->drafts) {
+        ref->n_sampled = ref->n_outputs;
+        ref->is_pending = true;
+    }
     return PS_OK;
 }
 
@@ -228,7 +245,7 @@ static ps_status collect(ps_backend *backend, ps_sampled *sampled, ps_error *err
     ps_ref *ref = (ps_ref *)backend;
     if (!ref->is_pending)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "there is no step to collect");
-    for (int32_t i = 0; i < ref->n_outputs; i++)
+    for (int32_t i = 0; i < ref->n_sampled; i++)
         sampled[i] = ref->sampled[i];
     ref->is_pending = false;
     return PS_OK;
@@ -237,7 +254,7 @@ static ps_status collect(ps_backend *backend, ps_sampled *sampled, ps_error *err
 static ps_status read_logits(ps_backend *backend, int32_t output, float *logits, ps_error *error)
 {
     const ps_ref *ref = (ps_ref *)backend;
-    if (output < 0 || output >= ref->n_outputs)
+    if (output < 0 || output >= ref->n_logits)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "the last step has no output %d", output);
     const size_t vocab_size = ref->plan->vocab_size;
     memcpy(logits, ref->logits + output * vocab_size, vocab_size * sizeof *logits);

@@ -8,7 +8,8 @@
 /* One row of the step. */
 typedef struct {
     const ps_span *span;
-    int32_t position;
+    int32_t position; /* in the cache and for rope; see ps_plan_row_lag */
+    int32_t index;    /* in its span */
 } ps_ref_row;
 
 typedef struct {
@@ -27,11 +28,14 @@ typedef struct {
     float *scores; /* [max_positions] */
     float *logits; /* [max_outputs, vocab_size] */
     uint8_t *sampler_scratch;
-    int32_t *last_sampled; /* [max_sequences] */
+    int32_t *drawn; /* [max_sequences, PS_DRAWN_POSITIONS] */
 
+    const ps_step *step; /* while it runs */
     int32_t n_rows, n_outputs;
+    int32_t n_logits;     /* rows that read_logits may read */
+    int32_t n_sampled;    /* of the target's last step */
     ps_ref_row *rows;     /* [max_rows] */
-    int32_t *tokens;      /* [max_rows], with PS_TOKEN_LAST_SAMPLED resolved */
+    int32_t *tokens;      /* [max_rows], with PS_TOKEN_DRAWN resolved */
     int32_t *output_rows; /* [max_outputs] */
     ps_sampled *sampled;  /* [max_outputs] */
     bool is_pending;      /* a step is submitted and not yet collected */
@@ -43,8 +47,14 @@ static inline float *ps_ref_buffer_row(const ps_ref *ref, int32_t buffer, int32_
     return ref->buffers[buffer] + (size_t)row * ref->plan->buffers[buffer].width;
 }
 
-/* Runs one op of the plan over the step's rows. */
-void ps_ref_run(ps_ref *ref, const ps_op *op);
+static inline int32_t *ps_ref_drawn(const ps_ref *ref, const ps_span *span)
+{
+    return ref->drawn + span->slot * PS_DRAWN_POSITIONS;
+}
+
+/* Runs some stages of one op of the plan over the step's rows. Only an op with pages may lack any.
+ */
+void ps_ref_run(ps_ref *ref, const ps_op *op, unsigned stages);
 void ps_ref_mix(ps_ref *ref, const ps_op *op);
 /* Floats in an op's part of one state. */
 size_t ps_ref_state_floats(const ps_op *op);

@@ -11,8 +11,10 @@ static const ps_sample_tally UNSEEN = {.count = 0, .repetition = -1};
 static int32_t token_of_age(const ps_sample_history *history, int32_t age)
 {
     const int32_t position = history->size - 1 - age;
-    return position < history->n_earlier ? history->earlier[position]
-                                         : history->recent[position - history->n_earlier];
+    const int32_t token = position < history->n_earlier
+                              ? history->earlier[position]
+                              : history->recent[position - history->n_earlier];
+    return ps_sample_token(token, position, history->drawn);
 }
 
 static int32_t window_size(const ps_sample_history *history, bool is_on, int32_t last_n)

@@ -2,12 +2,13 @@
 #ifndef PS_BACKENDS_SAMPLER_ADJUST_H
 #define PS_BACKENDS_SAMPLER_ADJUST_H
 
-#include "plan/step.h"
+#include "backends/sampler.h"
 
 /* The tokens of a sequence, up to that of the row being sampled. */
 typedef struct {
     const int32_t *earlier; /* [n_earlier] */
     const int32_t *recent;  /* [size - n_earlier] */
+    const int32_t *drawn;   /* as for ps_sample_token */
     int32_t n_earlier, size;
 } ps_sample_history;
 

@@ -5,13 +5,14 @@
 #include "backends/sampler/adjust.h"
 #include "backends/sampler/rejection.h"
 #include "backends/sampler/select.h"
+#include "base/memory.h"
 
 typedef struct {
     const float *logits;
     int32_t vocab_size;
     const ps_span *span;
     int32_t output;
-    const int32_t *span_tokens;
+    const int32_t *drawn;
     void *scratch; /* [vocab_size] tallies and later keys, then [vocab_size] adjusted logits */
 } output_job;
 
@@ -31,7 +32,8 @@ static logit_row adjust_row(const output_job *job, logit_row raw, int32_t positi
         .exceeds_limit = raw.magnitude > PS_LOGIT_LIMIT,
         .sampling = &span->sampling,
         .draw = &span->draw,
-        .history = {span->draw.history, job->span_tokens, span->first_position, position + 1},
+        .history = {span->draw.history, span->tokens, job->drawn, span->first_position,
+                    position + 1},
         .tallies = job->scratch,
     };
     float *adjusted = (float *)(adjustment.tallies + raw.size);
@@ -67,7 +69,8 @@ static void list_alternatives(logit_row raw, float normaliser, int32_t n_top, ui
 
 static void sample(const output_job *job, ps_sampled *result)
 {
-    const ps_draw *wanted = &job->span->draw;
+    const ps_span *span = job->span;
+    const ps_draw *wanted = &span->draw;
     const logit_row raw = scan_row(job->logits, job->vocab_size);
     *result = (ps_sampled){.token = -1};
     if (!isfinite(raw.magnitude))
@@ -76,6 +79,10 @@ static void sample(const output_job *job, ps_sampled *result)
     const float normaliser = log_normaliser(raw);
     result->token = target >= 0 ? target : draw(job, raw, &result->rounds);
     result->logprob = raw.logits[result->token] - raw.max - normaliser;
+    const int32_t next = job->output + 1;
+    result->confirms = next <= span->drafts.n_drafts &&
+                       result->token == ps_sample_token(span->tokens[next],
+                                                        span->first_position + next, job->drawn);
     if (wanted->n_top > 0)
         list_alternatives(raw, normaliser, wanted->n_top, job->scratch, result->top);
 }
@@ -90,9 +97,11 @@ __attribute__((target("avx2,fma"), flatten)) static void sample_avx2(const outpu
 #endif
 
 void ps_sample_output(const float *logits, int32_t vocab_size, const ps_span *span, int32_t output,
-                      const int32_t *span_tokens, void *scratch, ps_sampled *result)
+                      const int32_t *drawn, void *scratch, ps_sampled *result)
 {
-    const output_job job = {logits, vocab_size, span, output, span_tokens, scratch};
+    const output_job job = {logits, vocab_size, span, output, drawn, scratch};
+    if (ps_span_skips(span, output))
+        return;
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
         sample_avx2(&job, result);
@@ -100,4 +109,11 @@ void ps_sample_output(const float *logits, int32_t vocab_size, const ps_span *sp
     }
 #endif
     sample(&job, result);
+}
+
+/* A row that follows a failed draw is discarded, but must still name a token. */
+void ps_sample_remember(const ps_span *span, const ps_sampled *last, int32_t *drawn)
+{
+    if (!ps_span_skips(span, span->n_outputs - 1))
+        drawn[(span->first_position + span->n_rows) % PS_DRAWN_POSITIONS] = PS_MAX(last->token, 0);
 }

@@ -18,37 +18,58 @@ static ps_unit unit_of(const ps_action *action)
     case PS_OP_EXPERTS:
         return PS_UNIT_MOE;
     case PS_OP_ATTENTION:
+    case PS_OP_LATENT:
+    case PS_OP_INDEXER:
         return PS_UNIT_ATTENTION;
     case PS_OP_PRODUCT:
-        return action->op->product.precise ? PS_UNIT_MOE : PS_UNIT_PRODUCTS; /* a router */
+        return strcmp(action->op->role, "router") == 0 ? PS_UNIT_MOE : PS_UNIT_PRODUCTS;
     case PS_OP_LOGITS:
         return PS_UNIT_PRODUCTS;
     case PS_OP_SAMPLE:
         return PS_UNIT_SAMPLER;
     case PS_OP_EMBED:
+    case PS_OP_KEEP:
+    case PS_OP_RECALL:
         break;
     }
     return PS_UNIT_OTHER;
 }
 
+/* The share of an op's weights that are for these of its stages. */
+static double weight_share(const ps_plan *plan, const ps_op *op, unsigned stages)
+{
+    if (op->kind != PS_OP_EXPERTS && op->kind != PS_OP_LATENT)
+        return (stages & PS_STAGE_MULTIPLY) != 0;
+    const bool is_latent = op->kind == PS_OP_LATENT;
+    const double first =
+        (double)ps_weight_bytes(&plan->weights[is_latent ? op->latent.keys : op->experts.up]);
+    const double second =
+        (double)ps_weight_bytes(&plan->weights[is_latent ? op->latent.values : op->experts.down]);
+    return ((stages & (PS_STAGE_UP | PS_STAGE_ABSORB) ? first : 0) +
+            (stages & (PS_STAGE_DOWN | PS_STAGE_EXPAND) ? second : 0)) /
+           (first + second);
+}
+
 static double step_bytes(const ps_plan *plan, const ps_action *action, const ps_plain_run *plain)
 {
     const ps_op *op = action->op;
-    const double weight_bytes = (double)ps_op_weight_bytes(plan, op, plain->batch);
-    if (op->kind == PS_OP_EXPERTS) {
-        const double up = (double)ps_weight_bytes(&plan->weights[op->experts.up]);
-        const double down = (double)ps_weight_bytes(&plan->weights[op->experts.down]);
-        return weight_bytes / (up + down) *
-               ((action->stages & PS_STAGE_UP ? up : 0) +
-                (action->stages & PS_STAGE_DOWN ? down : 0));
-    }
-    if (action->stages & PS_STAGE_MULTIPLY)
-        return weight_bytes;
-    double bytes = 0;
-    if (action->stages & (PS_STAGE_ATTEND | PS_STAGE_SCAN))
+    double cache_bytes = 0;
+    if (action->stages & (PS_STAGE_ATTEND | PS_STAGE_SCAN | PS_STAGE_SCORE))
         for (int32_t step = 1; step <= plain->n_steps; step++)
-            bytes += (double)ps_op_cache_bytes(op, PS_MAX(plain->depth, 1) + step);
-    return bytes * plain->batch / plain->n_steps;
+            cache_bytes += (double)ps_op_cache_bytes(op, PS_MAX(plain->depth, 1) + step);
+    return cache_bytes * plain->batch / plain->n_steps +
+           (double)ps_op_weight_bytes(plan, op, plain->batch) *
+               weight_share(plan, op, action->stages);
+}
+
+/* A stage may take several dispatches, between those of others. */
+static bool is_repeated(const ps_actions *dispatches, int32_t index)
+{
+    const ps_action *action = &dispatches->actions[index];
+    for (int32_t i = index - 1; i >= 0 && dispatches->actions[i].op == action->op; i--)
+        if (dispatches->actions[i].stages == action->stages)
+            return true;
+    return false;
 }
 
 void ps_profile_start_roles(ps_plain_run *plain)
@@ -80,7 +101,7 @@ ps_status ps_profile_set_roles(const ps_plan *plan, const ps_actions *dispatches
             plain->n_roles++;
         }
         plain->dispatch_roles[i] = index;
-        if (i == 0 || action[-1].op != action->op || action[-1].stages != action->stages)
+        if (!is_repeated(dispatches, i))
             role->step_bytes += step_bytes(plan, action, plain);
     }
     return PS_OK;

@@ -140,7 +140,7 @@ static int32_t generating_slot(int32_t step, int32_t output)
 
 static ps_status submit_generated(session *run, generation *made, int32_t step, bool through_host)
 {
-    static const int32_t last_sampled = PS_TOKEN_LAST_SAMPLED;
+    static const int32_t last_sampled = PS_TOKEN_DRAWN;
     for (int32_t output = 0; output < 2; output++) {
         const int32_t slot = generating_slot(step, output);
         ps_span *span = ps_session_add(run, slot, step ? 1 : run->slots[slot].source->n_prompt, 1);
@@ -203,7 +203,7 @@ static ps_status check_last_sampled(session *run)
             if (found[i][j].token != expected[i][j].token ||
                 found[i][j].logprob != expected[i][j].logprob)
                 return PS_FAIL(run->error, PS_ERROR_DEVICE,
-                               "with PS_TOKEN_LAST_SAMPLED, step %d gives %d (%g), not %d (%g)", i,
+                               "with PS_TOKEN_DRAWN, step %d gives %d (%g), not %d (%g)", i,
                                found[i][j].token, found[i][j].logprob, expected[i][j].token,
                                expected[i][j].logprob);
     return PS_OK;

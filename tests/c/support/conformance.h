@@ -4,7 +4,7 @@
  *     with penalties and DRY, in reused slots and in requests that start mid-sequence;
  *   - the same bits with other pages and slots, with the prompt cut differently, in multi-row
  *     generated spans, in batches, in mixed steps and, if it says so, for both kinds of row;
- *   - PS_TOKEN_LAST_SAMPLED, with as many steps in flight as the back end takes;
+ *   - PS_TOKEN_DRAWN, with as many steps in flight as the back end takes;
  *   - with mixers, the same bits after drafts that are partly accepted, and from snapshots;
  *   - with experts, the same counts of their rows as ref's;
  *   - the same bits with every unit unfused.

@@ -113,8 +113,7 @@ static ps_status check_output(session *run, const ps_span *span, int32_t in_span
 {
     const int32_t size = run->check.vocab_size;
     ps_sampled expected;
-    ps_sample_output(run->logits[output], size, span, in_span, span->tokens, run->scratch,
-                     &expected);
+    ps_sample_output(run->logits[output], size, span, in_span, NULL, run->scratch, &expected);
     PS_TRY(ps_draw_compare(span, &run->found[output], &expected, run->error));
     run->rounds += run->found[output].rounds;
     run->host_rounds += expected.rounds;

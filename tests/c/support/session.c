@@ -72,8 +72,7 @@ ps_status ps_session_check_draw(session *run, const ps_span *span, int32_t outpu
                                 const ps_sampled *found)
 {
     ps_sampled expected;
-    ps_sample_output(run->row, run->plan->vocab_size, span, output, span->tokens, run->scratch,
-                     &expected);
+    ps_sample_output(run->row, run->plan->vocab_size, span, output, NULL, run->scratch, &expected);
     return ps_draw_compare(span, found, &expected, run->error);
 }
 

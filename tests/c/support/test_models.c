@@ -180,6 +180,8 @@ static ps_status mix_formats(ps_test_plan *opened, ps_error *error)
             pair->format = ps_weight_common_format(pair->format, pair->parts[1].format);
         }
     }
+    plan->target.n_ops = plan->n_ops;
+    plan->target.n_weights = plan->n_weights;
     return PS_OK;
 }
 

@@ -14,7 +14,7 @@ void embed(ps_gpu_embed_args args)
     allow_next_kernel();
     const ps_gpu_row row = args.rows[blockIdx.x];
     await_earlier_kernels();
-    int index = row.token == PS_TOKEN_LAST_SAMPLED ? args.last_tokens[row.slot] : row.token;
+    int index = row.token == PS_TOKEN_DRAWN ? args.last_tokens[row.slot] : row.token;
     if (args.add_position)
         index = max(row.position, 0);
     const TileRow<Tile> tiles(args.table, index / TILE_ROWS);
