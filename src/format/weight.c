@@ -38,6 +38,23 @@ size_t ps_weight_bytes(const ps_weight *weight)
                            row_groups(weight->format, weight->columns) * group_bytes);
 }
 
+ps_weight_part ps_weight_part_rows(ps_weight_part part, int32_t first_row, int32_t n_rows)
+{
+    part.first_row += first_row;
+    part.rows = n_rows;
+    return part;
+}
+
+ps_weight_part ps_weight_part_turned(ps_weight_part part, int32_t columns)
+{
+    part.turned = true;
+    part.stored_format = part.format;
+    part.rows = columns;
+    if (part.format.bits)
+        part.format = (ps_weight_format){.type = PS_F32};
+    return part;
+}
+
 static ps_weight_rows skip_rows(ps_weight_rows rows, ps_weight_format format, int32_t columns,
                                 int32_t n_rows)
 {
@@ -78,6 +95,29 @@ static ps_status read_transposed(slice from, char *values, ps_error *error)
     return status;
 }
 
+/* Every call reads the whole rectangle, which is small: one head's. */
+static ps_status read_turned(slice from, char *values, ps_error *error)
+{
+    ps_weight_part upright = *from.part;
+    upright.turned = false;
+    upright.format = upright.stored_format;
+    upright.rows = from.columns;
+    const ps_weight stored = {upright.rows, from.part->rows, upright.format, 1, .parts = {upright}};
+    float *row = calloc((size_t)stored.rows * (stored.columns + 1), sizeof *row);
+    if (!row)
+        return PS_FAIL_MEMORY(error);
+    float *floats = row + from.columns;
+    const ps_status status = ps_weight_read_floats(&stored, 0, stored.rows, floats, error);
+    for (int32_t i = 0; i < from.n_rows && status == PS_OK; i++) {
+        for (int32_t j = 0; j < from.columns; j++)
+            row[j] = floats[(size_t)j * stored.columns + from.first_row + i];
+        ps_floats_narrow(from.part->format.type, row, from.columns,
+                         values + i * row_bytes(from.part->format, from.columns));
+    }
+    free(row);
+    return status;
+}
+
 /* `count` weights that follow each other in the part's tensors, from `first` on. */
 static ps_status read_run(const ps_weight_part *part, size_t first, size_t count,
                           const ps_weight_rows *to, ps_error *error)
@@ -97,6 +137,8 @@ static ps_status read_stored(slice from, const ps_weight_rows *rows, ps_error *e
 {
     const ps_weight_part *part = from.part;
     const size_t first_row = (size_t)part->first_row + from.first_row;
+    if (part->turned)
+        return read_turned(from, rows->values, error);
     if (!part->values) {
         ps_random_rows(part, from.columns, (int32_t)first_row, from.n_rows, rows);
         return PS_OK;

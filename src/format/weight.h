@@ -59,7 +59,16 @@ typedef struct {
     /* Where it starts in its tensors, whose leading axes all count as rows. Not when transposed. */
     int32_t first_row, first_column;
     int32_t stored_columns; /* 0 when it has whole rows; else it has whole groups */
+    bool turned;            /* its columns are whole stored rows, which are in `stored_format` */
+    ps_weight_format stored_format;
 } ps_weight_part;
+
+/* Some rows of a part that is neither transposed nor turned, in the same format. Matrix i of a
+ * stack of [rows, columns] starts at row i * rows. */
+ps_weight_part ps_weight_part_rows(ps_weight_part part, int32_t first_row, int32_t n_rows);
+/* Turns such a part of whole rows, [part.rows, columns], into [columns, part.rows]. Floats keep
+ * their type. Codes become float32, since their groups no longer lie along a row. */
+ps_weight_part ps_weight_part_turned(ps_weight_part part, int32_t columns);
 
 enum { PS_WEIGHT_MAX_PARTS = 3 };
 

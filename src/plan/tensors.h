@@ -28,7 +28,7 @@ typedef struct {
 } ps_random_range;
 
 /* MODULE.weight, with MODULE.scales and MODULE.biases if it is quantised. The part has the rows of
- * all stacked matrices. */
+ * all stacked matrices; ps_weight_part_rows and ps_weight_part_turned make one head's of it. */
 ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module,
                                 ps_stored_shape stored);
 /* Reads [size] floats. */

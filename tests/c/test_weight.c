@@ -82,11 +82,31 @@ static void test_any_rows_of_any_two_formats_keep_their_values(void **state)
         }
 }
 
+static void test_turned_rows_of_any_format_keep_their_values(void **state)
+{
+    (void)state;
+    enum { FIRST = 5, COUNT = 24, FIRST_TURNED = 100, N_TURNED = 70 };
+    static float upright[ROWS * COLUMNS], turned[N_TURNED * COUNT];
+    for (size_t i = 0; i < PS_COUNT(FORMATS); i++) {
+        const ps_weight whole = random_weight(FORMATS[i], FORMATS[i]);
+        read_floats(&whole, 0, ROWS, upright);
+        const ps_weight_part part =
+            ps_weight_part_turned(ps_weight_part_rows(whole.parts[0], FIRST, COUNT), COLUMNS);
+        assert_int_equal(part.format.bits, 0);
+        read_floats(&(ps_weight){part.rows, COUNT, part.format, 1, .parts = {part}}, FIRST_TURNED,
+                    N_TURNED, turned);
+        for (int32_t j = 0; j < N_TURNED * COUNT; j++)
+            assert_true(turned[j] ==
+                        upright[(FIRST + j % COUNT) * COLUMNS + FIRST_TURNED + j / COUNT]);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_random_weights_have_the_promised_spread),
         cmocka_unit_test(test_any_rows_of_any_two_formats_keep_their_values),
+        cmocka_unit_test(test_turned_rows_of_any_format_keep_their_values),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
