@@ -23,18 +23,20 @@ ps_expert_rule ps_family_softmax_rule(const ps_config *config, const char *count
     return rule;
 }
 
-ps_expert_rule ps_family_sigmoid_rule(const ps_config *config)
+ps_expert_rule ps_family_sigmoid_rule(const ps_config *config, ps_sigmoid_defaults defaults)
 {
     ps_expert_rule rule = read_counts(config, "n_routed_experts");
     rule.scoring = PS_SCORES_SIGMOID;
     rule.normalise = ps_config_flag(config, "norm_topk_prob", true);
-    rule.gain = (float)ps_config_real(config, "routed_scaling_factor", 1, 0, 1e6);
-    rule.n_groups = ps_config_integer(config, "n_group", 1, 1, PS_MAX(rule.n_experts / 2, 1));
+    rule.gain = (float)ps_config_real(config, "routed_scaling_factor", defaults.gain, 0, 1e6);
+    rule.n_groups =
+        ps_config_integer(config, "n_group", defaults.n_groups, 1, PS_MAX(rule.n_experts / 2, 1));
     if (rule.n_experts % rule.n_groups)
         ps_config_fail(config, PS_ERROR_FORMAT, "n_group", "must divide the %d experts",
                        rule.n_experts);
     const int32_t fewest = PS_CEIL_DIV(rule.n_chosen, rule.n_experts / rule.n_groups);
-    rule.n_kept_groups = ps_config_integer(config, "topk_group", 1, fewest, rule.n_groups);
+    rule.n_kept_groups =
+        ps_config_integer(config, "topk_group", defaults.n_kept_groups, fewest, rule.n_groups);
     return rule;
 }
 

@@ -7,8 +7,9 @@
 /* Reads a config and emits its plan. model.c lists them by "model_type". */
 typedef void ps_family_fn(ps_builder *builder, const ps_config *config);
 
-ps_family_fn ps_gpt2_build, ps_granite_hybrid_build, ps_llama_build, ps_mistral_build,
-    ps_mixtral_build, ps_nemotron_h_build, ps_qwen2_build, ps_qwen3_build, ps_qwen3_moe_build;
+ps_family_fn ps_deepseek_v3_build, ps_deepseek_v32_build, ps_glm_moe_dsa_build, ps_gpt2_build,
+    ps_granite_hybrid_build, ps_llama_build, ps_mistral_build, ps_mixtral_build,
+    ps_nemotron_h_build, ps_qwen2_build, ps_qwen3_build, ps_qwen3_moe_build;
 
 /* A block of a layer: residual += gain * block(norm(residual)). */
 typedef struct {
@@ -81,11 +82,16 @@ typedef struct {
     ps_mlp shared;
 } ps_mixture;
 
+typedef struct {
+    double gain;
+    int32_t n_groups, n_kept_groups;
+} ps_sigmoid_defaults;
+
 /* A softmax over the experts that `count_key` counts, of which "num_experts_per_tok" are chosen. */
 ps_expert_rule ps_family_softmax_rule(const ps_config *config, const char *count_key,
                                       bool normalise);
 /* DeepSeek's sigmoid scores in groups, from "n_routed_experts" and its neighbours. */
-ps_expert_rule ps_family_sigmoid_rule(const ps_config *config);
+ps_expert_rule ps_family_sigmoid_rule(const ps_config *config, ps_sigmoid_defaults defaults);
 void ps_family_mixture(ps_builder *builder, const ps_block *block, const ps_mixture *mixture);
 
 /* ---- mamba.c ---- */
@@ -108,11 +114,30 @@ ps_mamba ps_family_read_mamba(const ps_config *config, ps_mamba_keys keys, int32
 void ps_family_mamba(ps_builder *builder, const ps_block *block, const char *prefix,
                      const ps_mamba *mamba);
 
+/* ---- latent.c ---- */
+
+/* Latent attention. Its ops still lack what differs between layers. */
+typedef struct {
+    ps_latent_op attention;
+    ps_indexer_op indexer; /* zeroed if the model has none */
+    int32_t query_rank;    /* 0: one matrix gives the queries */
+    bool has_bias;
+} ps_latent;
+
+ps_latent ps_family_read_latent(ps_builder *builder, const ps_config *config);
+/* Makes it sparse. `adjacent` is the default for the indexer's rope. */
+void ps_family_read_indexer(const ps_config *config, bool adjacent, ps_latent *latent);
+/* The modules under "self_attn". Unless it `chooses`, it attends where the last indexer said. */
+void ps_family_latent(ps_builder *builder, const ps_block *block, const ps_latent *latent,
+                      bool chooses);
+
 /* ---- rope.c ---- */
 
 /* Gives `attention` the config's rope. A scaling may change the plan's max_positions. */
 void ps_family_rope(ps_builder *builder, const ps_config *config, double default_theta,
                     ps_attention_op *attention);
+/* Likewise. YaRN also changes the scale. */
+void ps_family_latent_rope(ps_builder *builder, const ps_config *config, ps_latent_op *latent);
 
 /* ---- decoder.c ---- */
 

@@ -18,6 +18,9 @@ static const struct {
     const char *model_type;
     ps_family_fn *build;
 } FAMILIES[] = {
+    {.model_type = "deepseek_v3", .build = ps_deepseek_v3_build},
+    {.model_type = "deepseek_v32", .build = ps_deepseek_v32_build},
+    {.model_type = "glm_moe_dsa", .build = ps_glm_moe_dsa_build},
     {.model_type = "gpt2", .build = ps_gpt2_build},
     {.model_type = "granitemoehybrid", .build = ps_granite_hybrid_build},
     {.model_type = "llama", .build = ps_llama_build},
@@ -155,7 +158,7 @@ void ps_model_spread_experts(ps_model *model)
     if (ps_plan_routed_experts(plan) == 0)
         return;
     float squares = 0; /* a random product's results have a deviation near its gain */
-    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->target.n_ops; op++) {
         if (op->kind == PS_OP_PRODUCT && op->product.accumulate)
             squares += op->product.gain * op->product.gain;
         if (op->kind == PS_OP_EXPERTS)

@@ -102,7 +102,7 @@ static void add_experts(ps_builder *builder, const ps_config *config, const ps_b
     };
     if (ps_config_has(config, "moe_latent_size"))
         ps_config_refuse(config, "moe_latent_size");
-    mixture.rule = ps_family_sigmoid_rule(config);
+    mixture.rule = ps_family_sigmoid_rule(config, (ps_sigmoid_defaults){1, 1, 1});
     mixture.width =
         ps_config_integer(config, "moe_intermediate_size", PS_REQUIRED, 1, PS_MAX_WIDTH);
     mixture.shared = read_mlp(config, "moe_shared_expert_intermediate_size", shared);

@@ -15,6 +15,7 @@ typedef struct {
     int32_t n_pairs;
     float frequencies[PS_MAX_HEAD_SIZE / 2];
     double gain;
+    double score_gain; /* only latent attention applies it */
     int32_t max_positions;
 } rope;
 
@@ -92,6 +93,7 @@ static void scale_yarn(rope *table)
                             ? yarn_magnitude(factor, mscale) / yarn_magnitude(factor, all_dim)
                             : yarn_magnitude(factor, 1);
     table->gain = read_factor(table, "attention_factor", gain);
+    table->score_gain = pow(yarn_magnitude(factor, all_dim), 2);
     /* Model cards tell users to add the scaling and leave max_position_embeddings as it is. */
     if (ps_config_has(parameters, "original_max_position_embeddings"))
         table->max_positions =
@@ -152,15 +154,36 @@ static void refuse_other_layouts(const rope *table)
             ps_config_refuse(&table->parameters, by_layer_type[i]);
 }
 
-void ps_family_rope(ps_builder *builder, const ps_config *config, double default_theta,
-                    ps_attention_op *attention)
+static rope find_parameters(const ps_builder *builder, const ps_config *config)
 {
-    rope table = {config, ps_config_child(config, "rope_scaling"), .gain = 1,
+    rope table = {config, ps_config_child(config, "rope_scaling"), .gain = 1, .score_gain = 1,
                   .max_positions = builder->plan->max_positions};
     if (!table.parameters.object || json_object_object_length(table.parameters.object) == 0)
         table.parameters = ps_config_child(config, "rope_parameters");
     refuse_other_layouts(&table);
+    return table;
+}
 
+/* Returns their vector, or PS_NONE without pairs. */
+static int32_t add_frequencies(ps_builder *builder, rope *table, double default_theta)
+{
+    /* A "rope_scaling" added by hand to a config that has "rope_parameters" keeps its theta. */
+    const ps_config saved = ps_config_child(table->config, "rope_parameters");
+    const ps_config *holder = holder_of(table, "rope_theta");
+    holder = ps_config_has(holder, "rope_theta") ? holder : &saved;
+    table->theta = ps_config_real(holder, "rope_theta", default_theta, 1.001, 1e15);
+    for (int32_t i = 0; i < table->n_pairs; i++) /* in float32, to round as transformers does */
+        table->frequencies[i] = 1 / powf((float)table->theta, (float)i / (float)table->n_pairs);
+    scale(table);
+    builder->plan->max_positions = table->max_positions;
+    return table->n_pairs ? ps_builder_constants(builder, table->frequencies, table->n_pairs)
+                          : PS_NONE;
+}
+
+void ps_family_rope(ps_builder *builder, const ps_config *config, double default_theta,
+                    ps_attention_op *attention)
+{
+    rope table = find_parameters(builder, config);
     const char *key = "partial_rotary_factor";
     const double share = ps_config_real(holder_of(&table, key), key, 1, 0, 1);
     const int32_t n_turned = (int32_t)(attention->head_size * share);
@@ -168,17 +191,21 @@ void ps_family_rope(ps_builder *builder, const ps_config *config, double default
         ps_config_fail(holder_of(&table, key), PS_ERROR_UNSUPPORTED, share < 1 ? key : "head_dim",
                        "rope can't turn an odd number (%d) of a head's values", n_turned);
     table.n_pairs = n_turned / 2;
-    /* A "rope_scaling" added by hand to a config that has "rope_parameters" keeps its theta. */
-    const ps_config saved = ps_config_child(config, "rope_parameters");
-    const ps_config *holder = holder_of(&table, "rope_theta");
-    holder = ps_config_has(holder, "rope_theta") ? holder : &saved;
-    table.theta = ps_config_real(holder, "rope_theta", default_theta, 1.001, 1e15);
-    for (int32_t i = 0; i < table.n_pairs; i++) /* in float32, to round as transformers does */
-        table.frequencies[i] = 1 / powf((float)table.theta, (float)i / (float)table.n_pairs);
-    scale(&table);
-
-    attention->rope =
-        table.n_pairs ? ps_builder_constants(builder, table.frequencies, table.n_pairs) : PS_NONE;
+    attention->rope = add_frequencies(builder, &table, default_theta);
     attention->rope_gain = (float)table.gain;
-    builder->plan->max_positions = table.max_positions;
+}
+
+void ps_family_latent_rope(ps_builder *builder, const ps_config *config, ps_latent_op *latent)
+{
+    rope table = find_parameters(builder, config);
+    const char *key = "partial_rotary_factor";
+    if (ps_config_real(holder_of(&table, key), key, 1, 0, 1) < 1)
+        ps_config_refuse(holder_of(&table, key), key);
+    if (latent->rope_size % 2)
+        ps_config_fail(config, PS_ERROR_FORMAT, "qk_rope_head_dim", "must be even");
+    table.n_pairs = latent->rope_size / 2;
+    latent->rope.frequencies = add_frequencies(builder, &table, 10000);
+    latent->rope.gain = (float)table.gain;
+    latent->rope.adjacent = ps_config_flag(config, "rope_interleave", true);
+    latent->scale *= (float)table.score_gain;
 }

@@ -183,7 +183,7 @@ int32_t ps_builder_taps(ps_builder *builder, const char *name, int32_t channels,
     return index;
 }
 
-/* One vector that holds MODULE + SUFFIX of each module in turn. */
+/* One vector that holds MODULE + SUFFIX of each module in turn, or zeros if it has no name. */
 static int32_t read_vector(ps_builder *builder, const ps_module *modules, int32_t n_modules,
                            const char *suffix, float centre)
 {
@@ -192,6 +192,8 @@ static int32_t read_vector(ps_builder *builder, const ps_module *modules, int32_
         size += modules[i].rows;
     float *values = add_vector(builder, size, &index);
     for (int32_t i = 0; values && i < n_modules; values += modules[i++].rows) {
+        if (!modules[i].name)
+            continue;
         const tensor_name name = scoped(builder, modules[i].name, suffix);
         ps_source_vector(&builder->source, name.text, modules[i].rows,
                          (ps_random_range){centre, 0.4f}, values);
@@ -228,6 +230,14 @@ ps_norm ps_builder_norm(ps_builder *builder, ps_norm_kind kind, const char *modu
     return norm;
 }
 
+ps_norm ps_builder_norm_pair(ps_builder *builder, const char *first, const char *second,
+                             int32_t size, float epsilon)
+{
+    const ps_module halves[] = {{first, size}, {second, size}};
+    return (ps_norm){PS_NORM_RMS, epsilon, read_vector(builder, halves, 2, ".weight", 1), PS_NONE,
+                     2};
+}
+
 /* ---- Ops ---- */
 
 /* A norm that was left zeroed must not seem to name vector 0. */
@@ -248,6 +258,26 @@ void ps_builder_attention(ps_builder *builder, ps_attention_op attention, int32_
     attention.key_norm = or_none(attention.key_norm);
     add_op(builder,
            (ps_op){PS_OP_ATTENTION, "attention", 0, input, output, .attention = attention});
+}
+
+void ps_builder_latent(ps_builder *builder, ps_latent_op latent, int32_t input, int32_t output)
+{
+    add_op(builder, (ps_op){PS_OP_LATENT, "attention", 0, input, output, .latent = latent});
+}
+
+void ps_builder_indexer(ps_builder *builder, ps_indexer_op indexer, int32_t input)
+{
+    add_op(builder, (ps_op){PS_OP_INDEXER, "indexer", 0, input, PS_NONE, .indexer = indexer});
+}
+
+void ps_builder_keep(ps_builder *builder, ps_norm norm, int32_t input)
+{
+    add_op(builder, (ps_op){PS_OP_KEEP, "keep", 0, input, PS_NONE, .keep = {norm}});
+}
+
+void ps_builder_recall(ps_builder *builder, ps_recall_op recall, int32_t output)
+{
+    add_op(builder, (ps_op){PS_OP_RECALL, "recall", 0, PS_NONE, output, .recall = recall});
 }
 
 void ps_builder_mixer(ps_builder *builder, ps_mixer_op mixer, int32_t input, int32_t output)
@@ -271,6 +301,8 @@ void ps_builder_product(ps_builder *builder, ps_product product)
         parts[n_parts] = find_part(builder, product.modules[n_parts], columns, product.transposed);
     if (product.is_router && !builder->source.checkpoint)
         parts[0].format.bits = parts[0].format.group_size = 0;
+    for (int32_t i = 1; i < n_parts && product.first_bias_only; i++)
+        product.modules[i].name = NULL;
 
     ps_product_op op = {or_none(product.norm),
                         .bias = PS_NONE,
@@ -278,7 +310,7 @@ void ps_builder_product(ps_builder *builder, ps_product product)
                         .gated = product.gated,
                         .accumulate = product.accumulate,
                         .gain = product.gain == 0 ? 1 : product.gain,
-                        .precise = product.is_router};
+                        .precise = product.precise || product.is_router};
     for (int32_t begin = 0, end = 1; begin < n_parts; begin = end++) {
         while (end < n_parts &&
                (product.gated || ps_weight_formats_equal(parts[begin].format, parts[end].format)))
@@ -330,14 +362,19 @@ static int32_t head_weight(ps_builder *builder, int32_t table, bool tied)
     return ps_builder_weight(builder, head);
 }
 
+static void add_head(ps_builder *builder, int32_t input, ps_product_op head)
+{
+    add_op(builder, (ps_op){PS_OP_LOGITS, "logits", 0, input, PS_NONE, .product = head});
+    add_op(builder, (ps_op){PS_OP_SAMPLE, "sample", .input = PS_NONE, .output = PS_NONE});
+}
+
 void ps_builder_head(ps_builder *builder, int32_t input, ps_norm norm, int32_t table, bool tied,
                      float gain)
 {
     ps_builder_scope(builder, PS_NONE, "%s", "");
     const ps_product_op head = {or_none(norm), head_weight(builder, table, tied), .bias = PS_NONE,
                                 .gain = gain, .precise = true};
-    add_op(builder, (ps_op){PS_OP_LOGITS, "logits", 0, input, PS_NONE, .product = head});
-    add_op(builder, (ps_op){PS_OP_SAMPLE, "sample", .input = PS_NONE, .output = PS_NONE});
+    add_head(builder, input, head);
     if (ps_builder_failed(builder))
         return;
     ps_plan *plan = builder->plan;
@@ -346,6 +383,20 @@ void ps_builder_head(ps_builder *builder, int32_t input, ps_norm norm, int32_t t
     plan->target.n_buffers = plan->n_buffers;
     plan->target.n_weights = plan->n_weights;
     plan->target.n_vectors = plan->n_vectors;
+}
+
+void ps_builder_mtp_head(ps_builder *builder, int32_t input, ps_norm norm, bool reuses_choices)
+{
+    if (ps_builder_failed(builder))
+        return;
+    ps_plan *plan = builder->plan;
+    ps_product_op head = plan->ops[plan->target.n_ops - 2].product;
+    head.norm = norm;
+    ps_builder_scope(builder, PS_NONE, "%s", "");
+    add_head(builder, input, head);
+    plan->drafter = PS_DRAFTER_MTP;
+    plan->drafter_positions = plan->max_positions;
+    plan->drafts_reuse_choices = reuses_choices;
 }
 
 ps_status ps_builder_finish(ps_builder *builder, ps_plan **plan)

@@ -54,10 +54,12 @@ typedef struct {
     ps_norm norm;
     ps_module modules[PS_WEIGHT_MAX_PARTS]; /* stacked; the first without a name ends the list */
     bool has_bias;
-    bool transposed; /* floats are stored [columns, rows] */
+    bool first_bias_only; /* the other modules have none */
+    bool transposed;      /* floats are stored [columns, rows] */
     ps_activation activation;
     bool gated, accumulate;
-    float gain;     /* 0 means 1 */
+    float gain; /* 0 means 1 */
+    bool precise;
     bool is_router; /* its result is precise, and random weights for it are floats */
 } ps_product;
 
@@ -90,17 +92,27 @@ void ps_builder_mlx_module(ps_builder *builder, const char *name, ps_mlx_module 
 /* Reads MODULE.weight and, for a layer norm, MODULE.bias. */
 ps_norm ps_builder_norm(ps_builder *builder, ps_norm_kind kind, const char *module, int32_t size,
                         float epsilon);
+/* One RMS norm of two halves, each of `size` and with a module of its own. */
+ps_norm ps_builder_norm_pair(ps_builder *builder, const char *first, const char *second,
+                             int32_t size, float epsilon);
 
 void ps_builder_embed(ps_builder *builder, ps_embed_op embed, int32_t output);
 /* One op for each run of modules that share a format, so that none is widened, unless gated. */
 void ps_builder_product(ps_builder *builder, ps_product product);
 void ps_builder_attention(ps_builder *builder, ps_attention_op attention, int32_t input,
                           int32_t output);
+void ps_builder_latent(ps_builder *builder, ps_latent_op latent, int32_t input, int32_t output);
+void ps_builder_indexer(ps_builder *builder, ps_indexer_op indexer, int32_t input);
 void ps_builder_mixer(ps_builder *builder, ps_mixer_op mixer, int32_t input, int32_t output);
 void ps_builder_experts(ps_builder *builder, ps_experts_op experts, int32_t residual);
-/* The last ops: logits by lm_head or, when `tied`, by the embedding `table`, then the draw. */
+void ps_builder_keep(ps_builder *builder, ps_norm norm, int32_t input);
+void ps_builder_recall(ps_builder *builder, ps_recall_op recall, int32_t output);
+/* The target's last ops: logits by lm_head or, when `tied`, by the embedding `table`, then the
+ * draw. */
 void ps_builder_head(ps_builder *builder, int32_t input, ps_norm norm, int32_t table, bool tied,
                      float gain);
+/* Ends an MTP layer, which is all that was added since, with the target's head. */
+void ps_builder_mtp_head(ps_builder *builder, int32_t input, ps_norm norm, bool reuses_choices);
 
 /* Hands over the plan, or frees it and returns the first error. */
 ps_status ps_builder_finish(ps_builder *builder, ps_plan **plan);

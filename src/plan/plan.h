@@ -55,7 +55,8 @@ typedef enum {
     PS_ACTIVATION_RELU_SQUARED,
 } ps_activation;
 
-/* output = gain * (table[token] + position_table[position]) */
+/* output = gain * (table[token] + position_table[position]), at the start of a row that may be
+ * wider than the table's. */
 typedef struct {
     int32_t table;          /* weight; a tied head names the same one */
     int32_t position_table; /* weight or PS_NONE */

@@ -9,7 +9,7 @@
 #include <cmocka.h>
 
 #include "backends/ref/ref.h"
-#include "support/conformance.h"
+#include "support/latent_models.h"
 
 static const ps_settings SETTINGS;
 static const ps_conformance SUITE = {ps_ref_open,          &SETTINGS,
@@ -22,6 +22,16 @@ static void test_ref_conforms(void **state)
     ps_error error;
     if (ps_conformance_check_list(&SUITE, PS_MODELS_BASIC, &error) != PS_OK)
         fail_msg("%s", error.message);
+}
+
+static void test_ref_conforms_with_latents(void **state)
+{
+    (void)state;
+    const ps_test_model *model;
+    ps_error error;
+    for (size_t i = 0; (model = ps_test_latent_model_at(PS_MODELS_BASIC, i)); i++)
+        if (ps_conformance_check(&SUITE, model, &error) != PS_OK)
+            fail_msg("%s", error.message);
 }
 
 static void test_every_model_has_a_plan(void **state)
@@ -191,6 +201,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_ref_conforms),
+        cmocka_unit_test(test_ref_conforms_with_latents),
         cmocka_unit_test(test_every_model_has_a_plan),
         cmocka_unit_test(test_the_suite_finds_faults),
     };

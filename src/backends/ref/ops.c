@@ -16,7 +16,7 @@ static float element_or_zero(const ps_ref *ref, int32_t vector, int32_t index)
 }
 
 /* Several running sums lose less to rounding than one. */
-static float dot(const float *a, const float *b, int32_t size)
+float ps_ref_dot(const float *a, const float *b, int32_t size)
 {
     enum { SUMS = 8 };
     float sums[SUMS] = {0}, total = 0;
@@ -31,7 +31,7 @@ static float dot(const float *a, const float *b, int32_t size)
     return total;
 }
 
-static void normalise(const ps_ref *ref, const ps_norm *norm, float *x, int32_t size)
+void ps_ref_normalise(const ps_ref *ref, const ps_norm *norm, float *x, int32_t size)
 {
     if (norm->kind == PS_NORM_NONE)
         return;
@@ -45,7 +45,7 @@ static void normalise(const ps_ref *ref, const ps_norm *norm, float *x, int32_t 
     const int32_t group_size = size / PS_MAX(norm->n_groups, 1);
     const float *weight = ref->plan->vectors[norm->weight].values;
     for (int32_t first = 0; first < size; first += group_size) {
-        const float squares = dot(x + first, x + first, group_size);
+        const float squares = ps_ref_dot(x + first, x + first, group_size);
         const float scale = 1 / sqrtf(squares / (float)group_size + norm->epsilon);
         for (int32_t i = first; i < first + group_size; i++)
             x[i] = x[i] * scale * weight[i] + element_or_zero(ref, norm->bias, i);
@@ -71,7 +71,7 @@ static float activate(ps_activation activation, float x)
 
 static void embed(ps_ref *ref, const ps_op *op)
 {
-    const int32_t width = ref->plan->buffers[op->output].width;
+    const int32_t width = ref->plan->weights[op->embed.table].columns;
     for (int32_t row = 0; row < ref->n_rows; row++) {
         float *x = ps_ref_buffer_row(ref, op->output, row);
         const float *token = weight_row(ref, op->embed.table, ref->tokens[row]);
@@ -90,7 +90,7 @@ static float linear(const ps_ref *ref, const ps_product_op *op, int32_t weight_i
                     const float *x)
 {
     const int32_t columns = ref->plan->weights[op->weight].columns;
-    return op->gain * (dot(weight_row(ref, op->weight, weight_index), x, columns) +
+    return op->gain * (ps_ref_dot(weight_row(ref, op->weight, weight_index), x, columns) +
                        element_or_zero(ref, op->bias, weight_index));
 }
 
@@ -115,7 +115,7 @@ static void product(ps_ref *ref, const ps_op *op)
         float *x = ref->normed + (size_t)row * weight->columns;
         memcpy(x, ps_ref_buffer_row(ref, op->input, is_logits ? ref->output_rows[row] : row),
                weight->columns * sizeof *x);
-        normalise(ref, &options->norm, x, weight->columns);
+        ps_ref_normalise(ref, &options->norm, x, weight->columns);
     }
     const int32_t n_results = count_results(ref, options);
     for (int32_t i = 0; i < n_results; i++)
@@ -161,7 +161,7 @@ static void experts(ps_ref *ref, const ps_op *op)
         for (int32_t i = 0; i < mixture->rule.n_chosen; i++)
             counts[picks[i].expert]++;
         memcpy(ref->normed, ps_ref_buffer_row(ref, op->input, row), width * sizeof(float));
-        normalise(ref, &mixture->norm, ref->normed, width);
+        ps_ref_normalise(ref, &mixture->norm, ref->normed, width);
         for (int32_t i = 0; i < ps_rule_picks(&mixture->rule); i++)
             add_expert(ref, mixture, picks[i], ref->normed,
                        ps_ref_buffer_row(ref, op->output, row));
@@ -170,39 +170,52 @@ static void experts(ps_ref *ref, const ps_op *op)
 
 /* ---- Attention ---- */
 
-/* The keys, then the values, of one position of a span's sequence. */
-static float *cache_entry(const ps_ref *ref, const ps_op *op, const ps_span *span, int32_t position)
+size_t ps_ref_entry_floats(const ps_op *op)
+{
+    if (op->kind == PS_OP_ATTENTION)
+        return 2 * (size_t)op->attention.n_kv_heads * op->attention.head_size;
+    if (op->kind == PS_OP_LATENT)
+        return op->latent.latent_size + op->latent.rope_size;
+    return op->kind == PS_OP_INDEXER ? op->indexer.head_size + 1 : 0;
+}
+
+float *ps_ref_cache_entry(const ps_ref *ref, const ps_op *op, const ps_span *span, int32_t position)
 {
     const size_t page = span->pages[position / PS_PAGE_TOKENS];
-    const size_t entry_size = 2 * (size_t)op->attention.n_kv_heads * op->attention.head_size;
     return ref->caches[op - ref->plan->ops] +
-           (page * PS_PAGE_TOKENS + position % PS_PAGE_TOKENS) * entry_size;
+           (page * PS_PAGE_TOKENS + position % PS_PAGE_TOKENS) * ps_ref_entry_floats(op);
+}
+
+void ps_ref_turn(const ps_ref *ref, ps_rope rope, int32_t position, float *x)
+{
+    const ps_vector *frequencies = &ref->plan->vectors[rope.frequencies];
+    for (int32_t i = 0; i < frequencies->size; i++) {
+        const float angle = (float)position * frequencies->values[i];
+        const float cosine = cosf(angle) * rope.gain, sine = sinf(angle) * rope.gain;
+        const int32_t first = rope.adjacent ? 2 * i : i;
+        const int32_t second = first + (rope.adjacent ? 1 : frequencies->size);
+        const float a = x[first], b = x[second];
+        x[first] = a * cosine - b * sine;
+        x[second] = b * cosine + a * sine;
+    }
 }
 
 static void turn(const ps_ref *ref, const ps_attention_op *op, int32_t position, float *head)
 {
-    if (op->rope == PS_NONE)
-        return;
-    const ps_vector *frequencies = &ref->plan->vectors[op->rope];
-    for (int32_t i = 0; i < frequencies->size; i++) {
-        const float angle = (float)position * frequencies->values[i];
-        const float cosine = cosf(angle) * op->rope_gain, sine = sinf(angle) * op->rope_gain;
-        const float a = head[i], b = head[i + frequencies->size];
-        head[i] = a * cosine - b * sine;
-        head[i + frequencies->size] = b * cosine + a * sine;
-    }
+    if (op->rope != PS_NONE)
+        ps_ref_turn(ref, (ps_rope){op->rope, op->rope_gain, false}, position, head);
 }
 
 static void store_keys_and_values(ps_ref *ref, const ps_op *op, int32_t row)
 {
     const ps_attention_op *heads = &op->attention;
     const ps_ref_row *at = &ref->rows[row];
-    float *entry = cache_entry(ref, op, at->span, at->position);
+    float *entry = ps_ref_cache_entry(ref, op, at->span, at->position);
     memcpy(entry, ps_ref_buffer_row(ref, op->input, row) + heads->n_heads * heads->head_size,
            2 * heads->n_kv_heads * heads->head_size * sizeof *entry);
     for (int32_t head = 0; head < heads->n_kv_heads; head++) {
         float *key = entry + head * heads->head_size;
-        normalise(ref, &heads->key_norm, key, heads->head_size);
+        ps_ref_normalise(ref, &heads->key_norm, key, heads->head_size);
         turn(ref, heads, at->position, key);
     }
 }
@@ -214,7 +227,7 @@ static void attend(ps_ref *ref, const ps_op *op, int32_t row, int32_t head)
     const int32_t size = heads->head_size;
     float query[PS_MAX_HEAD_SIZE];
     memcpy(query, ps_ref_buffer_row(ref, op->input, row) + head * size, size * sizeof *query);
-    normalise(ref, &heads->query_norm, query, size);
+    ps_ref_normalise(ref, &heads->query_norm, query, size);
     turn(ref, heads, at->position, query);
 
     const int32_t key_offset = head / (heads->n_heads / heads->n_kv_heads) * size;
@@ -222,12 +235,12 @@ static void attend(ps_ref *ref, const ps_op *op, int32_t row, int32_t head)
     const int32_t first = heads->window ? PS_MAX(at->position - heads->window + 1, 0) : 0;
     float max = -INFINITY, total = 0, sums[PS_MAX_HEAD_SIZE] = {0};
     for (int32_t seen = first; seen <= at->position; seen++) {
-        const float *key = cache_entry(ref, op, at->span, seen) + key_offset;
-        ref->scores[seen] = dot(query, key, size) * heads->scale;
+        const float *key = ps_ref_cache_entry(ref, op, at->span, seen) + key_offset;
+        ref->scores[seen] = ps_ref_dot(query, key, size) * heads->scale;
         max = PS_MAX(max, ref->scores[seen]);
     }
     for (int32_t seen = first; seen <= at->position; seen++) {
-        const float *value = cache_entry(ref, op, at->span, seen) + value_offset;
+        const float *value = ps_ref_cache_entry(ref, op, at->span, seen) + value_offset;
         const float share = expf(ref->scores[seen] - max);
         total += share;
         for (int32_t i = 0; i < size; i++)
@@ -247,6 +260,51 @@ static void attention(ps_ref *ref, const ps_op *op)
             attend(ref, op, row, head);
 }
 
+/* ---- Hidden states ---- */
+
+static float *slot_hidden(const ps_ref *ref, const ps_span *span, int32_t position, size_t width)
+{
+    return ref->slot_hidden +
+           (span->slot * PS_KEPT_POSITIONS + position % PS_KEPT_POSITIONS) * width;
+}
+
+static void keep(ps_ref *ref, const ps_op *op)
+{
+    const int32_t width = ref->plan->buffers[op->input].width;
+    const bool drafts = ref->step->drafts;
+    for (int32_t row = 0; row < ref->n_rows; row++) {
+        const ps_ref_row *at = &ref->rows[row];
+        float *x = drafts ? ref->normed : ref->row_hidden + (size_t)row * width;
+        memcpy(x, ps_ref_buffer_row(ref, op->input, row), width * sizeof *x);
+        ps_ref_normalise(ref, &op->keep.norm, x, width);
+        if (at->span->n_rows - at->index > (drafts ? at->span->n_outputs : PS_KEPT_POSITIONS))
+            continue;
+        memcpy(slot_hidden(ref, at->span, at->span->first_position + at->index, width), x,
+               width * sizeof *x);
+        if (drafts && !ref->step->reuses_choices)
+            memcpy(ps_ref_slot_choice(ref, at->span), ps_ref_row_choice(ref, row),
+                   ref->choice_size * sizeof(int32_t));
+    }
+    if (!drafts)
+        ref->n_kept_rows = ref->n_rows;
+}
+
+static void recall(ps_ref *ref, const ps_op *op)
+{
+    const size_t width = op->recall.width;
+    for (int32_t row = 0; row < ref->n_rows; row++) {
+        const ps_ref_row *at = &ref->rows[row];
+        const ps_span_drafts *drafts = &at->span->drafts;
+        const float *kept = drafts->recalls_rows
+                                ? ref->row_hidden + (drafts->first_kept_row + at->index) * width
+                                : slot_hidden(ref, at->span, at->position, width);
+        memcpy(ps_ref_buffer_row(ref, op->output, row) + op->recall.output_column, kept,
+               width * sizeof *kept);
+    }
+}
+
+/* ---- Running ---- */
+
 static void sample(ps_ref *ref)
 {
     const int32_t vocab_size = ref->plan->vocab_size;
@@ -263,7 +321,6 @@ static void sample(ps_ref *ref)
 
 void ps_ref_run(ps_ref *ref, const ps_op *op, unsigned stages)
 {
-    (void)stages;
     switch (op->kind) {
     case PS_OP_EMBED:
         embed(ref, op);
@@ -282,9 +339,16 @@ void ps_ref_run(ps_ref *ref, const ps_op *op, unsigned stages)
         experts(ref, op);
         break;
     case PS_OP_LATENT:
+        ps_ref_attend_latents(ref, op, stages);
+        break;
     case PS_OP_INDEXER:
+        ps_ref_index(ref, op, stages);
+        break;
     case PS_OP_KEEP:
+        keep(ref, op);
+        break;
     case PS_OP_RECALL:
+        recall(ref, op);
         break;
     case PS_OP_SAMPLE:
         sample(ref);

@@ -25,10 +25,7 @@ static size_t free_bytes(const ps_backend *backend)
 
 static size_t cache_floats(const ps_op *op, const ps_limits *limits)
 {
-    if (op->kind != PS_OP_ATTENTION)
-        return 0;
-    return (size_t)limits->n_pages * PS_PAGE_TOKENS * 2 * op->attention.n_kv_heads *
-           op->attention.head_size;
+    return (size_t)limits->n_pages * PS_PAGE_TOKENS * ps_ref_entry_floats(op);
 }
 
 /* One more state than the limits ask for takes in the tentative rows. */
@@ -59,7 +56,10 @@ static ps_footprint footprint(const ps_backend *backend, const ps_plan *plan,
         cache += cache_floats(&plan->ops[i], limits) + state_floats(&plan->ops[i], limits);
     for (int32_t i = 0; i < plan->n_buffers; i++)
         row_width += plan->buffers[i].width;
-    const size_t scratch = limits->max_rows * row_width + limits->max_positions +
+    const size_t choice = 1 + ps_plan_top_k(plan), kept = ps_plan_kept_width(plan);
+    const size_t scratch = limits->max_rows * (row_width + choice + kept) +
+                           limits->max_sequences * (choice + PS_KEPT_POSITIONS * kept) +
+                           3 * (size_t)limits->max_positions +
                            (size_t)limits->max_outputs * plan->vocab_size;
     return (ps_footprint){weights * sizeof(float), cache * sizeof(float),
                           scratch * sizeof(float) + ps_sample_scratch_bytes(plan->vocab_size)};
@@ -73,6 +73,8 @@ static bool allocate(ps_ref *ref)
     const ps_plan *plan = ref->plan;
     const ps_limits *limits = &ref->limits;
     const size_t max_rows = limits->max_rows, max_outputs = limits->max_outputs;
+    const size_t n_slots = limits->max_sequences, kept_width = ps_plan_kept_width(plan);
+    ref->choice_size = 1 + ps_plan_top_k(plan);
     bool ok = ALLOCATE(ref, ref->weights, plan->n_weights) &&
               ALLOCATE(ref, ref->buffers, plan->n_buffers) &&
               ALLOCATE(ref, ref->caches, plan->n_ops) && ALLOCATE(ref, ref->states, plan->n_ops) &&
@@ -83,7 +85,12 @@ static bool allocate(ps_ref *ref)
               ALLOCATE(ref, ref->logits, max_outputs * plan->vocab_size) &&
               ALLOCATE(ref, ref->sampler_scratch, ps_sample_scratch_bytes(plan->vocab_size)) &&
               ALLOCATE(ref, ref->tokens, max_rows) &&
-              ALLOCATE(ref, ref->drawn, (size_t)limits->max_sequences * PS_DRAWN_POSITIONS) &&
+              ALLOCATE(ref, ref->drawn, n_slots * PS_DRAWN_POSITIONS) &&
+              ALLOCATE(ref, ref->candidates, limits->max_positions) &&
+              ALLOCATE(ref, ref->row_choices, max_rows * ref->choice_size) &&
+              ALLOCATE(ref, ref->slot_choices, n_slots * ref->choice_size) &&
+              ALLOCATE(ref, ref->row_hidden, max_rows * kept_width) &&
+              ALLOCATE(ref, ref->slot_hidden, n_slots * PS_KEPT_POSITIONS * kept_width) &&
               ALLOCATE(ref, ref->rows, max_rows) && ALLOCATE(ref, ref->output_rows, max_outputs) &&
               ALLOCATE(ref, ref->sampled, max_outputs);
     for (int32_t i = 0; ok && i < plan->n_weights; i++)
@@ -161,6 +168,21 @@ static const char *state_fault(const ps_ref *ref, const ps_span *span)
     return NULL;
 }
 
+static const char *mtp_fault(const ps_ref *ref, const ps_span *span)
+{
+    const ps_span_drafts *drafts = &span->drafts;
+    if (span->first_position < 1)
+        return "it starts before the MTP layer's first row";
+    if (drafts->recalls_rows
+            ? drafts->first_kept_row < 0 || drafts->first_kept_row + span->n_rows > ref->n_kept_rows
+            : span->n_rows > PS_KEPT_POSITIONS)
+        return "it recalls hidden states that aren't kept";
+    const int32_t *choice = ps_ref_slot_choice(ref, span);
+    if (ref->step->reuses_choices && (choice[0] == 0 || choice[choice[0]] >= span->first_position))
+        return "its slot has no choice of earlier positions to reuse";
+    return NULL;
+}
+
 /* NULL when the span can follow the rows that the step has so far. */
 static const char *span_fault(const ps_ref *ref, const ps_span *span)
 {
@@ -192,9 +214,8 @@ static const char *span_fault(const ps_ref *ref, const ps_span *span)
         (drafts->n_drafts &&
          (span->n_rows != drafts->n_drafts + 1 || span->n_outputs != span->n_rows)))
         return "its drafts are out of range";
-    if (span->first_position < ps_plan_row_lag(ref->plan, ref->step->drafts))
-        return "it starts before the MTP layer's first row";
-    const char *fault = state_fault(ref, span);
+    const char *fault = ps_plan_row_lag(ref->plan, ref->step->drafts) ? mtp_fault(ref, span) : NULL;
+    fault = fault ? fault : state_fault(ref, span);
     return fault ? fault : draw_fault(span, ref->plan->vocab_size);
 }
 

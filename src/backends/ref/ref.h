@@ -13,6 +13,11 @@ typedef struct {
 } ps_ref_row;
 
 typedef struct {
+    float score;
+    int32_t position;
+} ps_ref_candidate;
+
+typedef struct {
     ps_backend base;
     const ps_plan *plan;
     ps_limits limits;
@@ -20,7 +25,7 @@ typedef struct {
 
     float **weights; /* for each weight: [rows, columns], dequantised */
     float **buffers; /* for each buffer: [max_rows, width] */
-    float **caches;  /* for each attention op: [n_pages, PS_PAGE_TOKENS, keys | values] */
+    float **caches;  /* for each op with pages: [n_pages, PS_PAGE_TOKENS, ps_ref_entry_floats] */
     float **states;  /* for each mixer op: [slots + snapshots, S | ring] */
     float *mixed;    /* [2, widest buffer]: one row's values between the stages of an op */
     uint32_t *expert_counts;
@@ -29,6 +34,15 @@ typedef struct {
     float *logits; /* [max_outputs, vocab_size] */
     uint8_t *sampler_scratch;
     int32_t *drawn; /* [max_sequences, PS_DRAWN_POSITIONS] */
+
+    ps_ref_candidate *candidates; /* [max_positions]: an indexer's, for one row */
+    /* [max_rows or max_sequences, choice_size]: a count, then so many positions in rising order. */
+    int32_t *row_choices, *slot_choices;
+    size_t choice_size;
+    bool indexes_floats; /* for tests: indexers don't round to FP8, as transformers' don't */
+    float *row_hidden;   /* [max_rows, kept width] */
+    float *slot_hidden;  /* [max_sequences, PS_KEPT_POSITIONS, kept width] */
+    int32_t n_kept_rows;
 
     const ps_step *step; /* while it runs */
     int32_t n_rows, n_outputs;
@@ -39,7 +53,9 @@ typedef struct {
     int32_t *output_rows; /* [max_outputs] */
     ps_sampled *sampled;  /* [max_outputs] */
     bool is_pending;      /* a step is submitted and not yet collected */
-    float least_margin;   /* of the step's choices of experts: see ps_choose_experts */
+    /* Of the step's choices: of experts as ps_choose_experts has it, and of positions as the gap at
+     * the cut over the root mean square of the row's scores. */
+    float least_margin;
 } ps_ref;
 
 static inline float *ps_ref_buffer_row(const ps_ref *ref, int32_t buffer, int32_t row)
@@ -52,9 +68,30 @@ static inline int32_t *ps_ref_drawn(const ps_ref *ref, const ps_span *span)
     return ref->drawn + span->slot * PS_DRAWN_POSITIONS;
 }
 
-/* Runs some stages of one op of the plan over the step's rows. Only an op with pages may lack any.
- */
+static inline int32_t *ps_ref_row_choice(const ps_ref *ref, int32_t row)
+{
+    return ref->row_choices + row * ref->choice_size;
+}
+
+static inline int32_t *ps_ref_slot_choice(const ps_ref *ref, const ps_span *span)
+{
+    return ref->slot_choices + span->slot * ref->choice_size;
+}
+
+/* What an op caches of a position: [keys | values], [latent | rope part] or [codes | scale]. */
+size_t ps_ref_entry_floats(const ps_op *op);
+float *ps_ref_cache_entry(const ps_ref *ref, const ps_op *op, const ps_span *span,
+                          int32_t position);
+
+float ps_ref_dot(const float *a, const float *b, int32_t size);
+void ps_ref_normalise(const ps_ref *ref, const ps_norm *norm, float *x, int32_t size);
+void ps_ref_turn(const ps_ref *ref, ps_rope rope, int32_t position, float *x);
+
+/* Runs some stages of one op of the plan over the step's rows. Only latent attention and the
+ * indexer may lack any. */
 void ps_ref_run(ps_ref *ref, const ps_op *op, unsigned stages);
+void ps_ref_attend_latents(ps_ref *ref, const ps_op *op, unsigned stages);
+void ps_ref_index(ps_ref *ref, const ps_op *op, unsigned stages);
 void ps_ref_mix(ps_ref *ref, const ps_op *op);
 /* Floats in an op's part of one state. */
 size_t ps_ref_state_floats(const ps_op *op);

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "conformance.h"
+#include "latent_models.h"
 #include "models/model.h"
 
 #define TIED ", \"tie_word_embeddings\": true"
@@ -41,6 +41,19 @@
         EXPERT_WIDTH(width) ", \"routed_scaling_factor\": 1.5, "                                   \
                             "\"moe_shared_expert_intermediate_size\": " #shared_width
 #define GROUPS(count, kept) ", \"n_group\": " #count ", \"topk_group\": " #kept
+#define LATENT(query_rank, latent, key, rope, value)                                               \
+    ", \"first_k_dense_replace\": 1, \"q_lora_rank\": " #query_rank ", \"kv_lora_rank\": " #latent \
+    ", \"qk_nope_head_dim\": " #key ", \"qk_rope_head_dim\": " #rope ", \"v_head_dim\": " #value
+#define ROUTED(count, picks, width, groups, kept)                                                  \
+    ", \"routed_scaling_factor\": 1.5, \"n_routed_experts\": " #count PICKS(picks)                 \
+        EXPERT_WIDTH(width) GROUPS(groups, kept)
+#define INDEXER(heads, size, top_k)                                                                \
+    ", \"index_n_heads\": " #heads ", \"index_head_dim\": " #size ", \"index_topk\": " #top_k
+#define SECOND_SHARES ", \"index_topk_pattern\": \"FS\""
+#define ROUNDED_SCALES ", \"quantization_config\": {\"scale_fmt\": \"ue8m0\"}"
+#define HALF_SPLIT ", \"rope_interleave\": false"
+#define MTP ", \"num_nextn_predict_layers\": 1"
+#define MTP_REUSING MTP ", \"index_share_for_mtp_iteration\": true"
 #define HYBRID "granitemoehybrid"
 #define SMOKE PS_MODELS_SMOKE
 #define BASIC PS_MODELS_BASIC
@@ -116,7 +129,35 @@ static const ps_test_model MODELS[] = {
     {"all-chosen",   FULL,  {2, 32, PS_F16},   HYBRID,    64,  32,  64,  2, 1, 32,
      GRANITE("attention", 64) GRANITE_MAMBA(64, 1, 1, 1, 4) EXPERTS(30, 30), false},
 };
+
+/* The first layer is dense and the second has experts. The last two sizes are unused. */
+static const ps_test_model LATENT_MODELS[] = {
+    {"glm-mtp-q4",   SMOKE, {4, 32, PS_BF16},  "glm_moe_dsa", 64, 64, 131, 2, 2, 16,
+     LATENT(32, 64, 32, 16, 32) ROUTED(4, 2, 32, 1, 1) INDEXER(16, 32, 8) SECOND_SHARES MTP_REUSING, false},
+
+    {"v3-mtp-q8",    BASIC, {8, 32, PS_F16},   "deepseek_v3", 64, 96, 97, 3, 3, 16,
+     LATENT(64, 32, 32, 8, 64) ROUTED(8, 2, 32, 4, 2) YARN MTP, false},
+    {"v32-mtp-bf16", BASIC, {0, 0, PS_BF16},   "deepseek_v32", 72, 40, 120, 5, 5, 16,
+     LATENT(40, 48, 24, 16, 40) ROUTED(4, 2, 24, 1, 1) INDEXER(16, 48, 12) ROUNDED_SCALES YARN MTP, false},
+
+    /* The released models' latents and heads, on narrow rows. */
+    {"glm-real",     FULL,  {4, 64, PS_BF16},  "glm_moe_dsa", 128, 64, 515, 64, 64, 16,
+     LATENT(64, 512, 192, 64, 256) ROUTED(8, 2, 64, 1, 1) INDEXER(32, 128, 16) MTP_REUSING, false},
+    {"v32-real",     FULL,  {4, 64, PS_F16},   "deepseek_v32", 128, 64, 257, 16, 16, 16,
+     LATENT(128, 512, 128, 64, 128) ROUTED(16, 2, 64, 4, 2) INDEXER(64, 128, 20) ROUNDED_SCALES YARN, false},
+    /* One matrix gives the queries. */
+    {"v3-odd",       FULL,  {0, 0, PS_F32},    "deepseek_v3", 45, 19, 150, 7, 7, 16,
+     LATENT(null, 37, 13, 6, 21) ROUTED(5, 1, 19, 1, 1) HALF_SPLIT BIASES TIED, false},
+    {"glm-odd",      FULL,  {3, 32, PS_F16},   "glm_moe_dsa", 96, 32, 150, 3, 3, 16,
+     LATENT(50, 96, 20, 10, 33) ROUTED(5, 2, 32, 1, 1) INDEXER(17, 27, 5) BIASES TIED MTP, false},
+};
 /* clang-format on */
+
+const ps_test_model *ps_test_latent_model_at(ps_model_list list, size_t index)
+{
+    const bool is_listed = index < PS_COUNT(LATENT_MODELS) && LATENT_MODELS[index].list <= list;
+    return is_listed ? &LATENT_MODELS[index] : NULL;
+}
 
 const ps_test_model *ps_test_model_at(ps_model_list list, size_t index)
 {
