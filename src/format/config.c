@@ -129,9 +129,36 @@ static ps_weight_format read_affine(const ps_config *settings, ps_weight_format 
 
 static const ps_weight_format MLX_DEFAULT = {.bits = 4, .group_size = 64};
 
+static bool is_fp8(const ps_config *settings)
+{
+    return strcmp(ps_config_text(settings, "quant_method", ""), "fp8") == 0;
+}
+
+/* Activations keep their precision, so "scale_fmt" changes nothing here. */
+ps_block_shape ps_config_fp8_blocks(const ps_config *config)
+{
+    const ps_config settings = quantization_object(config);
+    if (!is_fp8(&settings))
+        return (ps_block_shape){0};
+    if (strcmp(ps_config_text(&settings, "fmt", "e4m3"), "e4m3") != 0)
+        ps_config_refuse(&settings, "fmt");
+    if (!ps_config_has(&settings, "weight_block_size"))
+        ps_config_fail(&settings, PS_ERROR_UNSUPPORTED, "weight_block_size",
+                       "\"fp8\" is only implemented with a scale for each block");
+    if (strcmp(ps_config_text(&settings, "activation_scheme", "dynamic"), "dynamic") != 0)
+        ps_config_refuse(&settings, "activation_scheme");
+    float sizes[2];
+    ps_config_reals(&settings, "weight_block_size", 1, 1 << 16, 2, sizes);
+    if (sizes[0] != floorf(sizes[0]) || sizes[1] != floorf(sizes[1]))
+        ps_config_fail(&settings, PS_ERROR_FORMAT, "weight_block_size", "must list integers");
+    return (ps_block_shape){(int32_t)sizes[0], (int32_t)sizes[1]};
+}
+
 void ps_config_check_quantization(const ps_config *config)
 {
     const ps_config settings = quantization_object(config);
+    if (ps_config_fp8_blocks(config).rows)
+        return;
     if (ps_config_has(&settings, "quant_method"))
         ps_config_refuse(&settings, "quant_method");
     if (ps_config_has(&settings, "load_in_4bit") || ps_config_has(&settings, "load_in_8bit"))
@@ -143,7 +170,7 @@ void ps_config_check_quantization(const ps_config *config)
 ps_weight_format ps_config_quantization(const ps_config *config, const char *module)
 {
     const ps_config settings = quantization_object(config);
-    if (!settings.object)
+    if (!settings.object || is_fp8(&settings))
         return (ps_weight_format){0};
     const ps_weight_format format = read_affine(&settings, MLX_DEFAULT);
     if (!json_object_is_type(ps_json_get(settings.object, module), json_type_object))

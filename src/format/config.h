@@ -39,9 +39,11 @@ void ps_config_fail(const ps_config *config, ps_status code, const char *key, co
 /* Fails, saying that the key's value isn't implemented. */
 void ps_config_refuse(const ps_config *config, const char *key);
 
-/* Refuses every kind of quantisation but MLX's affine one. */
+/* Refuses every kind of quantisation but MLX's affine one and block FP8. */
 void ps_config_check_quantization(const ps_config *config);
 /* The bits and group size that the config gives a module; 0 bits when it announces none. */
 ps_weight_format ps_config_quantization(const ps_config *config, const char *module);
+/* The blocks of an FP8 checkpoint; 0 rows when the config announces none. */
+ps_block_shape ps_config_fp8_blocks(const ps_config *config);
 
 #endif

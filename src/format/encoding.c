@@ -18,7 +18,7 @@ ps_weight_format ps_weight_common_format(ps_weight_format a, ps_weight_format b)
 {
     if (ps_weight_formats_equal(a, b))
         return a;
-    if (!a.bits || !b.bits)
+    if (!a.bits || !b.bits || (a.type == PS_E4M3) != (b.type == PS_E4M3))
         return (ps_weight_format){.type = PS_F32};
     return (ps_weight_format){PS_MAX(a.bits, b.bits), PS_MIN(a.group_size, b.group_size),
                               a.type == b.type ? a.type : PS_F32};

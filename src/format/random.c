@@ -5,6 +5,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/fp8.h"
 #include "base/memory.h"
 
 enum { LEVELS = 256 };
@@ -112,10 +113,31 @@ static void affine_rows(const ps_weight_part *part, int32_t columns, int32_t fir
     }
 }
 
+static void fp8_rows(const ps_weight_part *part, int32_t columns, int32_t first_row, int32_t n_rows,
+                     const ps_weight_rows *rows)
+{
+    uint8_t codes[LEVELS];
+    float scales[LEVELS];
+    for (int level = 0; level < LEVELS; level++) {
+        const bool is_subnormal = level % 31 == 0;
+        codes[level] = ps_float_to_fp8(level_value(level) * (is_subnormal ? 0x1p-6f : PS_FP8_MAX));
+        scales[level] = sqrtf(3.f / (float)columns) / PS_FP8_MAX * (1 + level_value(level) / 2);
+    }
+    const size_t n_groups = columns / part->format.group_size;
+    memset(rows->biases, 0, n_rows * n_groups * sizeof *rows->biases);
+    for (int32_t row = 0; row < n_rows; row++) {
+        uint64_t state = row_state(seed_of(part), first_row + row);
+        pick(next_word(&state), scales, sizeof *scales, n_groups, rows->scales + row * n_groups);
+        pick(state, codes, 1, columns, (char *)rows->values + (size_t)row * columns);
+    }
+}
+
 void ps_random_rows(const ps_weight_part *part, int32_t columns, int32_t first_row, int32_t n_rows,
                     const ps_weight_rows *rows)
 {
-    if (part->format.bits)
+    if (part->format.type == PS_E4M3)
+        fp8_rows(part, columns, first_row, n_rows, rows);
+    else if (part->format.bits)
         affine_rows(part, columns, first_row, n_rows, rows);
     else
         float_rows(part, columns, first_row, n_rows, rows->values);

@@ -87,6 +87,8 @@ ps_status ps_tensor_read_floats(const ps_tensor *tensor, uint64_t first, size_t 
 
 uint64_t ps_dtype_bytes(const char *dtype)
 {
+    if (strcmp(dtype, "F8_E4M3") == 0 || strcmp(dtype, "F8_E8M0") == 0)
+        return 1;
     if (strcmp(dtype, "F32") == 0 || strcmp(dtype, "U32") == 0)
         return 4;
     return strcmp(dtype, "F16") == 0 || strcmp(dtype, "BF16") == 0 ? 2 : 0;

@@ -3,7 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/fp8.h"
 #include "base/memory.h"
+#include "format/blocks.h"
 #include "format/random.h"
 #include "format/safetensors.h"
 
@@ -33,7 +35,8 @@ size_t ps_weight_row_bytes(const ps_weight *weight)
 
 size_t ps_weight_bytes(const ps_weight *weight)
 {
-    const size_t group_bytes = 2 * ps_float_type_bytes(weight->format.type);
+    const ps_float_type type = weight->format.type;
+    const size_t group_bytes = type == PS_E4M3 ? sizeof(float) : 2 * ps_float_type_bytes(type);
     return weight->rows * (ps_weight_row_bytes(weight) +
                            row_groups(weight->format, weight->columns) * group_bytes);
 }
@@ -143,6 +146,8 @@ static ps_status read_stored(slice from, const ps_weight_rows *rows, ps_error *e
         ps_random_rows(part, from.columns, (int32_t)first_row, from.n_rows, rows);
         return PS_OK;
     }
+    if (part->block.rows)
+        return ps_blocks_read(part, from.columns, first_row, from.n_rows, rows, error);
     if (part->transposed)
         return read_transposed(from, rows->values, error);
     if (!part->stored_columns)
@@ -165,7 +170,8 @@ static void dequantize(ps_weight_format format, const ps_weight_rows *in, size_t
                         format.group_size, codes);
         const float scale = in->scales[group], bias = in->biases[group];
         for (int32_t i = 0; i < format.group_size; i++)
-            out[first + i] = scale * (float)codes[i] + bias;
+            out[first + i] = format.type == PS_E4M3 ? scale * ps_fp8_to_float(codes[i])
+                                                    : scale * (float)codes[i] + bias;
     }
 }
 

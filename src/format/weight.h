@@ -8,15 +8,25 @@
 extern "C" {
 #endif
 
-typedef enum { PS_F32, PS_F16, PS_BF16 } ps_float_type;
+/* PS_E4M3 is only ever the type of a format with 8 bits. */
+typedef enum { PS_F32, PS_F16, PS_BF16, PS_E4M3 } ps_float_type;
 
 /* Plain floats, or affine codes: weight = scale * code + bias, with a scale and a bias for each
- * group of a row. Codes are unsigned, scales may be negative, and groups divide the row. */
+ * group of a row. Codes are unsigned, scales may be negative, and groups divide the row.
+ * In FP8, which has the type PS_E4M3, a code is such a float and never NaN, the scales are float32
+ * and the biases are 0. */
 typedef struct {
     int32_t bits;       /* 2, 3, 4, 5, 6 or 8; 0 for floats */
     int32_t group_size; /* 32, 64 or 128; 0 for floats */
     ps_float_type type; /* of the floats, or of the scales and biases */
 } ps_weight_format;
+
+/* The floats that a format's codes stand in for. */
+static inline ps_weight_format ps_weight_float_format(ps_weight_format format)
+{
+    const ps_weight_format floats = {0, 0, format.type == PS_E4M3 ? PS_BF16 : format.type};
+    return floats;
+}
 
 static inline bool ps_weight_bits_are_valid(int64_t bits)
 {
@@ -49,6 +59,11 @@ void ps_codes_pack(int32_t bits, const uint8_t *codes, size_t count, uint8_t *st
 
 typedef struct ps_tensor ps_tensor;
 
+/* The codes that share a scale in an FP8 checkpoint. */
+typedef struct {
+    int32_t rows, columns;
+} ps_block_shape;
+
 /* One module of a checkpoint, or a rectangle of one. */
 typedef struct {
     int32_t rows;
@@ -61,6 +76,7 @@ typedef struct {
     int32_t stored_columns; /* 0 when it has whole rows; else it has whole groups */
     bool turned;            /* its columns are whole stored rows, which are in `stored_format` */
     ps_weight_format stored_format;
+    ps_block_shape block; /* 0 unless its tensors are block FP8, without biases */
 } ps_weight_part;
 
 /* Some rows of a part that is neither transposed nor turned, in the same format. Matrix i of a

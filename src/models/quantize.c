@@ -167,7 +167,7 @@ static ps_status refuse_quantized(const job *work)
     const ps_plan *plan = ps_model_plan(work->model);
     for (int32_t i = 0; i < plan->n_weights; i++)
         for (int32_t part = 0; part < plan->weights[i].n_parts; part++)
-            if (plan->weights[i].parts[part].format.bits)
+            if (plan->weights[i].parts[part].scales)
                 return PS_FAIL(work->error, PS_ERROR_UNSUPPORTED,
                                "%s: the model is quantised already; start from its original",
                                work->folder);

@@ -300,7 +300,7 @@ void ps_builder_product(ps_builder *builder, ps_product product)
     for (; n_parts < PS_WEIGHT_MAX_PARTS && product.modules[n_parts].name; n_parts++)
         parts[n_parts] = find_part(builder, product.modules[n_parts], columns, product.transposed);
     if (product.is_router && !builder->source.checkpoint)
-        parts[0].format.bits = parts[0].format.group_size = 0;
+        parts[0].format = ps_weight_float_format(parts[0].format);
     for (int32_t i = 1; i < n_parts && product.first_bias_only; i++)
         product.modules[i].name = NULL;
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "format/blocks.h"
 #include "format/random.h"
 
 static const char *const DERIVED_SUFFIXES[] = {"rotary_emb.inv_freq", ".attn.bias",
@@ -115,6 +116,30 @@ static void find_quantized(ps_tensor_source *source, const char *module, ps_stor
     part->format.type = float_type_of(source, part->biases) == scales ? scales : PS_F32;
 }
 
+static void find_fp8(ps_tensor_source *source, const char *module, ps_stored_shape stored,
+                     ps_weight_part *part)
+{
+    if (strcmp(part->values->dtype, "F8_E4M3") != 0)
+        refuse_type(source, part->values, "F8_E4M3, the one kind of FP8 that is implemented");
+    const ps_block_shape block = ps_config_fp8_blocks(source->config);
+    if (!block.rows) {
+        ps_config_fail(source->config, PS_ERROR_FORMAT, "quantization_config",
+                       "%s has type F8_E4M3", part->values->name);
+        return;
+    }
+    part->block = block;
+    part->format = ps_blocks_format(block, stored.columns);
+    char reason[64];
+    snprintf(reason, sizeof reason, "the config (blocks of %d by %d)", block.rows, block.columns);
+    stored.rows = PS_CEIL_DIV(stored.rows, block.rows);
+    stored.columns = PS_CEIL_DIV(stored.columns, block.columns);
+    part->scales = require_matrix(source, module, ".weight_scale_inv", stored, reason);
+    ps_float_type type;
+    if (part->scales && !ps_tensor_float_type(part->scales, &type) &&
+        strcmp(part->scales->dtype, "F8_E8M0") != 0)
+        refuse_type(source, part->scales, "F32, F16, BF16 or F8_E8M0");
+}
+
 ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module,
                                 ps_stored_shape stored)
 {
@@ -123,7 +148,7 @@ ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module,
         part.seed = source->next_seed++;
         part.format = source->random_format;
         if (!part.format.bits || stored.columns % part.format.group_size)
-            part.format.bits = part.format.group_size = 0;
+            part.format = ps_weight_float_format(part.format);
         return part;
     }
     char scales[256];
@@ -136,7 +161,10 @@ ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module,
     if (stored.transposed)
         stored = (ps_stored_shape){.rows = stored.columns, .columns = stored.rows};
     part.values = require_matrix(source, module, ".weight", stored, "the config");
-    part.format.type = float_type_of(source, part.values);
+    if (part.values && !part.transposed && strncmp(part.values->dtype, "F8", 2) == 0)
+        find_fp8(source, module, stored, &part);
+    else
+        part.format.type = float_type_of(source, part.values);
     return part;
 }
 

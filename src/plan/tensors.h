@@ -27,8 +27,9 @@ typedef struct {
     float centre, spread;
 } ps_random_range;
 
-/* MODULE.weight, with MODULE.scales and MODULE.biases if it is quantised. The part has the rows of
- * all stacked matrices; ps_weight_part_rows and ps_weight_part_turned make one head's of it. */
+/* MODULE.weight, with MODULE.scales and MODULE.biases if MLX quantised it, or with
+ * MODULE.weight_scale_inv if it is FP8. The part has the rows of all stacked matrices;
+ * ps_weight_part_rows and ps_weight_part_turned make one head's of it. */
 ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module,
                                 ps_stored_shape stored);
 /* Reads [size] floats. */

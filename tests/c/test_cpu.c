@@ -202,6 +202,8 @@ static const int32_t WIDTHS[] = {2, 3, 4, 5, 6, 8};
 static void test_products_are_exact(void **state)
 {
     select_kernels(state);
+    for (int32_t group_size = 32; group_size <= 128; group_size *= 2)
+        check_product((ps_weight_format){8, group_size, PS_E4M3}, PS_CPU_FLOAT);
     for (ps_float_type type = PS_F32; type <= PS_BF16; type++) {
         check_product((ps_weight_format){.type = type}, PS_CPU_FLOAT);
         for (size_t i = 0; i < PS_COUNT(WIDTHS); i++) {

@@ -78,6 +78,8 @@ static void test_kernel_boundaries(void **state)
         .prompt_rows = 70, .cuts = {1, {33}}, .batch_sizes = {9, {2, 3, 8, 9, 16, 17, 32, 33, 65}}};
     check(suite, &(ps_test_model){"boundaries", .format = {4, 64, PS_F16}, "llama", 128, 64, 40, 2,
                                   1, 16});
+    check(suite, &(ps_test_model){"boundaries-fp8", .format = {8, 64, PS_E4M3}, "llama", 128, 64,
+                                  40, 2, 1, 16});
 }
 
 /* Both sides of the fused experts' rows and of each size of group. Two of three experts are chosen,
@@ -110,7 +112,8 @@ static void test_large_matrices(void **state)
         "long-norm", .format = {4, 64, PS_F16}, "llama", 4160, 16, 16, 1, 1, 16};
     if (!IS_EMULATED || !is_second_variant)
         check(IS_EMULATED ? few_rows : many_rows, &long_rows);
-    const ps_weight_format formats[] = {{4, 64, PS_BF16}, {6, 32, PS_F16}, {0, 0, PS_BF16}};
+    const ps_weight_format formats[] = {
+        {4, 64, PS_BF16}, {6, 32, PS_F16}, {0, 0, PS_BF16}, {8, 128, PS_E4M3}};
     for (size_t i = 0; i < PS_COUNT(formats) && !IS_EMULATED; i++)
         check(many_rows, &(ps_test_model){"large", .format = formats[i], "qwen3", 512, 8960, 50257,
                                           4, 2, 128});

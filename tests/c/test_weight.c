@@ -1,20 +1,23 @@
-/* Random weights, and the reading of a weight whose parts differ in format. */
+/* Random weights, weights whose parts differ in format, and rectangles of a tensor. */
 #include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 
 #include <cmocka.h>
 
 #include "base/memory.h"
-#include "format/weight.h"
+#include "format/blocks.h"
+#include "format/safetensors.h"
 
 enum { PART_ROWS = 40, ROWS = 2 * PART_ROWS, COLUMNS = 384 };
 
 static const ps_weight_format FORMATS[] = {
-    {0, 0, PS_F32},  {0, 0, PS_F16},    {0, 0, PS_BF16}, {2, 32, PS_F16},  {3, 64, PS_BF16},
-    {4, 64, PS_F16}, {5, 128, PS_BF16}, {6, 32, PS_F32}, {8, 128, PS_F16},
+    {0, 0, PS_F32},   {0, 0, PS_F16},   {0, 0, PS_BF16},   {2, 32, PS_F16},
+    {3, 64, PS_BF16}, {4, 64, PS_F16},  {5, 128, PS_BF16}, {6, 32, PS_F32},
+    {8, 128, PS_F16}, {8, 32, PS_E4M3}, {8, 128, PS_E4M3},
 };
 
 static ps_weight random_weight(ps_weight_format first, ps_weight_format second)
@@ -48,6 +51,12 @@ static void test_random_weights_have_the_promised_spread(void **state)
     }
 }
 
+static float e4m3_value(int code)
+{
+    const int exponent = code >> 3 & 15, mantissa = (code & 7) + (exponent ? 8 : 0);
+    return ldexpf((float)(code & 128 ? -mantissa : mantissa), PS_MAX(exponent, 1) - 10);
+}
+
 /* Decodes bit by bit, from the definition in weight.h. */
 static float element(ps_weight_format format, const ps_weight_rows *rows, int32_t index)
 {
@@ -61,7 +70,8 @@ static float element(ps_weight_format format, const ps_weight_rows *rows, int32_
     for (int32_t bit = 0, at = index * format.bits; bit < format.bits; bit++, at++)
         code |= (((const uint8_t *)rows->values)[at / 8] >> at % 8 & 1) << bit;
     const int32_t group = index / format.group_size;
-    return rows->scales[group] * (float)code + rows->biases[group];
+    value = format.type == PS_E4M3 ? e4m3_value(code) : (float)code;
+    return rows->scales[group] * value + rows->biases[group];
 }
 
 static void test_any_rows_of_any_two_formats_keep_their_values(void **state)
@@ -101,12 +111,86 @@ static void test_turned_rows_of_any_format_keep_their_values(void **state)
     }
 }
 
+/* A stack of two FP8 matrices, whose last blocks are partial both ways. */
+enum { HEIGHT = 50, WIDTH = 160, BLOCK_ROWS = 16, DOWN = 4, MOST_ACROSS = 8 };
+
+typedef struct {
+    int32_t block_columns;
+    uint8_t codes[2 * HEIGHT][WIDTH];
+    float scales[2 * DOWN * MOST_ACROSS];
+} block_file;
+
+static void check_rectangle(const block_file *stored, ps_weight_part part, int32_t columns)
+{
+    static float floats[2 * HEIGHT * WIDTH];
+    read_floats(&(ps_weight){part.rows, columns, part.format, 1, .parts = {part}}, 0, part.rows,
+                floats);
+    for (int32_t i = 0; i < part.rows * columns; i++) {
+        const int32_t row = part.first_row + (part.turned ? i % columns : i / columns);
+        const int32_t column = part.first_column + (part.turned ? i / columns : i % columns);
+        const int32_t block_row = row / HEIGHT * DOWN + row % HEIGHT / BLOCK_ROWS;
+        const float scale = stored->scales[block_row * PS_CEIL_DIV(WIDTH, stored->block_columns) +
+                                           column / stored->block_columns];
+        assert_true(floats[i] == scale * e4m3_value(stored->codes[row][column]));
+    }
+}
+
+static void check_blocks(int32_t block_columns, int32_t expected_bits)
+{
+    static block_file stored;
+    stored.block_columns = block_columns;
+    for (int32_t i = 0; i < 2 * HEIGHT * WIDTH; i++)
+        stored.codes[i / WIDTH][i % WIDTH] = (uint8_t)(i % 127 + i / 127 % 2 * 128);
+    for (size_t i = 0; i < PS_COUNT(stored.scales); i++)
+        stored.scales[i] = 0.37f * (float)(i + 1);
+    FILE *file = tmpfile();
+    assert_non_null(file);
+    assert_int_equal(fwrite(&stored, sizeof stored, 1, file), 1);
+    assert_int_equal(fflush(file), 0);
+    const ps_tensor codes = {"codes",
+                             "F8_E4M3",
+                             3,
+                             {2, HEIGHT, WIDTH},
+                             "file",
+                             fileno(file),
+                             offsetof(block_file, codes),
+                             sizeof stored.codes};
+    const ps_tensor scales = {"scales",
+                              "F32",
+                              3,
+                              {2, DOWN, PS_CEIL_DIV(WIDTH, block_columns)},
+                              "file",
+                              fileno(file),
+                              offsetof(block_file, scales),
+                              sizeof stored.scales};
+    const ps_block_shape block = {BLOCK_ROWS, block_columns};
+    ps_weight_part whole = {2 * HEIGHT, ps_blocks_format(block, WIDTH), &codes, &scales,
+                            .block = block};
+    assert_int_equal(whole.format.bits, expected_bits);
+
+    check_rectangle(&stored, whole, WIDTH);
+    check_rectangle(&stored, ps_weight_part_rows(whole, HEIGHT + 7, 30), WIDTH);
+    check_rectangle(&stored, ps_weight_part_turned(ps_weight_part_rows(whole, 13, 24), WIDTH), 24);
+    whole.first_column = 96;
+    whole.stored_columns = WIDTH;
+    check_rectangle(&stored, whole, 64);
+    fclose(file);
+}
+
+static void test_rectangles_of_block_fp8_have_their_blocks_scales(void **state)
+{
+    (void)state;
+    check_blocks(128, 8);
+    check_blocks(24, 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_random_weights_have_the_promised_spread),
         cmocka_unit_test(test_any_rows_of_any_two_formats_keep_their_values),
         cmocka_unit_test(test_turned_rows_of_any_format_keep_their_values),
+        cmocka_unit_test(test_rectangles_of_block_fp8_have_their_blocks_scales),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

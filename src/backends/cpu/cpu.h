@@ -124,7 +124,7 @@ void ps_cpu_unload(ps_cpu *cpu);
  * docs/cpu.md has the measurements. */
 static inline ps_cpu_input_type ps_cpu_input_type_of(const ps_weight *weight, bool precise)
 {
-    if (!weight->format.bits)
+    if (!weight->format.bits || weight->format.type == PS_E4M3)
         return PS_CPU_FLOAT;
     return weight->format.bits <= 4 && !precise ? PS_CPU_INT8 : PS_CPU_INT16;
 }

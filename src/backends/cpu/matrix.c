@@ -1,5 +1,6 @@
 #include "backends/cpu/matrix.h"
 
+#include "base/fp8.h"
 #include "base/half.h"
 #include "base/memory.h"
 
@@ -52,6 +53,12 @@ static uint32_t *block_words(const ps_cpu_matrix *matrix, uint8_t *group, int32_
 {
     uint32_t *words = (uint32_t *)(group + pair_bytes(matrix));
     return words + block * matrix->format.bits * matrix->lanes + lane;
+}
+
+/* In a group of FP8 each lane has two columns in 16 bits. */
+static uint8_t *fp8_pair(const ps_cpu_matrix *matrix, uint8_t *group, int32_t pair, int32_t lane)
+{
+    return group + pair_bytes(matrix) + 2 * (pair * matrix->lanes + lane);
 }
 
 static void store_float(uint8_t *to, ps_float_type type, float value)
@@ -170,6 +177,19 @@ static void pack_codes(const ps_cpu_matrix *matrix, row_place place, const uint8
     }
 }
 
+static void pack_fp8(const ps_cpu_matrix *matrix, row_place place, const uint8_t *codes,
+                     const float *scales)
+{
+    const int32_t n_pairs = matrix->format.group_size / 2, stride = 2 * matrix->lanes;
+    for (int32_t i = 0, n_groups = groups_in_row(matrix); i < n_groups; i++) {
+        uint8_t *group = place.strip + i * group_bytes(matrix);
+        uint8_t *to = fp8_pair(matrix, group, 0, place.lane);
+        ((float *)group)[place.lane] = scales[i];
+        for (int32_t pair = 0; pair < n_pairs; pair++, to += stride, codes += 2)
+            memcpy(to, codes, 2);
+    }
+}
+
 static void pack_floats(const ps_cpu_matrix *matrix, row_place place, const void *row,
                         int32_t first, int32_t end)
 {
@@ -198,9 +218,14 @@ ps_status ps_cpu_matrix_pack(const ps_cpu_matrix *matrix, const ps_weight *weigh
     for (int32_t half = 0; half <= matrix->gated; half++) {
         PS_TRY(ps_weight_read(weight, half * matrix->n_outputs + first, n_rows, &rows, error));
         if (matrix->format.bits) {
-            for (int32_t i = 0; i < n_rows; i++)
-                pack_codes(matrix, place_output(matrix, first + i, half), values + i * row_bytes,
-                           scales + i * n_groups, biases + i * n_groups);
+            for (int32_t i = 0; i < n_rows; i++) {
+                const row_place place = place_output(matrix, first + i, half);
+                if (matrix->format.type == PS_E4M3)
+                    pack_fp8(matrix, place, values + i * row_bytes, scales + i * n_groups);
+                else
+                    pack_codes(matrix, place, values + i * row_bytes, scales + i * n_groups,
+                               biases + i * n_groups);
+            }
             continue;
         }
         for (int32_t column = 0; column < matrix->columns; column += PACK_COLUMNS)
@@ -223,6 +248,13 @@ static void add_block(int bits, const uint32_t *words, size_t stride, float scal
     }
 }
 
+static void add_fp8_group(const ps_cpu_matrix *matrix, uint8_t *group, int32_t lane, float *sums)
+{
+    const float scale = ((const float *)group)[lane];
+    for (int32_t i = 0; i < matrix->format.group_size; i++)
+        sums[i] += scale * ps_fp8_to_float(fp8_pair(matrix, group, i / 2, lane)[i % 2]);
+}
+
 void ps_cpu_matrix_add_row(const ps_cpu_matrix *matrix, int32_t row, float *sums)
 {
     const ps_weight_format format = matrix->format;
@@ -234,6 +266,10 @@ void ps_cpu_matrix_add_row(const ps_cpu_matrix *matrix, int32_t row, float *sums
     }
     for (int32_t i = 0; i < groups_in_row(matrix); i++) {
         uint8_t *group = place.strip + i * group_bytes(matrix);
+        if (format.type == PS_E4M3) {
+            add_fp8_group(matrix, group, place.lane, sums + i * format.group_size);
+            continue;
+        }
         const float scale = load_float(group + offset_in_pair(matrix, place.lane, 0), format.type);
         const float bias = load_float(group + offset_in_pair(matrix, place.lane, 1), format.type);
         for (int32_t block = 0; block < format.group_size / PS_CPU_BLOCK; block++)

@@ -30,7 +30,8 @@ static inline int ps_cpu_low_bits(int bits)
     return bits == 3 ? 2 : bits == 5 || bits == 6 ? 4 : bits;
 }
 
-/* Bytes of two floats for each row of a strip: two columns, or a group's scale and bias. */
+/* Bytes of two floats for each row of a strip: two columns, or a group's scale and bias. A group of
+ * FP8 has a float32 scale there. */
 static inline size_t ps_cpu_pair_bytes(ps_float_type type, int32_t lanes)
 {
     return (size_t)lanes * 2 * (type == PS_F32 ? 4 : 2);

@@ -30,7 +30,8 @@ INLINE vword v_max_words(vword a, vword b)
 
 INLINE vfloat v_load_f16(const void *halves)
 {
-    const uint16_t *from = halves;
+    uint16_t from[LANES];
+    memcpy(from, halves, sizeof from);
     const vword bits = {from[0], from[1], from[2], from[3]}, magnitude = bits & 0x7fff;
     const vword normal = (magnitude << 13) + ((127 - 15) << 23);
     const vword not_finite = (vword)((vint)magnitude >= 0x7c00) & 0x7f800000;

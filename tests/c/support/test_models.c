@@ -76,6 +76,8 @@ static const ps_test_model MODELS[] = {
     {"gpt2-q5",      BASIC, {5, 64, PS_F32},   "gpt2",    128, 192, 257, 2, 2, 64, NULL, false},
     {"llama-q6",     BASIC, {6, 64, PS_F16},   "llama",   64,  72,  100, 20, 1, 16, TIED, false},
     {"llama-mixed",  BASIC, {4, 64, PS_F16},   "llama",   128, 64,  65,  3, 1, 24, NULL, true},
+    {"qwen3-fp8",    BASIC, {8, 128, PS_E4M3}, "qwen3",   128, 256, 77,  2, 1, 64, TIED, false},
+    {"mixtral-fp8",  BASIC, {8, 32, PS_E4M3},  "mixtral", 96,  32,  90,  2, 1, 16, EXPERTS(4, 2), false},
     {"nemotron-q8",  BASIC, {8, 32, PS_F16},   "nemotron_h", 64, 32, 97, 2, 1, 16,
      NEMOTRON("ME*-", 4, 24, 2, 20, 3) SIGMOID(8, 3, 32, 96) GROUPS(4, 2), false},
     {"qwen3-moe-q4", BASIC, {4, 32, PS_F16},   "qwen3_moe", 64, 32, 120, 2, 1, 16,
@@ -103,6 +105,7 @@ static const ps_test_model MODELS[] = {
     {"q6-g128",      FULL,  {6, 128, PS_BF16}, "qwen3",   256, 128, 96,  2, 1, 64, NULL, false},
     {"q8-g64",       FULL,  {8, 64, PS_BF16},  "gpt2",    192, 576, 257, 2, 2, 96, NULL, false},
     {"q8-g128",      FULL,  {8, 128, PS_F32},  "llama",   128, 256, 63,  4, 2, 32, PARTIAL_ROPE, false},
+    {"fp8-g64",      FULL,  {8, 64, PS_E4M3},  "llama",   192, 576, 257, 3, 1, 64, BIASES, false},
     {"long-rows",    FULL,  {4, 64, PS_F16},   "llama",   64,  4160, 257, 2, 1, 32, NULL, false},
 
     /* The released models' heads, states and counts of experts, on narrow rows. */

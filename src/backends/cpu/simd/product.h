@@ -65,6 +65,38 @@ INLINE void multiply_floats(ps_float_type type, int n_rows, const ps_cpu_matrix 
     copy_sums(n_rows, result, sums);
 }
 
+/* A group is summed apart, and then scaled. */
+INLINE void multiply_groups(ps_float_type type, int n_rows, const ps_cpu_matrix *matrix,
+                            const uint8_t *tile, const uint8_t *inputs, tile_sums *result)
+{
+    const size_t half = ps_cpu_half_bytes(matrix);
+    const float *block = (const float *)inputs;
+    copy_sums(n_rows, result, NULL);
+    for (const uint8_t *end = tile + matrix->strip_bytes; tile < end;) {
+        const uint8_t *scales = tile;
+        tile_sums sums[RUN];
+        copy_sums(n_rows, sums, NULL);
+        prefetch_tile(tile, half, VECTOR_BYTES);
+        tile += VECTOR_BYTES;
+        for (int32_t i = 0; i < matrix->format.group_size; i += PS_CPU_BLOCK) {
+            for (int column = 0; column < PS_CPU_BLOCK; column += 2, tile += 2 * LANES) {
+                vfloat first[2], second[2];
+                prefetch_tile(tile, half, 2 * LANES);
+                v_load_pair(type, tile, first);
+                v_load_pair(type, tile + half, second);
+                add_column(n_rows, first[0], second[0], block + column, PS_CPU_BLOCK, sums);
+                add_column(n_rows, first[1], second[1], block + column + 1, PS_CPU_BLOCK, sums);
+            }
+            block += n_rows * PS_CPU_BLOCK;
+        }
+        UNROLL
+        for (int r = 0; r < n_rows; r++) {
+            result[r][0] = v_fma(sums[r][0], v_load(scales) * FP8_GAIN, result[r][0]);
+            result[r][1] = v_fma(sums[r][1], v_load(scales + half) * FP8_GAIN, result[r][1]);
+        }
+    }
+}
+
 /* `width` bits of each code of a quad, moved up to bit `shift` of its byte. */
 INLINE vword plane_quad(int width, int shift, int quad, const uint8_t *plane)
 {
@@ -188,6 +220,7 @@ typedef void run_kernel(int32_t n_rows, const ps_cpu_matrix *matrix, const uint8
 RUN_KERNEL(multiply_f32, multiply_floats, PS_F32)
 RUN_KERNEL(multiply_f16, multiply_floats, PS_F16)
 RUN_KERNEL(multiply_bf16, multiply_floats, PS_BF16)
+RUN_KERNEL(multiply_fp8, multiply_groups, PS_E4M3)
 RUN_KERNEL(multiply_q2_int8, multiply_codes, PS_CPU_INT8, 2)
 RUN_KERNEL(multiply_q3_int8, multiply_codes, PS_CPU_INT8, 3)
 RUN_KERNEL(multiply_q4_int8, multiply_codes, PS_CPU_INT8, 4)
@@ -207,7 +240,10 @@ static run_kernel *const run_kernels[][9] = {
                       multiply_q5_int16,
                       multiply_q6_int16,
                       [8] = multiply_q8_int16},
-    [PS_CPU_FLOAT] = {[PS_F32] = multiply_f32, [PS_F16] = multiply_f16, [PS_BF16] = multiply_bf16},
+    [PS_CPU_FLOAT] = {[PS_F32] = multiply_f32,
+                      [PS_F16] = multiply_f16,
+                      [PS_BF16] = multiply_bf16,
+                      [8] = multiply_fp8},
 };
 
 /* Applies the bias, gain, activation, gate and residual to one vector of outputs in a run's rows.

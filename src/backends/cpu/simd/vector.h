@@ -135,10 +135,23 @@ INLINE vfloat v_exp(vfloat x)
     return v_select(x < -60, v_splat(0), series * (vfloat)((power + 127) << 23));
 }
 
-/* Two floats for each row of a strip. */
+/* What v_load_pair leaves to be multiplied into FP8. */
+#define FP8_GAIN 256.f
+
+/* Two floats for each row of a strip. An E4M3 code goes through float16, whose subnormals, unlike
+ * those of float32, cost no time. */
 INLINE void v_load_pair(ps_float_type type, const uint8_t *pair, vfloat values[2])
 {
-    if (type == PS_BF16) {
+    if (type == PS_E4M3) {
+        typedef uint16_t vpairs __attribute__((vector_size(VECTOR_BYTES / 2)));
+        typedef int16_t vsigned __attribute__((vector_size(VECTOR_BYTES / 2)));
+        vpairs both;
+        memcpy(&both, pair, sizeof both);
+        const vpairs first = (vpairs)((vsigned)(both << 8) >> 1) & 0xbf80;
+        const vpairs second = (vpairs)((vsigned)both >> 1) & 0xbf80;
+        values[0] = v_load_f16(&first);
+        values[1] = v_load_f16(&second);
+    } else if (type == PS_BF16) {
         const vword both = v_load_words(pair);
         values[0] = (vfloat)(both << 16);
         values[1] = (vfloat)(both & 0xffff0000);

@@ -56,7 +56,7 @@ struct SourceRow {
 /* A code of 1, as the row's fragments hold it, is 2 to the minus this. */
 DEVICE_FN int code_shift(const ps_gpu_matrix &matrix, int row)
 {
-    return has_nibble_tiles(matrix) && row >= 8 ? 20 : 24;
+    return matrix.is_fp8 ? 8 : has_nibble_tiles(matrix) && row >= 8 ? 20 : 24;
 }
 
 /* The power of two that takes the row's largest stored number to just below 2^15. */
@@ -92,6 +92,18 @@ DEVICE_FN void write_halves(const ps_gpu_repack_args &args, const float *gains, 
     }
 }
 
+DEVICE_FN void write_fp8(const ps_gpu_repack_args &args, int first_column, char *codes)
+{
+    const int lane = team_lane();
+    const SourceRow upper(args, lane / 4), lower(args, lane / 4 + 8);
+    for (int word = 0; word < TILE_STEPS * 2; word++) {
+        const int column = first_column + word * 8 + lane % 4 * 2;
+        reinterpret_cast<uint32_t *>(codes)[(word / 4 * TEAM + lane) * 4 + word % 4] =
+            Fp8Tile::join(upper.code(column), lower.code(column)) |
+            Fp8Tile::join(upper.code(column + 1), lower.code(column + 1)) << 16;
+    }
+}
+
 /* Bits `first_bit` and up of the tile's codes, `bits` of them. */
 DEVICE_FN void write_plane(const ps_gpu_repack_args &args, int first_column, int first_bit,
                            int bits, char *plane)
@@ -123,7 +135,7 @@ DEVICE_FN void write_scales(const ps_gpu_repack_args &args, const float *gains, 
         /* A float32 scale loses bits. The bias makes up for them at the middle code, so that the
          * group's weights don't all err in one direction. */
         const float lost = ldexpf(scale - from_half(to_half(scale)), -shift);
-        const float middle_code = 0.5f * ((1 << args.matrix.bits) - 1);
+        const float middle_code = args.matrix.is_fp8 ? 0 : 0.5f * ((1 << args.matrix.bits) - 1);
         reinterpret_cast<uint32_t *>(records)[i] = round_pair(scale, bias + lost * middle_code);
     }
 }
@@ -147,6 +159,8 @@ KERNEL(THREADS, 1) void repack(ps_gpu_repack_args args)
         char *codes = matrix.codes + (row_tile * matrix.column_tiles + tile) * 128 * matrix.bits;
         if (matrix.bits == 16) {
             write_halves(args, gains, tile * TILE_COLUMNS, codes);
+        } else if (matrix.is_fp8) {
+            write_fp8(args, tile * TILE_COLUMNS, codes);
         } else {
             const int n_low = PlaneTile::low_bits(matrix.bits);
             write_plane(args, tile * TILE_COLUMNS, 0, n_low, codes);
@@ -182,6 +196,7 @@ ps_gpu_matrix ps_gpu_matrix_shape(const ps_weight *weight)
     matrix.row_tiles = count_row_tiles(matrix.n_outputs, gated);
     matrix.column_tiles = PS_CEIL_DIV(weight->columns, TILE_COLUMNS);
     matrix.bits = weight->format.bits ? weight->format.bits : 16;
+    matrix.is_fp8 = weight->format.type == PS_E4M3;
     matrix.group_shift = 30;
     if (weight->format.bits) {
         matrix.group_shift = __builtin_ctz(weight->format.group_size);

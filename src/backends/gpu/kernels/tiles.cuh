@@ -42,7 +42,7 @@ struct ReadPlain {
     }
 };
 
-/* Each of the three layouts is a lane's share of one tile. DEPTH is how many of them a lane keeps
+/* Each of the four layouts is a lane's share of one tile. DEPTH is how many of them a lane keeps
  * in flight when it streams a matrix. */
 
 /* 4 bits in groups of 64 or 128. The lower rows' nibbles are used where they lie, which makes them
@@ -153,6 +153,53 @@ struct PlaneTile {
     }
 };
 
+/* E4M3 codes. With a 0 above its exponent a code is a float16 that is 256 times too small. A word
+ * has two fragments' pairs: one in just those places, and the other in the bits that are left. */
+struct Fp8Tile {
+    static constexpr int DEPTH = 2;
+    uint4 words[2]; /* of each 32 inputs, as are the scales */
+    uint2 scales[2];
+
+    static __host__ DEVICE_FN int code_bytes(const ps_gpu_matrix &)
+    {
+        return 1024;
+    }
+
+    static __host__ DEVICE_FN int scale_bytes(const ps_gpu_matrix &matrix)
+    {
+        return PlaneTile::scale_bytes(matrix);
+    }
+
+    /* Half of a word, from the codes of an upper and a lower row. */
+    static DEVICE_FN uint32_t join(uint32_t upper, uint32_t lower)
+    {
+        return (upper & 0x80) << 8 | (upper & 0x7f) << 7 | (lower & 0x80) << 7 | (lower & 0x7f);
+    }
+
+    template <class Read>
+    DEVICE_FN void load(const ps_gpu_matrix &matrix, const char *codes, const char *records,
+                        int lane)
+    {
+        words[0] = Read::template at<uint4>(codes, lane);
+        words[1] = Read::template at<uint4>(codes, TEAM + lane);
+        scales[0] = Read::template at<uint2>(records, lane / 4);
+        scales[1] =
+            Read::template at<uint2>(records + scale_bytes(matrix) - RECORD_BYTES, lane / 4);
+    }
+
+    DEVICE_FN void decode(const ps_gpu_matrix &, int step, uint32_t (&a)[4]) const
+    {
+        const uint4 &four = words[step / 2];
+        const uint32_t two[2] = {step % 2 ? four.z : four.x, step % 2 ? four.w : four.y};
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const uint32_t lower = (two[i] << 1 & 0x80008000) | (two[i] << 7 & 0x3f803f80);
+            a[2 * i] = scale_pair(two[i] & 0xbf80bf80, scales[step / 2].x);
+            a[2 * i + 1] = scale_pair(lower, scales[step / 2].y);
+        }
+    }
+};
+
 /* float16 fragments, ready for use. */
 struct HalfTile {
     static constexpr int DEPTH = 2;
@@ -196,6 +243,8 @@ void with_tile_type(const ps_gpu_matrix &matrix, Use use)
 {
     if (matrix.bits == 16)
         use(HalfTile{});
+    else if (matrix.is_fp8)
+        use(Fp8Tile{});
     else if (has_nibble_tiles(matrix))
         use(NibbleTile{});
     else
