@@ -1,9 +1,15 @@
 """What the benchmarks share."""
 
+import http.client
 import json
 import shlex
+import socket
 import statistics
 import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +27,35 @@ def run_json(command: list[object]) -> list[Row]:
     return rows
 
 
+def is_healthy(port: int) -> bool:
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        with suppress(ConnectionError):
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+    return False
+
+
+@contextmanager
+def running_server(command: list[object]) -> Iterator[int]:
+    """Yields the port, on loopback, of a server that has loaded its model."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    words = [str(word) for word in [*command, "--host", "127.0.0.1", "--port", port]]
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(words, stdout=log, stderr=log) as server,
+    ):
+        try:
+            while not is_healthy(port):
+                if server.poll() is not None:
+                    log.seek(0)
+                    raise ValueError(f"{shlex.join(words)} failed:\n{log.read()[-2000:].strip()}")
+                time.sleep(0.1)
+            yield port
+        finally:
+            server.kill()
+
+
 def summary(rates: list[float]) -> str:
     median = statistics.median(rates)
     return f"{median:,.1f} | {(max(rates) - min(rates)) / (median or 1):.0%}"
@@ -30,3 +65,7 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise ValueError
     return int(text)
+
+
+def counts(text: str) -> list[int]:
+    return [positive(word) for word in text.split(",")]

@@ -8,23 +8,19 @@ Only the last needs more than the standard library.
 """
 
 import argparse
-import http.client
 import json
 import random
 import shlex
-import socket
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from common import HERE, positive, run_json, summary
+from common import HERE, counts, positive, run_json, running_server, summary
 from random_tokenizer import Vocabulary, random_vocabulary, write_tokenizer
 from streams import Json, Stream, decode_rate, run_streams, throughput
 
@@ -89,32 +85,12 @@ class Run:
         return [options.llama_server, "-m", self.folder / "model.gguf", *device, *threads, *size]
 
 
-def is_healthy(port: int) -> bool:
-    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        with suppress(ConnectionError):
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-    return False
-
-
 @contextmanager
 def serving(run: Run, command: list[object]) -> Iterator[int]:
     """Yields the port of a server that has answered one request."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    words = [str(word) for word in [*command, "--host", "127.0.0.1", "--port", port]]
-    log = run.folder / "server.log"
-    with log.open("w") as output, subprocess.Popen(words, stdout=output, stderr=output) as server:
-        try:
-            while not is_healthy(port):
-                if server.poll() is not None:
-                    ending = log.read_text(errors="replace")[-2000:]
-                    raise ValueError(f"{shlex.join(words)} failed:\n{ending}")
-                time.sleep(0.1)
-            run_streams(port, [run.chats(1, 8)[0] | {"max_tokens": 4}])
-            yield port
-        finally:
-            server.kill()
+    with running_server(command) as port:
+        run_streams(port, [run.chats(1, 8)[0] | {"max_tokens": 4}])
+        yield port
 
 
 def whole_streams(port: int, bodies: list[Json]) -> list[Stream]:
@@ -234,10 +210,6 @@ def prepare(options: argparse.Namespace, folder: Path) -> Run:
     config["eos_token_id"] = config["vocab_size"] - 1
     (folder / "config.json").write_text(json.dumps(config))
     return Run(options, folder, vocabulary)
-
-
-def counts(text: str) -> list[int]:
-    return [positive(word) for word in text.split(",")]
 
 
 def parse_options() -> argparse.Namespace:
