@@ -11,63 +11,9 @@
 
 #include <cmocka.h>
 
-#include "backends/cpu/cpu.h"
 #include "backends/sampling.h"
 #include "base/half.h"
-#include "support/conformance.h"
-
-/* Of the worst logit. Rounding to int8 moves a product by 0.6%, and two random layers make that
- * about 2% of a logit; test_products_are_exact checks those kernels closely. Otherwise the error is
- * that of the float16 cache. */
-static const float INT8_TOLERANCE = 0.2f, TOLERANCE = 0.01f;
-
-static const ps_cpu_kernels *tested;
-
-static void select_kernels(void **state)
-{
-    tested = *state;
-    if (!tested->is_supported()) {
-        print_message("this processor has no %s\n", tested->name);
-        skip();
-    }
-}
-
-static ps_status load_with_stale_cache(ps_backend *backend, const ps_plan *plan,
-                                       const ps_limits *limits, ps_error *error)
-{
-    PS_TRY(ps_cpu_load(backend, plan, limits, error));
-    const ps_cpu_memory *memory = &((ps_cpu *)backend)->memory;
-    const ps_cpu_region regions[] = {memory->cache, memory->states};
-    for (size_t i = 0; i < PS_COUNT(regions); i++)
-        if (regions[i].base)
-            memset(regions[i].base, 0xff, regions[i].size); /* NaN */
-    return PS_OK;
-}
-
-static ps_status open_tested(const ps_settings *settings, ps_backend **backend, ps_error *error)
-{
-    static ps_backend_ops ops;
-    PS_TRY(ps_cpu_open_with(tested, settings, backend, error));
-    ops = *(*backend)->ops;
-    ops.load = load_with_stale_cache;
-    (*backend)->ops = &ops;
-    return PS_OK;
-}
-
-static void check_model(const ps_test_model *model, int32_t n_threads, int32_t prompt_rows)
-{
-    const ps_settings settings = {.threads = n_threads};
-    const bool has_int8 = model->format.bits && model->format.bits <= 4;
-    const ps_conformance suite = {open_tested,
-                                  &settings,
-                                  .tolerance = has_int8 ? INT8_TOLERANCE : TOLERANCE,
-                                  .prompt_rows = prompt_rows,
-                                  .cuts = {2, {1, 23}},
-                                  .batch_sizes = {2, {2, 15}}};
-    ps_error error;
-    if (ps_conformance_check(&suite, model, &error) != PS_OK)
-        fail_msg("%d threads: %s", n_threads, error.message);
-}
+#include "cpu_sets.h"
 
 static void test_conforms(void **state)
 {
@@ -102,11 +48,7 @@ static void test_odd_mixers_and_experts_conform(void **state)
 static void test_released_layer_shapes_conform(void **state)
 {
     (void)state;
-    ps_backend *backend;
-    ps_error error;
-    assert_int_equal(ps_cpu_open(&(ps_settings){.threads = 1}, &backend, &error), PS_OK);
-    tested = ((ps_cpu *)backend)->kernels;
-    ps_backend_destroy(backend);
+    select_best_kernels();
     check_model(model_named("granite-real"), 2, 20);
     check_model(model_named("nemotron-real"), 1, 20);
     check_model(model_named("nemotron-q4"), 3, 20);
@@ -415,10 +357,6 @@ static void test_the_setting_caps_the_instruction_set(void **state)
     }
 }
 
-#define TEST_IN(set, test)                                                                         \
-    {                                                                                              \
-#test " " #set, test, .initial_state = (void *)&ps_cpu_##set                               \
-    }
 #define TESTS_IN(set)                                                                              \
     TEST_IN(set, test_products_are_exact), TEST_IN(set, test_integer_sums_do_not_overflow),        \
         TEST_IN(set, test_conforms), TEST_IN(set, test_odd_mixers_and_experts_conform),            \

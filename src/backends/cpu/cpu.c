@@ -155,6 +155,7 @@ static const ps_backend_ops cpu_ops = {
     .write_logits = write_logits,
     .measure_bandwidth = measure_bandwidth,
     .read_expert_counts = read_expert_counts,
+    .fill_cache = ps_cpu_fill_cache,
     .list_dispatches = list_dispatches,
     .set_trace = set_trace,
 };
@@ -175,6 +176,7 @@ ps_status ps_cpu_open_with(const ps_cpu_kernels *kernels, const ps_settings *set
         .kernels = kernels,
         .n_threads = n_threads,
         .unfused = settings->unfused,
+        .indexer_native_rows = (int32_t)settings->indexer_native_rows,
     };
     snprintf(cpu->base.description, sizeof cpu->base.description, "cpu (%s, %d thread%s)",
              kernels->name, n_threads, n_threads == 1 ? "" : "s");

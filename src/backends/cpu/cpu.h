@@ -38,11 +38,23 @@ typedef struct {
     uint32_t *counts;      /* as read_expert_counts gives them */
 } ps_cpu_routing;
 
+/* What latent attention and its indexer work in. */
+typedef struct {
+    float **absorbed;     /* [max_rows][n_heads, entry_width] */
+    float *index_queries; /* [max_rows, n_heads, PS_CPU_INDEX_PITCH] */
+    uint32_t *ranks;      /* [rows of a batch, rank_stride] */
+    size_t rank_stride;
+    /* [max_rows or max_sequences, choice_size]: a count, then so many positions in rising order. */
+    int32_t *row_choices, *slot_choices;
+    size_t choice_size;
+} ps_cpu_latent_memory;
+
 /* Everything that loading allocates, but for the actions. All of it is inside the four regions. */
 typedef struct {
     ps_cpu_region weights, cache, states, scratch;
     ps_cpu_matrix *matrices; /* for each weight */
-    size_t page_elements;    /* a page has the part of each attention op in turn */
+    size_t page_elements;    /* of 16 bits; a page has the part of each op in turn */
+    size_t *part_offsets;    /* for each op: where that starts */
     size_t state_floats;     /* a state has the part of each mixer in turn */
     int32_t n_slots;         /* states before the snapshots */
 
@@ -58,6 +70,9 @@ typedef struct {
     ps_cpu_queries *queries;   /* attention's tasks for one key-value head */
     float *convolved;          /* between a mixer's stages, when they are unfused */
     ps_cpu_routing routing;
+    ps_cpu_latent_memory latent;
+    float **row_hidden;      /* [max_rows], for an MTP layer */
+    float **slot_hidden;     /* [max_sequences, PS_KEPT_POSITIONS] */
     float *logits;           /* [max_outputs, vocab_size] */
     ps_sampled *sampled;     /* [max_outputs] */
     int32_t *drawn;          /* [max_sequences, PS_DRAWN_POSITIONS] */
@@ -71,7 +86,8 @@ typedef struct {
     const ps_cpu_kernels *kernels;
     ps_pool *pool;
     int32_t n_threads;
-    unsigned unfused; /* a set of ps_unfused */
+    unsigned unfused;            /* a set of ps_unfused */
+    int32_t indexer_native_rows; /* the setting */
     const ps_plan *plan;
     ps_actions actions;
     ps_cpu_memory memory;
@@ -97,10 +113,14 @@ static inline void *ps_cpu_thread_scratch(const ps_cpu *cpu, int32_t thread)
     return cpu->memory.thread_scratch + thread * cpu->memory.thread_bytes;
 }
 
-/* Elements of an attention op's part of a page. */
-static inline size_t ps_cpu_part_elements(const ps_cpu *cpu, const ps_attention_op *op)
+static inline int32_t *ps_cpu_row_choice(const ps_cpu *cpu, int32_t row)
 {
-    return op->n_kv_heads * ps_cpu_head_elements(op->head_size, cpu->kernels->lanes);
+    return cpu->memory.latent.row_choices + row * cpu->memory.latent.choice_size;
+}
+
+static inline int32_t *ps_cpu_slot_choice(const ps_cpu *cpu, int32_t slot)
+{
+    return cpu->memory.latent.slot_choices + slot * cpu->memory.latent.choice_size;
 }
 
 /* Floats of a mixer's part of a state: S, head after head, then the ring. */
@@ -119,6 +139,7 @@ ps_footprint ps_cpu_footprint(const ps_backend *backend, const ps_plan *plan,
 ps_status ps_cpu_load(ps_backend *backend, const ps_plan *plan, const ps_limits *limits,
                       ps_error *error);
 void ps_cpu_unload(ps_cpu *cpu);
+ps_status ps_cpu_fill_cache(ps_backend *backend, ps_error *error);
 
 /* Rounding inputs to int8 costs about what 8-bit weights do, so it is for 4 bits and fewer.
  * docs/cpu.md has the measurements. */

@@ -44,15 +44,21 @@ typedef struct {
 
 /* One row of a step. */
 typedef struct {
-    int32_t token, position;
-    const int32_t *pages;
+    int32_t token;
+    int32_t position; /* in the cache and for rope; see ps_plan_row_lag */
+    int32_t index;    /* in its span */
+    const ps_span *span;
 } ps_cpu_row;
 
-/* For each key-value head, a page holds float16 keys, [head_size, PS_PAGE_TOKENS], then values,
- * [PS_PAGE_TOKENS, value_width]. */
+/* An op that has a part of each page, which holds
+ *
+ *   attention  for each key-value head, float16 keys, [head_size, PS_PAGE_TOKENS], then values,
+ *              [PS_PAGE_TOKENS, value_width]
+ *   latent     float16 entries, [PS_PAGE_TOKENS, entry_width]
+ *   indexer    float32 scales, [PS_PAGE_TOKENS], then codes, [head_size / 2, PS_PAGE_TOKENS, 2] */
 typedef struct {
     const ps_plan *plan;
-    const ps_attention_op *op;
+    const ps_op *op;
     const ps_cpu_row *rows;
     float *const *inputs, *const *outputs; /* for each row */
     const float *turns;                    /* [rows, cosines | sines] of the op's rope */
@@ -79,6 +85,37 @@ typedef struct {
 } ps_cpu_queries;
 
 enum { PS_CPU_MAX_QUERIES = 16 };
+
+/* Of [latent | rope part | zeros], in the cache and in an absorbed query. */
+static inline int32_t ps_cpu_entry_width(const ps_latent_op *op, int32_t lanes)
+{
+    return PS_ROUND_UP(op->latent_size + op->rope_size, 2 * lanes);
+}
+
+/* Some heads of one row of latent attention. */
+typedef struct {
+    int32_t row;
+    int32_t first, count;  /* at most PS_CPU_MAX_QUERIES */
+    float *absorbed;       /* [count, entry_width]: their queries' latent parts, then their means */
+    const int32_t *choice; /* a count, then so many positions; NULL: all up to the row's */
+} ps_cpu_latent_heads;
+
+/* A head of an indexer's query is the values of its codes, and then at PS_MAX_INDEX_HEAD_SIZE the
+ * factor of its part of a score. */
+enum { PS_CPU_INDEX_PITCH = PS_MAX_INDEX_HEAD_SIZE + 16 };
+
+static inline size_t ps_cpu_index_floats(const ps_indexer_op *op)
+{
+    return (size_t)op->n_heads * PS_CPU_INDEX_PITCH;
+}
+
+/* Consecutive rows of one span, which an indexer scores together. */
+typedef struct {
+    int32_t first, count;
+    const float *queries; /* [count, n_heads, PS_CPU_INDEX_PITCH] */
+    uint32_t *ranks;      /* [count, positions]: the scores, as words of the same order */
+    size_t rank_stride;   /* a multiple of PS_PAGE_TOKENS */
+} ps_cpu_index_rows;
 
 /* A head's part of S is strips of its elements, one in each lane: [strip, state_size, lanes]. */
 static inline size_t ps_cpu_head_floats(const ps_mixer_op *op, int32_t lanes)
@@ -116,6 +153,20 @@ typedef struct {
     /* Puts one row's key and value in the cache. */
     void (*store)(const ps_cpu_attention *attention, int32_t row, int32_t kv_head);
     void (*attend)(const ps_cpu_attention *attention, ps_cpu_queries queries);
+    /* `latents` is the row's [latent | rope part]. */
+    void (*store_latent)(const ps_cpu_attention *layer, int32_t row, const float *latents);
+    void (*attend_latents)(const ps_cpu_attention *layer, const ps_cpu_latent_heads *heads);
+    /* Caches a row's key and writes its queries. `given` is its [key | heads' weights]. */
+    void (*store_index)(const ps_cpu_attention *layer, int32_t row, const float *given,
+                        float *queries);
+    /* From the start of a page on. A row's ranks past its own position mean nothing. */
+    void (*score_index)(const ps_cpu_attention *layer, const ps_cpu_index_rows *rows,
+                        int32_t first_position, int32_t end_position);
+    /* Writes the top_k best of more than so many, in rising order. Ties go to the lower position.
+     * `ranks` has room up to a whole page. */
+    void (*select_positions)(uint32_t *ranks, int32_t n_seen, int32_t top_k, int32_t *positions);
+    void (*norm)(const ps_plan *plan, const ps_norm *norm, const float *row, int32_t size,
+                 float *normed);
     /* Some channels of one position. `window` has its inputs, oldest first; NULL for zeros. */
     void (*convolve)(const ps_plan *plan, const ps_mixer_op *op, const float *const *window,
                      int32_t first, int32_t count, float *row);

@@ -125,6 +125,65 @@ static size_t lay_out_mixers(const ps_cpu *cpu, const ps_plan *plan, const ps_li
     return PS_CPU_SCAN_ROWS * row_bytes;
 }
 
+/* Elements of an op's part of a page, as kernels.h lays it out. */
+static size_t part_elements(const ps_op *op, int32_t lanes)
+{
+    if (op->kind == PS_OP_ATTENTION)
+        return op->attention.n_kv_heads * ps_cpu_head_elements(op->attention.head_size, lanes);
+    if (op->kind == PS_OP_LATENT)
+        return (size_t)PS_PAGE_TOKENS * ps_cpu_entry_width(&op->latent, lanes);
+    if (op->kind == PS_OP_INDEXER)
+        return PS_PAGE_TOKENS * (sizeof(float) + PS_ROUND_UP(op->indexer.head_size, 2)) /
+               sizeof(uint16_t);
+    return 0;
+}
+
+static void lay_out_pages(const ps_cpu *cpu, const ps_plan *plan, int32_t n_pages,
+                          ps_cpu_memory *memory)
+{
+    memory->page_elements = 0;
+    memory->part_offsets = take(&memory->scratch, plan->n_ops, sizeof(size_t));
+    for (int32_t i = 0; i < plan->n_ops; i++) {
+        if (memory->part_offsets)
+            memory->part_offsets[i] = memory->page_elements;
+        memory->page_elements += part_elements(&plan->ops[i], cpu->kernels->lanes);
+    }
+    memory->cache.size = n_pages * memory->page_elements * sizeof(uint16_t);
+}
+
+/* Also lays out an MTP layer's hidden states. Returns the working memory that a thread needs. */
+static size_t lay_out_latents(const ps_cpu *cpu, const ps_plan *plan, const ps_limits *limits,
+                              ps_cpu_memory *memory)
+{
+    int32_t absorbed_width = 0;
+    size_t index_floats = 0;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (op->kind == PS_OP_LATENT) {
+            const int32_t width = ps_cpu_entry_width(&op->latent, cpu->kernels->lanes);
+            absorbed_width = PS_MAX(absorbed_width, op->latent.n_heads * width);
+        } else if (op->kind == PS_OP_INDEXER) {
+            index_floats = PS_MAX(index_floats, ps_cpu_index_floats(&op->indexer));
+        }
+    }
+    ps_cpu_region *scratch = &memory->scratch;
+    ps_cpu_latent_memory *latent = &memory->latent;
+    const size_t n_rows = limits->max_rows, n_slots = limits->max_sequences;
+    const size_t n_batch_rows = PS_MIN(n_rows, PS_CPU_BATCH_ROWS);
+    const int32_t kept_width = ps_plan_kept_width(plan);
+    latent->rank_stride = index_floats ? PS_ROUND_UP(limits->max_positions, PS_PAGE_TOKENS) : 0;
+    latent->choice_size = 1 + ps_plan_top_k(plan);
+    latent->absorbed = take_rows(scratch, absorbed_width ? n_rows : 0, absorbed_width);
+    latent->index_queries = take(scratch, n_rows * index_floats, sizeof(float));
+    latent->ranks = take(scratch, n_batch_rows * latent->rank_stride, sizeof(uint32_t));
+    latent->row_choices = take(scratch, n_rows * latent->choice_size, sizeof(int32_t));
+    latent->slot_choices = take(scratch, n_slots * latent->choice_size, sizeof(int32_t));
+    memory->row_hidden = take_rows(scratch, kept_width ? n_rows : 0, kept_width);
+    memory->slot_hidden =
+        take_rows(scratch, kept_width ? n_slots * PS_KEPT_POSITIONS : 0, kept_width);
+    return absorbed_width ? n_batch_rows * ps_cpu_input_row_bytes(PS_CPU_FLOAT, PS_MAX_LATENT_SIZE)
+                          : 0;
+}
+
 static void lay_out_rows(const ps_plan *plan, size_t n_rows, ps_cpu_memory *memory)
 {
     size_t prepared_bytes = memory->routing.prepared_bytes, n_turns = 0, n_queries = 0;
@@ -138,6 +197,9 @@ static void lay_out_rows(const ps_plan *plan, size_t n_rows, ps_cpu_memory *memo
             n_queries = PS_MAX(n_queries, (size_t)attention->n_heads / attention->n_kv_heads);
             if (attention->rope != PS_NONE)
                 n_turns = PS_MAX(n_turns, (size_t)plan->vectors[attention->rope].size);
+        } else if (op->kind == PS_OP_LATENT || op->kind == PS_OP_INDEXER) {
+            const ps_rope rope = op->kind == PS_OP_LATENT ? op->latent.rope : op->indexer.rope;
+            n_turns = PS_MAX(n_turns, (size_t)plan->vectors[rope.frequencies].size);
         }
     }
     ps_cpu_region *scratch = &memory->scratch;
@@ -161,16 +223,15 @@ static void lay_out_rows(const ps_plan *plan, size_t n_rows, ps_cpu_memory *memo
 static void lay_out(const ps_cpu *cpu, const ps_plan *plan, const ps_limits *limits,
                     ps_cpu_memory *memory)
 {
-    memory->weights.size = memory->scratch.size = memory->page_elements = 0;
-    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
-        if (op->kind == PS_OP_ATTENTION)
-            memory->page_elements += ps_cpu_part_elements(cpu, &op->attention);
-    memory->cache.size = limits->n_pages * memory->page_elements * sizeof(uint16_t);
+    memory->weights.size = memory->scratch.size = 0;
+    lay_out_pages(cpu, plan, limits->n_pages, memory);
 
     const size_t weight_bytes = lay_out_weights(cpu, plan, memory);
     const size_t sampler_bytes = ps_sample_scratch_bytes(plan->vocab_size);
     const size_t mixer_bytes = lay_out_mixers(cpu, plan, limits, memory);
-    const size_t thread_bytes = PS_MAX(PS_MAX(weight_bytes, sampler_bytes), mixer_bytes);
+    const size_t latent_bytes = lay_out_latents(cpu, plan, limits, memory);
+    const size_t thread_bytes =
+        PS_MAX(PS_MAX(weight_bytes, sampler_bytes), PS_MAX(mixer_bytes, latent_bytes));
     memory->thread_bytes = PS_ROUND_UP(thread_bytes, CACHE_LINE_BYTES);
     lay_out_routing(cpu, plan, limits->max_rows, memory);
     lay_out_rows(plan, limits->max_rows, memory);

@@ -33,7 +33,7 @@ static void list_rows(ps_cpu_step *state)
                 memory->output_spans[state->n_outputs] = i;
                 memory->output_rows[state->n_outputs++] = state->n_rows;
             }
-            memory->rows[state->n_rows++] = (ps_cpu_row){token, position - lag, span->pages};
+            memory->rows[state->n_rows++] = (ps_cpu_row){token, position - lag, j, span};
         }
     }
 }
@@ -46,9 +46,10 @@ static void select_rows(ps_cpu_step *state, bool outputs_only)
     for (int32_t i = 0; i < state->n_selected; i++) {
         const int32_t row = cpu->memory.selected[i] = outputs_only ? cpu->memory.output_rows[i] : i;
         cpu->memory.inputs[i] = ps_cpu_buffer_row(cpu, state->op->input, row);
-        cpu->memory.outputs[i] = state->op->kind == PS_OP_LOGITS
-                                     ? cpu->memory.logits + (size_t)i * cpu->plan->vocab_size
-                                     : ps_cpu_buffer_row(cpu, state->op->output, row);
+        if (state->op->kind == PS_OP_LOGITS)
+            cpu->memory.outputs[i] = cpu->memory.logits + (size_t)i * cpu->plan->vocab_size;
+        else if (state->op->output != PS_NONE)
+            cpu->memory.outputs[i] = ps_cpu_buffer_row(cpu, state->op->output, row);
     }
 }
 
@@ -116,22 +117,23 @@ static void turns_task(void *context, int32_t row, int32_t thread)
 {
     (void)thread;
     const ps_cpu_step *state = context;
-    const ps_vector *frequencies = &state->cpu->plan->vectors[state->turns->rope];
+    const ps_vector *frequencies = &state->cpu->plan->vectors[state->turns.frequencies];
     const float position = (float)state->cpu->memory.rows[row].position;
     float *cosines = state->cpu->memory.turns + (size_t)row * 2 * frequencies->size;
     for (int32_t i = 0; i < frequencies->size; i++) {
         const float angle = position * frequencies->values[i];
-        cosines[i] = cosf(angle) * state->turns->rope_gain;
-        cosines[frequencies->size + i] = sinf(angle) * state->turns->rope_gain;
+        cosines[i] = cosf(angle) * state->turns.gain;
+        cosines[frequencies->size + i] = sinf(angle) * state->turns.gain;
     }
 }
 
-static void update_turns(ps_cpu_step *state, const ps_attention_op *op)
+void ps_cpu_update_turns(ps_cpu_step *state, ps_rope rope)
 {
-    const ps_attention_op *held = state->turns;
-    if (op->rope == PS_NONE || (held && held->rope == op->rope && held->rope_gain == op->rope_gain))
+    const ps_rope held = state->turns;
+    if (rope.frequencies == PS_NONE ||
+        (held.frequencies == rope.frequencies && held.gain == rope.gain))
         return;
-    state->turns = op;
+    state->turns = rope;
     ps_pool_run(state->cpu->pool, turns_task, state, state->n_rows);
 }
 
@@ -152,13 +154,19 @@ static void attend_task(void *context, int32_t task, int32_t thread)
     state->cpu->kernels->attend(&state->attention, queries);
 }
 
-/* Cuts each span's queries into tasks as large as still gives every thread one. */
+int32_t ps_cpu_queries_per_task(const ps_cpu_step *state, int32_t n_heads)
+{
+    int32_t most = PS_CPU_MAX_QUERIES;
+    while (most > 1 && state->n_rows * n_heads < most * state->cpu->n_threads)
+        most /= 2;
+    return most;
+}
+
+/* Cuts each span's queries into tasks. */
 static void list_queries(ps_cpu_step *state, const ps_attention_op *op)
 {
     const int32_t group = op->n_heads / op->n_kv_heads;
-    int32_t most = PS_CPU_MAX_QUERIES;
-    while (most > 1 && state->n_rows * op->n_heads < most * state->cpu->n_threads)
-        most /= 2;
+    const int32_t most = ps_cpu_queries_per_task(state, op->n_heads);
     state->n_query_tasks = 0;
     for (int32_t i = 0, end = 0; i < state->step->n_spans; i++) {
         int32_t first = end;
@@ -171,15 +179,13 @@ static void list_queries(ps_cpu_step *state, const ps_attention_op *op)
 static void run_attention(ps_cpu_step *state, unsigned stages)
 {
     const ps_attention_op *op = &state->op->attention;
-    state->attention.op = op;
     if (stages & PS_STAGE_TURN) {
-        update_turns(state, op);
+        ps_cpu_update_turns(state, (ps_rope){op->rope, op->rope_gain, false});
         ps_pool_run(state->cpu->pool, store_task, state, op->n_kv_heads * state->n_rows);
     }
     if (stages & PS_STAGE_ATTEND) {
         list_queries(state, op);
         ps_pool_run(state->cpu->pool, attend_task, state, op->n_kv_heads * state->n_query_tasks);
-        state->attention.cache += ps_cpu_part_elements(state->cpu, op);
     }
 }
 
@@ -218,14 +224,12 @@ static const ps_op *last_op_for_all_rows(const ps_plan *plan, bool of_drafter)
     return op;
 }
 
-/* The drafter's parts of pages, of states and of the experts' counts follow the target's. */
+/* The drafter's parts of states and of the experts' counts follow the target's. */
 static void pass_over_target(ps_cpu_step *state)
 {
     const ps_part target = ps_plan_part(state->cpu->plan, false);
     for (const ps_op *op = target.begin; op < target.end; op++) {
-        if (op->kind == PS_OP_ATTENTION)
-            state->attention.cache += ps_cpu_part_elements(state->cpu, &op->attention);
-        else if (op->kind == PS_OP_MIXER)
+        if (op->kind == PS_OP_MIXER)
             state->state_offset += ps_cpu_part_floats(state->cpu, &op->mixer);
         else if (op->kind == PS_OP_EXPERTS)
             state->first_count += op->experts.rule.n_experts;
@@ -234,9 +238,15 @@ static void pass_over_target(ps_cpu_step *state)
 
 static void run_action(ps_cpu_step *state, const ps_action *action)
 {
+    const ps_cpu *cpu = state->cpu;
+    if (ps_op_has_pages(action->op)) {
+        state->attention.op = action->op;
+        state->attention.cache = (uint16_t *)cpu->memory.cache.base +
+                                 cpu->memory.part_offsets[action->op - cpu->plan->ops];
+    }
     switch (action->op->kind) {
     case PS_OP_EMBED:
-        ps_pool_run(state->cpu->pool, embed_task, state, state->n_rows);
+        ps_pool_run(cpu->pool, embed_task, state, state->n_rows);
         break;
     case PS_OP_PRODUCT:
     case PS_OP_LOGITS:
@@ -252,9 +262,16 @@ static void run_action(ps_cpu_step *state, const ps_action *action)
         ps_cpu_run_experts(state, action);
         break;
     case PS_OP_LATENT:
+        ps_cpu_run_latent(state, action->stages);
+        break;
     case PS_OP_INDEXER:
+        ps_cpu_run_indexer(state, action->stages);
+        break;
     case PS_OP_KEEP:
+        ps_cpu_run_keep(state);
+        break;
     case PS_OP_RECALL:
+        ps_cpu_run_recall(state);
         break;
     case PS_OP_SAMPLE:
         run_sample(state);
@@ -274,8 +291,8 @@ void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step)
                       .inputs = memory->inputs,
                       .outputs = memory->outputs,
                       .turns = memory->turns,
-                      .cache = (uint16_t *)memory->cache.base,
                       .page_stride = memory->page_elements},
+        .turns = {.frequencies = PS_NONE},
     };
     list_rows(&state);
     if (step->drafts)

@@ -17,17 +17,26 @@ typedef struct {
     int32_t band_rows;
 
     ps_cpu_attention attention;
-    int32_t n_query_tasks;        /* for each key-value head */
-    const ps_attention_op *turns; /* whose rope the memory's table holds, or NULL */
+    int32_t n_query_tasks; /* for each key-value head */
+    ps_rope turns;         /* the rope that the memory's table holds */
 
-    size_t state_offset; /* of the running mixer's part of a state, in floats */
-    int32_t heads_per_task;
+    size_t state_offset;    /* of the running mixer's part of a state, in floats */
+    int32_t heads_per_task; /* also of latent attention */
 
     int32_t first_count; /* of the running experts, in the memory's `counts` */
     int32_t n_batches;
     ps_product_op up; /* what every expert's first product does */
 } ps_cpu_step;
 
+/* Fills the memory's table of cosines and sines, unless it holds this rope's already. */
+void ps_cpu_update_turns(ps_cpu_step *state, ps_rope rope);
+/* As many as still give every thread a task. */
+int32_t ps_cpu_queries_per_task(const ps_cpu_step *state, int32_t n_heads);
+
+void ps_cpu_run_latent(ps_cpu_step *state, unsigned stages);
+void ps_cpu_run_indexer(ps_cpu_step *state, unsigned stages);
+void ps_cpu_run_keep(ps_cpu_step *state);
+void ps_cpu_run_recall(ps_cpu_step *state);
 void ps_cpu_run_mixer(ps_cpu_step *state, const ps_action *action);
 void ps_cpu_run_experts(ps_cpu_step *state, const ps_action *action);
 

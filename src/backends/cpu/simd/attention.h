@@ -26,39 +26,57 @@ typedef struct {
     int32_t chunk; /* its first position */
 } attention_state;
 
+KERNEL void turn(const ps_cpu_attention *layer, ps_rope rope, int32_t row, float *values)
+{
+    const int32_t n = layer->plan->vectors[rope.frequencies].size;
+    const float *cosines = layer->turns + (size_t)row * 2 * n, *sines = cosines + n;
+    if (rope.adjacent) {
+        for (int32_t i = 0; i < n; i++) {
+            const float x = values[2 * i], y = values[2 * i + 1];
+            values[2 * i] = x * cosines[i] - y * sines[i];
+            values[2 * i + 1] = y * cosines[i] + x * sines[i];
+        }
+        return;
+    }
+    for (int32_t i = 0; i < n; i += LANES) {
+        const vfloat cosine = v_load_some(cosines + i, n - i), sine = v_load_some(sines + i, n - i);
+        const vfloat x = v_load_some(values + i, n - i), y = v_load_some(values + n + i, n - i);
+        v_store_some(values + i, x * cosine - y * sine, n - i);
+        v_store_some(values + n + i, y * cosine + x * sine, n - i);
+    }
+}
+
 /* Norms a query or key head of a row, then turns it. */
 KERNEL void load_head(const ps_cpu_attention *attention, const ps_norm *norm, int32_t row,
                       int32_t head, float *to)
 {
-    const ps_attention_op *op = attention->op;
+    const ps_attention_op *op = &attention->op->attention;
     norm_row(attention->plan, norm, attention->inputs[row] + head * op->head_size, op->head_size,
              to);
-    if (op->rope == PS_NONE)
-        return;
-    const int32_t n = attention->plan->vectors[op->rope].size;
-    const float *cosines = attention->turns + (size_t)row * 2 * n, *sines = cosines + n;
-    for (int32_t i = 0; i < n; i += LANES) {
-        const vfloat cosine = v_load_some(cosines + i, n - i), sine = v_load_some(sines + i, n - i);
-        const vfloat x = v_load_some(to + i, n - i), y = v_load_some(to + n + i, n - i);
-        v_store_some(to + i, x * cosine - y * sine, n - i);
-        v_store_some(to + n + i, y * cosine + x * sine, n - i);
-    }
+    if (op->rope != PS_NONE)
+        turn(attention, (ps_rope){op->rope, op->rope_gain, false}, row, to);
 }
 
-/* The keys of the page that holds a position. Its values follow them. */
+/* The op's part of the page that holds a position. */
+INLINE uint16_t *page_part(const ps_cpu_attention *layer, const int32_t *pages, int32_t position)
+{
+    return layer->cache + pages[position / PS_PAGE_TOKENS] * layer->page_stride;
+}
+
+/* The keys of that page. Its values follow them. */
 INLINE uint16_t *page_keys(const ps_cpu_attention *attention, const int32_t *pages,
                            int32_t position, int32_t kv_head)
 {
-    return attention->cache + pages[position / PS_PAGE_TOKENS] * attention->page_stride +
-           kv_head * ps_cpu_head_elements(attention->op->head_size, LANES);
+    return page_part(attention, pages, position) +
+           kv_head * ps_cpu_head_elements(attention->op->attention.head_size, LANES);
 }
 
 KERNEL void store(const ps_cpu_attention *attention, int32_t row, int32_t kv_head)
 {
-    const ps_attention_op *op = attention->op;
+    const ps_attention_op *op = &attention->op->attention;
     const int32_t size = op->head_size, position = attention->rows[row].position;
     const int32_t slot = position % PS_PAGE_TOKENS;
-    uint16_t *keys = page_keys(attention, attention->rows[row].pages, position, kv_head);
+    uint16_t *keys = page_keys(attention, attention->rows[row].span->pages, position, kv_head);
     uint16_t *values = keys + PS_PAGE_TOKENS * size + slot * ps_cpu_value_width(size, LANES);
     const float *value = attention->inputs[row] + (op->n_heads + op->n_kv_heads + kv_head) * size;
 
@@ -100,14 +118,8 @@ KERNEL void add_cached(int32_t n_rows, const float *inputs, const uint16_t *colu
 {
     for (int32_t length; n_rows > 0; n_rows -= length) {
         length = run_length(n_rows);
-        if (length == 1)
-            add_cached_run(1, inputs, columns, column_stride, n_columns, from_zero, tiles);
-        else if (length == 2)
-            add_cached_run(2, inputs, columns, column_stride, n_columns, from_zero, tiles);
-        else if (length < RUN && RUN > 4)
-            add_cached_run(RUN / 2, inputs, columns, column_stride, n_columns, from_zero, tiles);
-        else
-            add_cached_run(RUN, inputs, columns, column_stride, n_columns, from_zero, tiles);
+        WITH_RUN(length, add_cached_run, inputs, columns, column_stride, n_columns, from_zero,
+                 tiles);
         inputs += length * CHUNK;
         tiles += length * CHUNK;
     }
@@ -124,45 +136,53 @@ KERNEL void score_chunk(attention_state *state, int32_t n_queries)
     for (int32_t position = any.first / TILE * TILE; position < any.end; position += TILE) {
         const uint16_t *keys = page_keys(state->attention, state->pages, position, state->kv_head);
         add_cached(n_queries, state->queries[0], keys + position % PS_PAGE_TOKENS, PS_PAGE_TOKENS,
-                   state->attention->op->head_size, true,
+                   state->attention->op->attention.head_size, true,
                    &state->scores[0][position - state->chunk]);
     }
 }
 
-/* Turns a query's scores into weights, and rescales what it has summed to their new largest. */
+/* Turns those of a query's scores that it sees into weights, and rescales what it has summed so far
+ * to their new largest. */
+KERNEL void update_softmax(float *scores, range seen, float *largest, float *mass, float *sums,
+                           int32_t n_sums)
+{
+    const int32_t first_lane = seen.first / LANES * LANES, end_lane = PS_ROUND_UP(seen.end, LANES);
+    for (int32_t i = first_lane; i < seen.first; i++)
+        scores[i] = -INFINITY;
+    for (int32_t i = seen.end; i < end_lane; i++)
+        scores[i] = -INFINITY;
+
+    vfloat largest_lanes = v_splat(*largest), added = {0};
+    for (int32_t i = first_lane; i < end_lane; i += LANES)
+        largest_lanes = v_max(v_load(scores + i), largest_lanes);
+    const float new_largest = v_largest(largest_lanes);
+    for (int32_t i = first_lane; i < end_lane; i += LANES) {
+        const vfloat weights = v_exp(v_load(scores + i) - new_largest);
+        v_store(scores + i, weights);
+        added += weights;
+    }
+    const vfloat rescale = v_exp(v_splat(*largest - new_largest));
+    for (int32_t i = 0; i < n_sums; i += LANES)
+        v_store(sums + i, v_load(sums + i) * rescale);
+    *mass = *mass * rescale[0] + v_sum(added);
+    *largest = new_largest;
+}
+
 KERNEL void weigh_scores(attention_state *state, int32_t query)
 {
     const range seen = within_chunk(state, state->seen[query].first, state->seen[query].end);
-    if (seen.first >= seen.end)
-        return;
-    float *scores = state->scores[query];
-    const int32_t first = seen.first - state->chunk, end = seen.end - state->chunk;
-    const int32_t first_lane = first / LANES * LANES, end_lane = PS_ROUND_UP(end, LANES);
-    for (int32_t i = first_lane; i < first; i++)
-        scores[i] = -INFINITY;
-    for (int32_t i = end; i < end_lane; i++)
-        scores[i] = -INFINITY;
-
-    vfloat largest_lanes = v_splat(state->largest[query]), mass = {0};
-    for (int32_t i = first_lane; i < end_lane; i += LANES)
-        largest_lanes = v_max(v_load(scores + i), largest_lanes);
-    const float largest = v_largest(largest_lanes);
-    for (int32_t i = first_lane; i < end_lane; i += LANES) {
-        const vfloat weights = v_exp(v_load(scores + i) - largest);
-        v_store(scores + i, weights);
-        mass += weights;
-    }
-    const vfloat rescale = v_exp(v_splat(state->largest[query] - largest));
-    for (int32_t i = 0; i < state->attention->op->head_size; i += LANES)
-        v_store(state->sums[query] + i, v_load(state->sums[query] + i) * rescale);
-    state->mass[query] = state->mass[query] * rescale[0] + v_sum(mass);
-    state->largest[query] = largest;
+    if (seen.first < seen.end)
+        update_softmax(state->scores[query],
+                       (range){seen.first - state->chunk, seen.end - state->chunk},
+                       &state->largest[query], &state->mass[query], state->sums[query],
+                       state->attention->op->attention.head_size);
 }
 
 KERNEL void add_values(attention_state *state, int32_t query, int32_t n_queries, int32_t first,
                        int32_t end)
 {
-    const int32_t size = state->attention->op->head_size, width = ps_cpu_value_width(size, LANES);
+    const int32_t size = state->attention->op->attention.head_size,
+                  width = ps_cpu_value_width(size, LANES);
     const range seen = within_chunk(state, first, end);
     for (int32_t position = seen.first, count; position < seen.end; position += count) {
         const int32_t slot = position % PS_PAGE_TOKENS;
@@ -191,7 +211,7 @@ KERNEL void add_chunk_values(attention_state *state, int32_t n_queries)
 
 KERNEL void begin_query(attention_state *state, int32_t query, int32_t row, int32_t head)
 {
-    const ps_attention_op *op = state->attention->op;
+    const ps_attention_op *op = &state->attention->op->attention;
     const int32_t size = op->head_size, end = state->attention->rows[row].position + 1;
     float *values = state->queries[query];
     load_head(state->attention, &op->query_norm, row, head, values);
@@ -205,14 +225,14 @@ KERNEL void begin_query(attention_state *state, int32_t query, int32_t row, int3
 
 KERNEL void attend(const ps_cpu_attention *attention, ps_cpu_queries queries)
 {
-    const int32_t size = attention->op->head_size;
-    const int32_t group = attention->op->n_heads / attention->op->n_kv_heads;
+    const int32_t size = attention->op->attention.head_size;
+    const int32_t group = attention->op->attention.n_heads / attention->op->attention.n_kv_heads;
     float *outputs[PS_CPU_MAX_QUERIES];
     attention_state state;
     if (queries.count < 1)
         return;
     state.attention = attention;
-    state.pages = attention->rows[queries.first / group].pages;
+    state.pages = attention->rows[queries.first / group].span->pages;
     state.kv_head = queries.kv_head;
     for (int32_t i = 0; i < queries.count; i++) {
         const int32_t row = (queries.first + i) / group;

@@ -2,15 +2,18 @@
 #ifndef PS_BACKENDS_CPU_SIMD_KERNEL_TABLE_H
 #define PS_BACKENDS_CPU_SIMD_KERNEL_TABLE_H
 
-#include "backends/cpu/simd/attention.h"
+#include "backends/cpu/simd/indexer.h"
+#include "backends/cpu/simd/latent.h"
 #include "backends/cpu/simd/mixer.h"
 
 #define KERNEL_TABLE(set_name, setting, supported)                                                 \
     {                                                                                              \
         .name = (set_name), .level = (setting), .is_supported = (supported), .lanes = LANES,       \
         .prepare = prepare, .place = place, .multiply = multiply, .store = store,                  \
-        .attend = attend, .convolve = convolve, .scan = scan, .gate = gate,                        \
-        .add_scaled = add_scaled, .stream = stream,                                                \
+        .attend = attend, .store_latent = store_latent, .attend_latents = attend_latents,          \
+        .store_index = store_index, .score_index = score_index,                                    \
+        .select_positions = select_positions, .norm = norm_row, .convolve = convolve,              \
+        .scan = scan, .gate = gate, .add_scaled = add_scaled, .stream = stream,                    \
     }
 
 #endif

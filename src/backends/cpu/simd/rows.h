@@ -11,6 +11,13 @@ INLINE int32_t run_length(int32_t n_left)
     return n_left >= RUN ? RUN : n_left >= 4 ? 4 : n_left >= 2 ? 2 : 1;
 }
 
+/* Calls `body` with the length of a run, as a constant, and then the other arguments. */
+#define WITH_RUN(length, body, ...)                                                                \
+    ((length) == 1               ? body(1, __VA_ARGS__)                                            \
+     : (length) == 2             ? body(2, __VA_ARGS__)                                            \
+     : (length) < RUN && RUN > 4 ? body(RUN / 2, __VA_ARGS__)                                      \
+                                 : body(RUN, __VA_ARGS__))
+
 KERNEL float row_mean(const float *row, int32_t size)
 {
     vfloat sums = {0};

@@ -1,0 +1,77 @@
+/* Running a test in each of the CPU's instruction sets. Include it after cmocka.h. */
+#ifndef PS_TESTS_CPU_SETS_H
+#define PS_TESTS_CPU_SETS_H
+
+#include <string.h>
+
+#include "backends/cpu/cpu.h"
+#include "support/conformance.h"
+
+/* Of the worst logit. Rounding to int8 moves a product by 0.6%, and two random layers make that
+ * about 2% of a logit; test_products_are_exact checks those kernels closely. Otherwise the error is
+ * that of the float16 cache. */
+static const float INT8_TOLERANCE = 0.2f, TOLERANCE = 0.01f;
+
+static const ps_cpu_kernels *tested;
+
+static void select_kernels(void **state)
+{
+    tested = *state;
+    if (!tested->is_supported()) {
+        print_message("this processor has no %s\n", tested->name);
+        skip();
+    }
+}
+
+static void select_best_kernels(void)
+{
+    ps_backend *backend;
+    ps_error error;
+    assert_int_equal(ps_cpu_open(&(ps_settings){.threads = 1}, &backend, &error), PS_OK);
+    tested = ((ps_cpu *)backend)->kernels;
+    ps_backend_destroy(backend);
+}
+
+static ps_status load_with_stale_cache(ps_backend *backend, const ps_plan *plan,
+                                       const ps_limits *limits, ps_error *error)
+{
+    PS_TRY(ps_cpu_load(backend, plan, limits, error));
+    const ps_cpu_memory *memory = &((ps_cpu *)backend)->memory;
+    const ps_cpu_region regions[] = {memory->cache, memory->states};
+    for (size_t i = 0; i < PS_COUNT(regions); i++)
+        if (regions[i].base)
+            memset(regions[i].base, 0xff, regions[i].size); /* NaN */
+    return PS_OK;
+}
+
+static ps_status open_tested(const ps_settings *settings, ps_backend **backend, ps_error *error)
+{
+    static ps_backend_ops ops;
+    PS_TRY(ps_cpu_open_with(tested, settings, backend, error));
+    ops = *(*backend)->ops;
+    ops.load = load_with_stale_cache;
+    (*backend)->ops = &ops;
+    return PS_OK;
+}
+
+static void check_model(const ps_test_model *model, int32_t n_threads, int32_t prompt_rows)
+{
+    const ps_settings settings = {.threads = n_threads};
+    const bool has_int8 = model->format.bits && model->format.bits <= 4;
+    const ps_conformance suite = {open_tested,
+                                  &settings,
+                                  .tolerance = has_int8 ? INT8_TOLERANCE : TOLERANCE,
+                                  .prompt_rows = prompt_rows,
+                                  .cuts = {2, {1, 23}},
+                                  .batch_sizes = {2, {2, 15}}};
+    ps_error error;
+    if (ps_conformance_check(&suite, model, &error) != PS_OK)
+        fail_msg("%d threads: %s", n_threads, error.message);
+}
+
+#define TEST_IN(set, test)                                                                         \
+    {                                                                                              \
+#test " " #set, test, .initial_state = (void *)&ps_cpu_##set                               \
+    }
+
+#endif
