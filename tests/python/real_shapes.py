@@ -171,8 +171,9 @@ def stored_bits(config, name, shape, bits):
 
 
 def write_shard(path, tensors):
-    """NumPy has no BF16, so uint16 stands for it."""
-    dtypes, header, end = {"uint16": "BF16", "uint32": "U32", "float32": "F32"}, {}, 0
+    """NumPy has neither FP8 nor BF16, so integers stand for them."""
+    dtypes = {"uint8": "F8_E4M3", "uint16": "BF16", "uint32": "U32", "float32": "F32"}
+    header, end = {}, 0
     for name, tensor in tensors.items():
         span = [end, end := end + tensor.nbytes]
         header[name] = {"dtype": dtypes[tensor.dtype.name], "shape": tensor.shape}
@@ -238,11 +239,23 @@ def divergences(folder, recorded, device):
     return {"prompt": rows[:n_prompt], "decoded": rows[n_prompt:]}
 
 
+def record_named(name):
+    with tempfile.TemporaryDirectory() as folder:
+        return record(Path(folder), *MODELS[name], N_PROMPT + N_DECODED)
+
+
+def require_same_weights(name, recorded, checksum):
+    if checksum != recorded["checksum"]:
+        sys.exit(f"{name}: other weights were recorded; use the same code and NumPy for both")
+
+
 def check(name, recorded, device):
     with tempfile.TemporaryDirectory() as folder:
-        if write_model(Path(folder), *MODELS[name]) != recorded["checksum"]:
-            sys.exit(f"{name}: other weights were recorded; use the same code and NumPy for both")
-        results = divergences(Path(folder), recorded, device)
+        require_same_weights(name, recorded, write_model(Path(folder), *MODELS[name]))
+        return divergences(Path(folder), recorded, device)
+
+
+def report(name, device, results):
     for kind, rows in results.items():
         verdict = "ok" if rows.mean() < LIMIT else "FAILED"
         figures = f"mean KL {rows.mean():.2e}, worst row {rows.max():.2e}, limit {LIMIT:.0e}"
@@ -250,23 +263,21 @@ def check(name, recorded, device):
     return all(rows.mean() < LIMIT for rows in results.values())
 
 
-def main(arguments):
+def main(arguments, usage, models, record_named, check):
     match arguments:
-        case ["record", results, *names] if set(names) <= set(MODELS):
+        case ["record", results, *names] if set(names) <= set(models):
             Path(results).mkdir(exist_ok=True)
-            for name in names or MODELS:
-                with tempfile.TemporaryDirectory() as folder:
-                    recorded = record(Path(folder), *MODELS[name], N_PROMPT + N_DECODED)
-                np.savez_compressed(Path(results) / name, **recorded)
-        case ["check", results, device, *names] if set(names) <= set(MODELS):
+            for name in names or models:
+                np.savez_compressed(Path(results) / name, **record_named(name))
+        case ["check", results, device, *names] if set(names) <= set(models):
             verdicts = [
-                check(name, np.load(Path(results) / f"{name}.npz"), device)
-                for name in names or MODELS
+                report(name, device, check(name, np.load(Path(results) / f"{name}.npz"), device))
+                for name in names or models
             ]
             sys.exit(not all(verdicts))
         case _:
-            sys.exit(f"{__doc__}\nThe names are {', '.join(MODELS)}.")
+            sys.exit(f"{usage}\nThe names are {', '.join(models)}.")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(sys.argv[1:], __doc__, MODELS, record_named, check)
