@@ -138,7 +138,9 @@ static bool has_mtp_layer(ps_builder *builder, const ps_config *config, const de
 {
     const int32_t count = ps_config_integer(config, "num_nextn_predict_layers", 0, 0, INT32_MAX);
     enter_layer(builder, model->n_layers);
-    return builder->source.checkpoint ? ps_builder_has_module(builder, "eh_proj") : count > 0;
+    if (!builder->source.checkpoint)
+        return count > 0;
+    return ps_builder_has_module(builder, "eh_proj") || ps_builder_has_module(builder, "enorm");
 }
 
 static void add_mtp_layer(ps_builder *builder, const ps_config *config, const decoder *model,

@@ -65,6 +65,14 @@ static bool spell_granite(json_object *config, const ps_plan *plan)
             copy_key(config, "shared_intermediate_size", "intermediate_size"));
 }
 
+/* mlx-lm has no defaults for these, and transformers doesn't save them. */
+static bool spell_glm(json_object *config)
+{
+    return set_default(config, "topk_method", json_object_new_string("noaux_tc")) &&
+           set_default(config, "scoring_func", json_object_new_string("sigmoid")) &&
+           set_default(config, "moe_layer_freq", json_object_new_int(1));
+}
+
 static bool spell_family(json_object *config, const ps_plan *plan)
 {
     const char *family = ps_json_get_string(config, "model_type");
@@ -76,6 +84,8 @@ static bool spell_family(json_object *config, const ps_plan *plan)
         return ps_json_get(config, "head_dim") ||
                copy_key(config, "attention_head_dim", "head_dim");
     if (strcmp(family, "granitemoehybrid") == 0 && !spell_granite(config, plan))
+        return false;
+    if (strcmp(family, "glm_moe_dsa") == 0 && !spell_glm(config))
         return false;
     if (strcmp(family, "qwen3_moe") == 0 && !copy_key(config, "num_local_experts", "num_experts"))
         return false;

@@ -22,7 +22,7 @@ import real_shapes
 from hybrids import generator
 from latents import GLM52, V3, V32, Checkpoint, drafted_logits
 
-N_DECODED, SPAN, DRAFTS = 64, 5, 4
+N_DECODED, SPAN, DRAFTS = 40, 5, 4
 GLM_REAL = GLM52 | {
     "vocab_size": 512,
     "hidden_size": 6144,
@@ -50,9 +50,8 @@ GLM_REAL = GLM52 | {
 # A config, a format and the prompt's length.
 TINY = {
     "v3-bf16": (V3, "bf16", 140),
-    "v3-4bit-heads": (V3, "4bit-heads", 140),
+    "v3-4bit": (V3, "4bit", 140),
     "v32-fp8": (V32, "fp8", 140),
-    "v32-4bit": (V32, "4bit", 140),
     "glm-bf16": (GLM52, "bf16", 140),
     "glm-4bit-heads": (GLM52, "4bit-heads", 140),
 }

@@ -1,5 +1,6 @@
 """The families with latent attention against transformers, on tiny random models."""
 
+import functools
 import json
 
 import accuracy
@@ -28,7 +29,7 @@ from test_accuracy import DEVICES, require
 TOLERANCE = 1e-4
 # Six times the indexers' top-k. The prompt takes two of the driver's steps.
 IDS = np.random.default_rng(1).integers(67, size=150).tolist()
-ROUNDS = {"prompt": 130, "span": 3, "drafts": 4}
+ROUNDS = {"prompt": 130, "span": 6, "drafts": 4}
 
 ROUNDED_SCALES = {"quantization_config": FP8 | {"scale_fmt": "ue8m0"}}
 MORE_POSITIONS = {"index_topk": 25}
@@ -59,15 +60,16 @@ CASES = {
 
 def distances(folder, reference, drafts, rounds=ROUNDS):
     """Of the target's rows, and of each depth of the drafts."""
-    target, drafted = drafted_logits(folder, IDS, **rounds, device="ref", index=reference.index)
+    ids = IDS[: len(reference.logprobs)]
+    target, drafted = drafted_logits(folder, ids, **rounds, device="ref", index=reference.index)
     return (
         np.abs(log_softmax(target) - reference.logprobs[: len(target)]).max(),
         np.abs(log_softmax(drafted) - drafts).max(axis=(0, 2)),
     )
 
 
-def assert_matches(checkpoint, folder, index, rounds=ROUNDS):
-    reference = Reference(checkpoint, IDS, index)
+def assert_matches(checkpoint, folder, index, rounds=ROUNDS, ids=IDS):
+    reference = Reference(checkpoint, ids, index)
     drafts = reference.drafts(**rounds)
     target, drafted = distances(checkpoint.write(folder), reference, drafts, rounds)
     assert target < TOLERANCE and drafted.max() < TOLERANCE
@@ -102,7 +104,8 @@ def test_ties_go_to_the_lower_position(tmp_path):
 @pytest.mark.parametrize("reuses", [False, True])
 def test_seven_drafts_from_a_context_that_outgrows_the_top_k(reuses, tmp_path):
     key, rounds = "index_share_for_mtp_iteration", {"prompt": 1, "span": 8, "drafts": 7}
-    reference, drafts = assert_matches(Checkpoint(GLM52 | {key: reuses}), tmp_path, "fp8", rounds)
+    checkpoint = Checkpoint(GLM52 | {key: reuses})
+    reference, drafts = assert_matches(checkpoint, tmp_path, "fp8", rounds, IDS[:48])
     edit_config(tmp_path, **{key: not reuses})
     target, (first, *later) = distances(tmp_path, reference, drafts, rounds)
     assert max(target, first) < TOLERANCE and min(later) > 100 * TOLERANCE
@@ -116,15 +119,18 @@ def test_as_transformers_saves_it(family, tmp_path):
     assert np.array_equal(logits(tmp_path), logits(checkpoint.write(tmp_path / "published")))
 
 
+record = functools.cache(latent_shapes.record_named)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", latent_shapes.TINY)
 def test_a_tuned_back_end_matches_transformers(name, device, tmp_path, record_property):
     """With the limits of test_accuracy.py, on models without near-ties."""
-    config, form, n_prompt = latent_shapes.TINY[name]
+    config, form, _ = latent_shapes.TINY[name]
     require(device, latent_shapes.ClearCheckpoint(config, form).write(tmp_path))
-    recorded, limit = latent_shapes.record(config, form, n_prompt), LIMIT
+    recorded, limit = record(name), LIMIT
     if form.startswith("4bit") and device == "cpu":
-        exact = latent_shapes.record(config, "bf16", n_prompt)["steps"]
+        exact = record(f"{name.split('-')[0]}-bf16")["steps"]
         limit = accuracy.divergences(exact, recorded["steps"] * accuracy.STEP).mean() / 10
     for kind, rows in latent_shapes.divergences(tmp_path, recorded, device).items():
         record_property(f"{kind} rows", f"{rows.mean():.1e} of {limit:.1e}")
@@ -132,7 +138,7 @@ def test_a_tuned_back_end_matches_transformers(name, device, tmp_path, record_pr
 
 
 def test_models_without_near_ties_still_show_a_wrong_choice(tmp_path):
-    recorded = latent_shapes.record_named("glm-bf16")
+    recorded = record("glm-bf16")
     latent_shapes.ClearCheckpoint(GLM52, "bf16").write(tmp_path)
     for rows in latent_shapes.divergences(tmp_path, recorded, "ref").values():
         assert rows.mean() < LIMIT / 1000

@@ -3,6 +3,8 @@
 import math
 import subprocess
 
+import latent_oracle
+import latents
 import numpy as np
 import oracle
 import pytest
@@ -16,6 +18,7 @@ from checkpoints import (
     plan,
     read_config,
     run_plan,
+    write_model,
 )
 from hybrids import CONFIGS, GRANITE, MIXTRAL, NEMOTRON, QWEN3_MOE, random_tensors, write_random
 from paths import PENSTOCK
@@ -82,8 +85,8 @@ def mlx_logprobs(folder):
     return log_softmax(np.array(model(mx.array([IDS]))[0]))
 
 
-def distance(folder, expected):
-    return np.abs(log_softmax(logits(folder)) - expected).max()
+def distance(folder, expected, **options):
+    return np.abs(log_softmax(logits(folder, **options)) - expected).max()
 
 
 def assert_same_tensors(ours, theirs):
@@ -234,3 +237,35 @@ def test_a_mixed_recipe_for_experts(tmp_path):
     source = save_published(tmp_path / "in", GRANITE | NO_STEP_LIMIT, mx.bfloat16)
     folder = convert(source, tmp_path / "out", 4, 64, recipe)
     assert distance(folder, mlx_logprobs(folder)) < TOLERANCE
+
+
+# ---- Latent attention ----
+
+# mlx-lm fixes the latents' norms at this, and has no shared indexers.
+LATENT_CONFIGS = [
+    config | {"rms_norm_eps": 1e-6} for config in (latents.V3, latents.V32, latents.GLM5)
+]
+
+
+@pytest.mark.parametrize("config", LATENT_CONFIGS, ids=lambda config: config["model_type"])
+def test_both_convert_latent_attention_alike(config, tmp_path):
+    checkpoint = latents.Checkpoint(config | latents.NO_MTP)
+    floats = {name: checkpoint.floats(name) for name in checkpoint.shapes}
+    source = write_model(tmp_path / "in", config, floats)
+    theirs = convert(source, tmp_path / "theirs", 4, 64)
+    latent_oracle.load(config, floats, "floats").save_pretrained(tmp_path / "saved")
+    edit_config(tmp_path / "saved", without=["topk_method", "scoring_func", "moe_layer_freq"])
+    ours = quantize(tmp_path / "saved", tmp_path / "ours", 4, 64)
+    assert_same_tensors(ours, theirs)
+    assert distance(theirs, mlx_logprobs(ours), index="floats") < TOLERANCE
+
+
+def test_quantize_keeps_the_mtp_layer_which_mlx_lm_passes_over(tmp_path):
+    source = latents.Checkpoint(LATENT_CONFIGS[1]).write(tmp_path / "in")
+    folder = quantize(source, tmp_path / "out", 8, 32)
+    assert distance(folder, mlx_logprobs(folder), index="floats") < TOLERANCE
+    assert plan(folder)["roles"].count("recall") == 1
+    original, quantized = (
+        latents.drafted_logits(path, IDS[:20], 2, 1, 2, device="ref")[1] for path in (source, folder)
+    )
+    assert np.median(np.abs(quantized - original)) < 0.05 * original.std()
