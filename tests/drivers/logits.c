@@ -74,7 +74,10 @@ static ps_status read_ids(job *work, const ps_plan *plan, ps_error *error)
 static ps_status load(job *work, ps_error *error)
 {
     const int32_t n_ids = (int32_t)work->n_ids, max_rows = PS_MAX(PROMPT_CHUNK, work->span);
-    const ps_limits limits = {max_rows, max_rows, 1, n_ids,
+    const ps_limits limits = {max_rows,
+                              max_rows,
+                              1,
+                              n_ids,
                               .n_pages = PS_CEIL_DIV(n_ids, PS_PAGE_TOKENS),
                               .max_drafts = work->n_drafts};
     work->pages = ps_arena_alloc(&work->memory, limits.n_pages, sizeof *work->pages);

@@ -126,7 +126,9 @@ class Reference:
         """A model of that one layer, with the target's head and with shared_head.norm before it."""
         sources = {"model.norm.weight": f"{self.mtp_prefix}shared_head.norm.weight"}
         for name in self.checkpoint.shapes:
-            if name.startswith(self.mtp_prefix) and not name.endswith((*MTP_OWN, "head.norm.weight")):
+            if name.startswith(self.mtp_prefix) and not name.endswith(
+                (*MTP_OWN, "head.norm.weight")
+            ):
                 sources[name.replace(self.mtp_prefix, "model.layers.0.")] = name
             elif name in ("model.embed_tokens.weight", "lm_head.weight"):
                 sources[name] = name

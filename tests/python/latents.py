@@ -10,7 +10,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from checkpoints import run_logits
+from checkpoints import run_logits, write_model
 from hybrids import each_expert, generator, linear, mlp, random_tensor, under
 from real_shapes import GROUP_SIZE, from_bf16, quantize, to_bf16, write_shard
 
@@ -112,11 +112,21 @@ def tensor_shapes(config):
     return shapes
 
 
+def random_tensors(config):
+    return {name: random_tensor(name, shape) for name, shape in tensor_shapes(config).items()}
+
+
+def write_random(folder, config):
+    return write_model(folder, config, random_tensors(config))
+
+
 # ---- Formats: each gives a tensor's stored tensors, and the floats that they stand for ----
 
 BLOCK = 128
 FP8_KEPT = ("embed_tokens", "lm_head", "gate", "weights_proj", "eh_proj")  # as in the releases
-E4M3 = np.float32([(code & 7 | 8 * (code > 7)) * 2.0 ** (max(code >> 3, 1) - 10) for code in range(128)])
+E4M3 = np.float32(
+    [(code & 7 | 8 * (code > 7)) * 2.0 ** (max(code >> 3, 1) - 10) for code in range(128)]
+)
 
 
 def as_bf16(_config, name, values):
@@ -152,7 +162,9 @@ def as_fp8(config, name, values):
     scales *= generator(name).uniform(1, 4, scales.shape)  # or a neighbour's would do as well
     spread = scales.repeat(BLOCK, 0)[:rows].repeat(BLOCK, 1)[:, :columns]
     # This puts the exponent of a float32 where an E4M3 code has it.
-    codes = (((sizes / spread * np.float32(2**-120)).view(np.uint32) + 2**19) >> 20).astype(np.uint8)
+    codes = (((sizes / spread * np.float32(2**-120)).view(np.uint32) + 2**19) >> 20).astype(
+        np.uint8
+    )
     stored = {name: codes | np.signbit(values) * np.uint8(128), f"{name}_scale_inv": scales}
     return stored, np.copysign(E4M3[codes] * spread, values)
 

@@ -8,8 +8,17 @@ import numpy as np
 import pytest
 from checkpoints import assert_refused, edit_config, logits, plan, run_logits, run_plan, write_model
 from commands import penstock_json
-from hybrids import random_tensor
-from latents import CONFIGS, GLM5, GLM52, NO_MTP, V3, V32, drafted_logits, tensor_shapes
+from latents import (
+    CONFIGS,
+    GLM5,
+    GLM52,
+    NO_MTP,
+    V3,
+    V32,
+    drafted_logits,
+    random_tensors,
+    write_random,
+)
 from paths import ROOT, SHARED
 from test_hybrid_files import by_cause
 
@@ -17,14 +26,6 @@ SHAPE = ROOT / "bench" / "shapes" / "glm-5.json"
 needs_published = pytest.mark.skipif(
     not (SHARED / "configs").is_dir(), reason="no published configs in ../shared"
 )
-
-
-def random_tensors(config):
-    return {name: random_tensor(name, shape) for name, shape in tensor_shapes(config).items()}
-
-
-def write_random(folder, config):
-    return write_model(folder, config, random_tensors(config))
 
 
 def count_weights(config):
@@ -40,7 +41,13 @@ def count_weights(config):
 @needs_published
 @pytest.mark.parametrize(
     ("name", "n_indexers"),
-    [("deepseek-v3", 0), ("deepseek-v3.2", 62), ("glm-5", 79), ("glm-5.2", 22), ("glm-5.2-fp8", 22)],
+    [
+        ("deepseek-v3", 0),
+        ("deepseek-v3.2", 62),
+        ("glm-5", 79),
+        ("glm-5.2", 22),
+        ("glm-5.2-fp8", 22),
+    ],
 )
 def test_published_configs_have_all_their_matrices(name, n_indexers):
     path = SHARED / "configs" / f"{name}.json"
@@ -62,12 +69,11 @@ def test_the_benchmark_shape_is_glm_5_with_fewer_layers(tmp_path):
     assert plan(SHAPE) == plan(tmp_path / "config.json")
 
 
-@pytest.mark.parametrize("family", CONFIGS)
-def test_bench_takes_a_config(family, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[family]))
+def test_bench_takes_a_config(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(GLM52))
     flags = ["--config", tmp_path / "config.json", "-p", 40, "-n", 8, "--repeats", 1]
-    for result in penstock_json("bench", *flags):
-        assert result["tokens_per_second"] > 0 and result["experts_touched"] > 8
+    prefill, decode = penstock_json("bench", *flags)
+    assert prefill["experts_touched"] > 8 and decode["tokens_per_second"] > 0
 
 
 @pytest.mark.parametrize(

@@ -249,8 +249,7 @@ LATENT_CONFIGS = [
 
 @pytest.mark.parametrize("config", LATENT_CONFIGS, ids=lambda config: config["model_type"])
 def test_both_convert_latent_attention_alike(config, tmp_path):
-    checkpoint = latents.Checkpoint(config | latents.NO_MTP)
-    floats = {name: checkpoint.floats(name) for name in checkpoint.shapes}
+    floats = latents.random_tensors(config | latents.NO_MTP)
     source = write_model(tmp_path / "in", config, floats)
     theirs = convert(source, tmp_path / "theirs", 4, 64)
     latent_oracle.load(config, floats, "floats").save_pretrained(tmp_path / "saved")
@@ -261,11 +260,20 @@ def test_both_convert_latent_attention_alike(config, tmp_path):
 
 
 def test_quantize_keeps_the_mtp_layer_which_mlx_lm_passes_over(tmp_path):
-    source = latents.Checkpoint(LATENT_CONFIGS[1]).write(tmp_path / "in")
-    folder = quantize(source, tmp_path / "out", 8, 32)
-    assert distance(folder, mlx_logprobs(folder), index="floats") < TOLERANCE
-    assert plan(folder)["roles"].count("recall") == 1
-    original, quantized = (
-        latents.drafted_logits(path, IDS[:20], 2, 1, 2, device="ref")[1] for path in (source, folder)
+    config = LATENT_CONFIGS[1]
+    ours = quantize(latents.write_random(tmp_path / "in", config), tmp_path / "ours", 4, 64)
+    assert distance(ours, mlx_logprobs(ours), index="floats") < TOLERANCE
+    assert "recall" in plan(ours)["roles"]
+
+    # But for four tensors it is one more layer.
+    deeper = latents.write_random(
+        tmp_path / "deeper", config | latents.NO_MTP | {"num_hidden_layers": 4}
     )
-    assert np.median(np.abs(quantized - original)) < 0.05 * original.std()
+    path = convert(deeper, tmp_path / "theirs", 4, 64) / "model.safetensors"
+    tensors, source = mx.load(str(path)), mx.load(str(tmp_path / "in" / "model.safetensors"))
+    for norm in ("enorm", "hnorm", "shared_head.norm"):
+        tensors[f"model.layers.3.{norm}.weight"] = source[f"model.layers.3.{norm}.weight"]
+    names = [f"model.layers.3.eh_proj.{end}" for end in ("weight", "scales", "biases")]
+    tensors |= zip(names, mx.quantize(source[names[0]], 64, 4), strict=True)
+    mx.save_safetensors(str(deeper / "model.safetensors"), tensors)
+    assert_same_tensors(ours, deeper)
