@@ -134,7 +134,7 @@ def test_tensors_need_no_alignment_and_may_differ_in_type(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "rwkv"}, 'model_type is "rwkv", but the supported families are gpt2, '),
+        ({"model_type": "rwkv"}, 'model_type is "rwkv", but the supported families are deepseek'),
         ({"model_type": None}, "model_type is missing"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "64"}, "must be an integer"),
