@@ -213,12 +213,17 @@ typedef struct {
     int32_t n_cached;  /* prompt tokens that came from the prefix cache */
     ps_finish finish;  /* set in the request's last event */
     const char *error; /* why, with PS_FINISH_ERROR: a constant line of text; else NULL */
+
+    /* So far: the tokens that speculation has guessed for the request, and those that were right.
+     */
+    int32_t n_drafted, n_drafts_accepted;
 } ps_event;
 
 /* True while any request is unfinished. */
 PS_API bool ps_engine_busy(const ps_engine *engine);
-/* Advances every request that fits in one step. The events, possibly none and at most one a
- * request, stay valid until the next step. A failure here is the device's, and lasts. */
+/* Advances every request that fits in one step. The events stay valid until the next step. There
+ * may be none, and with speculation a request may have several in a row, each with one token. A
+ * failure here is the device's, and lasts. */
 PS_API ps_status ps_engine_step(ps_engine *engine, const ps_event **events, size_t *n_events,
                                 ps_error *error);
 

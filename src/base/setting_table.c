@@ -133,6 +133,10 @@ const ps_setting ps_setting_table[] = {
      .commands = "bench",
      .help =
          "Accept each draft with this chance, whatever it is, since random weights accept none"},
+    {ROW("next-n", INTEGER_LIST, bench_next_n), .min = 1, .max = 8, .placeholder = "N,N",
+     .commands = "bench",
+     .help = "Time single steps that verify so many rows of each sequence at --depth, and the "
+             "indexers' scoring in them"},
     {ROW("synthetic", BOOLEAN, bench_synthetic), .commands = "bench",
      .help = "Fill the cache with noise up to --depth, in place of computing prompts"},
     {ROW("ab", TEXT_PAIR, bench_sides), .placeholder = "'A' 'B'", .commands = "bench",

@@ -128,6 +128,7 @@ struct ps_settings {
     ps_text_pair bench_sides; /* flags, as in a shell */
     ps_optional_real bench_acceptance;
     bool bench_synthetic;
+    ps_integer_list bench_next_n;
     int64_t idle_retries;
     bool raw, json, no_trace;
     const char *const *operands; /* the arguments that are no flags, for a command of two words */

@@ -18,6 +18,7 @@ typedef struct cache_page {
     LIST_ENTRY(cache_page) bucket_link;
     struct cache_page *parent; /* NULL at position 0 */
     int32_t n_children;
+    bool is_drafted;
     uint64_t hash; /* of every token from position 0 to the page's end */
     int32_t tokens[PS_PAGE_TOKENS];
 } cache_page;
@@ -104,6 +105,7 @@ static cache_page *index_find(const ps_cache *cache, const cache_page *parent,
 static void index_add(ps_cache *cache, cache_page *page, cache_page *parent, const int32_t *tokens)
 {
     page->published = true;
+    page->is_drafted = false;
     page->parent = parent;
     if (parent)
         parent->n_children++;
@@ -301,4 +303,21 @@ void ps_cache_publish_snapshot(ps_cache *cache, const ps_page_table *table, int3
 void ps_cache_discard_snapshot(ps_cache *cache, int32_t snapshot)
 {
     ps_snapshots_discard(cache->snapshots, snapshot);
+}
+
+/* ---- A draft model's part of the pages ---- */
+
+void ps_cache_mark_drafted(ps_cache *cache, const ps_page_table *table, int32_t n_positions)
+{
+    int32_t end = PS_MIN(table->n_published, n_positions / PS_PAGE_TOKENS);
+    for (; end > 0 && !cache->pages[table->pages[end - 1]].is_drafted; end--)
+        cache->pages[table->pages[end - 1]].is_drafted = true;
+}
+
+int32_t ps_cache_count_drafted(const ps_cache *cache, const ps_page_table *table)
+{
+    int32_t n_pages = 0;
+    while (n_pages < table->n_published && cache->pages[table->pages[n_pages]].is_drafted)
+        n_pages++;
+    return n_pages;
 }

@@ -52,6 +52,12 @@ void ps_cache_release(ps_cache *cache, ps_page_table *table);
  * or has continued. */
 void ps_cache_withdraw(ps_cache *cache, ps_page_table *table);
 
+/* A draft model fills its part of a page when it needs to, which may be after publishing or never.
+ * The first call records that it has done the table's first positions, and the second gives how
+ * many of the leading published pages it has done. */
+void ps_cache_mark_drafted(ps_cache *cache, const ps_page_table *table, int32_t n_positions);
+int32_t ps_cache_count_drafted(const ps_cache *cache, const ps_page_table *table);
+
 /* A snapshot for a span to save to, or PS_NO_SNAPSHOT if all are in use. One of the next two calls
  * gives it back. */
 int32_t ps_cache_claim_snapshot(ps_cache *cache);

@@ -23,6 +23,13 @@ static json_object *result_json(const ps_bench_report *report, const ps_bench_re
     json_object_object_add(object, "tokens_per_second_min", ps_json_new_real(result->slowest));
     json_object_object_add(object, "tokens_per_second_max", ps_json_new_real(result->fastest));
     json_object_object_add(object, "spread", ps_json_new_real(spread(result)));
+    json_object_object_add(object, "step_ms", ps_json_new_real(result->step_seconds * 1e3));
+    json_object_object_add(object, "draft_n", json_object_new_int64(result->n_drafted));
+    json_object_object_add(object, "draft_n_accepted", json_object_new_int64(result->n_accepted));
+    if (report->imposed_acceptance.is_set)
+        json_object_object_add(object, "imposed_acceptance",
+                               ps_json_new_real(report->imposed_acceptance.value));
+    json_object_object_add(object, "synthetic_cache", json_object_new_boolean(test->is_synthetic));
     json_object_object_add(object, "gb_per_second",
                            ps_json_new_real(result->bytes_per_second / 1e9));
     json_object_object_add(object, "bandwidth_gb_per_second",
@@ -51,6 +58,23 @@ static void print_json(const ps_bench_report *report)
     ps_output_print(list);
 }
 
+static void print_speculation(const ps_bench_report *report)
+{
+    bool is_synthetic = false;
+    for (const ps_bench_result *result = report->results;
+         result < report->results + report->n_results; result++) {
+        is_synthetic |= result->test.is_synthetic;
+        if (result->n_drafted > 0)
+            printf("At batch %d, %lld of %lld drafts were accepted.\n", result->test.batch,
+                   (long long)result->n_accepted, (long long)result->n_drafted);
+    }
+    if (report->imposed_acceptance.is_set)
+        printf("Acceptance is imposed at %g a draft, not measured.\n",
+               report->imposed_acceptance.value);
+    if (is_synthetic)
+        puts("The cache was filled with noise up to the depth.");
+}
+
 static void print_table(const ps_bench_report *report)
 {
     printf("%-8s %6s %7s %7s %11s %7s %9s %13s", "test", "batch", "tokens", "depth", "tokens/s",
@@ -73,6 +97,7 @@ static void print_table(const ps_bench_report *report)
     printf("Peak memory is %.1f MB, for weights of %.1f, a cache of %.1f and scratch of %.1f.\n",
            report->peak_bytes / 1e6, report->weights_bytes / 1e6, report->cache_bytes / 1e6,
            report->scratch_bytes / 1e6);
+    print_speculation(report);
     if (idle.state != PS_IDLE_CLEAN)
         puts(ps_verdict_sentence(&idle).text);
 }

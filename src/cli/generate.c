@@ -61,6 +61,9 @@ static json_object *timings_json(const ps_reply *reply)
               ps_reply_prompt_rate(reply));
     add_phase(timings, "predicted", reply->tokens.count, reply->decode_seconds,
               ps_reply_decode_rate(reply));
+    json_object_object_add(timings, "draft_n", json_object_new_int(reply->n_drafted));
+    json_object_object_add(timings, "draft_n_accepted",
+                           json_object_new_int(reply->n_drafts_accepted));
     return timings;
 }
 

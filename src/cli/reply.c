@@ -78,6 +78,8 @@ static ps_status add_token(ps_scored_tokens *list, int32_t token, float logprob,
 static ps_status take_event(const ps_event *event, bool print, ps_reply *reply, ps_error *error)
 {
     reply->n_cached = event->n_cached;
+    reply->n_drafted = event->n_drafted;
+    reply->n_drafts_accepted = event->n_drafts_accepted;
     reply->finish = event->finish;
     if (event->finish == PS_FINISH_ERROR)
         return PS_FAIL(error, PS_ERROR_FORMAT, "%s", event->error);
@@ -103,16 +105,17 @@ static ps_status take_events(ps_engine *engine, const ps_reply_options *options,
 {
     const double start = ps_system_seconds();
     while (ps_engine_busy(engine) && !(options->interrupted && *options->interrupted)) {
-        const ps_event *event;
+        const ps_event *events;
         size_t n_events;
-        PS_TRY(ps_engine_step(engine, &event, &n_events, error));
+        PS_TRY(ps_engine_step(engine, &events, &n_events, error));
         if (n_events == 0)
             continue;
         const double elapsed = ps_system_seconds() - start;
         if (reply->tokens.count == 0)
             reply->prompt_seconds = elapsed;
         reply->decode_seconds = elapsed - reply->prompt_seconds;
-        PS_TRY(take_event(event, options->print, reply, error));
+        for (size_t i = 0; i < n_events; i++)
+            PS_TRY(take_event(&events[i], options->print, reply, error));
     }
     return PS_OK;
 }
@@ -173,12 +176,16 @@ static const char *ending(const ps_reply *reply, const ps_engine *engine)
 void ps_reply_log_summary(const ps_reply *reply, const ps_engine *engine,
                           const ps_settings *settings)
 {
+    char drafts[64] = "";
+    if (reply->n_drafted > 0)
+        snprintf(drafts, sizeof drafts, ", %d of %d drafts accepted", reply->n_drafts_accepted,
+                 reply->n_drafted);
     if (reply->finish == PS_FINISH_NONE && reply->tokens.count == 0)
         ps_log(settings, "[interrupted]");
     else
         ps_log(
             settings,
-            "[prompt: %zu tokens, %zu cached, %.1f tokens/s; reply: %zu tokens, %.1f tokens/s%s]",
+            "[prompt: %zu tokens, %zu cached, %.1f tokens/s; reply: %zu tokens, %.1f tokens/s%s%s]",
             reply->n_prompt, reply->n_cached, ps_reply_prompt_rate(reply), reply->tokens.count,
-            ps_reply_decode_rate(reply), ending(reply, engine));
+            ps_reply_decode_rate(reply), drafts, ending(reply, engine));
 }

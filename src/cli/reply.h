@@ -24,6 +24,7 @@ typedef struct {
 typedef struct {
     int32_t *prompt;
     size_t n_prompt, n_cached;
+    int32_t n_drafted, n_drafts_accepted;
     ps_scored_tokens prompt_scores; /* from its second token on, when the settings ask for them */
     uint64_t seed;
     ps_route_choice sampler;

@@ -12,7 +12,9 @@
 struct ps_engine {
     /* Set by ps_engine_open */
     ps_model *model;
+    ps_model *draft_model; /* or NULL; the plan borrows its tensors */
     const ps_plan *plan;
+    ps_speculation speculation;
     ps_tokenizer *tokenizer; /* NULL for random weights with none beside their config */
     ps_chat_template *chat;  /* NULL when the model has none, or it is broken */
     ps_error chat_error;     /* why it is broken, kept until somebody wants to chat */
@@ -27,8 +29,8 @@ struct ps_engine {
 
     /* The last step's results */
     ps_sampled *sampled;  /* [limits.max_outputs] */
-    ps_advance *advances; /* [limits.max_sequences] */
-    ps_event *events;     /* [limits.max_sequences] */
+    ps_advance *advances; /* [limits.max_outputs] */
+    ps_event *events;     /* [limits.max_outputs] */
     ps_buffer text;       /* the events', end to end */
 
     /* The engine's driver may set it. It is called when a step is planned and has yet to run, and

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/drafter.h"
 #include "engine/engine.h"
 #include "engine/sizing.h"
 #include "format/hub.h"
@@ -63,13 +64,7 @@ static ps_status open_checkpoint(ps_engine *engine, const ps_settings *settings,
 
 static ps_status open_random(ps_engine *engine, const ps_settings *settings, ps_error *error)
 {
-    ps_weight_format format = {.type = PS_BF16};
-    if (settings->bits != 16) {
-        format.bits = (int32_t)settings->bits;
-        format.group_size = (int32_t)settings->group_size;
-    }
-    PS_TRY(ps_model_open_random(settings->config, format, &engine->model, error));
-    ps_model_spread_experts(engine->model);
+    PS_TRY(ps_open_timing_model(settings, settings->config, &engine->model, error));
     ps_path config;
     snprintf(config.text, sizeof config.text, "%s", settings->config);
     const char *folder = dirname(config.text);
@@ -94,6 +89,7 @@ static ps_status open_parts(ps_engine *engine, const ps_settings *settings, ps_e
     PS_TRY(engine->model ? read_defaults(engine, settings, NULL, error)
                          : open_model(engine, settings, error));
     engine->plan = ps_model_plan(engine->model);
+    PS_TRY(ps_drafter_open(engine, settings, error));
     if (!engine->backend)
         PS_TRY(ps_backend_open(settings, &engine->backend, error));
     engine->routing = ps_routing_load(settings, engine->backend->identity, ps_built_in_caps);
@@ -135,14 +131,14 @@ ps_status ps_engine_open_model(const ps_settings *settings, ps_model *model, ps_
 ps_status ps_engine_load(ps_engine *engine, const ps_settings *settings, ps_error *error)
 {
     ps_backend *backend = engine->backend;
-    PS_TRY(ps_sizing_choose(settings, backend, engine->plan, &engine->limits, error));
+    PS_TRY(ps_sizing_choose(settings, backend, engine->plan, engine->speculation.max_drafts,
+                            &engine->limits, error));
 
-    const int32_t n_slots = engine->limits.max_sequences;
-    const bool has_state = ps_plan_count(engine->plan, PS_OP_MIXER) > 0;
-    engine->scheduler = ps_scheduler_create(&engine->limits, backend, has_state);
+    engine->scheduler =
+        ps_scheduler_create(&engine->limits, backend, engine->plan, &engine->speculation);
     engine->sampled = calloc(engine->limits.max_outputs, sizeof *engine->sampled);
-    engine->advances = calloc(n_slots, sizeof *engine->advances);
-    engine->events = calloc(n_slots, sizeof *engine->events);
+    engine->advances = calloc(engine->limits.max_outputs, sizeof *engine->advances);
+    engine->events = calloc(engine->limits.max_outputs, sizeof *engine->events);
     ps_buffer_append(&engine->text, "", 0); /* so that no event's text is NULL */
     if (!engine->scheduler || !engine->sampled || !engine->advances || !engine->events ||
         engine->text.failed)
@@ -173,6 +169,7 @@ void ps_engine_destroy(ps_engine *engine)
     ps_chat_template_destroy(engine->chat);
     ps_tokenizer_destroy(engine->tokenizer);
     ps_model_destroy(engine->model);
+    ps_model_destroy(engine->draft_model);
     free(engine->sampled);
     free(engine->advances);
     free(engine->events);

@@ -6,8 +6,7 @@
 #ifndef PS_ENGINE_SCHEDULER_H
 #define PS_ENGINE_SCHEDULER_H
 
-#include "backends/backend.h"
-#include "engine/sequence.h"
+#include "engine/speculation.h"
 
 enum { PS_MAX_STEPS_IN_FLIGHT = 2 };
 
@@ -21,10 +20,9 @@ typedef struct {
 } ps_advance;
 
 /* The cache must hold max_positions, and max_sequences <= max_outputs <= max_rows.
- * Borrows the back end, and only reads its traits. `has_state` is for a plan with mixers. NULL
- * without memory. */
+ * Borrows the plan and the back end, and only reads its traits. NULL without memory. */
 ps_scheduler *ps_scheduler_create(const ps_limits *limits, const ps_backend *backend,
-                                  bool has_state);
+                                  const ps_plan *plan, const ps_speculation *speculation);
 /* Also destroys the unfinished sequences. */
 void ps_scheduler_destroy(ps_scheduler *scheduler);
 
@@ -33,15 +31,18 @@ void ps_scheduler_add(ps_scheduler *scheduler, ps_sequence *sequence);
 /* Destroys the sequence with this id, if there is one. Its finished pages stay in the cache. */
 void ps_scheduler_cancel(ps_scheduler *scheduler, ps_request_id id);
 
-/* Plans the next step, which is then in flight. False when there is nothing to do until a step
- * completes. The step is valid until the next call of any function here. */
-bool ps_scheduler_plan(ps_scheduler *scheduler, ps_step *step);
+/* Plans the next step, which is then in flight. False when there is none until a step completes,
+ * though the drafter may still have one. The round is valid until the next call of any function
+ * here. */
+bool ps_scheduler_plan(ps_scheduler *scheduler, ps_round *round);
+/* True if the oldest step needs this one, which only draws, before it can complete again. */
+bool ps_scheduler_take_redraw(ps_scheduler *scheduler, ps_step *redraw);
 /* Once the step before it has completed, a step with masks_follow gets its masks here, one entry
  * for each output. NULL when no step waits for them. */
 const ps_token_set *const *ps_scheduler_take_masks(ps_scheduler *scheduler);
 /* Completes the oldest step in flight, given its outputs. Returns how many entries of `advances`
- * it wrote: at most one for each slot. Their events point into `sampled`, and last until the next
- * step completes. */
+ * it wrote: at most max_drafts + 1 for each slot. Their events point into `sampled`, and last until
+ * the next step completes. */
 int32_t ps_scheduler_complete(ps_scheduler *scheduler, const ps_sampled *sampled,
                               ps_advance *advances);
 
@@ -53,5 +54,10 @@ ps_snapshot_counts ps_scheduler_snapshots(const ps_scheduler *scheduler);
 const ps_sequence *ps_scheduler_slot(const ps_scheduler *scheduler, int32_t slot);
 /* Since it was created. */
 int64_t ps_scheduler_preemptions(const ps_scheduler *scheduler);
+ps_draft_counts ps_scheduler_drafts(const ps_scheduler *scheduler);
+
+/* For a benchmark: sequences compute only their prompts' last rows, and take whatever their pages
+ * hold for the rest. They must not use the prefix cache. */
+void ps_scheduler_skip_prompts(ps_scheduler *scheduler, bool skips);
 
 #endif

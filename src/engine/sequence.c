@@ -42,7 +42,7 @@ static bool equip_draw(ps_sequence *sequence, const ps_request *request, ps_toke
 }
 
 ps_sequence *ps_sequence_create(const ps_request *request, ps_request_id id, ps_route route,
-                                ps_token_sets *sets)
+                                ps_token_sets *sets, bool looks_up)
 {
     const ps_tokenizer *tokenizer = sets->tokenizer;
     ps_sequence *sequence = malloc(sizeof *sequence);
@@ -73,7 +73,8 @@ ps_sequence *ps_sequence_create(const ps_request *request, ps_request_id id, ps_
         sequence->detokenizer =
             ps_detokenizer_create(tokenizer, !request->starts_text, /*skip_special=*/true);
     if (!sequence->tokens || !sequence->table.pages || (tokenizer && !sequence->detokenizer) ||
-        !equip_draw(sequence, request, sets)) {
+        !equip_draw(sequence, request, sets) ||
+        (looks_up && !ps_lookup_init(&sequence->drafting.lookup, max_length))) {
         ps_sequence_destroy(sequence);
         return NULL;
     }
@@ -87,6 +88,7 @@ void ps_sequence_destroy(ps_sequence *sequence)
         return;
     if (sequence->detokenizer)
         ps_detokenizer_destroy(sequence->detokenizer);
+    ps_lookup_free(&sequence->drafting.lookup);
     free(sequence->bias);
     free(sequence->breakers);
     free(sequence->mask);
@@ -156,7 +158,9 @@ static ps_event empty_event(const ps_sequence *sequence)
     return (ps_event){.request = sequence->id,
                       .user = sequence->user,
                       .token = -1,
-                      .n_cached = sequence->n_cached};
+                      .n_cached = sequence->n_cached,
+                      .n_drafted = sequence->drafting.n_drafted,
+                      .n_drafts_accepted = sequence->drafting.n_accepted};
 }
 
 static ps_event failed(ps_event event, const char *why)

@@ -5,17 +5,27 @@
 #include <sys/queue.h>
 
 #include "cache/cache.h"
+#include "engine/lookup.h"
 #include "engine/saving.h"
 #include "engine/token_sets.h"
 
 enum { PS_NO_SLOT = -1 };
 
-/* Row p takes tokens[p], and the last known row's output is the next token. So
- *
- *     table.n_committed <= n_scheduled <= n_known + 1
- *
- * where the rows between the first two are in flight, and the extra one takes a token that is
- * still on the device. */
+/* A sequence's part in speculation. Counts of rows assume that the drafts in flight will stand. */
+typedef struct {
+    int32_t n_in_flight;                /* drafts of its latest span, until that completes */
+    int32_t n_tentative;                /* rows that its state has yet to take in */
+    int32_t n_read;                     /* the drafter's next row, by its token's position */
+    int32_t last_page_index, last_page; /* where that last wrote; the page may be PS_NONE */
+    int32_t n_waited;                   /* steps for which a draft model has been far behind */
+    ps_lookup lookup;
+    ps_record record;
+    int32_t n_drafted, n_accepted;
+} ps_drafting;
+
+/* Row p takes tokens[p], and the last known row's output is the next token. The rows from
+ * table.n_committed to n_scheduled are in flight. Those from n_known on take drafts, or tokens that
+ * are still on the device, and `tokens` has what their spans were given. */
 typedef struct ps_sequence {
     /* From the request */
     ps_request_id id;
@@ -56,12 +66,13 @@ typedef struct ps_sequence {
     int32_t n_cached;           /* prompt tokens found in the cache when it first ran */
     int64_t last_prompt_step;   /* the latest that holds a chunk of its prompt */
     bool was_preempted;
+    ps_drafting drafting;
 } ps_sequence;
 
 /* Takes a normalised request, and allocates all that its steps need. Borrows `sets` and what that
- * borrows. NULL without memory. */
+ * borrows. `looks_up` is for drafts from its own tokens. NULL without memory. */
 ps_sequence *ps_sequence_create(const ps_request *request, ps_request_id id, ps_route route,
-                                ps_token_sets *sets);
+                                ps_token_sets *sets, bool looks_up);
 void ps_sequence_destroy(ps_sequence *sequence);
 
 /* The first row whose logits are still needed, so that no cached page may stand in for it. */

@@ -31,7 +31,8 @@ typedef struct {
     const ps_backend *backend;
     const ps_plan *plan;
     int64_t wanted_context;
-    bool has_state;
+    int32_t max_drafts;
+    bool has_state, has_snapshots; /* a draft model's state goes into none */
     int32_t n_slots, n_snapshots, n_pages;
 } sizing;
 
@@ -50,14 +51,16 @@ static ps_limits limits_of(const sizing *sizes)
 {
     const int32_t n_slots = sizes->n_slots;
     const int64_t context = PS_MIN(sizes->wanted_context, (int64_t)sizes->n_pages * PS_PAGE_TOKENS);
-    const int32_t step_rows = PS_MAX(ps_sizing_step_rows(sizes->settings, sizes->backend), n_slots);
-    const int32_t max_rows = (int32_t)PS_MIN(step_rows, context * n_slots);
+    const int32_t step_rows = ps_sizing_step_rows(sizes->settings, sizes->backend);
+    const int32_t decode_rows = n_slots * (sizes->max_drafts + 1);
+    const int32_t max_rows = (int32_t)PS_MAX(PS_MIN(step_rows, context * n_slots), decode_rows);
     return (ps_limits){.max_rows = max_rows,
-                       .max_outputs = PS_MAX(n_slots, PS_MIN(SCORING_TILE_ROWS, max_rows)),
+                       .max_outputs = PS_MAX(decode_rows, PS_MIN(SCORING_TILE_ROWS, max_rows)),
                        .max_sequences = n_slots,
                        .max_positions = (int32_t)context,
                        .n_pages = sizes->n_pages,
-                       .n_snapshots = sizes->n_snapshots};
+                       .n_snapshots = sizes->n_snapshots,
+                       .max_drafts = sizes->max_drafts};
 }
 
 static ps_footprint footprint_of(const sizing *sizes)
@@ -109,7 +112,7 @@ static void grow_states(sizing *sizes, size_t budget)
     const size_t share = spare / (sizes->backend->is_gpu ? 4 : 8);
     if (!settings->parallel)
         grow(sizes, &sizes->n_slots, USUAL_SLOTS, total_bytes(sizes) + share);
-    if (settings->state_cache_mib.is_set)
+    if (settings->state_cache_mib.is_set || !sizes->has_snapshots)
         return;
     const int32_t wanted = settings->is_serving
                                ? SERVER_SNAPSHOTS * PS_MAX(sizes->n_slots, SERVER_CHATS)
@@ -151,7 +154,7 @@ static void grow_pages(sizing *sizes, size_t budget, size_t free_bytes)
 static ps_status check_gpu_layers(const ps_settings *settings, const ps_plan *plan, ps_error *error)
 {
     int32_t n_layers = 0;
-    for (int32_t i = 0; i < plan->n_ops; i++)
+    for (int32_t i = 0; i < plan->target.n_ops; i++)
         n_layers = PS_MAX(n_layers, plan->ops[i].layer + 1);
     if (settings->gpu_layers && settings->gpu_layers < n_layers)
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
@@ -177,7 +180,7 @@ static ps_status check_settings(const ps_settings *settings, const ps_plan *plan
 }
 
 static sizing least_sizes(const ps_settings *settings, const ps_backend *backend,
-                          const ps_plan *plan)
+                          const ps_plan *plan, int32_t max_drafts)
 {
     const int64_t context =
         settings->ctx_size ? PS_MIN(settings->ctx_size, plan->max_positions) : plan->max_positions;
@@ -189,11 +192,14 @@ static sizing least_sizes(const ps_settings *settings, const ps_backend *backend
                     .plan = plan,
                     .wanted_context = context,
                     .has_state = ps_plan_count(plan, PS_OP_MIXER) > 0,
+                    .has_snapshots = ps_part_count(ps_plan_part(plan, false), PS_OP_MIXER) > 0,
+                    .max_drafts = max_drafts,
                     .n_slots = (int32_t)settings->parallel,
                     .n_pages = pages_for(n_tokens)};
     if (!settings->parallel)
         sizes.n_slots = sizes.has_state ? 1 : USUAL_SLOTS;
-    if (sizes.has_state && settings->state_cache_mib.is_set && settings->state_cache_mib.value > 0)
+    if (sizes.has_snapshots && settings->state_cache_mib.is_set &&
+        settings->state_cache_mib.value > 0)
         grow(&sizes, &sizes.n_snapshots, MAX_SNAPSHOTS,
              total_bytes(&sizes) + ((size_t)settings->state_cache_mib.value << 20));
     return sizes;
@@ -228,16 +234,17 @@ static void log_states(const sizing *sizes)
     if (!settings->parallel && sizes->n_slots < USUAL_SLOTS)
         ps_log(settings, "parallel: %d of the usual %d, to suit the free memory", sizes->n_slots,
                USUAL_SLOTS);
-    if (sizes->n_snapshots == 0 && !is_off)
+    if (sizes->has_snapshots && sizes->n_snapshots == 0 && !is_off)
         ps_log(settings, "no prefix cache: a snapshot of %.1f MB doesn't fit in %s", megabytes,
                settings->state_cache_mib.is_set ? "--state-cache-mib" : "memory");
 }
 
 ps_status ps_sizing_choose(const ps_settings *settings, const ps_backend *backend,
-                           const ps_plan *plan, ps_limits *limits, ps_error *error)
+                           const ps_plan *plan, int32_t max_drafts, ps_limits *limits,
+                           ps_error *error)
 {
     PS_TRY(check_settings(settings, plan, error));
-    sizing sizes = least_sizes(settings, backend, plan);
+    sizing sizes = least_sizes(settings, backend, plan, max_drafts);
     const size_t free_bytes = backend->ops->free_bytes(backend);
     PS_TRY(check_fit(&sizes, free_bytes, error));
 

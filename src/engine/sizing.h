@@ -10,6 +10,7 @@ int32_t ps_sizing_step_rows(const ps_settings *settings, const ps_backend *backe
 /* Sizes that the settings state are met or refused. The others shrink to fit, with a notice when
  * the context does. The cache always holds at least one full context. */
 ps_status ps_sizing_choose(const ps_settings *settings, const ps_backend *backend,
-                           const ps_plan *plan, ps_limits *limits, ps_error *error);
+                           const ps_plan *plan, int32_t max_drafts, ps_limits *limits,
+                           ps_error *error);
 
 #endif

@@ -20,7 +20,8 @@ ps_status ps_engine_submit(ps_engine *engine, const ps_request *request, ps_requ
     const ps_route route =
         ps_routing_choose(&engine->routing, &normal.sampling, engine->plan->vocab_size);
     ps_sequence *sequence =
-        ps_sequence_create(&normal, engine->last_id + 1, route, &engine->token_sets);
+        ps_sequence_create(&normal, engine->last_id + 1, route, &engine->token_sets,
+                           engine->speculation.drafter == PS_SPECULATE_LOOKUP);
     if (!sequence)
         return PS_FAIL_MEMORY(error);
     ps_scheduler_add(engine->scheduler, sequence);
@@ -52,12 +53,17 @@ static ps_status submit_steps(ps_engine *engine, ps_error *error)
     const ps_token_set *const *masks = ps_scheduler_take_masks(engine->scheduler);
     if (masks)
         PS_TRY(backend->ops->draw(backend, masks, error));
-    ps_step step;
-    while (ps_scheduler_steps_in_flight(engine->scheduler) < backend->steps_in_flight &&
-           ps_scheduler_plan(engine->scheduler, &step)) {
-        if (engine->on_planned)
+    ps_step redraw;
+    if (ps_scheduler_take_redraw(engine->scheduler, &redraw))
+        return backend->ops->submit(backend, &redraw, error);
+    for (bool is_planned = true; is_planned && ps_scheduler_steps_in_flight(engine->scheduler) <
+                                                   backend->steps_in_flight;) {
+        ps_round round;
+        is_planned = ps_scheduler_plan(engine->scheduler, &round);
+        if (is_planned && engine->on_planned)
             engine->on_planned(engine->on_planned_user);
-        PS_TRY(backend->ops->submit(backend, &step, error));
+        for (int32_t i = 0; i < round.n_steps; i++)
+            PS_TRY(backend->ops->submit(backend, &round.steps[i], error));
     }
     return PS_OK;
 }

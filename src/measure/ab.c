@@ -14,7 +14,8 @@ static ps_status check_sides(const ps_settings sides[2], ps_error *error)
                        PS_AB_LEAST_RUNS);
     if (!a->bench_prompt_tokens != !b->bench_prompt_tokens ||
         !a->bench_decode_tokens != !b->bench_decode_tokens ||
-        a->bench_batch.count != b->bench_batch.count)
+        a->bench_batch.count != b->bench_batch.count ||
+        memcmp(&a->bench_next_n, &b->bench_next_n, sizeof a->bench_next_n) != 0)
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
                        "--ab needs the same tests on both sides, and as many batch sizes");
     return PS_OK;
@@ -30,6 +31,8 @@ static ps_status run_side(const ps_settings *settings, int32_t side, int32_t rou
     if (ps_bench_run(&once, NULL, NULL, &run, error) != PS_OK)
         return ps_error_prefix(error, "side %c", 'A' + side);
     memcpy(report->devices[side], run.device, sizeof run.device);
+    if (side > 0 && run.n_results != report->n_results)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "--ab needs the same tests on both sides");
     report->n_results = run.n_results;
     for (int32_t i = 0; i < run.n_results; i++) {
         ps_ab_side *result = &report->results[i].sides[side];

@@ -12,37 +12,54 @@
 
 const char *ps_bench_kind_name(ps_bench_kind kind)
 {
-    return kind == PS_BENCH_PREFILL ? "prefill" : "decode";
+    static const char *const names[] = {"prefill", "decode", "verify", "indexer"};
+    return names[kind];
 }
 
-static void list_tests(const ps_settings *settings, ps_bench_report *report)
+static void add_tests(const ps_settings *settings, ps_bench_test test, ps_bench_report *report)
 {
-    const ps_bench_test kinds[] = {
-        {.kind = PS_BENCH_PREFILL, .n_tokens = (int32_t)settings->bench_prompt_tokens},
-        {.kind = PS_BENCH_DECODE,
-         .n_tokens = (int32_t)settings->bench_decode_tokens,
-         .depth = (int32_t)settings->bench_depth},
-    };
-    for (size_t k = 0; k < PS_COUNT(kinds); k++) {
-        for (int32_t i = 0; i < settings->bench_batch.count && kinds[k].n_tokens > 0; i++) {
-            ps_bench_test *test = &report->results[report->n_results++].test;
-            *test = kinds[k];
-            test->batch = settings->bench_batch.values[i];
-        }
+    for (int32_t i = 0; i < settings->bench_batch.count && test.n_tokens > 0; i++) {
+        test.batch = settings->bench_batch.values[i];
+        report->results[report->n_results++].test = test;
     }
 }
 
+static void list_tests(const ps_settings *settings, const ps_plan *plan, ps_bench_report *report)
+{
+    const int32_t depth = (int32_t)settings->bench_depth;
+    add_tests(settings,
+              (ps_bench_test){PS_BENCH_PREFILL, .n_tokens = (int32_t)settings->bench_prompt_tokens},
+              report);
+    add_tests(settings,
+              (ps_bench_test){PS_BENCH_DECODE, .n_tokens = (int32_t)settings->bench_decode_tokens,
+                              .depth = depth, .is_synthetic = settings->bench_synthetic},
+              report);
+    unsigned listed = 0;
+    for (int32_t i = 0; i < settings->bench_next_n.count; i++)
+        listed |= 1u << settings->bench_next_n.values[i];
+    const ps_bench_kind last = ps_plan_top_k(plan) ? PS_BENCH_INDEXER : PS_BENCH_VERIFY;
+    for (ps_bench_kind kind = PS_BENCH_VERIFY; kind <= last; kind++)
+        for (int32_t n_rows = 1; n_rows <= PS_SHORT_SPAN_ROWS; n_rows++)
+            if (listed >> n_rows & 1)
+                add_tests(
+                    settings,
+                    (ps_bench_test){kind, .n_tokens = n_rows, .depth = depth, .is_synthetic = true},
+                    report);
+}
+
 /* The settings of an engine that holds the largest test without pre-empting, and no more. */
-static ps_settings sized_for_tests(const ps_settings *settings, const ps_backend *backend,
+static ps_settings sized_for_tests(const ps_settings *settings, const ps_engine *engine,
                                    const ps_bench_report *report)
 {
+    const ps_backend *backend = engine->backend;
     ps_settings sized = *settings;
     sized.parallel = sized.ctx_size = 1;
     for (int32_t i = 0; i < report->n_results; i++)
         sized.parallel = PS_MAX(sized.parallel, report->results[i].test.batch);
     const int32_t step_rows = ps_sizing_step_rows(&sized, backend);
     for (int32_t i = 0; i < report->n_results; i++) {
-        const int64_t context = ps_trial_context(&report->results[i].test, step_rows, backend);
+        const int64_t context = ps_trial_context(&report->results[i].test, step_rows, backend,
+                                                 engine->speculation.max_drafts);
         sized.ctx_size = PS_MAX(sized.ctx_size, context);
     }
     sized.cache_tokens = sized.parallel * PS_ROUND_UP(sized.ctx_size, PS_PAGE_TOKENS);
@@ -105,13 +122,12 @@ static ps_status run_test(void *user, ps_error *error)
     ps_engine *engine = run->engine;
     ps_bench_result *result = run->result;
     *result = (ps_bench_result){.test = result->test, .idle = result->idle};
-    const double n_tokens = (double)result->test.batch * result->test.n_tokens;
     ps_trial trial = {0};
     PS_TRY(warm_up(engine, result->test, error));
     for (int32_t i = 0; i < run->n_repeats; i++) {
         PS_TRY(read_counts(engine, run->counts, error));
         PS_TRY(ps_trial_run(engine, &result->test, i + 1, &trial, error));
-        run->rates[i] = n_tokens / trial.seconds;
+        run->rates[i] = trial.n_tokens / trial.seconds;
     }
     uint32_t *last_counts = run->counts + ps_plan_routed_experts(engine->plan);
     PS_TRY(read_counts(engine, last_counts, error));
@@ -119,7 +135,10 @@ static ps_status run_test(void *user, ps_error *error)
     result->slowest = ps_quantile(run->rates, run->n_repeats, 0);
     result->median = ps_quantile(run->rates, run->n_repeats, 0.5);
     result->fastest = ps_quantile(run->rates, run->n_repeats, 1);
-    result->bytes_per_second = result->median * trial.bytes / n_tokens;
+    result->bytes_per_second = result->median * trial.bytes / trial.n_tokens;
+    result->step_seconds = trial.n_tokens / trial.n_steps / result->median;
+    result->n_drafted = trial.n_drafted;
+    result->n_accepted = trial.n_accepted;
     result->n_trailing_steps = trial.n_trailing_steps;
     return PS_OK;
 }
@@ -184,9 +203,10 @@ static ps_status measure(ps_engine *engine, const ps_settings *settings, size_t 
                          ps_bench_report *report, ps_error *error)
 {
     ps_backend *backend = engine->backend;
-    const ps_settings sized = sized_for_tests(settings, backend, report);
+    const ps_settings sized = sized_for_tests(settings, engine, report);
     ps_limits limits; /* chosen here too, so that a refusal doesn't wait for the bandwidth test */
-    PS_TRY(ps_sizing_choose(&sized, backend, engine->plan, &limits, error));
+    PS_TRY(ps_sizing_choose(&sized, backend, engine->plan, engine->speculation.max_drafts, &limits,
+                            error));
 
     const size_t opening_peak = ps_system_peak_bytes();
     const ps_guard guard = ps_guard_for(settings, backend);
@@ -199,6 +219,11 @@ static ps_status measure(ps_engine *engine, const ps_settings *settings, size_t 
 
     PS_TRY(ps_engine_load(engine, &sized, error));
     note_weights(settings, engine->plan);
+    if (settings->bench_synthetic || settings->bench_next_n.count > 0)
+        PS_TRY(backend->ops->fill_cache
+                   ? backend->ops->fill_cache(backend, error)
+                   : PS_FAIL(error, PS_ERROR_UNSUPPORTED,
+                             "--synthetic and --next-n need the CPU or a GPU, not ref"));
     PS_TRY(run_tests(engine, settings, report, error));
 
     const size_t running_peak = ps_system_peak_bytes();
@@ -213,18 +238,47 @@ static ps_status measure(ps_engine *engine, const ps_settings *settings, size_t 
     return PS_OK;
 }
 
+/* Steps that verify drafts need an engine with room for them, though nobody drafts. */
+static ps_settings with_speculation_as_asked(const ps_settings *settings)
+{
+    ps_settings chosen = *settings;
+    if (chosen.speculate == PS_SPECULATE_AUTO && !chosen.draft_model)
+        chosen.speculate = PS_SPECULATE_OFF;
+    if (chosen.speculate == PS_SPECULATE_OFF && chosen.bench_next_n.count > 0 &&
+        !chosen.bench_decode_tokens) {
+        chosen.speculate = PS_SPECULATE_LOOKUP;
+        chosen.draft_model = NULL;
+    }
+    return chosen;
+}
+
+static ps_status check_rows(const ps_bench_report *report, const ps_engine *engine, ps_error *error)
+{
+    const ps_bench_test *last = &report->results[report->n_results - 1].test;
+    if (last->kind >= PS_BENCH_VERIFY && last->n_tokens > engine->speculation.max_drafts + 1)
+        return PS_FAIL(
+            error, PS_ERROR_ARGUMENT,
+            "--next-n %d needs a --draft-max of %d, and either --speculate or no decode test",
+            last->n_tokens, last->n_tokens - 1);
+    return PS_OK;
+}
+
 ps_status ps_bench_run(const ps_settings *settings, ps_bench_sequel *sequel, void *user,
                        ps_bench_report *report, ps_error *error)
 {
-    *report = (ps_bench_report){0};
-    list_tests(settings, report);
-    if (report->n_results == 0)
+    *report = (ps_bench_report){.imposed_acceptance = settings->bench_acceptance};
+    if (!settings->bench_prompt_tokens && !settings->bench_decode_tokens &&
+        !settings->bench_next_n.count)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "nothing to measure: both lengths are 0");
 
     const size_t empty_process_bytes = ps_system_peak_bytes();
+    const ps_settings chosen = with_speculation_as_asked(settings);
     ps_engine *engine;
-    PS_TRY(ps_engine_open(settings, NULL, &engine, error));
-    ps_status status = measure(engine, settings, empty_process_bytes, report, error);
+    PS_TRY(ps_engine_open(&chosen, NULL, &engine, error));
+    list_tests(settings, engine->plan, report);
+    ps_status status = check_rows(report, engine, error);
+    if (status == PS_OK)
+        status = measure(engine, settings, empty_process_bytes, report, error);
     if (status == PS_OK && sequel)
         status = sequel(user, engine, report, error);
     ps_engine_destroy(engine);

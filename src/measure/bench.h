@@ -3,10 +3,12 @@
 #define PS_MEASURE_BENCH_H
 
 #include "measure/guard.h"
+#include "plan/step.h"
 
-enum { PS_BENCH_MAX_TESTS = 2 * PS_SETTING_LIST_MAX };
+enum { PS_BENCH_MAX_TESTS = (2 + 2 * PS_SHORT_SPAN_ROWS) * PS_SETTING_LIST_MAX };
 
-typedef enum { PS_BENCH_PREFILL, PS_BENCH_DECODE } ps_bench_kind;
+/* The last two time one step again and again, in which each sequence has `n_tokens` rows. */
+typedef enum { PS_BENCH_PREFILL, PS_BENCH_DECODE, PS_BENCH_VERIFY, PS_BENCH_INDEXER } ps_bench_kind;
 
 typedef struct {
     ps_bench_kind kind;
@@ -14,6 +16,7 @@ typedef struct {
     int32_t n_tokens;            /* timed, in each of them */
     int32_t depth;               /* tokens before those */
     const ps_sampling *sampling; /* NULL: the engine's defaults */
+    bool is_synthetic;           /* the depth's tokens aren't computed: the cache holds noise */
 } ps_bench_test;
 
 typedef struct {
@@ -24,7 +27,9 @@ typedef struct {
      * the entropy of a layer's picks, over how many the layer has, as a mean over the layers. */
     int32_t n_experts_touched;
     double expert_evenness;
-    int32_t n_trailing_steps; /* as in ps_trial */
+    int32_t n_trailing_steps;      /* as in ps_trial */
+    double step_seconds;           /* at the median */
+    int64_t n_drafted, n_accepted; /* in the timed steps of the last repeat */
     ps_verdict idle;
 } ps_bench_result;
 
@@ -34,6 +39,7 @@ typedef struct {
     ps_verdict bandwidth_idle; /* no result's is better, since each has a share of the bandwidth */
     size_t weights_bytes, cache_bytes, scratch_bytes;
     size_t peak_bytes; /* above an empty process, or on a GPU an empty context */
+    ps_optional_real imposed_acceptance;
     int32_t n_experts; /* that routers choose from, over all layers */
     int32_t n_results;
     ps_bench_result results[PS_BENCH_MAX_TESTS];

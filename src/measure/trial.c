@@ -5,6 +5,7 @@
 #include "backends/sampling.h"
 #include "base/system.h"
 #include "engine/engine.h"
+#include "measure/verify.h"
 
 /* One of the batch's requests. Its events point here. */
 typedef struct {
@@ -17,16 +18,23 @@ static int32_t prompt_length(const ps_bench_test *test)
     return test->kind == PS_BENCH_PREFILL ? test->n_tokens : PS_MAX(test->depth, 1);
 }
 
-int64_t ps_trial_context(const ps_bench_test *test, int32_t step_rows, const ps_backend *backend)
+int64_t ps_trial_context(const ps_bench_test *test, int32_t step_rows, const ps_backend *backend,
+                         int32_t max_drafts)
 {
     const int64_t after_prefill = (int64_t)prompt_length(test) + 1;
     if (test->kind == PS_BENCH_PREFILL)
         return after_prefill;
+    if (test->kind != PS_BENCH_DECODE)
+        return after_prefill + test->n_tokens;
     /* The first sequence is already decoding during the steps that compute the others' prompts. */
-    const int64_t others = test->batch - 1;
-    const int64_t prompt_rows = PS_MIN(step_rows - others, ps_backend_prompt_rows(backend, true));
-    const int64_t head_start = PS_CEIL_DIV(others * prompt_length(test), prompt_rows);
-    return after_prefill + head_start + test->n_tokens;
+    const int64_t others = test->batch - 1, span_rows = max_drafts + 1;
+    const int64_t prompt_rows =
+        PS_MIN(PS_MAX(step_rows - others * span_rows, 1), ps_backend_prompt_rows(backend, true));
+    const int64_t head_start =
+        PS_CEIL_DIV(others * (test->is_synthetic ? 1 : prompt_length(test)), prompt_rows);
+    /* Some are luckier with their drafts, and none should have to cut them short. */
+    const int64_t spread = max_drafts ? test->n_tokens / 2 + 2 * span_rows : 0;
+    return after_prefill + head_start * span_rows + test->n_tokens + spread;
 }
 
 static ps_status submit_batch(ps_engine *engine, const ps_bench_test *test, uint64_t seed,
@@ -59,18 +67,25 @@ static ps_status submit_batch(ps_engine *engine, const ps_bench_test *test, uint
     return status;
 }
 
-/* Gives how many streams got a token. */
-static ps_status step(ps_engine *engine, int32_t *n_advanced, ps_error *error)
+typedef struct {
+    int32_t n_streams; /* that got a token */
+    int32_t n_tokens;
+    bool has_ended; /* some stream has */
+} progress;
+
+static ps_status step(ps_engine *engine, progress *made, ps_error *error)
 {
     const ps_event *events;
     size_t n_events;
     PS_TRY(ps_engine_step(engine, &events, &n_events, error));
+    *made = (progress){.n_tokens = (int32_t)n_events};
     for (size_t i = 0; i < n_events; i++) {
         if (events[i].finish == PS_FINISH_ERROR)
             return PS_FAIL(error, PS_ERROR_FORMAT, "the model gave logits that aren't finite");
         ((stream *)events[i].user)->length++;
+        made->n_streams += i == 0 || events[i].user != events[i - 1].user;
+        made->has_ended |= events[i].finish != PS_FINISH_NONE;
     }
-    *n_advanced = (int32_t)n_events;
     return PS_OK;
 }
 
@@ -78,11 +93,13 @@ static ps_status step(ps_engine *engine, int32_t *n_advanced, ps_error *error)
 static ps_status time_prefill(ps_engine *engine, const ps_bench_test *test, ps_trial *trial,
                               ps_error *error)
 {
-    int32_t n_steps = 0, n_advanced;
+    int32_t n_steps = 0;
+    progress made;
     const double start = ps_system_seconds();
     for (; ps_engine_busy(engine); n_steps++)
-        PS_TRY(step(engine, &n_advanced, error));
+        PS_TRY(step(engine, &made, error));
     *trial = (ps_trial){start, ps_system_seconds() - start,
+                        .n_tokens = (double)test->batch * test->n_tokens, .n_steps = n_steps,
                         .n_trailing_steps = ps_scheduler_steps_in_flight(engine->scheduler)};
     const int32_t step_rows = (int32_t)((int64_t)test->batch * test->n_tokens / PS_MAX(n_steps, 1));
     trial->bytes = (double)n_steps * ps_plan_step_weight_bytes(engine->plan, step_rows) +
@@ -90,50 +107,71 @@ static ps_status time_prefill(ps_engine *engine, const ps_bench_test *test, ps_t
     return PS_OK;
 }
 
-/* What the last `n_steps` read, in each of which every stream decoded one row. */
+/* What the trial's steps read. Each stream is taken to have grown evenly, and a drafter's reads are
+ * left out. */
 static double decode_bytes(const ps_plan *plan, const stream *streams, int32_t batch,
-                           int32_t n_steps)
+                           const ps_trial *trial)
 {
-    double bytes = (double)n_steps * ps_plan_step_weight_bytes(plan, batch);
+    const int32_t n_rows = batch + (int32_t)(trial->n_drafted / trial->n_steps);
+    const double growth = trial->n_tokens / batch / trial->n_steps;
+    double bytes = (double)trial->n_steps * ps_plan_step_weight_bytes(plan, n_rows);
     for (int32_t i = 0; i < batch; i++)
-        for (int32_t back = 1; back <= n_steps; back++)
-            bytes += ps_plan_cache_read_bytes(plan, streams[i].length - back);
+        for (int32_t back = 1; back <= trial->n_steps; back++)
+            bytes += ps_plan_cache_read_bytes(
+                plan, PS_MAX(streams[i].length - (int32_t)(back * growth), 1));
     return bytes;
+}
+
+static void add_drafts(const ps_engine *engine, int sign, ps_trial *trial)
+{
+    const ps_draft_counts counts = ps_scheduler_drafts(engine->scheduler);
+    for (int i = 0; i < PS_MAX_DRAFTS; i++) {
+        trial->n_drafted += sign * counts.n_drafted[i];
+        trial->n_accepted += sign * counts.n_accepted[i];
+    }
 }
 
 /* From the end of the last prompt, so that only steps in which the whole batch decodes count. */
 static ps_status time_decode(ps_engine *engine, const ps_bench_test *test, const stream *streams,
                              ps_trial *trial, ps_error *error)
 {
-    int32_t n_advanced = 0;
-    while (n_advanced < test->batch && ps_engine_busy(engine))
-        PS_TRY(step(engine, &n_advanced, error));
+    progress made = {0};
+    while (made.n_streams < test->batch && ps_engine_busy(engine))
+        PS_TRY(step(engine, &made, error));
 
-    const double start = ps_system_seconds();
-    for (int32_t i = 0; i < test->n_tokens; i++) {
-        PS_TRY(step(engine, &n_advanced, error));
-        if (n_advanced != test->batch)
+    *trial = (ps_trial){0};
+    add_drafts(engine, -1, trial);
+    trial->start_seconds = ps_system_seconds();
+    do {
+        PS_TRY(step(engine, &made, error));
+        if (made.n_streams != test->batch)
             return PS_FAIL(error, PS_ERROR_CONTEXT, "only %d of %d sequences decoded in a step",
-                           n_advanced, test->batch);
-    }
-    *trial = (ps_trial){start, ps_system_seconds() - start,
-                        .n_trailing_steps = ps_scheduler_steps_in_flight(engine->scheduler)};
-    trial->bytes = decode_bytes(engine->plan, streams, test->batch, test->n_tokens);
+                           made.n_streams, test->batch);
+        trial->n_tokens += made.n_tokens;
+        trial->n_steps++;
+    } while (trial->n_tokens < (double)test->batch * test->n_tokens && !made.has_ended);
+    trial->seconds = ps_system_seconds() - trial->start_seconds;
+    trial->n_trailing_steps = ps_scheduler_steps_in_flight(engine->scheduler);
+    add_drafts(engine, 1, trial);
+    trial->bytes = decode_bytes(engine->plan, streams, test->batch, trial);
     return PS_OK;
 }
 
 /* A step that a GPU had started ahead must not run into the next trial's time. */
 static ps_status drain(ps_engine *engine, ps_error *error)
 {
-    int32_t n_advanced;
+    progress made;
     while (ps_scheduler_steps_in_flight(engine->scheduler) > 0)
-        PS_TRY(step(engine, &n_advanced, error));
+        PS_TRY(step(engine, &made, error));
     return PS_OK;
 }
 
 ps_status ps_trial_run(ps_engine *engine, const ps_bench_test *test, uint64_t seed, ps_trial *trial,
                        ps_error *error)
 {
+    if (test->kind >= PS_BENCH_VERIFY)
+        return ps_verify_time(engine, test, seed, trial, error);
+    ps_scheduler_skip_prompts(engine->scheduler, test->is_synthetic);
     stream *streams = calloc(test->batch, sizeof *streams);
     if (!streams)
         return PS_FAIL_MEMORY(error);

@@ -39,6 +39,7 @@ typedef struct {
     /* With prompt_logprobs: [n_prompt], whole by the first update. The first has only its id. */
     ps_scored_token *prompt_scores;
     int32_t n_prompt, n_cached, n_reasoning_tokens, n_calls;
+    int32_t n_drafted, n_drafts_accepted;
     int32_t slot;
     double prompt_seconds, reply_seconds; /* from its start to its first token, and since then */
     ps_end end;

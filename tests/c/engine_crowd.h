@@ -125,4 +125,88 @@ static inline void check_hybrid_crowd(backend_opener *open, ps_kernels kernels)
     ps_engine_destroy(crowded);
 }
 
+/* ---- Speculation ---- */
+
+typedef struct {
+    tiny_kind target;
+    const char *drafter;
+    tiny_kind draft_model;
+} drafting_case;
+
+/* Random weights agree by luck alone. A high temperature lets the noise that both models share
+ * decide many draws, and a strong bias leaves lookup a few tokens to guess from. */
+static inline ps_request guessable_request(const ps_engine *engine, int32_t *prompt, int number,
+                                           bool for_lookup, int32_t n_tokens)
+{
+    static const ps_logit_bias few[] = {{20, 30}, {21, 28}};
+    ps_request request = numbered_request(engine, prompt, number);
+    request.max_tokens = n_tokens;
+    request.sampling.temperature *= for_lookup ? 1 : 12;
+    if (number > 3) {
+        request.sampling.top_k = 0;
+        request.sampling.top_p = 1;
+        request.sampling.min_p = 0;
+    }
+    if (for_lookup && number != 2) {
+        request.sampling.repeat_penalty = number % 2 ? 1 : 1.01f;
+        request.biases = few;
+        request.n_biases = PS_COUNT(few);
+    }
+    return request;
+}
+
+/* Each depth from `least` on must give the replies of an engine that doesn't speculate. */
+static inline void check_speculation(backend_opener *open, ps_kernels kernels, drafting_case pair,
+                                     int32_t least, int32_t n_tokens)
+{
+    const bool for_lookup = !strcmp(pair.drafter, "lookup");
+    ps_engine *plain = load_on(open, kernels, pair.target,
+                               SETTINGS("speculate", "off", "parallel", "8", "ctx-size", "384"));
+    int32_t prompt[MAX_PROMPT];
+    reply *expected = test_calloc(N_REQUESTS, 2 * sizeof *expected), *found = expected + N_REQUESTS;
+    for (int i = 0; i < N_REQUESTS; i++)
+        submit(plain, guessable_request(plain, prompt, i, for_lookup, n_tokens), &expected[i]);
+    finish_all(plain);
+    ps_engine_destroy(plain);
+
+    const tiny_config draft = write_tiny_config(pair.draft_model, MODEL_CONTEXT);
+    for (int32_t depth = least; depth <= PS_MAX_DRAFTS; depth++) {
+        ps_settings *settings = SETTINGS("speculate", pair.drafter, "parallel", "3", "step-tokens",
+                                         "50", "ctx-size", "384", "cache-tokens", "448");
+        settings->draft_min = settings->draft_max = depth;
+        settings->draft_model = strcmp(pair.drafter, "draft") ? NULL : draft.path;
+        ps_engine *engine = load_on(open, kernels, pair.target, settings);
+        for (int i = 0; i < N_REQUESTS; i++)
+            submit(engine, guessable_request(engine, prompt, i, for_lookup, n_tokens), &found[i]);
+        finish_all(engine);
+        for (int i = 0; i < N_REQUESTS; i++)
+            assert_reply(&found[i], &expected[i]);
+        const ps_draft_counts counts = ps_scheduler_drafts(engine->scheduler);
+        assert_both_verdicts(&counts, depth);
+        ps_engine_destroy(engine);
+    }
+    unlink(draft.path);
+    test_free(expected);
+}
+
+/* A model that drafts for itself is always right, unless its part of the cache is wrong. */
+static inline void check_self_drafting(backend_opener *open, ps_kernels kernels, tiny_kind kind)
+{
+    const tiny_config draft = write_tiny_config(kind, MODEL_CONTEXT);
+    ps_engine *engine = load_on(open, kernels, kind,
+                                SETTINGS("draft-model", draft.path, "draft-min", "3", "draft-max",
+                                         "3", "parallel", "2", "ctx-size", "160"));
+    unlink(draft.path);
+    int32_t prompt[MAX_PROMPT];
+    reply found[2];
+    for (int i = 0; i < 2; i++)
+        submit(engine, numbered_request(engine, prompt, 6 * i), &found[i]);
+    finish_all(engine);
+    for (int i = 0; i < 2; i++) {
+        assert_true(found[i].n_drafted > N_TOKENS / 2);
+        assert_int_equal(found[i].n_accepted, found[i].n_drafted);
+    }
+    ps_engine_destroy(engine);
+}
+
 #endif

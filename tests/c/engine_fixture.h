@@ -39,7 +39,7 @@ static inline ps_settings *settings_from(const char *const *pairs)
 
 #define SETTINGS(...) settings_from((const char *const[]){__VA_ARGS__, NULL})
 
-typedef enum { TINY_DENSE, TINY_HYBRID, TINY_MIXERS_ONLY } tiny_kind;
+typedef enum { TINY_DENSE, TINY_HYBRID, TINY_MIXERS_ONLY, TINY_SPARSE } tiny_kind;
 
 /* A mixer's state takes about a third of a MiB. */
 #define TINY_GRANITE(second_layer)                                                                 \
@@ -47,25 +47,47 @@ typedef enum { TINY_DENSE, TINY_HYBRID, TINY_MIXERS_ONLY } tiny_kind;
     " \"mamba_n_heads\": 8, \"mamba_d_head\": 64, \"mamba_n_groups\": 1, \"mamba_d_state\": 128,"  \
     " \"num_local_experts\": 4, \"num_experts_per_tok\": 1, \"shared_intermediate_size\": 128"
 
-/* An engine that is opened and not loaded. `backend` is as for ps_engine_open. */
-static inline ps_engine *open_tiny(tiny_kind kind, ps_settings *settings, ps_backend *backend)
+/* It has an MTP layer, and attends to 24 positions. */
+#define TINY_GLM                                                                                   \
+    "\"model_type\": \"glm_moe_dsa\", \"q_lora_rank\": 64, \"kv_lora_rank\": 64,"                  \
+    " \"qk_nope_head_dim\": 32, \"qk_rope_head_dim\": 16, \"v_head_dim\": 32,"                     \
+    " \"index_n_heads\": 4, \"index_head_dim\": 32, \"index_topk\": 24,"                           \
+    " \"first_k_dense_replace\": 1, \"n_routed_experts\": 4, \"num_experts_per_tok\": 2,"          \
+    " \"n_group\": 1, \"topk_group\": 1, \"n_shared_experts\": 1, \"moe_intermediate_size\": 64,"  \
+    " \"num_nextn_predict_layers\": 1"
+
+typedef struct {
+    char path[sizeof P_tmpdir "/penstock-config-XXXXXX"];
+} tiny_config;
+
+/* The caller unlinks it. */
+static inline tiny_config write_tiny_config(tiny_kind kind, int32_t n_positions)
 {
     static const char *const families[] = {[TINY_DENSE] = "\"model_type\": \"llama\"",
                                            [TINY_HYBRID] = TINY_GRANITE("attention"),
-                                           [TINY_MIXERS_ONLY] = TINY_GRANITE("mamba")};
-    char path[] = P_tmpdir "/penstock-config-XXXXXX";
-    const int file = mkstemp(path);
+                                           [TINY_MIXERS_ONLY] = TINY_GRANITE("mamba"),
+                                           [TINY_SPARSE] = TINY_GLM};
+    tiny_config config = {P_tmpdir "/penstock-config-XXXXXX"};
+    const int file = mkstemp(config.path);
     dprintf(file,
             "{%s, \"hidden_size\": 64, \"intermediate_size\": 128,"
-            " \"num_hidden_layers\": 2, \"num_attention_heads\": 2, \"num_key_value_heads\": 1,"
+            " \"num_hidden_layers\": 2, \"num_attention_heads\": 2, \"num_key_value_heads\": %d,"
             " \"vocab_size\": %d, \"max_position_embeddings\": %d, \"eos_token_id\": [%d, %d]}",
-            families[kind], VOCAB_SIZE, MODEL_CONTEXT, STOP_ID, OTHER_STOP_ID);
+            families[kind], kind == TINY_SPARSE ? 2 : 1, VOCAB_SIZE, n_positions, STOP_ID,
+            OTHER_STOP_ID);
     close(file);
+    return config;
+}
+
+/* An engine that is opened and not loaded. `backend` is as for ps_engine_open. */
+static inline ps_engine *open_tiny(tiny_kind kind, ps_settings *settings, ps_backend *backend)
+{
+    const tiny_config config = write_tiny_config(kind, MODEL_CONTEXT);
     ps_error error;
     ps_engine *engine;
-    assert_ok(ps_settings_set(settings, "config", path, &error), &error);
+    assert_ok(ps_settings_set(settings, "config", config.path, &error), &error);
     const ps_status status = ps_engine_open(settings, backend, &engine, &error);
-    unlink(path);
+    unlink(config.path);
     assert_ok(status, &error);
     return engine;
 }
@@ -93,6 +115,7 @@ static inline ps_engine *load_tiny_model(ps_settings *settings, ps_backend *back
 typedef struct {
     ps_request_id id;
     int32_t tokens[MAX_REPLY], n_tokens, n_cached;
+    int32_t n_drafted, n_accepted;
     float logprobs[MAX_REPLY];
     uint64_t tops[MAX_REPLY]; /* digests of the alternatives */
 
@@ -161,6 +184,8 @@ static inline void step(ps_engine *engine)
         record->error = event->error;
         assert_int_equal(event->error != NULL, event->finish == PS_FINISH_ERROR);
         record->n_cached = event->n_cached;
+        record->n_drafted = event->n_drafted;
+        record->n_accepted = event->n_drafts_accepted;
         record_prompt_logprobs(event, record);
         if (event->token >= 0) {
             assert_true(record->n_tokens < MAX_REPLY);
@@ -179,6 +204,16 @@ static inline void finish_all(ps_engine *engine)
     }
     assert_int_equal(ps_scheduler_free_pages(engine->scheduler), engine->limits.n_pages);
     assert_int_equal(ps_scheduler_snapshots(engine->scheduler).n_in_use, 0);
+}
+
+/* At each depth up to `max_drafts`, some drafts have stood, and some have been the first to fall.
+ */
+static inline void assert_both_verdicts(const ps_draft_counts *counts, int32_t max_drafts)
+{
+    for (int32_t i = 0; i < max_drafts; i++)
+        if (!counts->n_accepted[i] || !counts->n_refuted[i])
+            fail_msg("draft %d of %d: %d stood and %d fell", i + 1, max_drafts,
+                     (int)counts->n_accepted[i], (int)counts->n_refuted[i]);
 }
 
 /* A reply that was cancelled may stop short. */

@@ -393,7 +393,7 @@ static void a_trial_fits_its_context_and_computes_every_prompt(void **state)
         settings->step_tokens = test.batch + rand_r(&random) % 60;
         ps_backend *backend = &mock_create(1 + i % 2, i / 2 % 2)->base;
         backend->prompt_rows_beside_replies = rand_r(&random) % 40;
-        settings->ctx_size = ps_trial_context(&test, (int32_t)settings->step_tokens, backend);
+        settings->ctx_size = ps_trial_context(&test, (int32_t)settings->step_tokens, backend, 0);
         ps_engine *engine = load_tiny_model(settings, backend);
         ps_trial trial;
         ps_error error;

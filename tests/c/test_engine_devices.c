@@ -60,6 +60,31 @@ static void a_hybrid_goes_on_from_a_snapshot_as_from_a_cold_start(void **state)
     check_prefixes_of_a_hybrid(ps_cpu_open, TINY_MIXERS_ONLY);
 }
 
+static void speculation_changes_no_bit(void **state)
+{
+    (void)state;
+    static const drafting_case cases[] = {
+        {TINY_DENSE, "lookup", 0},
+        {TINY_HYBRID, "lookup", 0},
+        {TINY_DENSE, "draft", TINY_HYBRID},
+        {TINY_HYBRID, "draft", TINY_DENSE},
+        {TINY_SPARSE, "mtp", 0},
+    };
+    for (size_t i = 0; i < PS_COUNT(cases) - 1; i++)
+        check_speculation(ps_cpu_open, PS_KERNELS_BEST, cases[i], i % 2 ? 1 : PS_MAX_DRAFTS, 200);
+    check_speculation(ps_ref_open, PS_KERNELS_BEST, cases[4], PS_MAX_DRAFTS, 200);
+}
+
+static void a_model_accepts_all_of_its_own_drafts(void **state)
+{
+    (void)state;
+    for (tiny_kind kind = TINY_DENSE; kind <= TINY_SPARSE; kind++) {
+        check_self_drafting(ps_ref_open, PS_KERNELS_BEST, kind);
+        if (kind != TINY_SPARSE)
+            check_self_drafting(ps_cpu_open, PS_KERNELS_BEST, kind);
+    }
+}
+
 static void the_seed_alone_decides_a_draw(void **state)
 {
     (void)state;
@@ -171,6 +196,8 @@ int main(void)
         cmocka_unit_test(a_crowded_cache_and_batch_change_no_bit),
         cmocka_unit_test(a_crowded_hybrid_changes_no_bit),
         cmocka_unit_test(a_hybrid_goes_on_from_a_snapshot_as_from_a_cold_start),
+        cmocka_unit_test(speculation_changes_no_bit),
+        cmocka_unit_test(a_model_accepts_all_of_its_own_drafts),
         cmocka_unit_test(the_seed_alone_decides_a_draw),
         cmocka_unit_test(draws_keep_to_the_mask_and_the_bans),
         cmocka_unit_test(extreme_values_still_give_a_whole_reply),

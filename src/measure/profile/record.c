@@ -112,6 +112,7 @@ ps_status ps_profile_record(const ps_settings *settings, ps_profile *profile, ps
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "the device ref has no timers; profile cpu");
     ps_settings decode_only = *settings;
     decode_only.bench_prompt_tokens = 0;
+    decode_only.speculate = PS_SPECULATE_OFF; /* the account is of steps that all look alike */
     recorder run = {.settings = settings, .profile = profile};
     ps_bench_report report;
     return ps_bench_run(&decode_only, after_plain_runs, &run, &report, error);

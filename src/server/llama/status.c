@@ -83,12 +83,13 @@ static bool asks_to_fail_when_full(const char *query)
     return found && (found == query || found[-1] == '&') && !strchr("0f&", found[sizeof name - 1]);
 }
 
-static void write_slot(ps_buffer *out, int32_t id, const ps_slot_state *slot, int32_t context_size)
+static void write_slot(ps_buffer *out, int32_t id, const ps_slot_state *slot,
+                       const ps_engine *engine)
 {
     ps_write_object(out, NULL);
     ps_write_integer(out, "id", id);
-    ps_write_integer(out, "n_ctx", context_size);
-    ps_write_boolean(out, "speculative", false);
+    ps_write_integer(out, "n_ctx", ps_engine_context_size(engine));
+    ps_write_boolean(out, "speculative", engine->limits.max_drafts > 0);
     ps_write_boolean(out, "is_processing", slot->is_busy);
     if (slot->is_busy) {
         ps_write_integer(out, "id_task", (int64_t)slot->task);
@@ -129,7 +130,7 @@ ps_status ps_llama_slots(ps_exchange *exchange)
     }
     ps_write_array(&exchange->out, NULL);
     for (int32_t i = 0; i < count; i++)
-        write_slot(&exchange->out, i, &slots[i], ps_engine_context_size(engine));
+        write_slot(&exchange->out, i, &slots[i], engine);
     ps_write_array_end(&exchange->out);
     return PS_OK;
 }

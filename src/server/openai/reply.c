@@ -109,6 +109,8 @@ void ps_reply_write_timings(ps_buffer *out, const ps_choice *choice)
     ps_write_real(out, "predicted_ms", 1e3 * choice->reply_seconds);
     ps_write_real(out, "predicted_per_token_ms", ratio(1e3 * choice->reply_seconds, n_timed));
     ps_write_real(out, "predicted_per_second", ratio(n_timed, choice->reply_seconds));
+    ps_write_integer(out, "draft_n", choice->n_drafted);
+    ps_write_integer(out, "draft_n_accepted", choice->n_drafts_accepted);
     ps_write_object_end(out);
 }
 

@@ -167,9 +167,12 @@ void ps_driver_step(ps_driver *driver)
     }
     const double now = ps_system_seconds();
     for (const ps_event *event = events; event < events + n_events; event++) {
-        ps_job *job = ((ps_reply *)event->user)->job;
-        if (!job->is_released && (take_event(driver, event, now, &job->fault.error) != PS_OK ||
-                                  job->n_finished == job->outcome.n_choices))
+        const ps_reply *reply = event->user;
+        ps_job *job = reply->job;
+        /* A reply that a stop string has ended may have had further tokens in the same step. */
+        if (reply->id && !job->is_released &&
+            (take_event(driver, event, now, &job->fault.error) != PS_OK ||
+             job->n_finished == job->outcome.n_choices))
             release(driver, job);
     }
 }
@@ -182,7 +185,8 @@ void ps_driver_describe(const ps_driver *driver, ps_census *census, ps_slot_stat
                           .n_retired = driver->n_retired,
                           .n_preemptions = ps_scheduler_preemptions(scheduler),
                           .n_steps = driver->n_steps,
-                          .n_busy_slots = driver->n_busy_slots};
+                          .n_busy_slots = driver->n_busy_slots,
+                          .drafts = ps_scheduler_drafts(scheduler)};
     for (int32_t slot = 0; slot < driver->engine->limits.max_sequences; slot++) {
         const ps_sequence *sequence = ps_scheduler_slot(scheduler, slot);
         slots[slot].is_busy = false; /* the rest describes its last request */

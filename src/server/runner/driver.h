@@ -13,6 +13,7 @@ typedef struct {
     ps_snapshot_counts snapshots;
     int64_t n_retired; /* choices that have finished or been dropped */
     int64_t n_preemptions, n_steps, n_busy_slots;
+    ps_draft_counts drafts;
 } ps_census;
 
 typedef struct {

@@ -19,7 +19,7 @@ typedef struct ps_note {
     enum { PS_NOTE_STARTED, PS_NOTE_UPDATE, PS_NOTE_RELEASED } kind;
     ps_job *job;
 
-    int32_t choice, slot, n_cached;
+    int32_t choice, slot, n_cached, n_drafted, n_drafts_accepted;
     double start_time, time; /* when the choice got a slot, and when the note was written */
 
     /* Of an update, which is one allocation with what it points to */

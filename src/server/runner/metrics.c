@@ -247,6 +247,25 @@ static void write_snapshots(const ps_census *census, const ps_limits *limits, ps
     write_scalars(text, NULL, scalars, PS_COUNT(scalars));
 }
 
+static void write_by_position(ps_buffer *text, const char *name, const char *help,
+                              const int64_t *counts, int32_t n_positions)
+{
+    write_head(text, name, "counter", help);
+    for (int32_t i = 0; i < n_positions; i++)
+        ps_buffer_printf(text, "%s{position=\"%d\"} %lld\n", name, i + 1, (long long)counts[i]);
+}
+
+static void write_drafts(const ps_draft_counts *drafts, int32_t max_drafts, ps_buffer *text)
+{
+    if (max_drafts == 0)
+        return;
+    write_by_position(text, "penstock:draft_tokens_total",
+                      "Drafts verified, by their place after the last token.", drafts->n_drafted,
+                      max_drafts);
+    write_by_position(text, "penstock:draft_tokens_accepted_total", "Those of them that stood.",
+                      drafts->n_accepted, max_drafts);
+}
+
 void ps_metrics_write(const ps_metrics *metrics, const ps_census *census, const ps_service *service,
                       ps_buffer *text)
 {
@@ -257,5 +276,6 @@ void ps_metrics_write(const ps_metrics *metrics, const ps_census *census, const 
         write_vllm(metrics, census, service->engine->limits.n_pages, labels.data, text);
     write_llamacpp(metrics, census, text);
     write_snapshots(census, &service->engine->limits, text);
+    write_drafts(&census->drafts, service->engine->limits.max_drafts, text);
     ps_buffer_free(&labels);
 }

@@ -87,6 +87,8 @@ void ps_outcome_start(ps_outcome *outcome, int32_t n_replies, const ps_note *not
     if (note->choice % n_replies == 0)
         outcome->n_cached += note->n_cached - choice->n_cached;
     choice->n_cached = note->n_cached;
+    choice->n_drafted = note->n_drafted;
+    choice->n_drafts_accepted = note->n_drafts_accepted;
     choice->slot = note->slot;
 }
 

@@ -217,6 +217,8 @@ ps_status ps_reply_take(ps_reply *reply, const ps_event *event, ps_note **note, 
                     .choice = reply->choice,
                     .slot = reply->slot,
                     .n_cached = event->n_cached,
+                    .n_drafted = event->n_drafted,
+                    .n_drafts_accepted = event->n_drafts_accepted,
                     .start_time = reply->start_time};
     PS_TRY(read_event(reply, event, &head, error));
 
