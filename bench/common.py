@@ -37,7 +37,8 @@ def is_healthy(port: int) -> bool:
 
 @contextmanager
 def running_server(command: list[object]) -> Iterator[int]:
-    """Yields the port, on loopback, of a server that has loaded its model."""
+    """Yields the port, on loopback, of a server that has loaded its model. If the server ends,
+    the error has its log."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words = [str(word) for word in [*command, "--host", "127.0.0.1", "--port", port]]
@@ -48,10 +49,16 @@ def running_server(command: list[object]) -> Iterator[int]:
         try:
             while not is_healthy(port):
                 if server.poll() is not None:
-                    log.seek(0)
-                    raise ValueError(f"{shlex.join(words)} failed:\n{log.read()[-2000:].strip()}")
+                    raise ConnectionError
                 time.sleep(0.1)
             yield port
+        except Exception as error:
+            # A server that dies closes its connections a moment before it has a status.
+            with suppress(subprocess.TimeoutExpired):
+                ending = f"{shlex.join(words)} ended with status {server.wait(1)}"
+                log.seek(0)
+                raise ValueError(f"{ending}:\n{log.read()[-2000:].strip()}") from error
+            raise
         finally:
             server.kill()
 

@@ -61,6 +61,13 @@ def run_real(folder, *flags):
     return run_bench("gpqa.py", model, QUESTIONS, *flags, program=PENSTOCK, environment=ENVIRONMENT)
 
 
+def test_the_real_server_drafts_and_gives_the_same_replies(tmp_path):
+    result = run_real(tmp_path, "--draft-model", tmp_path / "model", "--draft-min", 2, "-n", 24)
+    assert result.returncode == 0, result.stderr
+    _, on = result.rows
+    assert on["Identical"] == "6/6" and 0 < int(on["draft_n_accepted"]) <= int(on["draft_n"])
+
+
 def test_a_refused_request_fails_the_run(tmp_path):
     result = run_real(tmp_path, "--server-flags=-c 64")
     assert_failed(result, "a request failed", "400")

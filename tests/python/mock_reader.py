@@ -6,7 +6,7 @@ counts, which repeats nothing.
 
     --record FILE   appends each start's arguments and each chat request, as JSON lines
     --fault NAME    while speculating: "differs" changes the last token of the first reply but not
-                    its text, and "idle" drafts nothing
+                    its text, "idle" drafts nothing, and "dies" ends the server at that reply
 """
 
 import argparse
@@ -119,6 +119,8 @@ class Handler(BaseHTTPRequestHandler):
         ids, timings = encode(text), {"predicted_per_second": PLAIN_RATE}
         if options.speculate != "off":
             timings["predicted_per_second"] = COPYING_RATE if text in prompt else OTHER_RATE
+            if options.fault == "dies":
+                sys.exit("the mock's last words")
             if options.fault != "idle":
                 timings |= {"draft_n": DRAFTED, "draft_n_accepted": ACCEPTED}
             if options.fault == "differs" and "rivers" not in prompt:  # the warm-up isn't compared

@@ -83,6 +83,28 @@ def test_a_run_that_shows_no_equality_fails_after_its_table(mock, script, fault,
     assert len(result.rows) == 2
 
 
+def test_a_server_that_dies_has_its_log_shown(mock):
+    result = mock.run("lookup.py", "--server-flags=--fault dies")
+    assert_failed(result, "--speculate=lookup", "status 1", "the mock's last words")
+
+
+def test_the_real_server_drafts_for_needles_and_samples_the_same_tokens(tiny_model):
+    flags = ["--draft-model", tiny_model, "--draft-min", 2, "--temperature", 0.8, "-n", 16]
+    result = run_real("needle.py", tiny_model, *SMALL["needle.py"], *flags)
+    assert result.returncode == 0, result.stderr
+    _, on = result.rows
+    assert (on["Speculation"], on["Found"], on["Identical"]) == ("draft", "0/2", "2/2")
+    assert 0 < int(on["draft_n_accepted"]) <= int(on["draft_n"])
+
+
+def test_the_real_server_accepts_and_rejects_lookups(tiny_model):
+    result = run_real("lookup.py", tiny_model, "--rounds", 2, "--draft-min", 2, "-n", 128)
+    assert result.returncode == 0, result.stderr
+    for row in result.rows:
+        assert row["Identical"] == "2/2" and float(row["Ratio"]) > 0
+        assert 0 < int(row["draft_n_accepted"]) < int(row["draft_n"])
+
+
 def test_bad_input_is_named(tiny_model, tmp_path):
     assert_failed(run_real("needle.py", tiny_model, "--lengths", 20), "longer than 20 tokens")
     assert_failed(run_real("needle.py", tmp_path), "config.json")
