@@ -148,8 +148,9 @@ void ps_depth_reward(ps_depth *depth)
         depth->credit += 0.5f / (float)PS_MAX(depth->n_decoding, 1);
 }
 
-/* One step's time may be off by any amount, so each pair moves the slope by a bounded factor. */
-static void measure_slope(float *slope, double drafts, double seconds, double other_drafts,
+/* One step's time may be off by any amount, so each pair moves the slope by a bounded factor. True
+ * if drafts seem to cost much more than was thought. */
+static bool measure_slope(float *slope, double drafts, double seconds, double other_drafts,
                           double other_seconds)
 {
     const double difference = drafts - other_drafts;
@@ -158,6 +159,7 @@ static void measure_slope(float *slope, double drafts, double seconds, double ot
     const double factor = PS_MIN(PS_MAX(measured / *slope, 1 / 3.), 3);
     const double moved = *slope * pow(factor, PS_MIN(0.2 * fabs(difference), 0.4));
     *slope = (float)PS_MIN(PS_MAX(moved, LEAST_SLOPE), MOST_SLOPE);
+    return factor > 1.5 && fabs(difference) >= 1;
 }
 
 static bool only_decodes(ps_step_load load)
@@ -173,10 +175,11 @@ void ps_depth_time_step(ps_depth *depth, ps_step_load load, double seconds)
         depth->prompt_row_seconds = seconds / (load.n_prompt_rows + load.n_decoding);
     if (only_decodes(load)) {
         const double n_decoding = load.n_decoding, drafts = load.n_drafts / n_decoding;
-        if (only_decodes(last) && last.n_decoding == load.n_decoding &&
-            last.n_drafts != load.n_drafts)
-            measure_slope(&depth->loads[index].slope, drafts, seconds, last.n_drafts / n_decoding,
-                          depth->last_seconds);
+        const bool is_pair = only_decodes(last) && last.n_decoding == load.n_decoding &&
+                             last.n_drafts != load.n_drafts;
+        if (is_pair && measure_slope(&depth->loads[index].slope, drafts, seconds,
+                                     last.n_drafts / n_decoding, depth->last_seconds))
+            depth->loads[index].next_plain = PS_MIN(depth->loads[index].next_plain, 8);
         depth->step_seconds = seconds / (1 + depth->loads[index].slope * drafts);
     }
     depth->loads[index].n_steps += load.n_drafts > 0;

@@ -49,7 +49,8 @@ static void index_end(ps_lookup *lookup, const int32_t *tokens, bool seeks)
         if (end < ORDERS[i])
             continue;
         int32_t *entry = entry_of(lookup, tokens + end, ORDERS[i]);
-        const int32_t length = seeks ? match_length(tokens, *entry, end) : 0;
+        /* Another order may just have taken the same entry. */
+        const int32_t length = seeks && *entry < end ? match_length(tokens, *entry, end) : 0;
         if (length >= ORDERS[i] && length > lookup->length) {
             lookup->source = *entry;
             lookup->length = length;

@@ -155,9 +155,13 @@ static inline ps_request guessable_request(const ps_engine *engine, int32_t *pro
     return request;
 }
 
-/* Each depth from `least` on must give the replies of an engine that doesn't speculate. */
+typedef struct {
+    int32_t least, most;
+} depth_range;
+
+/* Each depth must give the replies of an engine that doesn't speculate. */
 static inline void check_speculation(backend_opener *open, ps_kernels kernels, drafting_case pair,
-                                     int32_t least, int32_t n_tokens)
+                                     depth_range depths, int32_t n_tokens)
 {
     const bool for_lookup = !strcmp(pair.drafter, "lookup");
     ps_engine *plain = load_on(open, kernels, pair.target,
@@ -170,7 +174,7 @@ static inline void check_speculation(backend_opener *open, ps_kernels kernels, d
     ps_engine_destroy(plain);
 
     const tiny_config draft = write_tiny_config(pair.draft_model, MODEL_CONTEXT);
-    for (int32_t depth = least; depth <= PS_MAX_DRAFTS; depth++) {
+    for (int32_t depth = depths.least; depth <= depths.most; depth++) {
         ps_settings *settings = SETTINGS("speculate", pair.drafter, "parallel", "3", "step-tokens",
                                          "50", "ctx-size", "384", "cache-tokens", "448");
         settings->draft_min = settings->draft_max = depth;

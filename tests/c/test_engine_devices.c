@@ -70,19 +70,17 @@ static void speculation_changes_no_bit(void **state)
         {TINY_HYBRID, "draft", TINY_DENSE},
         {TINY_SPARSE, "mtp", 0},
     };
-    for (size_t i = 0; i < PS_COUNT(cases) - 1; i++)
-        check_speculation(ps_cpu_open, PS_KERNELS_BEST, cases[i], i % 2 ? 1 : PS_MAX_DRAFTS, 200);
-    check_speculation(ps_ref_open, PS_KERNELS_BEST, cases[4], PS_MAX_DRAFTS, 200);
+    for (size_t i = 0; i < PS_COUNT(cases); i++)
+        check_speculation(ps_cpu_open, PS_KERNELS_BEST, cases[i],
+                          (depth_range){i % 2 ? PS_MAX_DRAFTS : 1, PS_MAX_DRAFTS}, 200);
+    check_speculation(ps_ref_open, PS_KERNELS_BEST, cases[4], (depth_range){3, 3}, 40);
 }
 
 static void a_model_accepts_all_of_its_own_drafts(void **state)
 {
     (void)state;
-    for (tiny_kind kind = TINY_DENSE; kind <= TINY_SPARSE; kind++) {
-        check_self_drafting(ps_ref_open, PS_KERNELS_BEST, kind);
-        if (kind != TINY_SPARSE)
-            check_self_drafting(ps_cpu_open, PS_KERNELS_BEST, kind);
-    }
+    for (tiny_kind kind = TINY_DENSE; kind <= TINY_SPARSE; kind++)
+        check_self_drafting(ps_cpu_open, PS_KERNELS_BEST, kind);
 }
 
 static void the_seed_alone_decides_a_draw(void **state)

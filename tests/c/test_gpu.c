@@ -10,11 +10,13 @@
 
 #include "backends/gpu/host/emulator.h"
 #include "backends/gpu/kernels.h"
-#include "engine_crowd.h"
+#include "gpu_drafts.h"
+#include "gpu_indexer.h"
 #include "measure/profile/profile.h"
 #include "measure/trial.h"
 #include "support/conformance.h"
 #include "support/draws.h"
+#include "support/latent_models.h"
 
 #ifdef EMULATED
 enum { IS_EMULATED = true };
@@ -137,6 +139,95 @@ static void test_long_contexts(void **state)
         check(suite, &model);
 }
 
+static void test_latent_families(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    const ps_conformance light = {.prompt_rows = 35, .cuts = {1, {19}}, .batch_sizes = {1, {3}}};
+    const ps_conformance heavy = {
+        .prompt_rows = 41, .cuts = {3, {1, 19, 33}}, .batch_sizes = {6, {2, 8, 9, 17, 33, 65}}};
+    const ps_test_model *model;
+    for (size_t i = 0;
+         (model = ps_test_latent_model_at(IS_EMULATED ? PS_MODELS_BASIC : PS_MODELS_FULL, i)); i++)
+        if (!IS_EMULATED || i % 2 == is_second_variant)
+            check(IS_EMULATED ? light : heavy, model);
+}
+
+/* Past one chunk of positions, and on a real card past the most splits. */
+static void test_long_latent_contexts(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    const int32_t n_chunks = IS_EMULATED ? 1 : PS_GPU_MAX_LATENT_SPLITS;
+    const ps_conformance suite = {.prompt_rows = n_chunks * PS_GPU_CHUNK_TOKENS + 35,
+                                  .batch_sizes = {1, {2}}};
+    const ps_test_model model = {
+        "long-latent",
+        .format = {4, 32, PS_F16},
+        "deepseek_v3",
+        32,
+        32,
+        16,
+        2,
+        2,
+        16,
+        ", \"first_k_dense_replace\": 2, \"q_lora_rank\": 32, \"kv_lora_rank\": 32, "
+        "\"qk_nope_head_dim\": 16, \"qk_rope_head_dim\": 8, \"v_head_dim\": 16, "
+        "\"n_routed_experts\": 8, \"num_experts_per_tok\": 2, \"n_group\": 1, \"topk_group\": 1, "
+        "\"moe_intermediate_size\": 32"};
+    if (!IS_EMULATED || is_second_variant)
+        check(suite, &model);
+}
+
+static void test_the_indexer_native_and_flattened(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    const bool portable = settings.kernels == PS_KERNELS_PORTABLE;
+    /* With one head, half of all scores tie at 0. */
+    check_indexer((index_shape){1, 21, 70, 6, .adjacent = true}, portable,
+                  is_second_variant ? 3 : 1);
+    if (!IS_EMULATED || is_second_variant)
+        check_indexer((index_shape){64, 128, 9, 3, .rounds_scales = true}, portable,
+                      IS_EMULATED ? 7 : 1);
+    if (IS_EMULATED)
+        return;
+    check_indexer((index_shape){32, 128, 2048, 1900, .adjacent = true}, portable, 1);
+    check_indexer_on_a_prompt((index_shape){32, 128, 100, 40, .adjacent = true}, portable);
+}
+
+static const drafting_case DRAFTERS[] = {
+    {TINY_SPARSE, "mtp", 0},    {TINY_DENSE, "draft", TINY_HYBRID},
+    {TINY_HYBRID, "lookup", 0}, {TINY_HYBRID, "draft", TINY_DENSE},
+    {TINY_DENSE, "lookup", 0},
+};
+
+static void test_drafts_are_those_of_ref(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    for (int i = 0; i < 2; i++)
+        if (!IS_EMULATED || i == is_second_variant)
+            check_draft_logits(settings.kernels, DRAFTERS[i], IS_EMULATED ? 72 : MOST_DRAFT_ROWS,
+                               30, TOLERANCE);
+}
+
+static void test_speculation_changes_no_bit(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    if (IS_EMULATED) {
+        check_speculation(ps_gpu_open, settings.kernels, DRAFTERS[is_second_variant ? 2 : 0],
+                          (depth_range){2, 2}, 12);
+        return;
+    }
+    for (size_t i = 0; i < PS_COUNT(DRAFTERS); i++)
+        check_speculation(ps_gpu_open, settings.kernels, DRAFTERS[i],
+                          (depth_range){1, PS_MAX_DRAFTS}, 200);
+    for (tiny_kind kind = TINY_DENSE; kind <= TINY_MIXERS_ONLY; kind++)
+        check_self_drafting(ps_gpu_open, settings.kernels, kind);
+}
+
 static void test_sampler_agrees_with_the_host(void **state)
 {
     (void)state;
@@ -224,6 +315,11 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_expert_boundaries),
         cmocka_unit_test(test_large_matrices),
         cmocka_unit_test(test_long_contexts),
+        cmocka_unit_test(test_latent_families),
+        cmocka_unit_test(test_long_latent_contexts),
+        cmocka_unit_test(test_the_indexer_native_and_flattened),
+        cmocka_unit_test(test_drafts_are_those_of_ref),
+        cmocka_unit_test(test_speculation_changes_no_bit),
         cmocka_unit_test(test_sampler_agrees_with_the_host),
         cmocka_unit_test(test_top_k_beyond_the_vocabulary),
         cmocka_unit_test(test_under_the_scheduler),

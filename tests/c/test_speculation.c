@@ -171,6 +171,33 @@ static void lookup_follows_the_longest_match(void **state)
     }
 }
 
+/* The smallest table, in which hashes collide all the time. */
+static void a_match_is_always_true_and_earlier(void **state)
+{
+    (void)state;
+    enum { N_TOKENS = 400 };
+    int n_matches = 0;
+    for (unsigned seed = 0; seed < 50; seed++) {
+        unsigned random = seed;
+        int32_t tokens[N_TOKENS];
+        ps_record own = {0}, shared = {0};
+        ps_lookup lookup;
+        assert_true(ps_lookup_init(&lookup, 1));
+        for (int32_t end = 1; end <= N_TOKENS; end++) {
+            tokens[end - 1] = rand_r(&random) % (int32_t)(2 + seed);
+            ps_lookup_read(&lookup, tokens, end, 1, &own, &shared);
+            if (lookup.length == 0)
+                continue;
+            assert_in_range(lookup.source, lookup.length, end - 1);
+            assert_memory_equal(tokens + lookup.source - lookup.length,
+                                tokens + end - lookup.length, lookup.length * sizeof *tokens);
+            n_matches++;
+        }
+        ps_lookup_free(&lookup);
+    }
+    assert_true(n_matches > 1000);
+}
+
 /* ---- Depth ---- */
 
 typedef struct {
@@ -247,6 +274,7 @@ static void the_depth_recovers_when_drafts_pay_again(void **state)
     assert_true(simulate(&run, 0, 0.2, 3000) > 0.97);
     simulate(&run, 0.9, 0.2, 500);
     assert_true(simulate(&run, 0.9, 0.2, 1000) > 0.9 * best_speedup(0.9, 0.2));
+    simulate(&run, 0.9, 1.5, 200); /* a steady depth is checked only now and then */
     assert_true(simulate(&run, 0.9, 1.5, 3000) > 0.97);
 }
 
@@ -258,6 +286,7 @@ int main(void)
         cmocka_unit_test(a_draft_model_reads_a_cached_prompt_only_once),
         cmocka_unit_test(a_benchmark_gets_the_acceptance_that_it_imposes),
         cmocka_unit_test(lookup_follows_the_longest_match),
+        cmocka_unit_test(a_match_is_always_true_and_earlier),
         cmocka_unit_test(the_depth_loses_little_and_gains_most_of_what_there_is),
         cmocka_unit_test(the_depth_recovers_when_drafts_pay_again),
     };

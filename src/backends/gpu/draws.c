@@ -4,18 +4,26 @@
 
 #include "backends/sampling.h"
 
-/* The sampler adds each token that it draws, so a decoding sequence uploads nothing. */
-static void update_history(ps_gpu_device *device, int32_t *history, const ps_span *span,
-                           ps_gpu_slot *slot)
+static void upload_known(ps_gpu_device *device, int32_t *history, const int32_t *tokens,
+                         int32_t count)
 {
-    const int32_t known = PS_MIN(slot->history_size, span->first_position);
-    if (known < span->first_position)
-        ps_gpu_upload(device, history + known, span->draw.history + known,
-                      (span->first_position - known) * sizeof *history);
-    const int32_t first = span->tokens[0] == PS_TOKEN_DRAWN;
-    if (first < span->n_rows)
-        ps_gpu_upload(device, history + span->first_position + first, span->tokens + first,
-                      (span->n_rows - first) * sizeof *history);
+    int32_t n_known = 0;
+    while (n_known < count && tokens[n_known] != PS_TOKEN_DRAWN)
+        n_known++;
+    if (n_known > 0)
+        ps_gpu_upload(device, history, tokens, n_known * sizeof *history);
+}
+
+/* Each row adds its token as it runs, so a decoding sequence uploads nothing. */
+static void update_history(ps_gpu_device *device, int32_t *history, const ps_span *span,
+                           bool sample_only, ps_gpu_slot *slot)
+{
+    const int32_t known = slot->history_size, first = span->first_position;
+    if (known < first)
+        upload_known(device, history + known, span->draw.history + known, first - known);
+    if (sample_only && !span->draw.skipped)
+        upload_known(device, history + first, span->tokens, span->n_rows);
+    slot->history_size = PS_MAX(known, first + span->n_rows);
 }
 
 /* The device's copy of `data`, or NULL for NULL. */
@@ -29,19 +37,16 @@ static const void *copy_once(ps_gpu_device *device, void *copy, const void *data
 }
 
 ps_gpu_output ps_gpu_prepare_draws(ps_gpu_device *device, const ps_gpu_memory *memory,
-                                   int32_t vocab_size, const ps_span *span, ps_gpu_slot *slot)
+                                   int32_t vocab_size, const ps_span *span, bool sample_only,
+                                   ps_gpu_slot *slot)
 {
     const ps_draw *draw = &span->draw;
     if (slot->request != draw->request || draw->request == 0)
         *slot = (ps_gpu_slot){.request = draw->request};
 
     int32_t *history = memory->histories + (size_t)span->slot * memory->history_pitch;
-    const int32_t end = span->first_position + span->n_rows;
-    if (ps_sample_has_penalties(&span->sampling) || ps_sample_has_dry(&span->sampling)) {
-        update_history(device, history, span, slot);
-        slot->history_size = end;
-    }
-    slot->history_size = PS_MIN(slot->history_size, end); /* the draw overwrites the next one */
+    if (ps_sample_has_penalties(&span->sampling) || ps_sample_has_dry(&span->sampling))
+        update_history(device, history, span, sample_only, slot);
 
     const size_t set_words = PS_CEIL_DIV(vocab_size, 32),
                  set_bytes = set_words * sizeof(ps_token_set);
@@ -51,6 +56,7 @@ ps_gpu_output ps_gpu_prepare_draws(ps_gpu_device *device, const ps_gpu_memory *m
         .route = draw->route,
         .n_top = draw->n_top,
         .history = history,
+        .slot = span->slot,
         .bias = copy_once(device, memory->biases + (size_t)span->slot * vocab_size, draw->bias,
                           vocab_size * sizeof(float), &slot->has_bias),
         .breakers = copy_once(device, sets, draw->breakers, set_bytes, &slot->has_breakers),

@@ -14,7 +14,8 @@ typedef struct {
 /* Uploads what the device lacks for a span's outputs, and returns the fields that they share,
  * but for the mask. */
 ps_gpu_output ps_gpu_prepare_draws(ps_gpu_device *device, const ps_gpu_memory *memory,
-                                   int32_t vocab_size, const ps_span *span, ps_gpu_slot *slot);
+                                   int32_t vocab_size, const ps_span *span, bool sample_only,
+                                   ps_gpu_slot *slot);
 /* Gives pinned outputs their masks, which it copies behind them, and uploads both at once. */
 void ps_gpu_upload_masked_draws(ps_gpu_device *device, const ps_gpu_memory *memory,
                                 int32_t vocab_size, ps_gpu_output *outputs, int32_t n_outputs,

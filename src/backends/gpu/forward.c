@@ -5,9 +5,12 @@ typedef struct {
     ps_gpu_device *device;
     const ps_plan *plan;
     const ps_gpu_memory *memory;
+    ps_gpu_model *model;
+    const ps_step *flags;
+    ps_gpu_description step; /* from the pass's first row and span on */
     ps_row_kind kind;
     ps_gpu_rows_shape shape;
-    int32_t first_row, first_span;
+    int32_t first_row;
 } pass;
 
 static const float *vector_of(const pass *rows, int32_t vector)
@@ -36,11 +39,17 @@ static void embed(const pass *rows, const ps_op *op)
 {
     const ps_gpu_memory *memory = rows->memory;
     ps_gpu_embed_args args = {.table = memory->matrices[op->embed.table],
-                              .rows = memory->description.rows + rows->first_row,
-                              .last_tokens = memory->last_tokens,
+                              .rows = rows->step.rows,
+                              .histories = memory->histories,
+                              .history_pitch = memory->history_pitch,
+                              .row_lag = ps_plan_row_lag(rows->plan, rows->flags->drafts),
                               .gain = op->embed.gain,
                               .output = buffer_of(rows, op->output)};
+    /* Kernels read the description before they wait, and ps_gpu_place_spans may be writing it. */
+    const bool overlaps = rows->device->dependent_launch;
+    rows->device->dependent_launch = false;
     ps_gpu_embed(rows->device, &args, rows->shape.n_rows);
+    rows->device->dependent_launch = overlaps;
     if (op->embed.position_table != PS_NONE) {
         args.table = memory->matrices[op->embed.position_table];
         args.add_position = true;
@@ -57,7 +66,7 @@ static void multiply(const pass *rows, const ps_op *op, unsigned stages)
         .kind = rows->kind,
         .n_rows = rows->shape.n_rows,
         .input = buffer_of(rows, op->input),
-        .input_rows = is_logits ? memory->description.output_rows : NULL,
+        .input_rows = is_logits ? rows->step.output_rows : NULL,
         .norm = norm_of(rows, &op->product.norm),
         .bias = vector_of(rows, op->product.bias),
         .gain = op->product.gain,
@@ -88,7 +97,7 @@ static void attend(const pass *rows, const ps_op *op, unsigned stages)
         .frequencies = vector_of(rows, attention->rope),
         .n_frequencies = attention->rope == PS_NONE ? 0 : rows->plan->vectors[attention->rope].size,
         .rope_gain = attention->rope_gain,
-        .rows = memory->description.rows + rows->first_row,
+        .rows = rows->step.rows,
         .n_rows = rows->shape.n_rows,
         .input = buffer_of(rows, op->input),
         .output = buffer_of(rows, op->output),
@@ -99,7 +108,7 @@ static void attend(const pass *rows, const ps_op *op, unsigned stages)
         .max_splits = memory->max_splits,
         .split_results = memory->split_results,
         .arrivals = memory->arrivals,
-        .spans = memory->description.spans + rows->first_span,
+        .spans = rows->step.spans,
         .n_spans = rows->shape.n_spans,
         .longest_span = rows->shape.longest_span,
         .queries = is_one_launch ? NULL : memory->queries,
@@ -109,6 +118,112 @@ static void attend(const pass *rows, const ps_op *op, unsigned stages)
     if (stages & PS_STAGE_ATTEND)
         (rows->kind == PS_ROWS_GENERATED ? ps_gpu_attend_generated
                                          : ps_gpu_attend_prompt)(rows->device, &args);
+}
+
+static ps_gpu_rope rope_of(const pass *rows, ps_rope rope)
+{
+    return (ps_gpu_rope){vector_of(rows, rope.frequencies),
+                         rows->plan->vectors[rope.frequencies].size, rope.gain, rope.adjacent};
+}
+
+/* Bytes from one to the next of `count` matrices that are alike. */
+static size_t stride_of(const ps_gpu_matrix *first, int32_t count)
+{
+    return count > 1 ? first[1].codes - first[0].codes : 0;
+}
+
+static int32_t *row_choices(const pass *rows)
+{
+    return rows->memory->row_choices + (size_t)rows->first_row * rows->memory->choice_pitch;
+}
+
+static void attend_latents(const pass *rows, const ps_op *op, unsigned stages)
+{
+    const ps_gpu_memory *memory = rows->memory;
+    const ps_latent_op *latent = &op->latent;
+    const bool reuses = rows->flags->reuses_choices;
+    const int32_t *choices = reuses ? memory->slot_choices : row_choices(rows);
+    const ps_gpu_latent_args args = {
+        .op = *latent,
+        .latent_norm = norm_of(rows, &latent->latent_norm),
+        .rope = rope_of(rows, latent->rope),
+        .keys = memory->matrices[latent->keys],
+        .values = memory->matrices[latent->values],
+        .key_stride = stride_of(&memory->matrices[latent->keys], latent->n_heads),
+        .value_stride = stride_of(&memory->matrices[latent->values], latent->n_heads),
+        .rows = rows->step.rows,
+        .n_rows = rows->shape.n_rows,
+        .kind = rows->kind,
+        .input = buffer_of(rows, op->input),
+        .latents = buffer_of(rows, latent->latents),
+        .output = buffer_of(rows, op->output),
+        .cache = memory->of_ops[op - rows->plan->ops].cache,
+        .page_table = memory->page_table,
+        .page_table_pitch = memory->page_table_pitch,
+        .choices = latent->top_k ? choices : NULL,
+        .choice_pitch = memory->choice_pitch,
+        .choices_by_slot = reuses,
+        .head_inputs = memory->head_inputs,
+        .queries = memory->latent_queries,
+        .max_splits = memory->max_latent_splits,
+        .split_means = memory->split_means,
+        .split_weights = memory->split_weights,
+    };
+    ps_gpu_attend_latents(rows->device, &args, stages);
+}
+
+static void choose_positions(const pass *rows, const ps_op *op, unsigned stages)
+{
+    const ps_gpu_memory *memory = rows->memory;
+    const int32_t native_rows = rows->model->indexer_native_rows;
+    const bool may_flatten =
+        rows->kind == PS_ROWS_GENERATED && native_rows > 0 && native_rows < PS_SHORT_SPAN_ROWS;
+    const ps_gpu_indexer_args args = {
+        .op = op->indexer,
+        .key_norm = norm_of(rows, &op->indexer.key_norm),
+        .rope = rope_of(rows, op->indexer.rope),
+        .rows = rows->step.rows,
+        .spans = rows->step.spans,
+        .n_rows = rows->shape.n_rows,
+        .longest_span = rows->shape.longest_span,
+        .native_rows = may_flatten ? native_rows : INT32_MAX,
+        .input = buffer_of(rows, op->input),
+        .keys = buffer_of(rows, op->indexer.keys),
+        .cache = (char *)memory->of_ops[op - rows->plan->ops].cache,
+        .page_table = memory->page_table,
+        .page_table_pitch = memory->page_table_pitch,
+        .choices = row_choices(rows),
+        .choice_pitch = memory->choice_pitch,
+        .queries = memory->index_queries,
+        .weights = memory->index_weights,
+        .scores = memory->index_scores,
+    };
+    ps_gpu_index(rows->device, &args, stages);
+}
+
+static void keep_or_recall(const pass *rows, const ps_op *op)
+{
+    const ps_gpu_memory *memory = rows->memory;
+    ps_gpu_kept_args args = {.rows = rows->step.rows,
+                             .spans = rows->step.spans,
+                             .width = ps_plan_kept_width(rows->plan),
+                             .of_drafter = rows->flags->drafts,
+                             .by_row = memory->kept_by_row,
+                             .by_slot = memory->kept_by_slot,
+                             .slot_choices = memory->slot_choices,
+                             .choice_pitch = memory->choice_pitch};
+    if (op->kind == PS_OP_RECALL) {
+        args.buffer = buffer_of(rows, op->output);
+        args.column = op->recall.output_column;
+        ps_gpu_recall(rows->device, &args, rows->shape.n_rows);
+        return;
+    }
+    args.buffer = buffer_of(rows, op->input);
+    args.norm = norm_of(rows, &op->keep.norm);
+    args.by_row += (size_t)rows->first_row * args.width;
+    if (rows->flags->drafts && !rows->flags->reuses_choices)
+        args.row_choices = row_choices(rows);
+    ps_gpu_keep(rows->device, &args, rows->shape.n_rows);
 }
 
 static void mix(const pass *rows, const ps_op *op, unsigned stages)
@@ -122,7 +237,7 @@ static void mix(const pass *rows, const ps_op *op, unsigned stages)
         .step_bias = vector_of(rows, mixer->step_bias),
         .rate = vector_of(rows, mixer->rate),
         .skip = vector_of(rows, mixer->skip),
-        .spans = memory->description.spans + rows->first_span,
+        .spans = rows->step.spans,
         .n_spans = rows->shape.n_spans,
         .longest_span = rows->shape.longest_span,
         .n_rows = rows->shape.n_rows,
@@ -141,7 +256,7 @@ static ps_gpu_product_args expert_product(const pass *rows, const ps_expert_rule
     const ps_gpu_matrix *first = &rows->memory->matrices[first_weight];
     return (ps_gpu_product_args){
         .matrix = *first,
-        .expert_stride = ps_rule_experts(rule) > 1 ? first[1].codes - first[0].codes : 0,
+        .expert_stride = stride_of(first, ps_rule_experts(rule)),
         .kind = rows->kind,
         .n_rows = rows->shape.n_rows,
         .gain = 1,
@@ -158,7 +273,7 @@ static void run_experts(const pass *rows, const ps_op *op, unsigned stages)
         .rule = experts->rule,
         .logits = buffer_of(rows, experts->logits),
         .score_bias = vector_of(rows, experts->score_bias),
-        .rows = memory->description.rows + rows->first_row,
+        .rows = rows->step.rows,
         .times_chosen = memory->of_ops[op - rows->plan->ops].times_chosen,
         .picks = memory->picks,
         .gathered = memory->gathered,
@@ -174,82 +289,102 @@ static void run_experts(const pass *rows, const ps_op *op, unsigned stages)
     ps_gpu_experts(rows->device, &args, stages);
 }
 
-void ps_gpu_draw(ps_gpu_device *device, const ps_plan *plan, const ps_gpu_memory *memory,
-                 const ps_gpu_output *outputs, int32_t n_outputs)
+void ps_gpu_draw(ps_gpu_model *model, ps_gpu_output *outputs, int32_t n_outputs, bool of_drafter)
 {
+    const ps_gpu_memory *memory = &model->memory;
     const ps_gpu_sample_args args = {.logits = memory->logits,
-                                     .vocab_size = plan->vocab_size,
+                                     .vocab_size = model->plan->vocab_size,
                                      .outputs = outputs,
                                      .adjusted = memory->adjusted,
                                      .summaries = memory->summaries,
-                                     .passes = memory->passes};
-    ps_gpu_sample(device, &args, n_outputs);
+                                     .passes = memory->passes,
+                                     .drawn = memory->drawn};
+    ps_gpu_sample(&model->device, &args, n_outputs);
+    const ps_gpu_draft_args drafts = {
+        {.outputs = outputs}, memory->drawn, memory->n_rejected, n_outputs};
+    if (model->limits.max_drafts > 0 && !of_drafter && n_outputs > 1)
+        ps_gpu_accept_drafts(&model->device, &drafts);
 }
 
-static void run_action(const pass *rows, const ps_action *action)
+static void run_op(const pass *rows, const ps_op *op, unsigned stages)
 {
-    const ps_op *op = action->op;
-    if (rows->shape.n_rows == 0)
-        return;
-    if (rows->device->census)
-        rows->device->census->current = *action;
     switch (op->kind) {
     case PS_OP_EMBED:
         embed(rows, op);
         break;
     case PS_OP_PRODUCT:
     case PS_OP_LOGITS:
-        multiply(rows, op, action->stages);
+        multiply(rows, op, stages);
         break;
     case PS_OP_ATTENTION:
-        attend(rows, op, action->stages);
-        break;
-    case PS_OP_MIXER:
-        mix(rows, op, action->stages);
-        break;
-    case PS_OP_EXPERTS:
-        run_experts(rows, op, action->stages);
+        attend(rows, op, stages);
         break;
     case PS_OP_LATENT:
+        attend_latents(rows, op, stages);
+        break;
     case PS_OP_INDEXER:
+        choose_positions(rows, op, stages);
+        break;
+    case PS_OP_MIXER:
+        mix(rows, op, stages);
+        break;
+    case PS_OP_EXPERTS:
+        run_experts(rows, op, stages);
+        break;
     case PS_OP_KEEP:
     case PS_OP_RECALL:
+        keep_or_recall(rows, op);
         break;
     case PS_OP_SAMPLE:
-        ps_gpu_draw(rows->device, rows->plan, rows->memory, rows->memory->description.outputs,
-                    rows->shape.n_rows);
+        ps_gpu_draw(rows->model, rows->step.outputs, rows->shape.n_rows, rows->flags->drafts);
         break;
     }
 }
 
-static void run_actions(const pass *rows, const ps_action *begin, const ps_action *end)
+/* Runs the layers, or else the head and the sampler. */
+static void run_pass(const pass *rows, bool has_outputs, bool of_outputs)
 {
-    for (const ps_action *action = begin; action < end; action++)
-        run_action(rows, action);
+    const ps_actions *actions = &rows->model->actions;
+    for (int32_t i = 0; i < actions->n_actions && rows->shape.n_rows > 0; i++) {
+        const ps_action *action = &actions->actions[i];
+        const ps_op *op = action->op;
+        const unsigned stages =
+            ps_step_stages(rows->plan, rows->flags, has_outputs, op, action->stages);
+        if (!stages || of_outputs != (op->kind == PS_OP_LOGITS || op->kind == PS_OP_SAMPLE))
+            continue;
+        if (rows->device->census)
+            rows->device->census->current = *action;
+        run_op(rows, op, stages);
+    }
 }
 
-void ps_gpu_forward(ps_gpu_device *device, const ps_plan *plan, const ps_actions *actions,
-                    const ps_gpu_memory *memory, const ps_gpu_step_shape *shape)
+void ps_gpu_forward(ps_gpu_model *model, const ps_gpu_step_shape *shape)
 {
-    const ps_action *first = actions->actions, *end = first + actions->n_actions, *head = first;
-    while (head->op->kind != PS_OP_LOGITS)
-        head++;
-    const pass generated = {device, plan, memory, PS_ROWS_GENERATED, shape->generated, 0, 0};
-    const pass prompt = {device,
-                         plan,
-                         memory,
-                         PS_ROWS_PROMPT,
-                         shape->prompt,
-                         shape->generated.n_rows,
-                         shape->generated.n_spans};
+    const bool has_outputs = shape->n_outputs > 0;
+    const pass generated = {
+        .device = &model->device,
+        .plan = model->plan,
+        .memory = &model->memory,
+        .model = model,
+        .flags = &shape->flags,
+        .step = ps_gpu_description_at(model->memory.description, ps_gpu_shape_counts(shape)),
+        .kind = PS_ROWS_GENERATED,
+        .shape = shape->generated,
+    };
+    run_pass(&generated, has_outputs, false);
+
+    pass prompt = generated;
+    prompt.kind = PS_ROWS_PROMPT;
+    prompt.shape = shape->prompt;
+    prompt.first_row = shape->generated.n_rows;
+    prompt.step.rows += shape->generated.n_rows;
+    prompt.step.spans += shape->generated.n_spans;
+    run_pass(&prompt, has_outputs, false);
+
     /* Outputs of both kinds share the head, which sums as it does for generated rows. */
-    const pass outputs = {device, plan, memory, PS_ROWS_GENERATED,
-                          .shape.n_rows = shape->n_outputs};
-    if (!shape->sample_only) {
-        run_actions(&generated, first, head);
-        run_actions(&prompt, first, head);
-    }
-    run_actions(&outputs, shape->sample_only ? end - 1 : head, end);
+    pass outputs = generated;
+    outputs.shape = (ps_gpu_rows_shape){.n_rows = shape->n_outputs};
+    run_pass(&outputs, has_outputs, true);
 }
 
 static bool has_usable_types(const ps_op *op, const ps_gpu_memory *memory)
@@ -259,7 +394,7 @@ static bool has_usable_types(const ps_op *op, const ps_gpu_memory *memory)
     if (op->kind == PS_OP_PRODUCT)
         return reads_half == (op->product.norm.kind == PS_NORM_NONE) &&
                !(writes_half && op->product.accumulate);
-    return !reads_half && writes_half == (op->kind == PS_OP_ATTENTION);
+    return !reads_half && writes_half == (op->kind == PS_OP_ATTENTION || op->kind == PS_OP_LATENT);
 }
 
 ps_status ps_gpu_check_plan(const ps_plan *plan, const ps_gpu_memory *memory, ps_error *error)

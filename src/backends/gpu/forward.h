@@ -13,15 +13,29 @@ typedef struct {
 typedef struct {
     ps_gpu_rows_shape generated, prompt;
     int32_t n_outputs;
-    bool sample_only;
+    ps_step flags; /* without spans */
 } ps_gpu_step_shape;
+
+static inline ps_gpu_counts ps_gpu_shape_counts(const ps_gpu_step_shape *shape)
+{
+    return (ps_gpu_counts){shape->n_outputs, shape->generated.n_spans + shape->prompt.n_spans,
+                           shape->generated.n_rows + shape->prompt.n_rows};
+}
+
+/* A plan on a device. */
+typedef struct {
+    ps_gpu_device device;
+    const ps_plan *plan;
+    ps_actions actions;
+    ps_limits limits;
+    ps_gpu_memory memory;
+    int32_t indexer_native_rows;
+} ps_gpu_model;
 
 /* Refuses a plan that asks for something that the kernels lack. */
 ps_status ps_gpu_check_plan(const ps_plan *plan, const ps_gpu_memory *memory, ps_error *error);
-void ps_gpu_forward(ps_gpu_device *device, const ps_plan *plan, const ps_actions *actions,
-                    const ps_gpu_memory *memory, const ps_gpu_step_shape *shape);
+void ps_gpu_forward(ps_gpu_model *model, const ps_gpu_step_shape *shape);
 /* Only the sampler, on the logits that are there. */
-void ps_gpu_draw(ps_gpu_device *device, const ps_plan *plan, const ps_gpu_memory *memory,
-                 const ps_gpu_output *outputs, int32_t n_outputs);
+void ps_gpu_draw(ps_gpu_model *model, ps_gpu_output *outputs, int32_t n_outputs, bool of_drafter);
 
 #endif

@@ -15,8 +15,11 @@ extern "C" {
 
 typedef struct {
     int32_t token, slot;
-    int32_t position;      /* -1 in a row that only fills up a graph's batch */
+    /* Its place in the cache, which in an MTP layer lies before its token's. -1 in a row that only
+     * fills up a batch. */
+    int32_t position;
     int32_t span_position; /* of the first row of its span */
+    int32_t span;          /* among those of its kind */
 } ps_gpu_row;
 
 typedef struct {
@@ -24,6 +27,9 @@ typedef struct {
     int32_t slot, first_position;
     /* As in ps_span_state, but `save_to` counts the slots' states too. */
     int32_t n_accepted, n_tentative, save_position, save_to;
+    int32_t first_output, n_outputs;
+    ps_place place;
+    int32_t first_kept_row; /* or PS_NONE to recall by slot */
 } ps_gpu_span;
 
 /* The fields are those of ps_draw, with the device's copies. */
@@ -31,12 +37,25 @@ typedef struct {
     ps_sampling sampling;
     ps_route route;
     int32_t position, target, n_top;
-    int32_t *history; /* [position + 2]; read only by penalties and DRY */
+    int32_t *history; /* the slot's tokens by position, which is where PS_TOKEN_DRAWN looks */
     const float *bias;
     const ps_token_set *breakers, *spared, *mask;
-    int32_t *last_token; /* set for a span's last output, whose token also joins the history */
-    ps_sampled *result;  /* in pinned memory; NULL in an output that only fills up a batch */
+    ps_sampled *result; /* NULL in an output that is skipped, or only fills up a batch */
+    bool joins_history; /* its token does */
+    bool precedes_draft;
+    bool may_move; /* with its span */
+    /* In the first output of a span whose drafts the device accepts; n_imposed may be PS_NONE. */
+    int8_t n_drafts, n_imposed;
+    int32_t slot;
 } ps_gpu_output;
+
+/* A step's description. Its parts lie together, so that one copy uploads it. */
+typedef struct {
+    ps_gpu_output *outputs;
+    int32_t *output_rows;
+    ps_gpu_span *spans;
+    ps_gpu_row *rows;
+} ps_gpu_description;
 
 /* ---- Weights ---- */
 
@@ -107,8 +126,9 @@ typedef struct {
 typedef struct {
     ps_gpu_matrix table;
     const ps_gpu_row *rows;
-    const int32_t *last_tokens; /* [slots] */
-    bool add_position;          /* adds the position's row instead of writing the token's */
+    int32_t *histories; /* a token that the host gave is written there */
+    int32_t history_pitch, row_lag;
+    bool add_position; /* adds the position's row instead of writing the token's */
     float gain;
     ps_gpu_buffer output;
 } ps_gpu_embed_args;
@@ -262,6 +282,91 @@ void ps_gpu_turn_heads(ps_gpu_device *device, const ps_gpu_attention_args *args)
 void ps_gpu_attend_generated(ps_gpu_device *device, const ps_gpu_attention_args *args);
 void ps_gpu_attend_prompt(ps_gpu_device *device, const ps_gpu_attention_args *args);
 
+/* ---- Latent attention ---- */
+
+/* An entry of the cache, like an absorbed query, is float16: a latent that is padded to a size that
+ * has kernels, and a padded rope part. */
+static inline int32_t ps_gpu_padded_latent_size(int32_t latent_size)
+{
+    return latent_size <= 128 ? 128 : PS_MAX_LATENT_SIZE;
+}
+
+static inline int32_t ps_gpu_latent_entry_size(int32_t latent_size)
+{
+    return ps_gpu_padded_latent_size(latent_size) + PS_MAX_LATENT_ROPE_SIZE;
+}
+
+enum { PS_GPU_MAX_LATENT_SPLITS = 16 };
+
+typedef struct {
+    const float *frequencies;
+    int32_t n_frequencies;
+    float gain;
+    bool adjacent;
+} ps_gpu_rope;
+
+typedef struct {
+    ps_latent_op op; /* for its sizes and its scale */
+    ps_gpu_norm latent_norm;
+    ps_gpu_rope rope;
+    ps_gpu_matrix keys, values;      /* the first head's */
+    size_t key_stride, value_stride; /* bytes from head to head */
+
+    const ps_gpu_row *rows;
+    int32_t n_rows;
+    ps_row_kind kind;
+    ps_gpu_buffer input, latents, output;
+    uint16_t *cache; /* [pages, 32] entries */
+    const int32_t *page_table;
+    int32_t page_table_pitch;
+    /* NULL, or for each row or slot a count and then so many positions. */
+    const int32_t *choices;
+    int32_t choice_pitch;
+    bool choices_by_slot;
+
+    /* Scratch */
+    uint16_t *head_inputs; /* [n_rows, n_heads, the padded inputs of `keys` or `values`] */
+    uint16_t *queries;     /* [n_rows, n_heads] entries */
+    int32_t max_splits;
+    uint16_t *split_means; /* [n_rows, max_splits, n_heads, padded latent] */
+    float *split_weights;  /* [n_rows, max_splits, n_heads] logarithms */
+} ps_gpu_latent_args;
+
+void ps_gpu_attend_latents(ps_gpu_device *device, const ps_gpu_latent_args *args, unsigned stages);
+
+/* ---- The indexer ---- */
+
+enum {
+    /* The codes of 32 keys, each padded to the largest size, and then their scales. */
+    PS_GPU_INDEX_PAGE_BYTES = PS_PAGE_TOKENS * (PS_MAX_INDEX_HEAD_SIZE + 4),
+    PS_GPU_INDEX_HEAD_BLOCK = 32, /* heads are padded to a multiple of this */
+    PS_GPU_SCORED_ROWS = 512,     /* whose scores are held at once */
+};
+
+typedef struct {
+    ps_indexer_op op; /* for its sizes, columns and gain */
+    ps_gpu_norm key_norm;
+    ps_gpu_rope rope;
+
+    const ps_gpu_row *rows;
+    const ps_gpu_span *spans;
+    int32_t n_rows, longest_span;
+    int32_t native_rows; /* a longer generated span is scored row by row */
+    ps_gpu_buffer input, keys;
+    char *cache;
+    const int32_t *page_table;
+    int32_t page_table_pitch;
+    int32_t *choices; /* [n_rows, choice_pitch] */
+    int32_t choice_pitch;
+
+    /* Scratch */
+    uint16_t *queries; /* [n_rows, padded heads, PS_MAX_INDEX_HEAD_SIZE]: the codes as float16 */
+    float *weights;    /* [n_rows, padded heads] */
+    float *scores;     /* [PS_GPU_SCORED_ROWS, page_table_pitch * 32] */
+} ps_gpu_indexer_args;
+
+void ps_gpu_index(ps_gpu_device *device, const ps_gpu_indexer_args *args, unsigned stages);
+
 /* ---- Sampling ---- */
 
 enum { PS_GPU_SAMPLE_CHUNK = 256 };
@@ -291,11 +396,51 @@ typedef struct {
     float *adjusted;                 /* scratch, like the logits */
     ps_gpu_chunk_summary *summaries; /* scratch, [outputs, the model's own | adjusted, chunks] */
     ps_gpu_pass *passes;             /* scratch, [outputs, PS_GPU_MAX_PASSES] */
+    int32_t *drawn;                  /* [outputs] gets the tokens too */
 } ps_gpu_sample_args;
 
 void ps_gpu_sample(ps_gpu_device *device, const ps_gpu_sample_args *args, int32_t n_outputs);
 
+/* ---- Drafts ---- */
+
+typedef struct {
+    ps_gpu_description step;
+    const int32_t *drawn; /* by the sampler */
+    int32_t *n_rejected;  /* [slots], of each one's last drafts */
+    int32_t n_outputs;
+} ps_gpu_draft_args;
+
+/* Before a step: moves the generated spans that were planned as if all drafts had stood. The next
+ * launch must not overlap it. */
+void ps_gpu_place_spans(ps_gpu_device *device, const ps_gpu_draft_args *args, int32_t n_spans);
+/* Likewise for a copy of its outputs, before the step's own drafts are accepted. */
+void ps_gpu_place_outputs(ps_gpu_device *device, const ps_gpu_draft_args *args);
+/* After the sampler: puts the draw that ends each span's accepted drafts into its history. */
+void ps_gpu_accept_drafts(ps_gpu_device *device, const ps_gpu_draft_args *args);
+
+/* Hidden states for an MTP layer (plan/drafting.h). */
+typedef struct {
+    const ps_gpu_row *rows;
+    const ps_gpu_span *spans;
+    ps_gpu_buffer buffer; /* that is kept, or recalled to */
+    int32_t column, width;
+    ps_gpu_norm norm;
+    bool of_drafter;
+    float *by_row;  /* [rows, width]; to keep, from the first of `rows` on */
+    float *by_slot; /* [slots, PS_KEPT_POSITIONS, width] */
+    /* NULL, or choices of positions to copy from rows to slots. */
+    const int32_t *row_choices;
+    int32_t *slot_choices, choice_pitch;
+} ps_gpu_kept_args;
+
+void ps_gpu_keep(ps_gpu_device *device, const ps_gpu_kept_args *args, int32_t n_rows);
+void ps_gpu_recall(ps_gpu_device *device, const ps_gpu_kept_args *args, int32_t n_rows);
+
 /* ---- Measuring ---- */
+
+/* Fills pages of `page_words` with noise: small float16 values, and then `n_scales` floats. */
+void ps_gpu_fill_pages(ps_gpu_device *device, void *pages, size_t n_pages, int32_t page_words,
+                       int32_t n_scales);
 
 /* Reads memory that holds zeros, as fast as the device can. */
 void ps_gpu_read_zeros(ps_gpu_device *device, void *memory, size_t size);

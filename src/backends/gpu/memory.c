@@ -58,15 +58,24 @@ static void carve_weights(carver *from, const ps_plan *plan, ps_gpu_memory *memo
     }
 }
 
+size_t ps_gpu_page_bytes(const ps_op *op)
+{
+    const size_t element_bytes = PS_PAGE_TOKENS * sizeof(uint16_t);
+    if (op->kind == PS_OP_ATTENTION)
+        return element_bytes * op->attention.n_kv_heads * 2 *
+               ps_gpu_padded_head_size(op->attention.head_size);
+    if (op->kind == PS_OP_LATENT)
+        return element_bytes * ps_gpu_latent_entry_size(op->latent.latent_size);
+    return op->kind == PS_OP_INDEXER ? PS_GPU_INDEX_PAGE_BYTES : 0;
+}
+
 static void carve_cache(carver *from, const ps_plan *plan, const ps_limits *limits,
                         ps_gpu_memory *memory)
 {
     for (int32_t i = 0; i < plan->n_ops; i++) {
-        const ps_attention_op *op = &plan->ops[i].attention;
-        if (plan->ops[i].kind != PS_OP_ATTENTION)
+        if (!ps_op_has_pages(&plan->ops[i]))
             continue;
-        uint16_t *cache = carve(from, (size_t)limits->n_pages * op->n_kv_heads * 2 * PS_PAGE_TOKENS,
-                                ps_gpu_padded_head_size(op->head_size) * sizeof(uint16_t));
+        uint16_t *cache = carve(from, limits->n_pages, ps_gpu_page_bytes(&plan->ops[i]));
         if (from->block)
             memory->of_ops[i].cache = cache;
     }
@@ -151,6 +160,64 @@ static void carve_attention_scratch(carver *from, const ps_plan *plan, const ps_
         carve(from, (size_t)limits->max_sequences * memory->page_table_pitch, sizeof(int32_t));
 }
 
+static void carve_latent_scratch(carver *from, const ps_plan *plan, const ps_limits *limits,
+                                 ps_gpu_memory *memory)
+{
+    size_t n_heads = 0, input_size = 0, latent_size = 0;
+    int32_t most_seen = 0;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (op->kind != PS_OP_LATENT)
+            continue;
+        const ps_latent_op *latent = &op->latent;
+        n_heads = PS_MAX(n_heads, (size_t)latent->n_heads);
+        input_size =
+            PS_MAX(input_size, (size_t)pitch_of(PS_MAX(latent->key_size, latent->latent_size)));
+        latent_size = PS_MAX(latent_size, (size_t)ps_gpu_padded_latent_size(latent->latent_size));
+        most_seen = PS_MAX(most_seen, latent->top_k ? latent->top_k : limits->max_positions);
+    }
+    memory->max_latent_splits =
+        PS_MIN(PS_CEIL_DIV(PS_MIN(most_seen, limits->max_positions), PS_GPU_CHUNK_TOKENS),
+               PS_GPU_MAX_LATENT_SPLITS);
+    const size_t n_splits = limits->max_outputs * n_heads * memory->max_latent_splits;
+    memory->head_inputs = carve(from, limits->max_rows * n_heads * input_size, sizeof(uint16_t));
+    memory->latent_queries =
+        carve(from, limits->max_rows * n_heads * (latent_size + PS_MAX_LATENT_ROPE_SIZE),
+              sizeof(uint16_t));
+    memory->split_means = carve(from, n_splits * latent_size, sizeof(uint16_t));
+    memory->split_weights = carve(from, n_splits, sizeof(float));
+}
+
+static void carve_indexer_scratch(carver *from, const ps_plan *plan, const ps_limits *limits,
+                                  ps_gpu_memory *memory)
+{
+    size_t n_heads = 0;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        if (op->kind == PS_OP_INDEXER)
+            n_heads =
+                PS_MAX(n_heads, (size_t)PS_ROUND_UP(op->indexer.n_heads, PS_GPU_INDEX_HEAD_BLOCK));
+    const size_t n_rows = n_heads ? limits->max_rows : 0;
+    memory->index_queries =
+        carve(from, n_rows * n_heads * PS_MAX_INDEX_HEAD_SIZE, sizeof(uint16_t));
+    memory->index_weights = carve(from, n_rows * n_heads, sizeof(float));
+    memory->index_scores =
+        carve(from, PS_MIN(n_rows, PS_GPU_SCORED_ROWS) * memory->page_table_pitch * PS_PAGE_TOKENS,
+              sizeof(float));
+    memory->choice_pitch = n_heads ? 1 + ps_plan_top_k(plan) : 0;
+    memory->row_choices = carve(from, n_rows * memory->choice_pitch, sizeof(int32_t));
+}
+
+static void carve_draft_scratch(carver *from, const ps_plan *plan, const ps_limits *limits,
+                                ps_gpu_memory *memory)
+{
+    const size_t width = ps_plan_kept_width(plan), n_slots = limits->max_sequences;
+    memory->kept_by_row = carve(from, limits->max_rows * width, sizeof(float));
+    memory->kept_by_slot = carve(from, n_slots * PS_KEPT_POSITIONS * width, sizeof(float));
+    memory->slot_choices = carve(from, n_slots * memory->choice_pitch, sizeof(int32_t));
+    memory->n_rejected = carve(from, n_slots, sizeof(int32_t));
+    memory->draft_results =
+        carve(from, plan->drafter ? limits->max_outputs : 0, sizeof(ps_sampled));
+}
+
 static void carve_mixer_scratch(carver *from, const ps_plan *plan, const ps_limits *limits,
                                 ps_gpu_memory *memory)
 {
@@ -201,7 +268,7 @@ static void carve_sampler_scratch(carver *from, const ps_plan *plan, const ps_li
         carve(from, n_outputs * 2 * PS_CEIL_DIV(plan->vocab_size, PS_GPU_SAMPLE_CHUNK),
               sizeof(ps_gpu_chunk_summary));
     memory->passes = carve(from, n_outputs * PS_GPU_MAX_PASSES, sizeof(ps_gpu_pass));
-    memory->last_tokens = carve(from, n_slots, sizeof(int32_t));
+    memory->drawn = carve(from, n_outputs, sizeof(int32_t));
     memory->history_pitch = limits->max_positions + 1;
     memory->histories = carve(from, n_slots * memory->history_pitch, sizeof(int32_t));
     memory->biases = carve(from, n_slots * plan->vocab_size, sizeof(float));
@@ -251,12 +318,14 @@ static ps_footprint lay_out(const ps_plan *plan, const ps_limits *limits, ps_gpu
     carve_buffers(&from, plan, limits, memory);
     carve_product_scratch(&from, plan, limits, memory);
     carve_attention_scratch(&from, plan, limits, memory);
+    carve_latent_scratch(&from, plan, limits, memory);
+    carve_indexer_scratch(&from, plan, limits, memory);
+    carve_draft_scratch(&from, plan, limits, memory);
     carve_mixer_scratch(&from, plan, limits, memory);
     carve_expert_scratch(&from, plan, limits, memory);
     carve_sampler_scratch(&from, plan, limits, memory);
-    char *description = carve(&from, ps_gpu_description_bytes(limits, limits->max_rows), 1);
-    if (description)
-        memory->description = ps_gpu_description_at(description, limits);
+    const ps_gpu_counts most = {limits->max_outputs, limits->max_sequences, limits->max_rows};
+    memory->description = carve(&from, ps_gpu_description_bytes(most), 1);
     memory->staging_bytes = staging_bytes(plan);
     memory->staging = carve(&from, memory->staging_bytes, 1);
     memory->not_finite = carve(&from, 1, sizeof(int32_t));
@@ -299,17 +368,17 @@ void ps_gpu_memory_release(ps_gpu_memory *memory)
     *memory = (ps_gpu_memory){0};
 }
 
-size_t ps_gpu_description_bytes(const ps_limits *limits, int32_t n_rows)
+size_t ps_gpu_description_bytes(ps_gpu_counts counts)
 {
-    return limits->max_outputs * (sizeof(ps_gpu_output) + sizeof(int32_t)) +
-           limits->max_sequences * sizeof(ps_gpu_span) + n_rows * sizeof(ps_gpu_row);
+    return counts.n_outputs * (sizeof(ps_gpu_output) + sizeof(int32_t)) +
+           counts.n_spans * sizeof(ps_gpu_span) + counts.n_rows * sizeof(ps_gpu_row);
 }
 
-ps_gpu_description ps_gpu_description_at(char *start, const ps_limits *limits)
+ps_gpu_description ps_gpu_description_at(char *start, ps_gpu_counts counts)
 {
     ps_gpu_description description = {.outputs = (ps_gpu_output *)start};
-    description.output_rows = (int32_t *)(description.outputs + limits->max_outputs);
-    description.spans = (ps_gpu_span *)(description.output_rows + limits->max_outputs);
-    description.rows = (ps_gpu_row *)(description.spans + limits->max_sequences);
+    description.output_rows = (int32_t *)(description.outputs + counts.n_outputs);
+    description.spans = (ps_gpu_span *)(description.output_rows + counts.n_outputs);
+    description.rows = (ps_gpu_row *)(description.spans + counts.n_spans);
     return description;
 }

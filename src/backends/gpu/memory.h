@@ -7,17 +7,9 @@
 
 enum { PS_GPU_SLOT_SETS = 2 }; /* breakers and spared */
 
-/* A step's description. Its parts lie together, rows last, so that one copy uploads it. */
-typedef struct {
-    ps_gpu_output *outputs; /* [max_outputs] */
-    int32_t *output_rows;   /* [max_outputs] */
-    ps_gpu_span *spans;     /* [max_sequences] */
-    ps_gpu_row *rows;       /* [max_rows] */
-} ps_gpu_description;
-
 /* What one op has to itself. */
 typedef struct {
-    uint16_t *cache;        /* of attention */
+    uint16_t *cache;        /* of an op with pages */
     float *states;          /* a mixer's part of the first state */
     uint32_t *times_chosen; /* of experts */
 } ps_gpu_op_memory;
@@ -39,6 +31,11 @@ typedef struct {
     float *partials, *split_results;
     uint32_t *arrivals;
     int32_t max_splits;
+    uint16_t *head_inputs, *latent_queries, *split_means, *index_queries;
+    float *split_weights, *index_weights, *index_scores;
+    int32_t max_latent_splits;
+    int32_t *row_choices, choice_pitch;
+    float *kept_by_row;
     float *convolved;
     ps_gpu_pick *picks;
     uint16_t *gathered, *expert_hidden;
@@ -48,14 +45,17 @@ typedef struct {
     float *adjusted;
     ps_gpu_chunk_summary *summaries;
     ps_gpu_pass *passes;
+    int32_t *drawn;
+    ps_sampled *draft_results; /* [max_outputs], which nobody reads */
 
     /* For each slot */
-    int32_t *last_tokens, *histories, *page_table;
+    int32_t *histories, *page_table, *n_rejected, *slot_choices;
+    float *kept_by_slot;
     int32_t history_pitch, page_table_pitch;
     float *biases;            /* [slots, vocab_size] */
     ps_token_set *token_sets; /* [slots, PS_GPU_SLOT_SETS] */
 
-    ps_gpu_description description;
+    char *description;
     ps_gpu_output *masked_draws; /* see ps_gpu_masked_draws_bytes */
 
     char *staging; /* for rows of weights on their way in */
@@ -69,9 +69,16 @@ ps_status ps_gpu_memory_create(ps_gpu_device *device, const ps_plan *plan, const
                                ps_gpu_memory *memory, ps_error *error);
 void ps_gpu_memory_release(ps_gpu_memory *memory);
 
-size_t ps_gpu_description_bytes(const ps_limits *limits, int32_t n_rows);
+typedef struct {
+    int32_t n_outputs, n_spans, n_rows;
+} ps_gpu_counts;
+
+size_t ps_gpu_description_bytes(ps_gpu_counts counts);
 /* The parts of a description that starts at `start`, on the host or the device. */
-ps_gpu_description ps_gpu_description_at(char *start, const ps_limits *limits);
+ps_gpu_description ps_gpu_description_at(char *start, ps_gpu_counts counts);
+
+/* Of an op's part of a page; 0 if it has none. */
+size_t ps_gpu_page_bytes(const ps_op *op);
 
 /* The draws of a step with masks are uploaded on their own: its outputs, then the masks. */
 size_t ps_gpu_masked_draws_bytes(int32_t n_outputs, int32_t n_masks, int32_t vocab_size);

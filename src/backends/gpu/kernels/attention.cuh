@@ -5,10 +5,7 @@
 
 #include <type_traits>
 
-#include "backends/gpu/kernels/tiles.cuh"
-
-constexpr int PAGE = PS_PAGE_TOKENS, TEAM_QUERIES = 16;
-static_assert(PAGE == 32, "a page is one run of fragment_slot");
+#include "backends/gpu/kernels/turn.cuh"
 
 /* Calls `use` with the padded head size as a constant, to pick a kernel by it. */
 template <class Use>
@@ -82,15 +79,6 @@ struct HeadWriter {
         }
     }
 
-    /* Reduces the angle in double precision: sincosf would need a stack for large ones. */
-    static DEVICE_FN float2 cosine_and_sine(float angle)
-    {
-        const double turns = angle * 0.15915494309189535;
-        float2 result;
-        sincospif(2 * (float)(turns - rint(turns)), &result.y, &result.x);
-        return result;
-    }
-
     /* `head` counts through the queries, keys and values of an input row. */
     DEVICE_FN const float *input(int row, int head) const
     {
@@ -120,12 +108,6 @@ struct HeadWriter {
 #pragma unroll
         for (int i = 0; i < OWN; i++)
             result[i] *= gain;
-    }
-
-    /* A masked position still gets multiplied, by zero, so the cache must never hold a NaN. */
-    static DEVICE_FN uint16_t to_finite_half(float value)
-    {
-        return (uint16_t)round_pair(fminf(fmaxf(value, -HALF_MAX), HALF_MAX), 0);
     }
 
     DEVICE_FN void write_query(int row, int head, uint16_t *query) const

@@ -101,6 +101,16 @@ DEVICE_FN void load_matrices(uint32_t (&pairs)[4], Address address)
                  : "memory");
 }
 
+/* Likewise, but a lane gets its group's element of two rows: twice its quarter, and the next. */
+template <class Address>
+DEVICE_FN void load_matrices_transposed(uint32_t (&pairs)[4], Address address)
+{
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(shared_address(address(threadIdx.x % 32 / 8, threadIdx.x % 8)))
+                 : "memory");
+}
+
 /* For data that a step reads once, so that it doesn't push activations out of the caches. */
 template <class T>
 DEVICE_FN T load_once(const T *global)

@@ -14,9 +14,15 @@ void embed(ps_gpu_embed_args args)
     allow_next_kernel();
     const ps_gpu_row row = args.rows[blockIdx.x];
     await_earlier_kernels();
-    int index = row.token == PS_TOKEN_DRAWN ? args.last_tokens[row.slot] : row.token;
-    if (args.add_position)
-        index = max(row.position, 0);
+    int index = max(args.add_position ? row.position : row.token, 0);
+    if (!args.add_position && row.position >= 0) {
+        int32_t &in_history =
+            args.histories[(size_t)row.slot * args.history_pitch + row.position + args.row_lag];
+        if (row.token == PS_TOKEN_DRAWN)
+            index = in_history;
+        else if (threadIdx.x == 0)
+            in_history = index;
+    }
     const TileRow<Tile> tiles(args.table, index / TILE_ROWS);
     const float factor = args.table.factors[index] * args.gain;
     const bool is_lower = index % TILE_ROWS >= 8;

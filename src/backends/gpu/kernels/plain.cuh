@@ -19,6 +19,18 @@ DEVICE_FN void load_matrices(uint32_t (&pairs)[4], Address address)
         pairs[matrix] = reinterpret_cast<const uint32_t *>(address(matrix, lane / 4))[lane % 4];
 }
 
+template <class Address>
+DEVICE_FN void load_matrices_transposed(uint32_t (&pairs)[4], Address address)
+{
+    const int lane = threadIdx.x % TEAM;
+    const auto element = [&](int matrix, int row) -> uint32_t {
+        return reinterpret_cast<const uint16_t *>(address(matrix, row))[lane / 4];
+    };
+#pragma unroll
+    for (int matrix = 0; matrix < 4; matrix++)
+        pairs[matrix] = element(matrix, lane % 4 * 2) | element(matrix, lane % 4 * 2 + 1) << 16;
+}
+
 template <class T>
 DEVICE_FN T load_once(const T *global)
 {

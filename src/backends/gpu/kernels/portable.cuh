@@ -98,6 +98,34 @@ DEVICE_FN T reduce_block(T value, Combine combine)
     return value;
 }
 
+struct Prefix {
+    int before, total;
+};
+
+/* The sum of the earlier threads' values, and of all in a block of THREADS threads. */
+template <int THREADS>
+DEVICE_FN Prefix sum_prefixes(int value)
+{
+    __shared__ int of_team[THREADS / TEAM];
+    Prefix prefix = {0, 0};
+#pragma unroll
+    for (int distance = 1; distance < TEAM; distance *= 2) {
+        const int other = shuffle_xor(value, distance, TEAM);
+        prefix.before += team_lane() & distance ? other : 0;
+        value += other;
+    }
+    __syncthreads();
+    if (team_lane() == 0)
+        of_team[team_index()] = value;
+    __syncthreads();
+#pragma unroll
+    for (int team = 0; team < THREADS / TEAM; team++) {
+        prefix.before += team < team_index() ? of_team[team] : 0;
+        prefix.total += of_team[team];
+    }
+    return prefix;
+}
+
 /* The kernel may start before earlier ones have ended. Until await_earlier_kernels it may only
  * read weights, the step's description and what earlier steps wrote. At least one of its blocks
  * must make that call. */

@@ -166,7 +166,8 @@ struct ByWarpgroup {
 #pragma unroll
             for (int step = 0; step < TILE_STEPS; step++)
                 tiles[tile].decode(ring.matrix, step, a[tile][step]);
-            begin_products(a[tile]);
+            hold_registers(a[tile]);
+            begin_products();
 #pragma unroll
             for (int step = 0; step < TILE_STEPS; step++)
                 start_product(sums[tile], a[tile][step],

@@ -92,8 +92,10 @@ KERNEL(SAMPLE_THREADS, 2) void draw(ps_gpu_sample_args args)
     output.result->token = token;
     output.result->logprob = token < 0 ? 0 : summary.logprob(own.logits[token]);
     output.result->rounds = n_rounds;
-    if (output.last_token)
-        *output.last_token = output.history[output.position + 1] = max(token, 0);
+    output.result->confirms = output.precedes_draft && token == output.history[output.position + 1];
+    args.drawn[blockIdx.x] = token;
+    if (output.joins_history)
+        output.history[output.position + 1] = max(token, 0);
 }
 
 } // namespace

@@ -81,9 +81,9 @@ KERNEL(SAMPLE_THREADS, 5) void summarize(ps_gpu_sample_args args)
     const LogitRow own(args, blockIdx.x, false), adjusted(args, blockIdx.x, true);
     const int chunk = blockIdx.y * BLOCK_CHUNKS + team_index(), first = own.first_token(chunk);
     const bool has_history = reads_history(output), is_adjusted = has_adjustments(output);
-    if (has_history) /* it was complete before this step's description was uploaded */
-        read_history(output, own.n_chunks, seen);
     await_earlier_kernels();
+    if (has_history)
+        read_history(output, own.n_chunks, seen);
     if (blockIdx.y == 0)
         clear_pass(args.passes + (size_t)blockIdx.x * PS_GPU_MAX_PASSES);
     if (chunk >= own.n_chunks)

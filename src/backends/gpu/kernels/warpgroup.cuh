@@ -52,12 +52,28 @@ DEVICE_FN void publish_to_products()
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/* Between writing fragments and starting products on them. */
-DEVICE_FN void begin_products(uint32_t (&a)[4][4])
+/* Keeps the compiler from moving their writes below this point, or their reads above it. */
+DEVICE_FN void hold_registers(uint32_t &value)
+{
+    asm volatile("" : "+r"(value));
+}
+
+DEVICE_FN void hold_registers(float &value)
+{
+    asm volatile("" : "+f"(value));
+}
+
+template <class T, int N>
+DEVICE_FN void hold_registers(T (&values)[N])
 {
 #pragma unroll
-    for (int i = 0; i < 16; i++)
-        asm volatile("" : "+r"(a[i / 4][i % 4])); /* keeps the writes above the fence */
+    for (int i = 0; i < N; i++)
+        hold_registers(values[i]);
+}
+
+/* Between holding the registers that have been written, and starting products on them. */
+DEVICE_FN void begin_products()
+{
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
@@ -70,11 +86,7 @@ template <int TILES, int OCTETS>
 DEVICE_FN void await_products(float (&sums)[TILES][OCTETS][4])
 {
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-#pragma unroll
-    for (int i = 0; i < TILES * OCTETS; i++) {
-        float(&c)[OCTETS][4] = sums[i / OCTETS];
-        asm volatile("" : OCTET(i % OCTETS)); /* keeps reads below the wait */
-    }
+    hold_registers(sums);
 }
 
 #undef OCTET

@@ -1,0 +1,89 @@
+/* Drafting on the GPU. Include cmocka first. */
+#ifndef PS_TESTS_GPU_DRAFTS_H
+#define PS_TESTS_GPU_DRAFTS_H
+
+#include "engine_crowd.h"
+
+enum { MOST_DRAFT_ROWS = 200 };
+
+/* Wraps a back end, and keeps the logits of each draft. */
+static struct {
+    ps_backend_ops ops;
+    const ps_backend_ops *inner;
+    float (*logits)[VOCAB_SIZE];
+    int32_t n_rows;
+} recorder;
+
+static inline ps_status record_drafts(ps_backend *backend, const ps_step *step, ps_error *error)
+{
+    PS_TRY(recorder.inner->submit(backend, step, error));
+    int32_t n_outputs = 0;
+    for (int32_t i = 0; step->drafts && i < step->n_spans; i++)
+        n_outputs += step->spans[i].n_outputs;
+    for (int32_t i = 0; i < n_outputs && recorder.n_rows < MOST_DRAFT_ROWS; i++)
+        PS_TRY(recorder.inner->read_logits(backend, i, recorder.logits[recorder.n_rows++], error));
+    return PS_OK;
+}
+
+/* Two requests run side by side. At their temperature some drafts stand and some fall. */
+static inline void record_run(backend_opener *open, ps_kernels kernels, drafting_case pair,
+                              int32_t steps_in_flight, int32_t n_rows, float (*logits)[VOCAB_SIZE])
+{
+    const tiny_config draft = write_tiny_config(pair.draft_model, MODEL_CONTEXT);
+    ps_settings *settings =
+        SETTINGS("speculate", pair.drafter, "draft-min", "3", "draft-max", "3", "parallel", "2",
+                 "ctx-size", "256", "step-tokens", "64", "bits", "16");
+    settings->draft_model = strcmp(pair.drafter, "draft") ? NULL : draft.path;
+    ps_engine *engine = load_on(open, kernels, pair.target, settings);
+    unlink(draft.path);
+    recorder.inner = engine->backend->ops;
+    recorder.ops = *recorder.inner;
+    recorder.ops.submit = record_drafts;
+    recorder.logits = logits;
+    recorder.n_rows = 0;
+    engine->backend->ops = &recorder.ops;
+    engine->backend->steps_in_flight = steps_in_flight;
+
+    int32_t prompt[MAX_PROMPT];
+    reply *found = test_calloc(2, sizeof *found);
+    for (int i = 0; i < 2; i++) {
+        ps_request request = make_request(engine, prompt, 2 + 3 * i, -1, i);
+        request.use_prefix_cache = false;
+        request.sampling = ps_sampling_neutral();
+        request.sampling.seed = i;
+        request.sampling.temperature = 2;
+        submit(engine, request, &found[i]);
+    }
+    while (recorder.n_rows < n_rows)
+        step(engine);
+    const ps_draft_counts counts = ps_scheduler_drafts(engine->scheduler);
+    assert_both_verdicts(&counts, 1);
+    ps_engine_destroy(engine);
+    test_free(found);
+}
+
+/* A device that runs ahead of the host must draft from the same positions and hidden states. Up to
+ * `n_near` drafts are also held to ref's, which is before any indexer has to choose. */
+static inline void check_draft_logits(ps_kernels kernels, drafting_case pair, int32_t n_rows,
+                                      int32_t n_near, float tolerance)
+{
+    float(*ahead)[VOCAB_SIZE] = test_calloc(3 * MOST_DRAFT_ROWS, sizeof *ahead);
+    float(*in_turn)[VOCAB_SIZE] = ahead + MOST_DRAFT_ROWS,
+    (*expected)[VOCAB_SIZE] = in_turn + MOST_DRAFT_ROWS;
+    record_run(ps_gpu_open, kernels, pair, 2, n_rows, ahead);
+    record_run(ps_gpu_open, kernels, pair, 1, n_rows, in_turn);
+    record_run(ps_ref_open, kernels, pair, 1, n_rows, expected);
+    assert_memory_equal(ahead, in_turn, n_rows * sizeof *ahead);
+    for (int32_t row = 0; row < n_near; row++) {
+        float squares = 0, worst = 0;
+        for (int32_t i = 0; i < VOCAB_SIZE; i++) {
+            squares += expected[row][i] * expected[row][i];
+            worst = fmaxf(worst, fabsf(ahead[row][i] - expected[row][i]));
+        }
+        if (!(worst < tolerance * sqrtf(squares / VOCAB_SIZE)))
+            fail_msg("draft %d is off by %g", row, worst / sqrtf(squares / VOCAB_SIZE));
+    }
+    test_free(ahead);
+}
+
+#endif
