@@ -181,6 +181,7 @@ const ps_setting ps_setting_table[] = {
      .help = "The most tokens to guess in a step"},
     {ROW("indexer-native-max-next-n", INTEGER, indexer_native_rows),
      .variable = "PENSTOCK_INDEXER_NATIVE_MAX_NEXT_N", .min = 1, .max = 8, .default_value = "8",
+     .placeholder = "N", .commands = DRAFT_COMMANDS,
      .help = "A token and its drafts read the indexer's keys once if they are at most so many "
              "rows, and else each for itself"},
     {ROW("threads", INTEGER, threads), .short_flag = 't', .variable = "PENSTOCK_THREADS",
