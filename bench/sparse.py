@@ -149,8 +149,8 @@ def time_throughput(options: argparse.Namespace) -> None:
         cost, goal = over_off(side, "step_ms"), PEER_GAINS[side.next_n]
         needed = needed_acceptance(goal * cost, side.next_n)
         gains = (over_off(side, "tokens_per_second"), over_off(side, "with_prompts"), cost)
-        verdict = "out of reach" if needed is None else f"{needed:.2f}"
-        return [side, *(f"{gain:.2f}" for gain in gains), f"{verdict} for {goal}"]
+        verdict = f"{needed} for {goal}" if needed else f"1 gives {side.next_n / cost:.2f}"
+        return [side, *(f"{gain:.2f}" for gain in gains), verdict]
 
     print(f"Geometric means over Off, at an imposed acceptance of {options.acceptance}\n")
     print_rows(
@@ -176,7 +176,13 @@ def main() -> None:
     add("--repeats", type=positive, default=3)
     add("--batch", type=positive, default=32, help="sequences that the indexer scores")
     add("--depth", type=positive, default=60000, help="and their length")
-    add("--workloads", type=lengths, nargs="+", default=[(8000, 1000), (60000, 600)], metavar="IN:OUT")
+    add(
+        "--workloads",
+        type=lengths,
+        nargs="+",
+        default=[(8000, 1000), (60000, 600)],
+        metavar="IN:OUT",
+    )
     add("--concurrency", type=counts, default=[4, 8, 16, 32, 64, 128, 256])
     add("--tokens", type=positive, default=64, help="timed in each sequence, halfway through")
     add("--acceptance", type=float, default=0.8, help="of each draft, if those before it stand")

@@ -20,7 +20,7 @@ REQUESTS = {
     "sampled": FEW | {"temperature": 1, "logprobs": 3},
     "penalties": FEW | {"temperature": 1, "frequency_penalty": 0.1, "dry_multiplier": 0.01},
     "stop": FEW | {"temperature": 2, "stop": ["bab", "cac", "bcb"]},
-    "grammar": {"temperature": 1, "grammar": 'root ::= ("one " | "two " | "three "){12} "."'},
+    "grammar": FEW | {"temperature": 1, "grammar": 'root ::= ([ab]{5} "c" [xy]){9} "."'},
     "choices": FEW | {"temperature": 1, "n": 3, "logprobs": 0},
 }
 
@@ -114,7 +114,10 @@ def test_the_mtp_layer_is_right_as_often_as_the_oracle(depth, with_mtp):
         n_stood = int(holds.cumprod().sum())
         n_drafted, n_accepted, last = n_drafted + n_drafts, n_accepted + n_stood, last + n_stood + 1
     assert 5 < n_accepted < n_drafted - 5
-    assert (reply["timings"]["draft_n"], reply["timings"]["draft_n_accepted"]) == (n_drafted, n_accepted)
+    assert (reply["timings"]["draft_n"], reply["timings"]["draft_n_accepted"]) == (
+        n_drafted,
+        n_accepted,
+    )
 
 
 def test_an_mtp_layer_drafts_by_default_but_not_in_bench(with_mtp):
@@ -150,14 +153,28 @@ def test_flags_that_cannot_work_are_refused(flags, words, tiny_model):
 
 
 def test_a_draft_model_needs_the_same_tokens_but_not_the_same_limits(tiny_model, tmp_path):
-    generate = ["generate", "-m", tiny_model, "-p", "a", "-n", 40, "--seed", 1, "--ignore-eos"]
+    generate = [
+        "generate",
+        "-m",
+        tiny_model,
+        "-p",
+        "a",
+        "--raw",
+        "-n",
+        90,
+        "--seed",
+        1,
+        "--ignore-eos",
+    ]
     (tmp_path / "other").mkdir()
     other = write_babbler(tmp_path / "other")
     assert_refused(penstock(*generate, "--draft-model", other), "another vocabulary")
 
-    short = variant(tiny_model, tmp_path / "short", {"config.json": {"max_position_embeddings": 9}})
+    short = variant(
+        tiny_model, tmp_path / "short", {"config.json": {"max_position_embeddings": 60}}
+    )
     (tmp_path / "wide").mkdir()
-    wide = write_tiny_model(tmp_path / "wide", vocab_size=400)
+    wide = write_tiny_model(tmp_path / "wide", vocab_size=272)
     for draft in [short, wide]:
         reply = penstock_json(*generate, "--draft-model", draft, "--draft-min", 3)
         assert reply["text"] == penstock_json(*generate)["text"] and reply["timings"]["draft_n"] > 0
@@ -168,13 +185,17 @@ def run_sparse(config, folder, *arguments):
     path.write_text(json.dumps(config))
     command = [sys.executable, ROOT / "bench/sparse.py", *arguments]
     command += ["--penstock", PENSTOCK, "--config", path, "--repeats", 1]
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=ENVIRONMENT)
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, env=ENVIRONMENT
+    )
     lines = [line for line in result.stdout.splitlines() if line.startswith("|")]
     return result, [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 
 def test_the_benchmark_of_sparse_attention_runs_and_labels_its_figures(tmp_path):
-    result, rows = run_sparse(GLM52 | {"indexer_types": None}, tmp_path, "indexer", "--batch", 1, "--depth", 60)
+    result, rows = run_sparse(
+        GLM52 | {"indexer_types": None}, tmp_path, "indexer", "--batch", 1, "--depth", 60
+    )
     assert result.returncode == 0, result.stderr
     assert [row[0] for row in rows[2:]] == list("12345678")
 

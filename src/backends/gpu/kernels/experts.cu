@@ -9,6 +9,8 @@ constexpr int THREADS = NARROW_THREADS, TEAMS = NARROW_TEAMS;
 constexpr int MOST_EXPERTS = PS_MAX_EXPERTS + PS_MAX_PICKS;
 /* The fused kernels read an expert again for each row that takes it. */
 constexpr int FUSED_ROWS = 4;
+/* Generated rows take the wide product once an expert gets so many on average. */
+constexpr int LEAST_WIDE_ROWS = 5;
 
 /* A block for each row. */
 KERNEL(THREADS, 1) void choose_experts(ps_gpu_experts_args args)
@@ -60,7 +62,7 @@ void gather_rows(ps_gpu_experts_args args)
     if (row < 0 || args.rows[row].position < 0)
         return;
     uint16_t *normed = reinterpret_cast<uint16_t *>(dynamic_shared());
-    norm.apply(row, normed, args.up.kind == PS_ROWS_GENERATED);
+    norm.apply(row, normed, args.up.group_rows <= PS_GPU_NARROW_ROWS);
     __syncthreads();
     for (int index = team_index(); index < count_picks(args.rule); index += TEAMS) {
         ps_gpu_pick &pick = args.picks[row * count_picks(args.rule) + index];
@@ -114,11 +116,10 @@ void choose_slices(ps_gpu_experts_args &args)
 void choose_groups(const ps_gpu_device *device, ps_gpu_experts_args &args)
 {
     const int mean_rows = args.up.n_rows * args.rule.n_chosen / args.rule.n_experts;
-    int size = mean_rows <= PS_GPU_MIN_GROUP_ROWS / 2 ? (int)PS_GPU_MIN_GROUP_ROWS
-                                                      : (int)PS_GPU_NARROW_ROWS;
-    if (args.up.kind == PS_ROWS_PROMPT)
-        size = PS_MIN(wide_group_rows(device, args.up.matrix, mean_rows),
-                      wide_group_rows(device, args.down.matrix, mean_rows));
+    int size = PS_GPU_MIN_GROUP_ROWS;
+    if (args.up.kind == PS_ROWS_PROMPT || mean_rows >= LEAST_WIDE_ROWS)
+        size = PS_MIN(wide_group_rows(device, args.up, mean_rows),
+                      wide_group_rows(device, args.down, mean_rows));
     args.up.groups = args.down.groups = args.groups;
     args.up.group_rows = args.down.group_rows = size;
     args.up.n_groups = args.down.n_groups = ps_gpu_max_groups(&args.rule, args.up.n_rows, size);
@@ -128,7 +129,7 @@ void launch_stages(ps_gpu_device *device, const ps_gpu_experts_args &args, unsig
 {
     const int n_rows = args.up.n_rows, pitch = args.up.input.pitch;
     const auto multiply =
-        args.up.kind == PS_ROWS_GENERATED ? launch_narrow_product : launch_wide_product;
+        args.up.group_rows <= PS_GPU_NARROW_ROWS ? launch_narrow_product : launch_wide_product;
     const auto begins = [&](ps_stage stage) {
         ps_gpu_begin_stage(device, stage);
         return (stages & stage) != 0;

@@ -15,8 +15,8 @@ constexpr int FUSED_NORM_QUADS = 4;
 void launch_narrow_product(ps_gpu_device *device, const ps_gpu_product_args &args);
 void launch_wide_product(ps_gpu_device *device, const ps_gpu_product_args &args);
 
-/* A good size for groups of prompt rows, when an expert gets `mean_rows`. */
-int wide_group_rows(const ps_gpu_device *device, const ps_gpu_matrix &matrix, int mean_rows);
+/* A good size for its groups, when an expert gets `mean_rows`. */
+int wide_group_rows(const ps_gpu_device *device, const ps_gpu_product_args &args, int mean_rows);
 
 inline bool is_short_row(const ps_gpu_buffer &input)
 {

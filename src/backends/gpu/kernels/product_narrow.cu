@@ -1,4 +1,4 @@
-/* The kernels of narrow.cuh's product: for up to 16 rows, or for groups of so many. */
+/* The kernels of narrow.cuh's product: for up to 16 rows, or for groups of 8. */
 #include "backends/gpu/kernels/narrow.cuh"
 
 namespace
@@ -24,7 +24,7 @@ void narrow_product(ps_gpu_product_args product)
     block.multiply(input, 0, product.n_rows);
 }
 
-template <class Tile, int OCTETS>
+template <class Tile>
 KERNEL(NARROW_THREADS, NARROW_BLOCKS_AT_ONCE)
 void narrow_groups(ps_gpu_product_args product)
 {
@@ -34,7 +34,7 @@ void narrow_groups(ps_gpu_product_args product)
     if (work.first_row == work.end_row)
         return;
     const uint16_t *input = static_cast<const uint16_t *>(product.input.data);
-    NarrowBlock<Tile, OCTETS>(product, work.index, work.offset)
+    NarrowBlock<Tile, PS_GPU_MIN_GROUP_ROWS / 8>(product, work.index, work.offset)
         .multiply(input + (size_t)work.first_row * product.input.pitch, work.first_row,
                   work.end_row - work.first_row);
 }
@@ -53,7 +53,7 @@ void launch_narrow_product(ps_gpu_device *device, const ps_gpu_product_args &arg
         if (has_norm)
             kernel = narrow_product<Tile, 1, true>;
         if (args.groups)
-            kernel = args.group_rows <= 8 ? narrow_groups<Tile, 1> : narrow_groups<Tile, 2>;
+            kernel = narrow_groups<Tile>;
         launch(device, kernel, grid, NARROW_THREADS,
                has_norm ? sizeof(uint16_t) * args.input.pitch : 0, args);
     });

@@ -1,7 +1,8 @@
 /* The product for prompts and large batches. A block takes 128 matrix rows by up to 128 input
  * rows through a ring of stages in shared memory, and dequantises in registers. Prompt rows are
- * summed whole. Generated rows get a block for each slice, and a second kernel adds the slices.
- * In a product over groups, which only prompt rows take, a block's rows are one group. */
+ * summed whole. A few generated rows get a block for each slice, and a second kernel adds the
+ * slices. With enough of them to fill the device anyway, a block adds its slices up in turn. In a
+ * product over groups, a block's rows are one group. */
 #include "backends/gpu/kernels/product.cuh"
 #include "backends/gpu/kernels/warpgroup.cuh"
 
@@ -15,6 +16,8 @@ constexpr int RING_ALIGNMENT = 1024; /* what warpgroup.cuh's B needs */
 constexpr int MIN_STAGES = 2, MAX_STAGES = 5;
 /* Blocks that share a multiprocessor fill the pauses in each other's products. */
 constexpr int BLOCKS_AT_ONCE = 2;
+/* A block that adds up slices needs registers for two sets of sums. */
+constexpr int MOST_ADDING_ROWS = 64;
 
 /* Sums leave through shared memory, 32 rows at a time, so that stores are contiguous. The pitch
  * spreads a team's writes over the banks. */
@@ -249,7 +252,7 @@ DEVICE_FN void finish(const ps_gpu_product_args &product,
 }
 
 /* The grid is input rows by matrix rows by slices, or else all the groups' blocks in a line. */
-template <class Tile, int OCTETS, class Method>
+template <class Tile, int OCTETS, class Method, bool ADDS_SLICES>
 KERNEL(THREADS, BLOCKS_AT_ONCE)
 void wide_product(WideArgs args)
 {
@@ -286,11 +289,27 @@ void wide_product(WideArgs args)
         refill();
 
     float sums[TEAM_TILES][OCTETS][4] = {};
+    int column = begin, stage = 0;
+    const auto add_columns = [&](int until, float(&to)[TEAM_TILES][OCTETS][4]) {
 #pragma unroll 1
-    for (int column = begin, stage = 0; column < end; column++) {
-        await_oldest_stage(args.n_stages);
-        Method::multiply(ring, stage, sums, refill);
-        stage = stage + 1 == args.n_stages ? 0 : stage + 1;
+        for (; column < until; column++) {
+            await_oldest_stage(args.n_stages);
+            Method::multiply(ring, stage, to, refill);
+            stage = stage + 1 == args.n_stages ? 0 : stage + 1;
+        }
+    };
+    if constexpr (ADDS_SLICES) {
+#pragma unroll 1
+        for (int slice = 1; slice <= matrix.n_slices; slice++) {
+            float of_slice[TEAM_TILES][OCTETS][4] = {};
+            add_columns(slice_start(matrix, slice, matrix.n_slices), of_slice);
+#pragma unroll
+            for (int i = 0; i < TEAM_TILES * OCTETS * 4; i++)
+                sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] +=
+                    of_slice[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
+        }
+    } else {
+        add_columns(end, sums);
     }
     __syncthreads();
     finish(args.product, sums,
@@ -312,7 +331,7 @@ KERNEL(ADD_THREADS, 1) void add_slices(ps_gpu_product_args product)
                      slice_stride, product.matrix.n_slices);
 }
 
-template <class Tile, int OCTETS>
+template <class Tile, int OCTETS, bool ADDS_SLICES = false>
 void launch_blocks(ps_gpu_device *device, const ps_gpu_product_args &product, int n_slices)
 {
     const int reserved_bytes = 1024 + RING_ALIGNMENT; /* the first is the driver's */
@@ -322,10 +341,10 @@ void launch_blocks(ps_gpu_device *device, const ps_gpu_product_args &product, in
         (device->multiprocessor_shared_bytes / BLOCKS_AT_ONCE - reserved_bytes) / stage_bytes;
     const WideArgs args = {product, PS_MAX(MIN_STAGES, PS_MIN(n_fit, MAX_STAGES))};
 
-    auto kernel = wide_product<Tile, OCTETS, ByTeams>;
+    auto kernel = wide_product<Tile, OCTETS, ByTeams, ADDS_SLICES>;
 #ifdef __CUDACC__
     if (device->warpgroup_products)
-        kernel = wide_product<Tile, OCTETS, ByWarpgroup>;
+        kernel = wide_product<Tile, OCTETS, ByWarpgroup, ADDS_SLICES>;
 #endif
     const int n_columns = PS_CEIL_DIV(product.matrix.row_tiles, BLOCK_TILES);
     const dim3 grid = product.groups
@@ -354,30 +373,39 @@ int choose_block_rows(const ps_gpu_device *device, const ps_gpu_matrix &matrix, 
 
 } // namespace
 
-int wide_group_rows(const ps_gpu_device *device, const ps_gpu_matrix &matrix, int mean_rows)
+int wide_group_rows(const ps_gpu_device *device, const ps_gpu_product_args &args, int mean_rows)
 {
-    return choose_block_rows(device, matrix, [&](int rows) { return mean_rows > rows * 3 / 8; });
+    const bool has_slices = args.kind == PS_ROWS_GENERATED && args.matrix.n_slices > 1;
+    return choose_block_rows(device, args.matrix, [&](int rows) {
+        return mean_rows > rows * 3 / 8 && (!has_slices || rows <= MOST_ADDING_ROWS);
+    });
 }
 
 void launch_wide_product(ps_gpu_device *device, const ps_gpu_product_args &args)
 {
     static_assert(PS_GPU_SPARE_ROWS == 16 * 8 - 1, "a block reads all of its rows");
-    const int n_slices = args.kind == PS_ROWS_GENERATED ? args.matrix.n_slices : 1;
-    const int n_columns = PS_CEIL_DIV(args.matrix.row_tiles, BLOCK_TILES) * n_slices;
-    const auto fills_the_device = [&](int rows) {
-        return args.n_rows > rows / 2 &&
-               PS_CEIL_DIV(args.n_rows, rows) * n_columns >= device->n_multiprocessors;
+    const int n_columns = PS_CEIL_DIV(args.matrix.row_tiles, BLOCK_TILES);
+    const bool has_slices = args.kind == PS_ROWS_GENERATED && args.matrix.n_slices > 1;
+    const bool adds_slices =
+        has_slices && (args.groups || args.n_rows / MOST_ADDING_ROWS * n_columns >=
+                                          BLOCKS_AT_ONCE * device->n_multiprocessors);
+    const int n_slices = has_slices && !adds_slices ? args.matrix.n_slices : 1;
+    const auto suits = [&](int rows) {
+        return args.n_rows > rows / 2 && (!adds_slices || rows <= MOST_ADDING_ROWS) &&
+               PS_CEIL_DIV(args.n_rows, rows) * n_columns * n_slices >= device->n_multiprocessors;
     };
     const int block_rows =
-        args.groups ? args.group_rows : choose_block_rows(device, args.matrix, fills_the_device);
+        args.groups ? args.group_rows : choose_block_rows(device, args.matrix, suits);
     with_tile_type(args.matrix, [&](auto tile) {
         using Tile = decltype(tile);
         if (block_rows == 128)
             launch_blocks<Tile, 16>(device, args, n_slices);
         else if (block_rows == 64)
-            launch_blocks<Tile, 8>(device, args, n_slices);
+            (adds_slices ? launch_blocks<Tile, 8, true> : launch_blocks<Tile, 8>)(device, args,
+                                                                                  n_slices);
         else
-            launch_blocks<Tile, 4>(device, args, n_slices);
+            (adds_slices ? launch_blocks<Tile, 4, true> : launch_blocks<Tile, 4>)(device, args,
+                                                                                  n_slices);
     });
     if (n_slices > 1) {
         const dim3 grid(PS_CEIL_DIV(args.matrix.n_outputs, ADD_THREADS), args.n_rows);
