@@ -12,6 +12,8 @@ static const float PRIOR_TRIES = 3;
 static const float LEAST_SPEEDUP = 1.06f;
 /* Of the time of steps without drafts. */
 static const float PROBE_SHARE = 0.01f;
+/* In plain steps. One slow step must not end all probes for long. */
+static const float MOST_DEBT = 4;
 static const float LEAST_SLOPE = 0.01f, MOST_SLOPE = 4;
 
 /* ---- Chances ---- */
@@ -162,6 +164,16 @@ static bool measure_slope(float *slope, double drafts, double seconds, double ot
     return factor > 1.5 && fabs(difference) >= 1;
 }
 
+/* A pass has a cost of its own besides that of its rows, which no estimate has. So what a step in
+ * which the drafter read took beyond its drafts comes out of the time for probes. */
+static void charge_reading(ps_depth *depth, ps_step_load load, double seconds)
+{
+    const double slope = depth->loads[load_of(load.n_decoding)].slope;
+    const double excess =
+        seconds / depth->step_seconds - 1 - slope * load.n_drafts / load.n_decoding;
+    depth->credit = (float)PS_MAX(depth->credit - PS_MAX(excess, 0), -MOST_DEBT);
+}
+
 static bool only_decodes(ps_step_load load)
 {
     return load.n_decoding > 0 && load.n_prompt_rows == 0 && !load.catches_up;
@@ -173,6 +185,9 @@ void ps_depth_time_step(ps_depth *depth, ps_step_load load, double seconds)
     const int index = load_of(load.n_decoding);
     if (load.n_prompt_rows >= LEAST_TIMED_PROMPT_ROWS)
         depth->prompt_row_seconds = seconds / (load.n_prompt_rows + load.n_decoding);
+    if (load.catches_up && load.n_decoding > 0 && load.n_prompt_rows == 0 &&
+        depth->step_seconds > 0)
+        charge_reading(depth, load, seconds);
     if (only_decodes(load)) {
         const double n_decoding = load.n_decoding, drafts = load.n_drafts / n_decoding;
         const bool is_pair = only_decodes(last) && last.n_decoding == load.n_decoding &&

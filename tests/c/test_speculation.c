@@ -204,6 +204,8 @@ typedef struct {
     ps_depth depth;
     ps_record own, shared;
     unsigned random;
+    double reading; /* plain steps that a drafter takes to catch up after a pause */
+    int n_paused;
 } simulation;
 
 static double uniform(simulation *run)
@@ -228,9 +230,11 @@ static double simulate(simulation *run, double acceptance, double slope, int n_s
                 ps_depth_reward(&run->depth);
             n_tokens += stands;
         }
-        const double cost = 1 + slope * n_drafts;
+        const bool reads = run->reading > 0 && n_drafts > 0 && run->n_paused > PS_MAX_DRAFTS;
+        run->n_paused = n_drafts > 0 ? 0 : run->n_paused + 1;
+        const double cost = 1 + slope * n_drafts + (reads ? run->reading : 0);
         const double noise = uniform(run) < 0.02 ? 3 : 0.95 + 0.1 * uniform(run);
-        ps_depth_time_step(&run->depth, (ps_step_load){1, n_drafts, 0, false}, 0.01 * cost * noise);
+        ps_depth_time_step(&run->depth, (ps_step_load){1, n_drafts, 0, reads}, 0.01 * cost * noise);
         n_tokens++;
         time += cost;
     }
@@ -278,6 +282,18 @@ static void the_depth_recovers_when_drafts_pay_again(void **state)
     assert_true(simulate(&run, 0.9, 1.5, 3000) > 0.97);
 }
 
+static void probes_pay_for_a_draft_model_s_reading(void **state)
+{
+    (void)state;
+    for (int i = 0; i < 8; i++) {
+        simulation run = start_simulation(true, i);
+        run.reading = 0.5 * (1 + i);
+        assert_true(simulate(&run, 0, 0.3, 4000) > 0.97);
+        simulate(&run, 0.9, 0.3, 2000);
+        assert_true(simulate(&run, 0.9, 0.3, 1000) > 0.9 * best_speedup(0.9, 0.3));
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -289,6 +305,7 @@ int main(void)
         cmocka_unit_test(a_match_is_always_true_and_earlier),
         cmocka_unit_test(the_depth_loses_little_and_gains_most_of_what_there_is),
         cmocka_unit_test(the_depth_recovers_when_drafts_pay_again),
+        cmocka_unit_test(probes_pay_for_a_draft_model_s_reading),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
