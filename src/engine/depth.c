@@ -146,6 +146,7 @@ int32_t ps_depth_choose(ps_depth *depth, const ps_depth_offer *offer)
 
 void ps_depth_reward(ps_depth *depth)
 {
+    depth->is_rewarded = true;
     if (depth->credit < 1)
         depth->credit += 0.5f / (float)PS_MAX(depth->n_decoding, 1);
 }
@@ -165,7 +166,8 @@ static bool measure_slope(float *slope, double drafts, double seconds, double ot
 }
 
 /* A pass has a cost of its own besides that of its rows, which no estimate has. So what a step in
- * which the drafter read took beyond its drafts comes out of the time for probes. */
+ * which the drafter read took beyond its drafts comes out of the time for probes. Not if a draft
+ * stood: the next probe should then follow at once, while the drafter has nothing to read. */
 static void charge_reading(ps_depth *depth, ps_step_load load, double seconds)
 {
     const double slope = depth->loads[load_of(load.n_decoding)].slope;
@@ -186,8 +188,9 @@ void ps_depth_time_step(ps_depth *depth, ps_step_load load, double seconds)
     if (load.n_prompt_rows >= LEAST_TIMED_PROMPT_ROWS)
         depth->prompt_row_seconds = seconds / (load.n_prompt_rows + load.n_decoding);
     if (load.catches_up && load.n_decoding > 0 && load.n_prompt_rows == 0 &&
-        depth->step_seconds > 0)
+        depth->step_seconds > 0 && !depth->is_rewarded)
         charge_reading(depth, load, seconds);
+    depth->is_rewarded = false;
     if (only_decodes(load)) {
         const double n_decoding = load.n_decoding, drafts = load.n_drafts / n_decoding;
         const bool is_pair = only_decodes(last) && last.n_decoding == load.n_decoding &&

@@ -42,7 +42,8 @@ typedef struct {
     float drafter_share;             /* its weights over the target's */
     double step_seconds;             /* of the latest plain step, or an estimate */
     double prompt_row_seconds;
-    float credit; /* what may be spent on finding out whether drafts pay again */
+    float credit;     /* what may be spent on finding out whether drafts pay again */
+    bool is_rewarded; /* a draft has stood since the last step was timed */
 
     int32_t n_decoding; /* in the step being planned */
     bool is_plain;      /* it has no drafts, as a yardstick */

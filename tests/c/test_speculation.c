@@ -289,6 +289,7 @@ static void probes_pay_for_a_draft_model_s_reading(void **state)
         simulation run = start_simulation(true, i);
         run.reading = 0.5 * (1 + i);
         assert_true(simulate(&run, 0, 0.3, 4000) > 0.97);
+        assert_true(simulate(&run, 0.2, 0.3, 4000) > 0.97);
         simulate(&run, 0.9, 0.3, 2000);
         assert_true(simulate(&run, 0.9, 0.3, 1000) > 0.9 * best_speedup(0.9, 0.3));
     }
