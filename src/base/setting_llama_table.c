@@ -95,7 +95,7 @@ const ps_llama_flag ps_llama_table[] = {
 
     /* The device */
     VALUE("-ngl, --gpu-layers, --n-gpu-layers", ARG("N_GPU_LAYERS"), SETS("0", "device", "cpu"),
-          ACCEPTED("auto|all|-1|-2"), SAME("gpu-layers")),
+          ACCEPTED("auto|-1"), SETS("all|-2", "gpu-layers", "9999"), SAME("gpu-layers")),
     VALUE("-dev, --device", ARG("DEVICE"), SETS("none", "device", "cpu"),
           SETS("CUDA0", "device", "cuda"), REFUSED("CUDA?*", ONE_GPU), SAME("device")),
     VALUE("-sm, --split-mode", ARG("SPLIT_MODE"), ACCEPTED("none"), IGNORED(ONE_GPU)),

@@ -29,6 +29,17 @@ typedef enum {
     PS_SPECULATE_OFF,
 } ps_speculate;
 
+/* What the KV cache holds of keys, or of values. */
+typedef enum { PS_CACHE_F16, PS_CACHE_Q8 } ps_cache_type;
+
+/* "auto" is the config's own. */
+typedef enum {
+    PS_ROPE_SCALING_AUTO,
+    PS_ROPE_SCALING_NONE,
+    PS_ROPE_SCALING_LINEAR,
+    PS_ROPE_SCALING_YARN,
+} ps_rope_scaling;
+
 /* "none" leaves reasoning and its tags in the answer's text. The others part it from the answer. */
 typedef enum {
     PS_REASONING_FORMAT_AUTO,
@@ -87,6 +98,8 @@ struct ps_settings {
     const char *config;
     int64_t bits; /* 16: not quantised */
     int64_t group_size;
+    int rope_scaling; /* ps_rope_scaling */
+    ps_optional_real rope_scale;
 
     /* The engine */
     int device;           /* ps_device */
@@ -97,10 +110,18 @@ struct ps_settings {
     int64_t parallel;     /* sequences that run at once; 0: 64, or as many as fit */
     int64_t cache_tokens; /* 0: ctx_size for each of them, or as much as fits */
     int64_t step_tokens;  /* the scheduler's budget of rows for a step; 0: the back end's choice */
-    int64_t gpu_layers;   /* llama-server's; a model with more layers is refused. 0: any */
     bool is_serving;      /* the server sets it, for sizes that suit many clients */
     const char *tuning_dir;
     ps_optional_integer state_cache_mib; /* for snapshots; not set: to suit the free memory */
+
+    /* Memory */
+    int key_type, value_type;    /* ps_cache_type */
+    int64_t gpu_layers;          /* the model's last so many; -1: as many as fit */
+    int64_t cpu_expert_layers;   /* the first so many keep their experts in RAM; -1: as must */
+    int64_t device_bytes;        /* the most to use; 0: all that is free */
+    int64_t dequant_cache_bytes; /* the most; 0: none */
+    ps_optional_real activation_factor, headroom_factor;
+    bool force;
 
     /* Speculation */
     int speculate; /* ps_speculate */

@@ -24,6 +24,8 @@ static const ps_command commands[] = {
      "Answer or continue one prompt"},
     {"serve", ps_cli_serve, "[MODEL] [--host HOST] [--port PORT] [FLAGS]",
      "Serve OpenAI, Anthropic and llama-server clients"},
+    {"inspect", ps_cli_inspect, "(-m MODEL | --config FILE) [-c N] [--parallel N] [--json] [FLAGS]",
+     "Estimate a model's memory and speed, without loading it"},
     {"bench", ps_cli_bench, "(-m MODEL | --config FILE) [FLAGS]", "Measure speed and memory"},
     {"profile", ps_cli_profile, "(-m MODEL | --config FILE) [-o DIR] [FLAGS]",
      "Show where a token's time goes, and what each part could gain"},

@@ -50,6 +50,9 @@ ps_status ps_engine_open(const ps_settings *settings, ps_backend *backend, ps_en
 /* Opens an engine for a model without files, which becomes the engine's whatever the result. */
 ps_status ps_engine_open_model(const ps_settings *settings, ps_model *model, ps_engine **engine,
                                ps_error *error);
+/* Opens one that will never be loaded, for its plan and its device. */
+ps_status ps_engine_open_to_inspect(const ps_settings *settings, ps_engine **engine,
+                                    ps_error *error);
 ps_status ps_engine_load(ps_engine *engine, const ps_settings *settings, ps_error *error);
 
 #endif

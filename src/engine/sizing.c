@@ -151,22 +151,8 @@ static void grow_pages(sizing *sizes, size_t budget, size_t free_bytes)
         grow(sizes, &sizes->n_pages, most, budget);
 }
 
-static ps_status check_gpu_layers(const ps_settings *settings, const ps_plan *plan, ps_error *error)
-{
-    int32_t n_layers = 0;
-    for (int32_t i = 0; i < plan->target.n_ops; i++)
-        n_layers = PS_MAX(n_layers, plan->ops[i].layer + 1);
-    if (settings->gpu_layers && settings->gpu_layers < n_layers)
-        return PS_FAIL(error, PS_ERROR_ARGUMENT,
-                       "-ngl %d is not supported: all %d layers run on one device, which is the "
-                       "CPU with -ngl 0",
-                       (int)settings->gpu_layers, n_layers);
-    return PS_OK;
-}
-
 static ps_status check_settings(const ps_settings *settings, const ps_plan *plan, ps_error *error)
 {
-    PS_TRY(check_gpu_layers(settings, plan, error));
     /* For llama-server it is the sum of all requests' contexts. */
     if (settings->ctx_size > plan->max_positions && !settings->is_serving)
         return PS_FAIL(error, PS_ERROR_ARGUMENT,

@@ -101,3 +101,12 @@ size_t ps_plan_cache_read_bytes(const ps_plan *plan, int32_t n_positions)
         bytes += ps_op_cache_bytes(op, n_positions);
     return bytes;
 }
+
+ps_status ps_plan_set_cache_types(ps_plan *plan, ps_cache_type keys, ps_cache_type values,
+                                  ps_error *error)
+{
+    (void)plan;
+    if (keys != PS_CACHE_F16 || values != PS_CACHE_F16)
+        return PS_FAIL(error, PS_ERROR_UNSUPPORTED, "the KV cache holds 16-bit values");
+    return PS_OK;
+}

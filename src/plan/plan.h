@@ -2,6 +2,7 @@
 #ifndef PS_PLAN_PLAN_H
 #define PS_PLAN_PLAN_H
 
+#include "base/settings.h"
 #include "format/weight.h"
 
 #ifdef __cplusplus
@@ -89,6 +90,7 @@ typedef struct {
      * float32 product position * frequency[i], with cosine and sine times rope_gain. */
     int32_t rope;
     float rope_gain;
+    ps_cache_type key_type, value_type;
 } ps_attention_op;
 
 /* With n frequencies, pair i < n turns by the float32 product position * frequency[i], with cosine
@@ -274,6 +276,9 @@ typedef struct ps_plan {
 } ps_plan;
 
 void ps_plan_destroy(ps_plan *plan);
+/* For the target and its drafter, before a back end has the plan. */
+ps_status ps_plan_set_cache_types(ps_plan *plan, ps_cache_type keys, ps_cache_type values,
+                                  ps_error *error);
 
 /* The target's ops or the drafter's. */
 typedef struct {

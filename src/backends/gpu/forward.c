@@ -97,6 +97,8 @@ static void attend(const pass *rows, const ps_op *op, unsigned stages)
         .frequencies = vector_of(rows, attention->rope),
         .n_frequencies = attention->rope == PS_NONE ? 0 : rows->plan->vectors[attention->rope].size,
         .rope_gain = attention->rope_gain,
+        .key_type = attention->key_type,
+        .value_type = attention->value_type,
         .rows = rows->step.rows,
         .n_rows = rows->shape.n_rows,
         .input = buffer_of(rows, op->input),

@@ -309,13 +309,7 @@ static ps_status gpu_read_expert_counts(ps_backend *backend, uint32_t *counts, p
 static ps_status gpu_fill_cache(ps_backend *backend, ps_error *error)
 {
     ps_gpu_model *model = &((gpu_backend *)backend)->model;
-    for (int32_t i = 0; i < model->plan->n_ops; i++) {
-        const ps_op *op = &model->plan->ops[i];
-        if (ps_op_has_pages(op))
-            ps_gpu_fill_pages(&model->device, model->memory.of_ops[i].cache, model->limits.n_pages,
-                              (int32_t)(ps_gpu_page_bytes(op) / sizeof(uint32_t)),
-                              op->kind == PS_OP_INDEXER ? PS_PAGE_TOKENS : 0);
-    }
+    ps_gpu_memory_fill_cache(&model->device, model->plan, &model->memory, model->limits.n_pages);
     return ps_gpu_check(&model->device, error);
 }
 

@@ -256,6 +256,7 @@ typedef struct {
     const float *frequencies;
     int32_t n_frequencies;
     float rope_gain;
+    ps_cache_type key_type, value_type;
 
     const ps_gpu_row *rows;
     int32_t n_rows;

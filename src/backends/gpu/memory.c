@@ -368,6 +368,18 @@ void ps_gpu_memory_release(ps_gpu_memory *memory)
     *memory = (ps_gpu_memory){0};
 }
 
+void ps_gpu_memory_fill_cache(ps_gpu_device *device, const ps_plan *plan,
+                              const ps_gpu_memory *memory, int32_t n_pages)
+{
+    for (int32_t i = 0; i < plan->n_ops; i++) {
+        const ps_op *op = &plan->ops[i];
+        if (ps_op_has_pages(op))
+            ps_gpu_fill_pages(device, memory->of_ops[i].cache, n_pages,
+                              (int32_t)(ps_gpu_page_bytes(op) / sizeof(uint32_t)),
+                              op->kind == PS_OP_INDEXER ? PS_PAGE_TOKENS : 0);
+    }
+}
+
 size_t ps_gpu_description_bytes(ps_gpu_counts counts)
 {
     return counts.n_outputs * (sizeof(ps_gpu_output) + sizeof(int32_t)) +

@@ -68,6 +68,9 @@ ps_footprint ps_gpu_footprint(const ps_plan *plan, const ps_limits *limits);
 ps_status ps_gpu_memory_create(ps_gpu_device *device, const ps_plan *plan, const ps_limits *limits,
                                ps_gpu_memory *memory, ps_error *error);
 void ps_gpu_memory_release(ps_gpu_memory *memory);
+/* As a back end's fill_cache. */
+void ps_gpu_memory_fill_cache(ps_gpu_device *device, const ps_plan *plan,
+                              const ps_gpu_memory *memory, int32_t n_pages);
 
 typedef struct {
     int32_t n_outputs, n_spans, n_rows;

@@ -1,0 +1,136 @@
+/* Opening an engine: its model, its text files and its device. */
+#include <libgen.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/drafter.h"
+#include "engine/engine.h"
+#include "format/hub.h"
+
+static ps_status read_defaults(ps_engine *engine, const ps_settings *settings, const char *folder,
+                               ps_error *error)
+{
+    const int32_t vocab_size = ps_model_plan(engine->model)->vocab_size;
+    engine->token_sets = (ps_token_sets){
+        .tokenizer = engine->tokenizer, .defaults = &engine->defaults, .vocab_size = vocab_size};
+    return ps_defaults_read(settings, folder, engine->tokenizer, vocab_size, &engine->defaults,
+                            error);
+}
+
+static ps_status load_given_template(ps_engine *engine, const ps_settings *settings,
+                                     const char *folder, ps_error *error)
+{
+    if (settings->chat_template && settings->chat_template_file)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "give either --chat-template or --chat-template-file, not both");
+    ps_buffer file = {0};
+    const char *source = settings->chat_template;
+    ps_status status =
+        source ? PS_OK : ps_file_read_text(settings->chat_template_file, &file, error);
+    if (!source)
+        source = file.data ? file.data : "";
+    /* Such as the name of one of llama.cpp's templates, which would become the whole prompt. */
+    if (status == PS_OK && !strstr(source, "messages"))
+        status = PS_FAIL(error, PS_ERROR_ARGUMENT,
+                         "the chat template must be Jinja source that reads 'messages'");
+    if (status == PS_OK)
+        status = ps_chat_template_load_source(folder, source, strlen(source), &engine->chat, error);
+    ps_buffer_free(&file);
+    return status;
+}
+
+static ps_status load_text_files(ps_engine *engine, const ps_settings *settings, const char *folder,
+                                 ps_error *error)
+{
+    PS_TRY(ps_tokenizer_load(folder, &engine->tokenizer, error));
+    if (settings->chat_template || settings->chat_template_file)
+        return load_given_template(engine, settings, folder, error);
+    ps_error chat_error;
+    if (ps_chat_template_load(folder, &engine->chat, &chat_error) != PS_OK)
+        engine->chat_error = chat_error;
+    return PS_OK;
+}
+
+static ps_status open_checkpoint(ps_engine *engine, const ps_settings *settings, ps_error *error)
+{
+    ps_path folder;
+    PS_TRY(ps_hub_resolve(settings, settings->model, &folder, error));
+    PS_TRY(ps_model_open(folder.text, &engine->model, error));
+    /* Parsing a tokenizer briefly takes much memory, so it comes before the weights. */
+    PS_TRY(load_text_files(engine, settings, folder.text, error));
+    return read_defaults(engine, settings, folder.text, error);
+}
+
+static ps_status open_random(ps_engine *engine, const ps_settings *settings, ps_error *error)
+{
+    PS_TRY(ps_open_timing_model(settings, settings->config, &engine->model, error));
+    ps_path config;
+    snprintf(config.text, sizeof config.text, "%s", settings->config);
+    const char *folder = dirname(config.text);
+    if (ps_path_exists(ps_path_join(folder, "tokenizer.json").text))
+        PS_TRY(load_text_files(engine, settings, folder, error));
+    return read_defaults(engine, settings, NULL, error);
+}
+
+static ps_status open_model(ps_engine *engine, const ps_settings *settings, ps_error *error)
+{
+    if (settings->model && settings->config)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "give a model or a config, not both");
+    if (!settings->model && !settings->config)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "no model given: name a folder or a hub model with -m");
+    return settings->model ? open_checkpoint(engine, settings, error)
+                           : open_random(engine, settings, error);
+}
+
+static ps_status open_parts(ps_engine *engine, const ps_settings *settings, ps_error *error)
+{
+    PS_TRY(engine->model ? read_defaults(engine, settings, NULL, error)
+                         : open_model(engine, settings, error));
+    engine->plan = ps_model_plan(engine->model);
+    PS_TRY(ps_drafter_open(engine, settings, error));
+    PS_TRY(ps_plan_set_cache_types(ps_model_edit_plan(engine->model), settings->key_type,
+                                   settings->value_type, error));
+    if (!engine->backend)
+        PS_TRY(ps_backend_open(settings, &engine->backend, error));
+    engine->routing = ps_routing_load(settings, engine->backend->identity, ps_built_in_caps);
+    return PS_OK;
+}
+
+/* Takes the model and the back end, and opens those that are NULL. */
+static ps_status open_engine(const ps_settings *settings, ps_model *model, ps_backend *backend,
+                             ps_engine **engine, ps_error *error)
+{
+    *engine = calloc(1, sizeof **engine);
+    if (!*engine) {
+        ps_backend_destroy(backend);
+        ps_model_destroy(model);
+        return PS_FAIL_MEMORY(error);
+    }
+    (*engine)->model = model;
+    (*engine)->backend = backend;
+    const ps_status status = open_parts(*engine, settings, error);
+    if (status != PS_OK) {
+        ps_engine_destroy(*engine);
+        *engine = NULL;
+    }
+    return status;
+}
+
+ps_status ps_engine_open(const ps_settings *settings, ps_backend *backend, ps_engine **engine,
+                         ps_error *error)
+{
+    return open_engine(settings, NULL, backend, engine, error);
+}
+
+ps_status ps_engine_open_model(const ps_settings *settings, ps_model *model, ps_engine **engine,
+                               ps_error *error)
+{
+    return open_engine(settings, model, NULL, engine, error);
+}
+
+ps_status ps_engine_open_to_inspect(const ps_settings *settings, ps_engine **engine,
+                                    ps_error *error)
+{
+    return open_engine(settings, NULL, NULL, engine, error);
+}
