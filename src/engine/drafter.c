@@ -2,20 +2,7 @@
 
 #include <string.h>
 
-#include "format/hub.h"
-
-ps_status ps_open_timing_model(const ps_settings *settings, const char *config, ps_model **model,
-                               ps_error *error)
-{
-    ps_weight_format format = {.type = PS_BF16};
-    if (settings->bits != 16) {
-        format.bits = (int32_t)settings->bits;
-        format.group_size = (int32_t)settings->group_size;
-    }
-    PS_TRY(ps_model_open_random(config, format, model, error));
-    ps_model_spread_experts(*model);
-    return PS_OK;
-}
+#include "engine/wanted_model.h"
 
 static ps_status choose(const ps_settings *settings, const ps_plan *plan,
                         ps_speculation *speculation, ps_error *error)
@@ -77,13 +64,13 @@ static ps_status compare_tokens(const ps_tokenizer *target, const ps_tokenizer *
     return PS_OK;
 }
 
-static ps_status open_checkpoint(ps_engine *engine, const ps_settings *settings, ps_error *error)
+static ps_status open_draft_model(ps_engine *engine, const ps_settings *settings, ps_error *error)
 {
     ps_path folder;
     ps_tokenizer *tokenizer;
-    PS_TRY(ps_hub_resolve(settings, settings->draft_model, &folder, error));
-    PS_TRY(ps_model_open(folder.text, &engine->draft_model, error));
-    if (!engine->tokenizer)
+    const ps_wanted_model wanted = {settings->draft_model, .is_draft = true};
+    PS_TRY(ps_wanted_model_open(settings, wanted, &engine->draft_model, &folder, error));
+    if (!engine->tokenizer || settings->config)
         return PS_OK;
     PS_TRY(ps_tokenizer_load(folder.text, &tokenizer, error));
     const ps_status status = compare_tokens(engine->tokenizer, tokenizer, error);
@@ -99,9 +86,7 @@ ps_status ps_drafter_open(ps_engine *engine, const ps_settings *settings, ps_err
         ps_plan_drop_drafter(plan);
     if (engine->speculation.drafter != PS_SPECULATE_DRAFT)
         return PS_OK;
-    PS_TRY(settings->config
-               ? ps_open_timing_model(settings, settings->draft_model, &engine->draft_model, error)
-               : open_checkpoint(engine, settings, error));
+    PS_TRY(open_draft_model(engine, settings, error));
     ps_plan *other = ps_model_edit_plan(engine->draft_model);
     ps_plan_drop_drafter(other);
     return ps_plan_add_drafter(plan, other, error);

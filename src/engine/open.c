@@ -1,11 +1,10 @@
 /* Opening an engine: its model, its text files and its device. */
-#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "engine/drafter.h"
 #include "engine/engine.h"
-#include "format/hub.h"
+#include "engine/wanted_model.h"
 
 static ps_status read_defaults(ps_engine *engine, const ps_settings *settings, const char *folder,
                                ps_error *error)
@@ -51,27 +50,6 @@ static ps_status load_text_files(ps_engine *engine, const ps_settings *settings,
     return PS_OK;
 }
 
-static ps_status open_checkpoint(ps_engine *engine, const ps_settings *settings, ps_error *error)
-{
-    ps_path folder;
-    PS_TRY(ps_hub_resolve(settings, settings->model, &folder, error));
-    PS_TRY(ps_model_open(folder.text, &engine->model, error));
-    /* Parsing a tokenizer briefly takes much memory, so it comes before the weights. */
-    PS_TRY(load_text_files(engine, settings, folder.text, error));
-    return read_defaults(engine, settings, folder.text, error);
-}
-
-static ps_status open_random(ps_engine *engine, const ps_settings *settings, ps_error *error)
-{
-    PS_TRY(ps_open_timing_model(settings, settings->config, &engine->model, error));
-    ps_path config;
-    snprintf(config.text, sizeof config.text, "%s", settings->config);
-    const char *folder = dirname(config.text);
-    if (ps_path_exists(ps_path_join(folder, "tokenizer.json").text))
-        PS_TRY(load_text_files(engine, settings, folder, error));
-    return read_defaults(engine, settings, NULL, error);
-}
-
 static ps_status open_model(ps_engine *engine, const ps_settings *settings, ps_error *error)
 {
     if (settings->model && settings->config)
@@ -79,8 +57,13 @@ static ps_status open_model(ps_engine *engine, const ps_settings *settings, ps_e
     if (!settings->model && !settings->config)
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
                        "no model given: name a folder or a hub model with -m");
-    return settings->model ? open_checkpoint(engine, settings, error)
-                           : open_random(engine, settings, error);
+    const ps_wanted_model wanted = {.name = settings->model ? settings->model : settings->config};
+    ps_path folder;
+    PS_TRY(ps_wanted_model_open(settings, wanted, &engine->model, &folder, error));
+    /* Parsing a tokenizer briefly takes much memory, so it comes before the weights. */
+    if (settings->model || ps_path_exists(ps_path_join(folder.text, "tokenizer.json").text))
+        PS_TRY(load_text_files(engine, settings, folder.text, error));
+    return read_defaults(engine, settings, settings->model ? folder.text : NULL, error);
 }
 
 static ps_status open_parts(ps_engine *engine, const ps_settings *settings, ps_error *error)

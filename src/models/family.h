@@ -133,11 +133,14 @@ void ps_family_latent(ps_builder *builder, const ps_block *block, const ps_laten
 
 /* ---- rope.c ---- */
 
-/* Gives `attention` the config's rope. A scaling may change the plan's max_positions. */
+/* Gives `attention` the config's rope, with the builder's stretch. A scaling may change the plan's
+ * max_positions. */
 void ps_family_rope(ps_builder *builder, const ps_config *config, double default_theta,
                     ps_attention_op *attention);
 /* Likewise. YaRN also changes the scale. */
 void ps_family_latent_rope(ps_builder *builder, const ps_config *config, ps_latent_op *latent);
+/* Once the plan is built: refuses a stretch that found no rope. */
+void ps_family_check_stretched(const ps_builder *builder, const ps_config *config);
 
 /* ---- decoder.c ---- */
 

@@ -63,7 +63,7 @@ static void refuse_other_attention(const ps_config *config)
 }
 
 /* `source` has a config, and a folder or else a random format. */
-static ps_status build(ps_model *model, ps_tensor_source source)
+static ps_status build(ps_model *model, ps_tensor_source source, ps_rope_stretch stretch)
 {
     ps_error *error = source.config->error;
     ps_family_fn *family = find_family(source.config);
@@ -79,11 +79,12 @@ static ps_status build(ps_model *model, ps_tensor_source source)
     }
     source.checkpoint = model->checkpoint;
     source.used = calloc(n_tensors + 1, sizeof *source.used);
-    ps_builder builder = {.source = source, .plan = calloc(1, sizeof(ps_plan))};
+    ps_builder builder = {.source = source, .stretch = stretch, .plan = calloc(1, sizeof(ps_plan))};
     if (source.used && builder.plan)
         family(&builder, source.config);
     else
         (void)PS_FAIL_MEMORY(error);
+    ps_family_check_stretched(&builder, source.config);
     model->mlx_modules = builder.mlx_modules;
     model->n_mlx_modules = builder.n_mlx_modules;
     const ps_status status = ps_builder_finish(&builder, &model->plan);
@@ -92,13 +93,13 @@ static ps_status build(ps_model *model, ps_tensor_source source)
 }
 
 /* Releases the config's object. */
-static ps_status open_parsed(ps_config config, ps_tensor_source source, ps_model **model)
+static ps_status open_parsed(ps_config config, const ps_model_source *from, ps_model **model)
 {
     ps_error *error = config.error;
     error->code = PS_OK;
-    source.config = &config;
+    const ps_tensor_source source = {&config, from->folder, .random_format = from->random_format};
     ps_model *opened = calloc(1, sizeof *opened);
-    const ps_status status = opened ? build(opened, source) : PS_FAIL_MEMORY(error);
+    const ps_status status = opened ? build(opened, source, from->stretch) : PS_FAIL_MEMORY(error);
     json_object_put(config.object);
     if (status == PS_OK)
         *model = opened;
@@ -107,19 +108,10 @@ static ps_status open_parsed(ps_config config, ps_tensor_source source, ps_model
     return status;
 }
 
-static ps_status open_model(const char *config_path, ps_tensor_source source, ps_model **model,
-                            ps_error *error)
+static ps_status read_folders_config(const char *folder, const char *path, json_object **config,
+                                     ps_error *error)
 {
-    ps_config config = {.path = config_path, .error = error};
-    PS_TRY(ps_json_read_file(config_path, &config.object, error));
-    return open_parsed(config, source, model);
-}
-
-ps_status ps_model_open(const char *folder, ps_model **model, ps_error *error)
-{
-    *model = NULL;
-    const ps_path config_path = ps_path_join(folder, "config.json");
-    if (!ps_path_exists(config_path.text)) {
+    if (!ps_path_exists(path)) {
         /* A folder of GGUF files has no config either, and its format is the better cause. */
         ps_checkpoint *checkpoint;
         const ps_status status = ps_checkpoint_open(folder, &checkpoint, error);
@@ -127,16 +119,44 @@ ps_status ps_model_open(const char *folder, ps_model **model, ps_error *error)
         if (status == PS_ERROR_UNSUPPORTED)
             return status;
     }
-    return open_model(config_path.text, (ps_tensor_source){.folder = folder}, model, error);
+    return ps_json_read_file(path, config, error);
+}
+
+static ps_status open_checkpoint(const ps_model_source *source, ps_model **model, ps_error *error)
+{
+    const ps_path path = ps_path_join(source->folder, "config.json");
+    ps_config config = {.path = path.text, .error = error};
+    PS_TRY(read_folders_config(source->folder, path.text, &config.object, error));
+    return open_parsed(config, source, model);
+}
+
+static ps_status open_random(const ps_model_source *source, ps_model **model, ps_error *error)
+{
+    const ps_weight_format format = source->random_format;
+    if (format.bits)
+        PS_TRY(ps_weight_check_affine(format.bits, format.group_size, error));
+    ps_config config = {.path = source->config_path, .error = error};
+    PS_TRY(ps_json_read_file(config.path, &config.object, error));
+    return open_parsed(config, source, model);
+}
+
+ps_status ps_model_open_source(const ps_model_source *source, ps_model **model, ps_error *error)
+{
+    *model = NULL;
+    return source->folder ? open_checkpoint(source, model, error)
+                          : open_random(source, model, error);
+}
+
+ps_status ps_model_open(const char *folder, ps_model **model, ps_error *error)
+{
+    return ps_model_open_source(&(ps_model_source){.folder = folder}, model, error);
 }
 
 ps_status ps_model_open_random(const char *config_path, ps_weight_format format, ps_model **model,
                                ps_error *error)
 {
-    *model = NULL;
-    if (format.bits)
-        PS_TRY(ps_weight_check_affine(format.bits, format.group_size, error));
-    return open_model(config_path, (ps_tensor_source){.random_format = format}, model, error);
+    const ps_model_source source = {.config_path = config_path, .random_format = format};
+    return ps_model_open_source(&source, model, error);
 }
 
 ps_status ps_model_open_random_text(const char *config_text, ps_weight_format format,
@@ -147,7 +167,7 @@ ps_status ps_model_open_random_text(const char *config_text, ps_weight_format fo
         PS_TRY(ps_weight_check_affine(format.bits, format.group_size, error));
     ps_config config = {.path = "config", .error = error};
     PS_TRY(ps_json_parse(config_text, strlen(config_text), &config.object, error));
-    return open_parsed(config, (ps_tensor_source){.random_format = format}, model);
+    return open_parsed(config, &(ps_model_source){.random_format = format}, model);
 }
 
 /* Random layers add much the same vector to every row, and after a few of them all rows choose the

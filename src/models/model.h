@@ -2,6 +2,7 @@
 #ifndef PS_MODELS_MODEL_H
 #define PS_MODELS_MODEL_H
 
+#include "format/stretch.h"
 #include "plan/plan.h"
 
 #ifdef __cplusplus
@@ -11,7 +12,17 @@ extern "C" {
 /* A plan with the open files that its weights are in. */
 typedef struct ps_model ps_model;
 
+/* Where a model comes from: `folder`, or else `config_path`. */
+typedef struct {
+    const char *folder;
+    const char *config_path; /* its shape, with weights in `random_format` */
+    ps_weight_format random_format;
+    ps_rope_stretch stretch;
+} ps_model_source;
+
 /* Checks the config and every tensor's presence, type and shape. It loads no matrix. */
+ps_status ps_model_open_source(const ps_model_source *source, ps_model **model, ps_error *error);
+/* A folder, as its config has it. */
 ps_status ps_model_open(const char *folder, ps_model **model, ps_error *error);
 /* The shape in a config.json, with random weights of one format. As in MLX, a matrix whose width
  * the group size doesn't divide stays in floats. */

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/settings.h"
 #include "models/family.h"
 
 #define MIN_FACTOR 1e-3
@@ -40,9 +41,8 @@ static void slow_down(rope *table, int32_t i, double factor, double share)
     table->frequencies[i] = (float)(t * frequency / factor + (1 - t) * frequency);
 }
 
-static void scale_linear(rope *table)
+static void scale_linear(rope *table, double factor)
 {
-    const double factor = read_factor(table, "factor", PS_REQUIRED);
     for (int32_t i = 0; i < table->n_pairs; i++)
         slow_down(table, i, factor, 1);
 }
@@ -66,18 +66,16 @@ static double yarn_magnitude(double factor, double mscale)
 }
 
 /* The fractional index of the pair that turns `turns` times over the original length. */
-static double yarn_pair(const rope *table, double turns)
+static double yarn_pair(const rope *table, int32_t original, double turns)
 {
-    return table->n_pairs * log(original_positions(table) / (2 * M_PI * turns)) / log(table->theta);
+    return table->n_pairs * log(original / (2 * M_PI * turns)) / log(table->theta);
 }
 
-static void scale_yarn(rope *table)
+static void scale_yarn(rope *table, double factor, int32_t original)
 {
     const ps_config *parameters = &table->parameters;
-    const int32_t original = original_positions(table);
-    const double factor = read_factor(table, "factor", (double)table->max_positions / original);
-    double low = yarn_pair(table, read_factor(table, "beta_fast", 32));
-    double high = yarn_pair(table, read_factor(table, "beta_slow", 1));
+    double low = yarn_pair(table, original, read_factor(table, "beta_fast", 32));
+    double high = yarn_pair(table, original, read_factor(table, "beta_slow", 1));
     if (ps_config_flag(parameters, "truncate", true)) {
         low = floor(low);
         high = ceil(high);
@@ -92,12 +90,28 @@ static void scale_yarn(rope *table)
     const double gain = mscale > 0 && all_dim > 0
                             ? yarn_magnitude(factor, mscale) / yarn_magnitude(factor, all_dim)
                             : yarn_magnitude(factor, 1);
-    table->gain = read_factor(table, "attention_factor", gain);
+    table->gain *= read_factor(table, "attention_factor", gain);
     table->score_gain = pow(yarn_magnitude(factor, all_dim), 2);
+}
+
+static double yarn_factor(const rope *table)
+{
+    return read_factor(table, "factor", (double)table->max_positions / original_positions(table));
+}
+
+static int32_t stretched_positions(double factor, int32_t original)
+{
+    return (int32_t)fmin(factor * original, PS_MAX_POSITIONS);
+}
+
+static void scale_configs_yarn(rope *table)
+{
+    const int32_t original = original_positions(table);
+    const double factor = yarn_factor(table);
+    scale_yarn(table, factor, original);
     /* Model cards tell users to add the scaling and leave max_position_embeddings as it is. */
-    if (ps_config_has(parameters, "original_max_position_embeddings"))
-        table->max_positions =
-            PS_MAX(table->max_positions, (int32_t)fmin(factor * original, PS_MAX_POSITIONS));
+    if (ps_config_has(&table->parameters, "original_max_position_embeddings"))
+        table->max_positions = PS_MAX(table->max_positions, stretched_positions(factor, original));
 }
 
 /* Past the original length every position turns by "long_factor" instead, which would make the
@@ -116,16 +130,21 @@ static void scale_longrope(rope *table)
     table->max_positions = PS_MIN(table->max_positions, original);
 }
 
-static void scale(rope *table)
+static const char *kind_key(const rope *table)
 {
-    const char *key = ps_config_has(&table->parameters, "rope_type") ? "rope_type" : "type";
+    return ps_config_has(&table->parameters, "rope_type") ? "rope_type" : "type";
+}
+
+static void scale_as_configured(rope *table)
+{
+    const char *key = kind_key(table);
     const char *kind = ps_config_text(&table->parameters, key, "default");
     if (strcmp(kind, "linear") == 0)
-        scale_linear(table);
+        scale_linear(table, read_factor(table, "factor", PS_REQUIRED));
     else if (strcmp(kind, "llama3") == 0)
         scale_llama3(table);
     else if (strcmp(kind, "yarn") == 0)
-        scale_yarn(table);
+        scale_configs_yarn(table);
     else if (strcmp(kind, "longrope") == 0)
         scale_longrope(table);
     else if (strcmp(kind, "dynamic") == 0)
@@ -135,6 +154,76 @@ static void scale(rope *table)
     else if (!ps_config_has(&table->parameters, key) && ps_config_has(&table->parameters, "factor"))
         ps_config_fail(&table->parameters, PS_ERROR_FORMAT, "rope_type", "a factor needs one");
 }
+
+/* ---- The user's stretch ---- */
+
+/* The config's scaling, where it is one that a stretch replaces. The others, such as llama3, are
+ * frequencies that the model was trained with: as in llama.cpp, a stretch goes on top of them. */
+static ps_rope_stretch configs_stretch(const rope *table)
+{
+    const char *kind = ps_config_text(&table->parameters, kind_key(table), "default");
+    if (strcmp(kind, "linear") == 0)
+        return (ps_rope_stretch){PS_ROPE_SCALING_LINEAR,
+                                 .scale = read_factor(table, "factor", PS_REQUIRED)};
+    if (strcmp(kind, "yarn") == 0)
+        return (ps_rope_stretch){PS_ROPE_SCALING_YARN, .scale = yarn_factor(table)};
+    return (ps_rope_stretch){.kind = PS_ROPE_SCALING_NONE};
+}
+
+/* Fills in what the user left out. */
+static ps_rope_stretch complete_stretch(const rope *table, ps_rope_stretch asked,
+                                        ps_rope_stretch own)
+{
+    if (asked.kind == PS_ROPE_SCALING_NONE)
+        return (ps_rope_stretch){.kind = PS_ROPE_SCALING_NONE};
+    if (asked.kind == PS_ROPE_SCALING_AUTO && asked.scale == 0)
+        return own;
+    if (asked.kind == PS_ROPE_SCALING_AUTO)
+        asked.kind = own.kind == PS_ROPE_SCALING_NONE ? PS_ROPE_SCALING_LINEAR : own.kind;
+    if (asked.scale == 0)
+        asked.scale = own.scale;
+    if (asked.scale > 0)
+        return asked;
+    if (!asked.is_optional && table->config->error->code == PS_OK)
+        ps_error_set(table->config->error, PS_ERROR_ARGUMENT,
+                     "--rope-scaling needs a --rope-scale, since %s has no linear or yarn factor",
+                     table->config->path);
+    return own;
+}
+
+static void scale(rope *table, ps_rope_stretch asked)
+{
+    const ps_rope_stretch own = configs_stretch(table);
+    const ps_rope_stretch stretch = complete_stretch(table, asked, own);
+    if (stretch.kind == own.kind && asked.scale == 0) {
+        scale_as_configured(table);
+        return;
+    }
+    if (own.kind == PS_ROPE_SCALING_NONE)
+        scale_as_configured(table);
+    const int32_t trained =
+        own.kind == PS_ROPE_SCALING_NONE ? table->max_positions : original_positions(table);
+    if (own.kind != PS_ROPE_SCALING_YARN)
+        table->parameters.object = NULL; /* only YaRN's own keys tune YaRN */
+    if (stretch.kind == PS_ROPE_SCALING_LINEAR)
+        scale_linear(table, stretch.scale);
+    if (stretch.kind == PS_ROPE_SCALING_YARN)
+        scale_yarn(table, stretch.scale, trained);
+    table->max_positions = stretched_positions(fmax(stretch.scale, 1), trained);
+}
+
+void ps_family_check_stretched(const ps_builder *builder, const ps_config *config)
+{
+    const ps_rope_stretch asked = builder->stretch;
+    const bool stretches = asked.kind == PS_ROPE_SCALING_LINEAR ||
+                           asked.kind == PS_ROPE_SCALING_YARN || asked.scale > 1;
+    if (stretches && !asked.is_optional && !builder->has_rope && !ps_builder_failed(builder))
+        ps_error_set(config->error, PS_ERROR_ARGUMENT,
+                     "%s: this model has no rope for --rope-scaling or --rope-scale to stretch",
+                     config->path);
+}
+
+/* ---- A family's rope ---- */
 
 /* A key in the rope's own object beats one at the top level. */
 static const ps_config *holder_of(const rope *table, const char *key)
@@ -174,7 +263,8 @@ static int32_t add_frequencies(ps_builder *builder, rope *table, double default_
     table->theta = ps_config_real(holder, "rope_theta", default_theta, 1.001, 1e15);
     for (int32_t i = 0; i < table->n_pairs; i++) /* in float32, to round as transformers does */
         table->frequencies[i] = 1 / powf((float)table->theta, (float)i / (float)table->n_pairs);
-    scale(table);
+    scale(table, builder->stretch);
+    builder->has_rope = table->n_pairs > 0;
     builder->plan->max_positions = table->max_positions;
     return table->n_pairs ? ps_builder_constants(builder, table->frequencies, table->n_pairs)
                           : PS_NONE;

@@ -5,6 +5,7 @@
 #ifndef PS_PLAN_BUILDER_H
 #define PS_PLAN_BUILDER_H
 
+#include "format/stretch.h"
 #include "plan/plan.h"
 #include "plan/tensors.h"
 
@@ -29,9 +30,11 @@ typedef struct ps_mlx_module {
     ps_mlx_precision precision;
 } ps_mlx_module;
 
-/* Starts zeroed, but for `source` and an empty `plan` from calloc. */
+/* Starts zeroed, but for `source`, `stretch` and an empty `plan` from calloc. */
 typedef struct {
     ps_tensor_source source;
+    ps_rope_stretch stretch;
+    bool has_rope;
     ps_plan *plan;
     size_t ops_capacity, buffers_capacity, weights_capacity, vectors_capacity;
     size_t vector_bytes;
