@@ -91,7 +91,9 @@ size_t ps_op_cache_bytes(const ps_op *op, int32_t n_positions)
         return 0;
     const ps_attention_op *attention = &op->attention;
     const size_t seen = attention->window ? PS_MIN(attention->window, n_positions) : n_positions;
-    return seen * 2 * attention->n_kv_heads * attention->head_size * sizeof(uint16_t);
+    return seen * attention->n_kv_heads *
+           (ps_cache_head_bytes(attention->key_type, attention->head_size) +
+            ps_cache_head_bytes(attention->value_type, attention->head_size));
 }
 
 size_t ps_plan_cache_read_bytes(const ps_plan *plan, int32_t n_positions)
@@ -105,8 +107,16 @@ size_t ps_plan_cache_read_bytes(const ps_plan *plan, int32_t n_positions)
 ps_status ps_plan_set_cache_types(ps_plan *plan, ps_cache_type keys, ps_cache_type values,
                                   ps_error *error)
 {
-    (void)plan;
-    if (keys != PS_CACHE_F16 || values != PS_CACHE_F16)
-        return PS_FAIL(error, PS_ERROR_UNSUPPORTED, "the KV cache holds 16-bit values");
+    if ((keys != PS_CACHE_F16 || values != PS_CACHE_F16) && ps_plan_count(plan, PS_OP_LATENT) > 0)
+        return PS_FAIL(error, PS_ERROR_UNSUPPORTED,
+                       "--cache-type-%c q8_0 is not for a model with latent attention, whose cache "
+                       "is compressed already: use f16",
+                       keys != PS_CACHE_F16 ? 'k' : 'v');
+    for (ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (op->kind == PS_OP_ATTENTION) {
+            op->attention.key_type = keys;
+            op->attention.value_type = values;
+        }
+    }
     return PS_OK;
 }

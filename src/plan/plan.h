@@ -78,6 +78,19 @@ typedef struct {
     bool precise; /* a choice hangs on the result, so its inputs keep more than 8 bits */
 } ps_product_op;
 
+/* PS_CACHE_Q8 cuts one position's key or value head into groups, of which the last may be short.
+ * With m as a group's largest magnitude, its scale is m / 127 as a float16, and an element's code
+ * is the whole number nearest to element * (127 / m). Attention sees code * scale, also at a row's
+ * own position. docs/kv-cache.md has the measurements behind the group's size. */
+enum { PS_CACHE_GROUP = 32, PS_CACHE_MAX_CODE = 127 };
+
+/* Of one position's key or value head. */
+static inline size_t ps_cache_head_bytes(ps_cache_type type, int32_t head_size)
+{
+    const size_t size = head_size, n_groups = (size + PS_CACHE_GROUP - 1) / PS_CACHE_GROUP;
+    return type == PS_CACHE_Q8 ? size + n_groups * sizeof(uint16_t) : size * sizeof(uint16_t);
+}
+
 /* An input row is [queries | keys | values], head after head. Each query and key head is normed,
  * then turned; keys and values go to the cache; the output is [n_heads, head_size]. Query head h
  * reads key-value head h / (n_heads / n_kv_heads). */
@@ -276,7 +289,8 @@ typedef struct ps_plan {
 } ps_plan;
 
 void ps_plan_destroy(ps_plan *plan);
-/* For the target and its drafter, before a back end has the plan. */
+/* For the target and its drafter, before a back end has the plan. Latent attention refuses any type
+ * but float16. */
 ps_status ps_plan_set_cache_types(ps_plan *plan, ps_cache_type keys, ps_cache_type values,
                                   ps_error *error);
 
@@ -311,8 +325,8 @@ size_t ps_plan_step_weight_bytes(const ps_plan *plan, int32_t n_rows);
 int32_t ps_plan_count(const ps_plan *plan, ps_op_kind kind);
 /* The experts that routers choose from, over all ops. */
 int32_t ps_plan_routed_experts(const ps_plan *plan);
-/* Bytes of a 16-bit cache that one row reads when it sees `n_positions`, windows considered, and of
- * the state that it reads and writes. */
+/* Bytes of the cache that one row reads when it sees `n_positions`, windows considered, and of the
+ * state that it reads and writes. */
 size_t ps_op_cache_bytes(const ps_op *op, int32_t n_positions);
 /* Of the target. */
 size_t ps_plan_cache_read_bytes(const ps_plan *plan, int32_t n_positions);

@@ -23,7 +23,7 @@ static void select_kernels(void **state)
     }
 }
 
-static void select_best_kernels(void)
+static inline void select_best_kernels(void)
 {
     ps_backend *backend;
     ps_error error;
@@ -54,19 +54,24 @@ static ps_status open_tested(const ps_settings *settings, ps_backend **backend, 
     return PS_OK;
 }
 
-static void check_model(const ps_test_model *model, int32_t n_threads, int32_t prompt_rows)
+static void check_model_with(const ps_test_model *model, const ps_settings *settings,
+                             int32_t prompt_rows)
 {
-    const ps_settings settings = {.threads = n_threads};
     const bool has_int8 = model->format.bits && model->format.bits <= 4;
     const ps_conformance suite = {open_tested,
-                                  &settings,
+                                  settings,
                                   .tolerance = has_int8 ? INT8_TOLERANCE : TOLERANCE,
                                   .prompt_rows = prompt_rows,
                                   .cuts = {2, {1, 23}},
                                   .batch_sizes = {2, {2, 15}}};
     ps_error error;
     if (ps_conformance_check(&suite, model, &error) != PS_OK)
-        fail_msg("%d threads: %s", n_threads, error.message);
+        fail_msg("%d threads: %s", settings->threads, error.message);
+}
+
+static inline void check_model(const ps_test_model *model, int32_t n_threads, int32_t prompt_rows)
+{
+    check_model_with(model, &(ps_settings){.threads = n_threads}, prompt_rows);
 }
 
 #define TEST_IN(set, test)                                                                         \

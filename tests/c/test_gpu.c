@@ -10,6 +10,7 @@
 
 #include "backends/gpu/host/emulator.h"
 #include "backends/gpu/kernels.h"
+#include "gpu_attention.h"
 #include "gpu_drafts.h"
 #include "gpu_indexer.h"
 #include "measure/profile/profile.h"
@@ -47,8 +48,8 @@ static void skip_without_gpu(void)
 static void check(ps_conformance suite, const ps_test_model *model)
 {
     suite.open = ps_gpu_open;
-    suite.settings = &settings;
-    suite.tolerance = TOLERANCE;
+    suite.settings = suite.settings ? suite.settings : &settings;
+    suite.tolerance = suite.tolerance > 0 ? suite.tolerance : TOLERANCE;
     suite.verbose = !IS_EMULATED;
     ps_error error;
     if (ps_conformance_check(&suite, model, &error) != PS_OK)
@@ -137,6 +138,50 @@ static void test_long_contexts(void **state)
     model.more_config = ", \"sliding_window\": 300";
     if (IS_EMULATED ? !is_second_variant : true)
         check(suite, &model);
+}
+
+static void test_attention_in_every_cache_type(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    const int32_t head_sizes[] = {40, 128, 256};
+    for (size_t i = 0; i < PS_COUNT(head_sizes); i++)
+        for (ps_cache_type keys = PS_CACHE_F16; keys <= PS_CACHE_Q8; keys++)
+            for (ps_cache_type values = PS_CACHE_F16; values <= PS_CACHE_Q8; values++)
+                check_attention(head_sizes[i], keys, values,
+                                settings.kernels == PS_KERNELS_PORTABLE);
+}
+
+/* Here float16 products move some keys and values over to the next code, so the logits differ from
+ * ref's by a good part of what 8 bits cost. The test above checks the codes closely. */
+static void test_8_bit_caches_conform(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    ps_settings own = settings;
+    ps_conformance suite = {.settings = &own,
+                            .tolerance = 0.1f,
+                            .prompt_rows = IS_EMULATED ? 35 : 300,
+                            .cuts = {1, {19}},
+                            .batch_sizes = {1, {IS_EMULATED ? 3 : 33}}};
+    const ps_test_model models[] = {
+        {"q8-cache", .format = {4, 32, PS_F16}, "qwen3", 32, 32, 16, 2, 1, 128},
+        {"q8-window", .format = {4, 32, PS_F16}, "mistral", 32, 32, 16, 2, 2, 40,
+         ", \"sliding_window\": 9"},
+        {"q8-widest", .format = {4, 32, PS_F16}, "llama", 32, 32, 16, 20, 1, 256},
+    };
+    for (int i = 0; i < (IS_EMULATED ? 2 : 9); i++) {
+        const int pair = IS_EMULATED ? i * (1 + is_second_variant) : i / 3;
+        own.key_type = pair == 1 ? PS_CACHE_F16 : PS_CACHE_Q8;
+        own.value_type = pair == 2 ? PS_CACHE_F16 : PS_CACHE_Q8;
+        check(suite, &models[i % 3]);
+    }
+    own.key_type = own.value_type = PS_CACHE_Q8;
+    suite.prompt_rows = (PS_GPU_MAX_SPLITS + 1) * PS_GPU_CHUNK_TOKENS - 2;
+    suite.cuts.values[0] = 1000;
+    if (!IS_EMULATED)
+        check(suite, &(ps_test_model){"q8-long", .format = {4, 32, PS_F16}, "llama", 32, 32, 16, 2,
+                                      1, 16});
 }
 
 static void test_latent_families(void **state)
@@ -315,6 +360,8 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_expert_boundaries),
         cmocka_unit_test(test_large_matrices),
         cmocka_unit_test(test_long_contexts),
+        cmocka_unit_test(test_attention_in_every_cache_type),
+        cmocka_unit_test(test_8_bit_caches_conform),
         cmocka_unit_test(test_latent_families),
         cmocka_unit_test(test_long_latent_contexts),
         cmocka_unit_test(test_the_indexer_native_and_flattened),

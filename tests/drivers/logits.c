@@ -159,6 +159,8 @@ static ps_status run(job *work, int argc, char **argv, ps_error *error)
     for (int i = 2; i < argc; i++)
         PS_TRY(parse_option(work, argv[i], error));
     PS_TRY(ps_model_open(argv[1], &work->model, error));
+    PS_TRY(ps_plan_set_cache_types(ps_model_edit_plan(work->model), work->settings->key_type,
+                                   work->settings->value_type, error));
     work->plan = ps_model_plan(work->model);
     if (work->n_drafts && work->plan->drafter != PS_DRAFTER_MTP)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "drafts: the model has no MTP layer");

@@ -89,6 +89,23 @@ def divergences(expected, found):
     return np.float64(results)
 
 
+def rounding_divergence(folder, texts, key_type, value_type):
+    """What a cache of these types costs transformers itself."""
+
+    def compute(path):
+        import cache_oracle
+        import oracle
+
+        model = cache_oracle.round_cache(oracle.load(folder), key_type, value_type)
+        pairs = zip(reference(folder, texts), texts, strict=True)
+        caused = [divergences(steps, oracle.logprobs(model, ids)) for steps, ids in pairs]
+        path.write_text(str(np.mean(caused)))
+
+    code = Path(__file__).with_name("cache_oracle.py").read_text()
+    inputs = (fingerprint(folder), texts, key_type, value_type, code)
+    return float(cached(inputs, compute).read_text())
+
+
 def write_quantized(original, target):
     """A 4-bit copy with accuracy.json: the passages, and the divergence that quantising causes."""
     subprocess.run([PENSTOCK, "quantize", "-m", original, "-o", target, "--bits=4"], check=True)

@@ -34,18 +34,18 @@ def require(device, folder):
         pytest.skip(cuda_fault(folder))
 
 
-def check(folder, texts, device, limit):
+def check(folder, texts, device, limit, **settings):
     expected = accuracy.reference(folder, texts)
     for kind in ["prompt"] if device == "cpu" else ROWS:
         rows = []
         for ids, steps in zip(texts, expected, strict=True):
-            found = logits(folder, ids, device, **ROWS[kind])
+            found = logits(folder, ids, device, **ROWS[kind], **settings)
             rows.append(accuracy.divergences(steps, found))
         print(f"\n{device}, {kind} rows: mean KL {np.mean(rows):.2e}, limit {limit:.2e}")
         assert np.mean(rows) < limit, kind
     if device == "cpu":
         # Both kinds of row have the same bits here, which needs fewer rows to show.
-        generated = logits(folder, ids[:100], device, **ROWS["generated"])
+        generated = logits(folder, ids[:100], device, **ROWS["generated"], **settings)
         assert np.array_equal(generated, found[:100])
 
 
@@ -66,6 +66,17 @@ def test_4_bit_kernels_add_under_a_tenth_to_the_quantisation(name, device):
     require(device, folder)
     facts = json.loads((folder / "accuracy.json").read_text())
     check(folder, facts["passages"], device, facts["quantization_divergence"] / 10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", MODELS)
+def test_an_8_bit_cache_costs_what_its_rounding_does(name, device):
+    folder = trained(name)
+    require(device, folder)
+    texts = accuracy.passages(folder)
+    limit = 1.25 * accuracy.rounding_divergence(folder, texts, "q8_0", "q8_0")
+    check(folder, texts, device, limit, **{"cache-type-k": "q8_0", "cache-type-v": "q8_0"})
 
 
 def test_the_divergence_equals_its_definition():

@@ -3,9 +3,38 @@
 
 #include "backends/cpu/cpu.h"
 #include "backends/sampling.h"
+#include "base/half.h"
 
 /* Every pair of bytes is a float16 of either sign from 0.125 to 2, and every byte a finite FP8. */
 static const uint64_t KEPT_BITS = 0x8ff78ff78ff78ff7, SET_BITS = 0x3000300030003000;
+
+/* It brings 8-bit codes into that range too. */
+static const float SCALE = 1.f / 128;
+
+static void set_block_scales(ps_cache_type type, int32_t head_size, uint16_t *side)
+{
+    ps_cpu_cache_block *block = (ps_cpu_cache_block *)side;
+    for (int32_t first = 0; type == PS_CACHE_Q8 && first < head_size;
+         first += PS_CACHE_GROUP, block++)
+        for (int32_t i = 0; i < PS_PAGE_TOKENS; i++)
+            block->scales[i] = ps_float_to_f16(SCALE);
+}
+
+static void set_scales(const ps_op *op, int32_t lanes, uint16_t *part)
+{
+    if (op->kind == PS_OP_INDEXER) {
+        for (int32_t i = 0; i < PS_PAGE_TOKENS; i++)
+            ((float *)part)[i] = SCALE;
+    } else if (op->kind == PS_OP_ATTENTION) {
+        const ps_attention_op *heads = &op->attention;
+        for (int32_t i = 0; i < heads->n_kv_heads;
+             i++, part += ps_cpu_head_elements(heads, lanes)) {
+            set_block_scales(heads->key_type, heads->head_size, part);
+            set_block_scales(heads->value_type, heads->head_size,
+                             part + ps_cpu_key_elements(heads));
+        }
+    }
+}
 
 static void fill_page(void *context, int32_t page, int32_t thread)
 {
@@ -19,8 +48,7 @@ static void fill_page(void *context, int32_t page, int32_t thread)
         memcpy(elements + i, &word, sizeof word);
     }
     for (int32_t op = 0; op < cpu->plan->n_ops; op++)
-        for (int32_t i = 0; i < PS_PAGE_TOKENS && cpu->plan->ops[op].kind == PS_OP_INDEXER; i++)
-            ((float *)(elements + memory->part_offsets[op]))[i] = 1.f / 128;
+        set_scales(&cpu->plan->ops[op], cpu->kernels->lanes, elements + memory->part_offsets[op]);
 }
 
 ps_status ps_cpu_fill_cache(ps_backend *backend, ps_error *error)

@@ -52,8 +52,9 @@ typedef struct {
 
 /* An op that has a part of each page, which holds
  *
- *   attention  for each key-value head, float16 keys, [head_size, PS_PAGE_TOKENS], then values,
- *              [PS_PAGE_TOKENS, value_width]
+ *   attention  for each key-value head, its keys and then its values. In float16 they are
+ *              [head_size, PS_PAGE_TOKENS] and [PS_PAGE_TOKENS, value_width], and in 8 bits each
+ *              is a ps_cpu_cache_block for every group of the head
  *   latent     float16 entries, [PS_PAGE_TOKENS, entry_width]
  *   indexer    float32 scales, [PS_PAGE_TOKENS], then codes, [head_size / 2, PS_PAGE_TOKENS, 2] */
 typedef struct {
@@ -72,9 +73,30 @@ static inline int32_t ps_cpu_value_width(int32_t head_size, int32_t lanes)
     return PS_ROUND_UP(head_size, 2 * lanes);
 }
 
-static inline size_t ps_cpu_head_elements(int32_t head_size, int32_t lanes)
+/* One group of a head's elements, at all positions of a page. */
+typedef struct {
+    uint16_t scales[PS_PAGE_TOKENS];
+    /* Keys are [element, position], and values [position, element]. */
+    int8_t codes[PS_CACHE_GROUP * PS_PAGE_TOKENS];
+} ps_cpu_cache_block;
+
+/* The 16-bit elements that a head's keys or values take in a page. */
+static inline size_t ps_cpu_side_elements(ps_cache_type type, int32_t width)
 {
-    return (size_t)PS_PAGE_TOKENS * (head_size + ps_cpu_value_width(head_size, lanes));
+    if (type == PS_CACHE_Q8)
+        return PS_CEIL_DIV(width, PS_CACHE_GROUP) * sizeof(ps_cpu_cache_block) / sizeof(uint16_t);
+    return (size_t)PS_PAGE_TOKENS * width;
+}
+
+static inline size_t ps_cpu_key_elements(const ps_attention_op *op)
+{
+    return ps_cpu_side_elements(op->key_type, op->head_size);
+}
+
+static inline size_t ps_cpu_head_elements(const ps_attention_op *op, int32_t lanes)
+{
+    return ps_cpu_key_elements(op) +
+           ps_cpu_side_elements(op->value_type, ps_cpu_value_width(op->head_size, lanes));
 }
 
 /* Queries of one sequence that read the same key-value head. With g query heads to each of those,

@@ -129,7 +129,7 @@ static size_t lay_out_mixers(const ps_cpu *cpu, const ps_plan *plan, const ps_li
 static size_t part_elements(const ps_op *op, int32_t lanes)
 {
     if (op->kind == PS_OP_ATTENTION)
-        return op->attention.n_kv_heads * ps_cpu_head_elements(op->attention.head_size, lanes);
+        return op->attention.n_kv_heads * ps_cpu_head_elements(&op->attention, lanes);
     if (op->kind == PS_OP_LATENT)
         return (size_t)PS_PAGE_TOKENS * ps_cpu_entry_width(&op->latent, lanes);
     if (op->kind == PS_OP_INDEXER)

@@ -39,6 +39,11 @@ INLINE void v_store_f16(uint16_t *halves, vfloat values)
     _mm_storeu_si128((void *)halves, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+INLINE vfloat v_load_int8(const int8_t *codes)
+{
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)codes)));
+}
+
 INLINE __m128i narrow_to_int16(__m256i values)
 {
     return _mm_packs_epi32(_mm256_castsi256_si128(values), _mm256_extracti128_si256(values, 1));

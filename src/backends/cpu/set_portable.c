@@ -46,6 +46,14 @@ INLINE void v_store_f16(uint16_t *halves, vfloat values)
         halves[i] = ps_float_to_f16(values[i]);
 }
 
+/* Each lane keeps its own byte of the word, which an exact product then brings down. */
+INLINE vfloat v_load_int8(const int8_t *codes)
+{
+    const vword bytes = v_splat_word(codes) & (vword){0xff, 0xff00, 0xff0000, 0xff000000};
+    const vword signs = {0x80, 0x8000, 0x800000, 0x80000000};
+    return v_from_int((bytes ^ signs) - signs) * (vfloat){1, 0x1p-8f, 0x1p-16f, 0x1p-24f};
+}
+
 INLINE void v_store_int8(void *to, vword values)
 {
     const uint8_t bytes[LANES] = {values[0], values[1], values[2], values[3]};

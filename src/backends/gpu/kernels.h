@@ -262,7 +262,7 @@ typedef struct {
     int32_t n_rows;
     ps_gpu_buffer input, output;
     bool output_for_narrow;
-    uint16_t *cache;           /* [pages, n_kv_heads, keys | values, 32 * padded head size] */
+    uint16_t *cache;           /* [pages, n_kv_heads, keys | values]; see attention_page.cuh */
     const int32_t *page_table; /* [slots, page_table_pitch] */
     int32_t page_table_pitch;
 
@@ -439,9 +439,10 @@ void ps_gpu_recall(ps_gpu_device *device, const ps_gpu_kept_args *args, int32_t 
 
 /* ---- Measuring ---- */
 
-/* Fills pages of `page_words` with noise: small float16 values, and then `n_scales` floats. */
+/* Fills pages of `page_words` with noise: small float16 values, and then `n_scales` floats. With
+ * `has_codes` they are small enough to be the scales of 8-bit codes. */
 void ps_gpu_fill_pages(ps_gpu_device *device, void *pages, size_t n_pages, int32_t page_words,
-                       int32_t n_scales);
+                       int32_t n_scales, bool has_codes);
 
 /* Reads memory that holds zeros, as fast as the device can. */
 void ps_gpu_read_zeros(ps_gpu_device *device, void *memory, size_t size);

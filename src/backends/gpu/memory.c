@@ -60,12 +60,15 @@ static void carve_weights(carver *from, const ps_plan *plan, ps_gpu_memory *memo
 
 size_t ps_gpu_page_bytes(const ps_op *op)
 {
-    const size_t element_bytes = PS_PAGE_TOKENS * sizeof(uint16_t);
-    if (op->kind == PS_OP_ATTENTION)
-        return element_bytes * op->attention.n_kv_heads * 2 *
-               ps_gpu_padded_head_size(op->attention.head_size);
+    if (op->kind == PS_OP_ATTENTION) {
+        const ps_attention_op *attention = &op->attention;
+        const int32_t size = ps_gpu_padded_head_size(attention->head_size);
+        return (ps_cache_head_bytes(attention->key_type, size) +
+                ps_cache_head_bytes(attention->value_type, size)) *
+               attention->n_kv_heads * PS_PAGE_TOKENS;
+    }
     if (op->kind == PS_OP_LATENT)
-        return element_bytes * ps_gpu_latent_entry_size(op->latent.latent_size);
+        return PS_PAGE_TOKENS * sizeof(uint16_t) * ps_gpu_latent_entry_size(op->latent.latent_size);
     return op->kind == PS_OP_INDEXER ? PS_GPU_INDEX_PAGE_BYTES : 0;
 }
 
@@ -373,10 +376,13 @@ void ps_gpu_memory_fill_cache(ps_gpu_device *device, const ps_plan *plan,
 {
     for (int32_t i = 0; i < plan->n_ops; i++) {
         const ps_op *op = &plan->ops[i];
+        const bool has_codes =
+            op->kind == PS_OP_ATTENTION &&
+            (op->attention.key_type == PS_CACHE_Q8 || op->attention.value_type == PS_CACHE_Q8);
         if (ps_op_has_pages(op))
             ps_gpu_fill_pages(device, memory->of_ops[i].cache, n_pages,
                               (int32_t)(ps_gpu_page_bytes(op) / sizeof(uint32_t)),
-                              op->kind == PS_OP_INDEXER ? PS_PAGE_TOKENS : 0);
+                              op->kind == PS_OP_INDEXER ? PS_PAGE_TOKENS : 0, has_codes);
     }
 }
 

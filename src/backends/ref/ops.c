@@ -4,6 +4,7 @@
 #include "backends/choice.h"
 #include "backends/ref/ref.h"
 #include "backends/sampler.h"
+#include "base/half.h"
 
 static const float *weight_row(const ps_ref *ref, int32_t weight, int32_t row)
 {
@@ -206,6 +207,20 @@ static void turn(const ps_ref *ref, const ps_attention_op *op, int32_t position,
         ps_ref_turn(ref, (ps_rope){op->rope, op->rope_gain, false}, position, head);
 }
 
+void ps_ref_round_head(ps_cache_type type, float *head, int32_t size)
+{
+    for (int32_t first = 0; type == PS_CACHE_Q8 && first < size; first += PS_CACHE_GROUP) {
+        const int32_t end = PS_MIN(first + PS_CACHE_GROUP, size);
+        float largest = 0;
+        for (int32_t i = first; i < end; i++)
+            largest = fmaxf(largest, fabsf(head[i]));
+        const float scale = ps_f16_to_float(ps_float_to_f16(largest * (1.f / PS_CACHE_MAX_CODE)));
+        const float factor = scale > 0 ? PS_CACHE_MAX_CODE / largest : 0;
+        for (int32_t i = first; i < end; i++)
+            head[i] = rintf(head[i] * factor) * scale;
+    }
+}
+
 static void store_keys_and_values(ps_ref *ref, const ps_op *op, int32_t row)
 {
     const ps_attention_op *heads = &op->attention;
@@ -217,6 +232,9 @@ static void store_keys_and_values(ps_ref *ref, const ps_op *op, int32_t row)
         float *key = entry + head * heads->head_size;
         ps_ref_normalise(ref, &heads->key_norm, key, heads->head_size);
         turn(ref, heads, at->position, key);
+        ps_ref_round_head(heads->key_type, key, heads->head_size);
+        ps_ref_round_head(heads->value_type, key + heads->n_kv_heads * heads->head_size,
+                          heads->head_size);
     }
 }
 

@@ -86,6 +86,8 @@ float *ps_ref_cache_entry(const ps_ref *ref, const ps_op *op, const ps_span *spa
 float ps_ref_dot(const float *a, const float *b, int32_t size);
 void ps_ref_normalise(const ps_ref *ref, const ps_norm *norm, float *x, int32_t size);
 void ps_ref_turn(const ps_ref *ref, ps_rope rope, int32_t position, float *x);
+/* To the values that an 8-bit cache would hold. For PS_CACHE_F16 they stay float32. */
+void ps_ref_round_head(ps_cache_type type, float *head, int32_t size);
 
 /* Runs some stages of one op of the plan over the step's rows. Only latent attention and the
  * indexer may lack any. */

@@ -415,6 +415,9 @@ ps_status ps_conformance_check(const ps_conformance *suite, const ps_test_model 
     session run = {.suite = suite, .plan = &opened.plan, .error = error, .least_margin = INFINITY};
     ps_status status = ps_test_plan_open(model, &opened, error);
     if (status == PS_OK)
+        status = ps_plan_set_cache_types(&opened.plan, suite->settings->key_type,
+                                         suite->settings->value_type, error);
+    if (status == PS_OK)
         status = run_stages(&run);
     close_backend(&run);
     ps_arena_free(&run.memory);

@@ -37,7 +37,7 @@ typedef struct {
 
 typedef struct {
     ps_status (*open)(const ps_settings *settings, ps_backend **backend, ps_error *error);
-    const ps_settings *settings;
+    const ps_settings *settings; /* its cache types hold for ref too */
     /* The largest error of one logit, over the root mean square of ref's row. */
     float tolerance;
     int32_t prompt_rows;  /* of the longest sequence */

@@ -4,10 +4,11 @@
 #ifndef PS_BACKENDS_CPU_SIMD_ATTENTION_H
 #define PS_BACKENDS_CPU_SIMD_ATTENTION_H
 
+#include "backends/cpu/simd/cache_blocks.h"
 #include "backends/cpu/simd/product.h"
 
 /* Queries, scores and sums all have rows of this many floats. */
-enum { CHUNK = PS_MAX_HEAD_SIZE };
+enum { CHUNK = BLOCK_PITCH };
 
 typedef struct {
     int32_t first, end;
@@ -24,6 +25,7 @@ typedef struct {
     const int32_t *pages;
     int32_t kv_head;
     int32_t chunk; /* its first position */
+    int32_t end;   /* of what any query sees */
 } attention_state;
 
 KERNEL void turn(const ps_cpu_attention *layer, ps_rope rope, int32_t row, float *values)
@@ -68,7 +70,14 @@ INLINE uint16_t *page_keys(const ps_cpu_attention *attention, const int32_t *pag
                            int32_t position, int32_t kv_head)
 {
     return page_part(attention, pages, position) +
-           kv_head * ps_cpu_head_elements(attention->op->attention.head_size, LANES);
+           kv_head * ps_cpu_head_elements(&attention->op->attention, LANES);
+}
+
+/* Writes whole vectors. */
+INLINE void store_halves(const float *head, int32_t size, uint16_t *halves)
+{
+    for (int32_t i = 0; i < size; i += LANES)
+        v_store_f16(halves + i, v_load_some(head + i, size - i));
 }
 
 KERNEL void store(const ps_cpu_attention *attention, int32_t row, int32_t kv_head)
@@ -77,18 +86,23 @@ KERNEL void store(const ps_cpu_attention *attention, int32_t row, int32_t kv_hea
     const int32_t size = op->head_size, position = attention->rows[row].position;
     const int32_t slot = position % PS_PAGE_TOKENS;
     uint16_t *keys = page_keys(attention, attention->rows[row].span->pages, position, kv_head);
-    uint16_t *values = keys + PS_PAGE_TOKENS * size + slot * ps_cpu_value_width(size, LANES);
-    const float *value = attention->inputs[row] + (op->n_heads + op->n_kv_heads + kv_head) * size;
-
     float key[PS_MAX_HEAD_SIZE];
-    uint16_t halves[PS_MAX_HEAD_SIZE];
     load_head(attention, &op->key_norm, row, op->n_heads + kv_head, key);
-    for (int32_t i = 0; i < size; i += LANES) {
-        v_store_f16(halves + i, v_load_some(key + i, size - i));
-        v_store_f16(values + i, v_load_some(value + i, size - i));
+    if (op->key_type == PS_CACHE_Q8) {
+        store_blocks(true, key, size, slot, (ps_cpu_cache_block *)keys);
+    } else {
+        uint16_t halves[PS_MAX_HEAD_SIZE];
+        store_halves(key, size, halves);
+        for (int32_t i = 0; i < size; i++)
+            keys[i * PS_PAGE_TOKENS + slot] = halves[i];
     }
-    for (int32_t i = 0; i < size; i++)
-        keys[i * PS_PAGE_TOKENS + slot] = halves[i];
+
+    uint16_t *values = keys + ps_cpu_key_elements(op);
+    const float *value = attention->inputs[row] + (op->n_heads + op->n_kv_heads + kv_head) * size;
+    if (op->value_type == PS_CACHE_Q8)
+        store_blocks(false, value, size, slot, (ps_cpu_cache_block *)values);
+    else
+        store_halves(value, size, values + slot * ps_cpu_value_width(size, LANES));
 }
 
 INLINE void add_cached_run(int n_rows, const float *inputs, const uint16_t *columns,
@@ -130,14 +144,38 @@ INLINE range within_chunk(const attention_state *state, int32_t first, int32_t e
     return (range){PS_MAX(first, state->chunk), PS_MIN(end, state->chunk + CHUNK)};
 }
 
+/* The 8-bit keys (at offset 0) or values of the page that holds a position. */
+INLINE const ps_cpu_cache_block *page_blocks(const attention_state *state, int32_t position,
+                                             size_t offset)
+{
+    return (const ps_cpu_cache_block *)(page_keys(state->attention, state->pages, position,
+                                                  state->kv_head) +
+                                        offset);
+}
+
+/* Those of the page after it, if a query sees that. */
+INLINE const ps_cpu_cache_block *next_blocks(const attention_state *state, int32_t position,
+                                             size_t offset)
+{
+    return page_blocks(state, PS_MIN(position + PS_PAGE_TOKENS, state->end - 1), offset);
+}
+
 KERNEL void score_chunk(attention_state *state, int32_t n_queries)
 {
-    const range any = within_chunk(state, state->seen[0].first, state->seen[n_queries - 1].end);
+    const ps_attention_op *op = &state->attention->op->attention;
+    const range any = within_chunk(state, state->seen[0].first, state->end);
+    if (op->key_type == PS_CACHE_Q8) {
+        for (int32_t position = any.first / PS_PAGE_TOKENS * PS_PAGE_TOKENS; position < any.end;
+             position += PS_PAGE_TOKENS)
+            score_blocks(n_queries, state->queries[0], op->head_size,
+                         page_blocks(state, position, 0), next_blocks(state, position, 0),
+                         &state->scores[0][position - state->chunk]);
+        return;
+    }
     for (int32_t position = any.first / TILE * TILE; position < any.end; position += TILE) {
         const uint16_t *keys = page_keys(state->attention, state->pages, position, state->kv_head);
         add_cached(n_queries, state->queries[0], keys + position % PS_PAGE_TOKENS, PS_PAGE_TOKENS,
-                   state->attention->op->attention.head_size, true,
-                   &state->scores[0][position - state->chunk]);
+                   op->head_size, true, &state->scores[0][position - state->chunk]);
     }
 }
 
@@ -181,15 +219,24 @@ KERNEL void weigh_scores(attention_state *state, int32_t query)
 KERNEL void add_values(attention_state *state, int32_t query, int32_t n_queries, int32_t first,
                        int32_t end)
 {
-    const int32_t size = state->attention->op->attention.head_size,
-                  width = ps_cpu_value_width(size, LANES);
+    const ps_attention_op *op = &state->attention->op->attention;
+    const int32_t size = op->head_size, width = ps_cpu_value_width(size, LANES);
+    const size_t offset = ps_cpu_key_elements(op);
     const range seen = within_chunk(state, first, end);
     for (int32_t position = seen.first, count; position < seen.end; position += count) {
         const int32_t slot = position % PS_PAGE_TOKENS;
-        const uint16_t *values =
-            page_keys(state->attention, state->pages, position, state->kv_head) +
-            PS_PAGE_TOKENS * size + slot * width;
         count = PS_MIN(PS_PAGE_TOKENS - slot, seen.end - position);
+        if (op->value_type == PS_CACHE_Q8) {
+            const block_columns columns = {page_blocks(state, position, offset),
+                                           next_blocks(state, position, offset), slot,
+                                           slot + count};
+            add_value_blocks(n_queries, &state->scores[query][position - slot - state->chunk], size,
+                             columns, state->sums[query]);
+            continue;
+        }
+        const uint16_t *values =
+            page_keys(state->attention, state->pages, position, state->kv_head) + offset +
+            slot * width;
         for (int32_t i = 0; i < size; i += TILE)
             add_cached(n_queries, &state->scores[query][position - state->chunk], values + i, width,
                        count, false, &state->sums[query][i]);
@@ -217,7 +264,7 @@ KERNEL void begin_query(attention_state *state, int32_t query, int32_t row, int3
     load_head(state->attention, &op->query_norm, row, head, values);
     for (int32_t i = 0; i < size; i += LANES)
         v_store(values + i, v_load_some(values + i, size - i) * op->scale);
-    memset(state->sums[query], 0, ps_cpu_value_width(size, LANES) * sizeof(float));
+    memset(state->sums[query], 0, PS_ROUND_UP(size, BLOCK_SIDE) * sizeof(float));
     state->largest[query] = -INFINITY;
     state->mass[query] = 0;
     state->seen[query] = (range){op->window ? PS_MAX(0, end - op->window) : 0, end};
@@ -240,8 +287,9 @@ KERNEL void attend(const ps_cpu_attention *attention, ps_cpu_queries queries)
         begin_query(&state, i, row, head);
         outputs[i] = attention->outputs[row] + head * size;
     }
-    const int32_t first = state.seen[0].first, end = state.seen[queries.count - 1].end;
-    for (state.chunk = first / CHUNK * CHUNK; state.chunk < end; state.chunk += CHUNK) {
+    state.end = state.seen[queries.count - 1].end;
+    for (state.chunk = state.seen[0].first / CHUNK * CHUNK; state.chunk < state.end;
+         state.chunk += CHUNK) {
         score_chunk(&state, queries.count);
         for (int32_t i = 0; i < queries.count; i++)
             weigh_scores(&state, i);

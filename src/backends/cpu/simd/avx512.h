@@ -39,6 +39,11 @@ INLINE void v_store_f16(uint16_t *halves, vfloat values)
     _mm256_storeu_si256((void *)halves, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+INLINE vfloat v_load_int8(const int8_t *codes)
+{
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)codes)));
+}
+
 INLINE void v_store_int8(void *to, vword values)
 {
     _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)values));

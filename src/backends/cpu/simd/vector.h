@@ -35,6 +35,7 @@ INLINE vfloat v_max(vfloat a, vfloat b);
 INLINE vword v_max_words(vword a, vword b);
 INLINE vfloat v_load_f16(const void *halves);
 INLINE void v_store_f16(uint16_t *halves, vfloat values);
+INLINE vfloat v_load_int8(const int8_t *codes);
 /* Both take signed values that fit. Each four int16s are stored in the order 0, 2, 1, 3. */
 INLINE void v_store_int8(void *to, vword values);
 INLINE void v_store_int16(void *to, vword values);

@@ -35,6 +35,11 @@ uint32_t scale_pair(uint32_t pair, uint32_t scale_and_bias)
     return round_pair(first_of(pair) * scale + bias, second_of(pair) * scale + bias);
 }
 
+uint32_t multiply_pairs(uint32_t pair, uint32_t factors)
+{
+    return round_pair(first_of(pair) * first_of(factors), second_of(pair) * second_of(factors));
+}
+
 void multiply_tile(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
 {
     /* The first lane to come back from the exchange multiplies for all. The next exchange can't

@@ -86,6 +86,7 @@ inline float from_half(uint16_t bits)
 }
 
 uint32_t scale_pair(uint32_t pair, uint32_t scale_and_bias);
+uint32_t multiply_pairs(uint32_t pair, uint32_t factors);
 void multiply_tile(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 
 inline void copy_async(void *shared, const void *global)

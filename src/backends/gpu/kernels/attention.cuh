@@ -1,58 +1,19 @@
-/* What the attention kernels share: preparing heads, the cache's layout, and a team's pass over
- * one page. SIZE is the padded head size. */
+/* What the attention kernels share: preparing heads, and a team's pass over one page. SIZE is the
+ * padded head size, and Page is a HeadPage. */
 #ifndef PS_BACKENDS_GPU_ATTENTION_CUH
 #define PS_BACKENDS_GPU_ATTENTION_CUH
 
-#include <type_traits>
-
-#include "backends/gpu/kernels/turn.cuh"
-
-/* Calls `use` with the padded head size as a constant, to pick a kernel by it. */
-template <class Use>
-void with_head_size(const ps_gpu_attention_args &args, Use use)
-{
-    const int size = ps_gpu_padded_head_size(args.head_size);
-    if (size == 64)
-        use(std::integral_constant<int, 64>());
-    else if (size == 128)
-        use(std::integral_constant<int, 128>());
-    else
-        use(std::integral_constant<int, 256>());
-}
+#include "backends/gpu/kernels/attention_page.cuh"
 
 DEVICE_FN int first_visible(const ps_gpu_attention_args &args, int position)
 {
     return args.window ? max(position - args.window + 1, 0) : 0;
 }
 
-/* One key-value head's part of a page. Keys and values lie in the order in which a team loads them
- * as B fragments, 16 bytes a lane. */
-template <int SIZE>
-struct HeadPage {
-    static constexpr int HALVES = 2 * PAGE * SIZE, BYTES = HALVES * sizeof(uint16_t);
-
-    static DEVICE_FN uint16_t *find(const ps_gpu_attention_args &args, int slot, int page_index,
-                                    int kv_head)
-    {
-        const size_t page = args.page_table[(size_t)slot * args.page_table_pitch + page_index];
-        return args.cache + (page * args.n_kv_heads + kv_head) * HALVES;
-    }
-
-    static DEVICE_FN int key_index(int token, int element)
-    {
-        return (element / 32 * PAGE + token) * 32 + element % 32;
-    }
-
-    static DEVICE_FN int value_index(int token, int element)
-    {
-        return (SIZE + element) * PAGE + fragment_slot(token);
-    }
-};
-
 /* Norms and turns the heads of one position with one team. A lane has every 32nd element. */
-template <int SIZE>
+template <class Page>
 struct HeadWriter {
-    static constexpr int OWN = SIZE / TEAM;
+    static constexpr int OWN = Page::SIZE / TEAM;
     const ps_gpu_attention_args &args;
     float cosine[OWN], sine[OWN];
 
@@ -123,10 +84,7 @@ struct HeadWriter {
     {
         float result[OWN];
         prepare(input(row, args.n_heads + kv_head), args.key_norm, result);
-#pragma unroll
-        for (int i = 0; i < OWN; i++)
-            page[HeadPage<SIZE>::key_index(token, i * TEAM + team_lane())] =
-                to_finite_half(result[i]);
+        Page::Keys::write(page, token, result);
     }
 
     DEVICE_FN void write_value(int row, int kv_head, uint16_t *page, int token) const
@@ -136,17 +94,15 @@ struct HeadWriter {
 #pragma unroll
         for (int i = 0; i < OWN; i++)
             values[i] = i * TEAM + team_lane() < args.head_size ? head[i * TEAM + team_lane()] : 0;
-#pragma unroll
-        for (int i = 0; i < OWN; i++)
-            page[HeadPage<SIZE>::value_index(token, i * TEAM + team_lane())] =
-                to_finite_half(values[i]);
+        Page::Values::write(page + Page::Keys::HALVES, token, values);
     }
 };
 
 /* A running softmax of 16 queries over pages. A lane holds a part of two queries: its group's and
  * the one 8 further on. A page that a query can't see changes none of its bits. */
-template <int SIZE>
+template <class Page>
 struct RunningAttention {
+    static constexpr int SIZE = Page::SIZE;
     uint32_t queries[SIZE / 16][4];
     int first[2], last[2]; /* the positions that each query sees */
     float largest[2];      /* score so far, in powers of two */
@@ -197,12 +153,10 @@ struct RunningAttention {
 
     DEVICE_FN void add_page(const uint16_t *page, int page_position, float scale)
     {
-        const uint4 *keys = reinterpret_cast<const uint4 *>(page) + team_lane();
-        const uint4 *values = keys + PAGE * SIZE / 8;
         float scores[PAGE / 8][4] = {};
 #pragma unroll
         for (int i = 0; i < SIZE / 32 * (PAGE / 8); i++) {
-            const uint4 key = keys[i * TEAM];
+            const uint4 key = Page::Keys::read(page, i);
             multiply_tile(scores[i % 4], queries[i / 4 * 2], key.x, key.y);
             multiply_tile(scores[i % 4], queries[i / 4 * 2 + 1], key.z, key.w);
         }
@@ -215,7 +169,7 @@ struct RunningAttention {
                 round_pair(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
 #pragma unroll
         for (int octet = 0; octet < SIZE / 8; octet++) {
-            const uint4 value = values[octet * TEAM];
+            const uint4 value = Page::Values::read(page + Page::Keys::HALVES, octet);
 #pragma unroll
             for (int i = 0; i < 4; i++)
                 sums[octet][i] *= shrink[i / 2];

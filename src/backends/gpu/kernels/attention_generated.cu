@@ -46,8 +46,9 @@ DEVICE_FN Merged merge(const Partial<SIZE> *parts, int n_parts, int quad)
 }
 
 /* The work of one block: up to 16 query heads of one row. */
-template <int SIZE>
+template <class Page>
 struct RowBlock {
+    static constexpr int SIZE = Page::SIZE;
     const ps_gpu_attention_args &args;
     int row_index;
     ps_gpu_row row;
@@ -69,7 +70,17 @@ struct RowBlock {
 
     DEVICE_FN uint16_t *page(int page_index) const
     {
-        return HeadPage<SIZE>::find(args, row.slot, page_index, kv_head);
+        return Page::find(args, row.slot, page_index, kv_head);
+    }
+
+    /* The first that a split reads. */
+    DEVICE_FN void prefetch_chunk(int split) const
+    {
+        if (threadIdx.x >= CHUNK_PAGES)
+            return;
+        const int page_index = (first_chunk + split) * CHUNK_PAGES + threadIdx.x;
+        if (page_index >= first_position / PAGE && page_index * PAGE <= row.position)
+            prefetch(page(page_index), Page::BYTES);
     }
 
     /* Calls visit(page index) for this team's pages of a split, in order. */
@@ -92,7 +103,7 @@ struct RowBlock {
         return (position / CHUNK - first_chunk) % PS_GPU_MAX_SPLITS % gridDim.z == blockIdx.z;
     }
 
-    DEVICE_FN void write_cache(const HeadWriter<SIZE> &writer, int position, uint16_t *to) const
+    DEVICE_FN void write_cache(const HeadWriter<Page> &writer, int position, uint16_t *to) const
     {
         const int source_row = row_index - (row.position - position);
         if (team_index() == TEAMS - 1)
@@ -109,13 +120,13 @@ struct RowBlock {
         for (int position = max(row.span_position, first_position); position < row.position;
              position++)
             if (reads_position(position))
-                write_cache(HeadWriter<SIZE>(args, position), position, page(position / PAGE));
+                write_cache(HeadWriter<Page>(args, position), position, page(position / PAGE));
     }
 
     /* Leaves each team's result in of_teams[head][team]. */
     DEVICE_FN void attend(int split, const uint16_t *queries, Partial<SIZE> *of_teams) const
     {
-        RunningAttention<SIZE> running;
+        RunningAttention<Page> running;
         const int lane = team_lane();
 #pragma unroll
         for (int which = 0; which < 2; which++)
@@ -199,27 +210,24 @@ struct RowBlock {
 };
 
 /* The grid is rows by groups of heads by splits. */
-template <int SIZE>
-KERNEL(THREADS, SIZE > 128 ? 1 : 2)
+template <class Page>
+KERNEL(THREADS, Page::SIZE > 128 ? 1 : 2)
 void attend_generated(ps_gpu_attention_args args)
 {
+    constexpr int SIZE = Page::SIZE;
     allow_next_kernel();
-    const RowBlock<SIZE> block(args);
+    const RowBlock<Page> block(args);
     const int position = block.row.position;
     if (position < 0 || (int)blockIdx.z >= block.n_splits)
         return;
     uint16_t *queries = reinterpret_cast<uint16_t *>(dynamic_shared());
     auto *of_teams = reinterpret_cast<Partial<SIZE> *>(queries + block.n_heads * SIZE);
 
-    if (threadIdx.x < CHUNK_PAGES) {
-        const int page_index = (block.first_chunk + blockIdx.z) * CHUNK_PAGES + threadIdx.x;
-        if (page_index >= block.first_position / PAGE && page_index * PAGE <= position)
-            prefetch(block.page(page_index), HeadPage<SIZE>::BYTES);
-    }
+    block.prefetch_chunk(blockIdx.z);
     const ps_gpu_norm &own_norm = team_index() == 0 ? args.query_norm : args.key_norm;
     if (team_lane() == 0 && own_norm.kind != PS_NORM_NONE)
         prefetch(own_norm.weight, PS_ROUND_UP(args.head_size, 4) * sizeof(float));
-    const HeadWriter<SIZE> writer(args, position);
+    const HeadWriter<Page> writer(args, position);
     uint16_t *last_page = block.page(position / PAGE);
     await_earlier_kernels();
 
@@ -251,10 +259,10 @@ void ps_gpu_attend_generated(ps_gpu_device *device, const ps_gpu_attention_args 
     const int head_blocks = args->n_kv_heads * PS_CEIL_DIV(group, TEAM_QUERIES);
     const int wanted_splits = 4 * device->n_multiprocessors / (args->n_rows * head_blocks);
     const dim3 grid(args->n_rows, head_blocks, PS_MAX(1, PS_MIN(wanted_splits, args->max_splits)));
-    with_head_size(*args, [&](auto size) {
-        constexpr int SIZE = decltype(size)::value;
+    with_head_page(*args, [&](auto page) {
+        constexpr int SIZE = decltype(page)::SIZE;
         const size_t head_bytes = SIZE * sizeof(uint16_t) + TEAMS * sizeof(Partial<SIZE>);
-        launch(device, attend_generated<SIZE>, grid, THREADS,
+        launch(device, attend_generated<decltype(page)>, grid, THREADS,
                PS_MIN(group, TEAM_QUERIES) * head_bytes, *args);
     });
 }

@@ -11,20 +11,21 @@ template <int SIZE>
 constexpr int STAGES = SIZE > 128 ? 2 : 3;
 
 /* A block for each row, whose teams share out its heads. */
-template <int SIZE>
+template <class Page>
 KERNEL(THREADS, 1)
 void write_heads(ps_gpu_attention_args args)
 {
+    constexpr int SIZE = Page::SIZE;
     allow_next_kernel();
     const int row = blockIdx.x, position = args.rows[row].position;
     if (position < 0)
         return;
-    const HeadWriter<SIZE> writer(args, position);
+    const HeadWriter<Page> writer(args, position);
     await_earlier_kernels();
     for (int head = team_index(); head < args.n_heads; head += TEAMS)
         writer.write_query(row, head, args.queries + ((size_t)row * args.n_heads + head) * SIZE);
     for (int kv_head = team_index(); kv_head < args.n_kv_heads; kv_head += TEAMS) {
-        uint16_t *page = HeadPage<SIZE>::find(args, args.rows[row].slot, position / PAGE, kv_head);
+        uint16_t *page = Page::find(args, args.rows[row].slot, position / PAGE, kv_head);
         writer.write_key(row, kv_head, page, position % PAGE);
         writer.write_value(row, kv_head, page, position % PAGE);
     }
@@ -58,11 +59,11 @@ struct SpanQueries {
 
 /* The grid's x counts through key-value heads, then through blocks of queries from the last, which
  * see the most pages, to the first. Its y is the span. */
-template <int SIZE>
-KERNEL(THREADS, SIZE > 128 ? 1 : 3)
+template <class Page>
+KERNEL(THREADS, Page::SIZE > 128 ? 1 : 3)
 void attend_prompt(ps_gpu_attention_args args)
 {
-    using Page = HeadPage<SIZE>;
+    constexpr int SIZE = Page::SIZE, N_COPIES = Page::BYTES / 16;
     allow_next_kernel();
     const ps_gpu_span span = args.spans[blockIdx.y];
     const ps_gpu_row first_row = args.rows[span.first_row];
@@ -83,16 +84,17 @@ void attend_prompt(ps_gpu_attention_args args)
         if (page_index <= last_page) {
             const uint16_t *page = Page::find(args, first_row.slot, page_index, queries.kv_head);
 #pragma unroll
-            for (int i = 0; i < Page::BYTES / 16; i += THREADS)
-                copy_async(stage_of(page_index) + (i + threadIdx.x) * 16,
-                           page + (i + threadIdx.x) * 8);
+            for (int i = 0; i < N_COPIES; i += THREADS)
+                if (i + THREADS <= N_COPIES || i + threadIdx.x < N_COPIES)
+                    copy_async(stage_of(page_index) + (i + threadIdx.x) * 16,
+                               page + (i + threadIdx.x) * 8);
         }
         end_copy_batch();
     };
     for (int ahead = 0; ahead < STAGES<SIZE> - 1; ahead++)
         fetch(first_page + ahead);
 
-    RunningAttention<SIZE> running;
+    RunningAttention<Page> running;
     const int own_query = first_query + team_index() * TEAM_QUERIES + team_lane() / 4;
 #pragma unroll
     for (int which = 0; which < 2; which++) {
@@ -127,8 +129,8 @@ void attend_prompt(ps_gpu_attention_args args)
 
 void ps_gpu_turn_heads(ps_gpu_device *device, const ps_gpu_attention_args *args)
 {
-    with_head_size(*args, [&](auto size) {
-        launch(device, write_heads<decltype(size)::value>, dim3(args->n_rows), THREADS, 0, *args);
+    with_head_page(*args, [&](auto page) {
+        launch(device, write_heads<decltype(page)>, dim3(args->n_rows), THREADS, 0, *args);
     });
 }
 
@@ -137,9 +139,8 @@ void ps_gpu_attend_prompt(ps_gpu_device *device, const ps_gpu_attention_args *ar
     const int group = args->n_heads / args->n_kv_heads;
     const dim3 grid(PS_CEIL_DIV(args->longest_span * group, BLOCK_QUERIES) * args->n_kv_heads,
                     args->n_spans);
-    with_head_size(*args, [&](auto size) {
-        constexpr int SIZE = decltype(size)::value;
-        launch(device, attend_prompt<SIZE>, grid, THREADS, STAGES<SIZE> * HeadPage<SIZE>::BYTES,
-               *args);
+    with_head_page(*args, [&](auto page) {
+        using Page = decltype(page);
+        launch(device, attend_prompt<Page>, grid, THREADS, STAGES<Page::SIZE> * Page::BYTES, *args);
     });
 }

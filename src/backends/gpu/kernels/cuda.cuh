@@ -73,6 +73,19 @@ DEVICE_FN uint32_t scale_pair(uint32_t pair, uint32_t scale_and_bias)
     return reinterpret_cast<const uint32_t &>(result);
 }
 
+DEVICE_FN uint32_t multiply_pairs(uint32_t pair, uint32_t factors)
+{
+    const __half2 result = __hmul2(reinterpret_cast<const __half2 &>(pair),
+                                   reinterpret_cast<const __half2 &>(factors));
+    return reinterpret_cast<const uint32_t &>(result);
+}
+
+/* The pair of 1024 plus each byte of a word's low (0) or high (1) half. */
+DEVICE_FN uint32_t bytes_plus_1024(uint32_t word, int half)
+{
+    return __byte_perm(word, 0x64, half ? 0x4342 : 0x4140);
+}
+
 DEVICE_FN float fast_exp2(float power)
 {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));

@@ -70,6 +70,13 @@ DEVICE_FN uint32_t scale_pair(uint32_t pair, uint32_t scale_and_bias)
     return __builtin_bit_cast(uint32_t, result);
 }
 
+DEVICE_FN uint32_t multiply_pairs(uint32_t pair, uint32_t factors)
+{
+    const HalfPair result =
+        __builtin_bit_cast(HalfPair, pair) * __builtin_bit_cast(HalfPair, factors);
+    return __builtin_bit_cast(uint32_t, result);
+}
+
 /* Each element of C takes its row of A and its column of B from the lanes that hold them. */
 __device__ __noinline__ inline float4 multiply_by_shuffles(float4 c, uint4 a, uint2 b)
 {

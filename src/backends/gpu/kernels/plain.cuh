@@ -37,6 +37,12 @@ DEVICE_FN T load_once(const T *global)
     return *global;
 }
 
+DEVICE_FN uint32_t bytes_plus_1024(uint32_t word, int half)
+{
+    const uint32_t bytes = word >> half * 16;
+    return (bytes & 0xff) | (bytes & 0xff00) << 8 | 0x64006400;
+}
+
 DEVICE_FN float fast_exp2(float power)
 {
     return exp2f(power);
