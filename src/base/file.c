@@ -49,14 +49,18 @@ bool ps_path_is_folder(const char *path)
     return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
 }
 
+size_t ps_text_mark_size(const char *text, size_t size)
+{
+    return size >= 3 && !memcmp(text, "\xEF\xBB\xBF", 3) ? 3 : 0;
+}
+
 ps_status ps_stream_read_text(FILE *stream, const char *name, ps_buffer *text, ps_error *error)
 {
     char chunk[16 << 10];
     size_t size;
     do {
         size = fread(chunk, 1, sizeof chunk, stream);
-        const size_t mark =
-            text->size == 0 && size >= 3 && !memcmp(chunk, "\xEF\xBB\xBF", 3) ? 3 : 0;
+        const size_t mark = text->size == 0 ? ps_text_mark_size(chunk, size) : 0;
         ps_buffer_append(text, chunk + mark, size - mark);
         if (text->failed)
             return PS_FAIL_MEMORY(error);

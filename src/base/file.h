@@ -21,6 +21,8 @@ ps_status ps_path_expand_home(const char *home, const char *text, ps_path *path,
 bool ps_path_exists(const char *path);
 bool ps_path_is_folder(const char *path);
 
+/* The size of the UTF-8 byte-order mark that a text starts with, or 0. */
+size_t ps_text_mark_size(const char *text, size_t size);
 /* Reads a text file, without its UTF-8 byte-order mark, into an empty buffer. Messages name the
  * file. The caller frees the buffer, whatever the result. */
 ps_status ps_file_read_text(const char *path, ps_buffer *text, ps_error *error);

@@ -33,19 +33,26 @@ ps_status ps_json_parse(const char *text, size_t size, json_object **value, ps_e
     return PS_OK;
 }
 
+ps_status ps_json_parse_object(const char *name, const char *text, size_t size,
+                               json_object **object, ps_error *error)
+{
+    if (ps_json_parse(text, size, object, error) != PS_OK)
+        return ps_error_prefix(error, "%s", name);
+    if (json_object_is_type(*object, json_type_object))
+        return PS_OK;
+    json_object_put(*object);
+    *object = NULL;
+    return PS_FAIL(error, PS_ERROR_FORMAT, "%s: expected a JSON object", name);
+}
+
 ps_status ps_json_read_file(const char *path, json_object **object, ps_error *error)
 {
     *object = NULL;
     ps_buffer text = {0};
     ps_status status = ps_file_read_text(path, &text, error);
-    if (status == PS_OK && ps_json_parse(text.data, text.size, object, error) != PS_OK)
-        status = ps_error_prefix(error, "%s", path);
+    if (status == PS_OK)
+        status = ps_json_parse_object(path, text.data, text.size, object, error);
     ps_buffer_free(&text);
-    if (status == PS_OK && !json_object_is_type(*object, json_type_object)) {
-        json_object_put(*object);
-        *object = NULL;
-        return PS_FAIL(error, PS_ERROR_FORMAT, "%s: expected a JSON object", path);
-    }
     return status;
 }
 

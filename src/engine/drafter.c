@@ -64,11 +64,13 @@ static ps_status compare_tokens(const ps_tokenizer *target, const ps_tokenizer *
     return PS_OK;
 }
 
-static ps_status open_draft_model(ps_engine *engine, const ps_settings *settings, ps_error *error)
+static ps_status open_draft_model(ps_engine *engine, const ps_settings *settings, bool only_plan,
+                                  ps_error *error)
 {
     ps_path folder;
     ps_tokenizer *tokenizer;
-    const ps_wanted_model wanted = {settings->draft_model, .is_draft = true};
+    const ps_wanted_model wanted = {settings->draft_model, .is_draft = true,
+                                    .only_plan = only_plan};
     PS_TRY(ps_wanted_model_open(settings, wanted, &engine->draft_model, &folder, error));
     if (!engine->tokenizer || settings->config)
         return PS_OK;
@@ -78,7 +80,8 @@ static ps_status open_draft_model(ps_engine *engine, const ps_settings *settings
     return status;
 }
 
-ps_status ps_drafter_open(ps_engine *engine, const ps_settings *settings, ps_error *error)
+ps_status ps_drafter_open(ps_engine *engine, const ps_settings *settings, bool only_plan,
+                          ps_error *error)
 {
     ps_plan *plan = ps_model_edit_plan(engine->model);
     PS_TRY(choose(settings, plan, &engine->speculation, error));
@@ -86,7 +89,7 @@ ps_status ps_drafter_open(ps_engine *engine, const ps_settings *settings, ps_err
         ps_plan_drop_drafter(plan);
     if (engine->speculation.drafter != PS_SPECULATE_DRAFT)
         return PS_OK;
-    PS_TRY(open_draft_model(engine, settings, error));
+    PS_TRY(open_draft_model(engine, settings, only_plan, error));
     ps_plan *other = ps_model_edit_plan(engine->draft_model);
     ps_plan_drop_drafter(other);
     return ps_plan_add_drafter(plan, other, error);

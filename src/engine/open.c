@@ -50,28 +50,33 @@ static ps_status load_text_files(ps_engine *engine, const ps_settings *settings,
     return PS_OK;
 }
 
-static ps_status open_model(ps_engine *engine, const ps_settings *settings, ps_error *error)
+static ps_status open_model(ps_engine *engine, const ps_settings *settings, bool only_plan,
+                            ps_error *error)
 {
     if (settings->model && settings->config)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "give a model or a config, not both");
     if (!settings->model && !settings->config)
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
                        "no model given: name a folder or a hub model with -m");
-    const ps_wanted_model wanted = {.name = settings->model ? settings->model : settings->config};
+    const ps_wanted_model wanted = {.name = settings->model ? settings->model : settings->config,
+                                    .only_plan = only_plan};
     ps_path folder;
     PS_TRY(ps_wanted_model_open(settings, wanted, &engine->model, &folder, error));
+    if (only_plan)
+        return PS_OK;
     /* Parsing a tokenizer briefly takes much memory, so it comes before the weights. */
     if (settings->model || ps_path_exists(ps_path_join(folder.text, "tokenizer.json").text))
         PS_TRY(load_text_files(engine, settings, folder.text, error));
     return read_defaults(engine, settings, settings->model ? folder.text : NULL, error);
 }
 
-static ps_status open_parts(ps_engine *engine, const ps_settings *settings, ps_error *error)
+static ps_status open_parts(ps_engine *engine, const ps_settings *settings, bool only_plan,
+                            ps_error *error)
 {
     PS_TRY(engine->model ? read_defaults(engine, settings, NULL, error)
-                         : open_model(engine, settings, error));
+                         : open_model(engine, settings, only_plan, error));
     engine->plan = ps_model_plan(engine->model);
-    PS_TRY(ps_drafter_open(engine, settings, error));
+    PS_TRY(ps_drafter_open(engine, settings, only_plan, error));
     PS_TRY(ps_plan_set_cache_types(ps_model_edit_plan(engine->model), settings->key_type,
                                    settings->value_type, error));
     if (!engine->backend)
@@ -82,7 +87,7 @@ static ps_status open_parts(ps_engine *engine, const ps_settings *settings, ps_e
 
 /* Takes the model and the back end, and opens those that are NULL. */
 static ps_status open_engine(const ps_settings *settings, ps_model *model, ps_backend *backend,
-                             ps_engine **engine, ps_error *error)
+                             bool only_plan, ps_engine **engine, ps_error *error)
 {
     *engine = calloc(1, sizeof **engine);
     if (!*engine) {
@@ -92,7 +97,7 @@ static ps_status open_engine(const ps_settings *settings, ps_model *model, ps_ba
     }
     (*engine)->model = model;
     (*engine)->backend = backend;
-    const ps_status status = open_parts(*engine, settings, error);
+    const ps_status status = open_parts(*engine, settings, only_plan, error);
     if (status != PS_OK) {
         ps_engine_destroy(*engine);
         *engine = NULL;
@@ -103,17 +108,17 @@ static ps_status open_engine(const ps_settings *settings, ps_model *model, ps_ba
 ps_status ps_engine_open(const ps_settings *settings, ps_backend *backend, ps_engine **engine,
                          ps_error *error)
 {
-    return open_engine(settings, NULL, backend, engine, error);
+    return open_engine(settings, NULL, backend, false, engine, error);
 }
 
 ps_status ps_engine_open_model(const ps_settings *settings, ps_model *model, ps_engine **engine,
                                ps_error *error)
 {
-    return open_engine(settings, model, NULL, engine, error);
+    return open_engine(settings, model, NULL, false, engine, error);
 }
 
 ps_status ps_engine_open_to_inspect(const ps_settings *settings, ps_engine **engine,
                                     ps_error *error)
 {
-    return open_engine(settings, NULL, NULL, engine, error);
+    return open_engine(settings, NULL, NULL, true, engine, error);
 }

@@ -32,7 +32,10 @@ ps_status ps_wanted_model_open(const ps_settings *settings, ps_wanted_model want
     ps_model_source source = {.stretch = {settings->rope_scaling, scale, wanted.is_draft}};
     if (settings->config)
         return open_random(settings, wanted.name, source, model, folder, error);
-    PS_TRY(ps_hub_resolve(settings, wanted.name, folder, error));
+    PS_TRY(wanted.only_plan ? ps_hub_find(settings, wanted.name, folder, &source.remote, error)
+                            : ps_hub_resolve(settings, wanted.name, folder, error));
     source.folder = folder->text;
-    return ps_model_open_source(&source, model, error);
+    const ps_status status = ps_model_open_source(&source, model, error);
+    ps_hub_remote_destroy(source.remote);
+    return status;
 }

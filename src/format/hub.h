@@ -5,11 +5,17 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/settings.h"
+#include "format/remote.h"
 
 /* The folder that `model` stands for: itself, or a hub name's snapshot, downloaded if need be.
  * A complete snapshot is used without the network. */
 ps_status ps_hub_resolve(const ps_settings *settings, const char *model, ps_path *folder,
                          ps_error *error);
+/* The same, but in place of a download it sets `remote`, and writes nothing to the cache. The
+ * remote model borrows the settings and `model`. */
+ps_status ps_hub_find(const ps_settings *settings, const char *model, ps_path *folder,
+                      ps_remote_model **remote, ps_error *error);
+void ps_hub_remote_destroy(ps_remote_model *remote);
 /* The snapshot of the commit that the hub has for the name now, downloaded if need be. */
 ps_status ps_hub_download(const ps_settings *settings, const char *name, ps_path *folder,
                           ps_error *error);

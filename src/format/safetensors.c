@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "base/json.h"
+#include "format/remote.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read as they are stored");
 
@@ -20,6 +20,12 @@ typedef struct {
     const char *name, *path;
     int file;
 } shard;
+
+/* Where the shards are. */
+typedef struct {
+    const char *folder;
+    ps_remote_model *remote; /* or NULL */
+} location;
 
 struct ps_checkpoint {
     ps_arena strings;
@@ -31,6 +37,11 @@ struct ps_checkpoint {
 
 /* ---- Reading ---- */
 
+static ps_status refuse_truncated(const char *path, ps_error *error)
+{
+    return PS_FAIL(error, PS_ERROR_FORMAT, "%s: the file is truncated", path);
+}
+
 static ps_status read_at(int file, const char *path, uint64_t offset, size_t size, void *bytes,
                          ps_error *error)
 {
@@ -38,7 +49,7 @@ static ps_status read_at(int file, const char *path, uint64_t offset, size_t siz
         const ssize_t count =
             pread(file, (char *)bytes + done, size - done, (off_t)(offset + done));
         if (count == 0)
-            return PS_FAIL(error, PS_ERROR_FORMAT, "%s: the file is truncated", path);
+            return refuse_truncated(path, error);
         if (count < 0 && errno != EINTR)
             return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path, strerror(errno));
         done += count > 0 ? (size_t)count : 0;
@@ -174,25 +185,41 @@ static ps_status check_spans(ps_tensor *tensors, size_t count, uint64_t data_sta
     return PS_OK;
 }
 
-static ps_status read_header(const shard *source, json_object **header, uint64_t *data_start,
-                             uint64_t *file_size, ps_error *error)
+/* Bytes near the start of a shard, and the size of the whole. */
+static ps_status read_start(location from, const shard *source, size_t offset, size_t size,
+                            void *bytes, uint64_t *file_size, ps_error *error)
 {
+    if (from.remote) {
+        const char *start;
+        PS_TRY(from.remote->read_start(from.remote, source->name, offset + size, &start, file_size,
+                                       error));
+        if (*file_size < offset + size)
+            return refuse_truncated(source->path, error);
+        memcpy(bytes, start + offset, size);
+        return PS_OK;
+    }
     struct stat facts;
     if (fstat(source->file, &facts) != 0)
         return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", source->path, strerror(errno));
+    *file_size = (uint64_t)facts.st_size;
+    return read_at(source->file, source->path, offset, size, bytes, error);
+}
+
+static ps_status read_header(location from, const shard *source, json_object **header,
+                             uint64_t *data_start, uint64_t *file_size, ps_error *error)
+{
     uint64_t size;
-    PS_TRY(read_at(source->file, source->path, 0, sizeof size, &size, error));
+    PS_TRY(read_start(from, source, 0, sizeof size, &size, file_size, error));
     if (memcmp(&size, "version ", sizeof size) == 0)
         return PS_FAIL(error, PS_ERROR_FORMAT,
                        "%s: a Git LFS pointer, not the weights; run git lfs pull", source->path);
     if (size == 0 || size > MAX_HEADER_BYTES)
         return PS_FAIL(error, PS_ERROR_FORMAT, "%s: not a safetensors file", source->path);
     *data_start = sizeof size + size;
-    *file_size = (uint64_t)facts.st_size;
     char *text = malloc(size);
     if (!text)
         return PS_FAIL_MEMORY(error);
-    ps_status status = read_at(source->file, source->path, sizeof size, size, text, error);
+    ps_status status = read_start(from, source, sizeof size, size, text, file_size, error);
     if (status == PS_OK && ps_json_parse(text, size, header, error) != PS_OK)
         status = ps_error_prefix(error, "%s: header", source->path);
     free(text);
@@ -239,30 +266,31 @@ static void keep_indexed(ps_checkpoint *checkpoint, size_t first, const json_obj
 }
 
 /* Does nothing for a shard that is open already. `index` is NULL for a model in one file. */
-static ps_status add_shard(ps_checkpoint *checkpoint, const char *folder, const char *name,
+static ps_status add_shard(ps_checkpoint *checkpoint, location from, const char *name,
                            const json_object *index, ps_error *error)
 {
     for (size_t i = 0; i < checkpoint->n_shards; i++)
         if (strcmp(checkpoint->shards[i].name, name) == 0)
             return PS_OK;
     if (checkpoint->n_shards == MAX_SHARDS)
-        return PS_FAIL(error, PS_ERROR_FORMAT, "%s: more than %d shards", folder, MAX_SHARDS);
-    const ps_path path = ps_path_join(folder, name);
+        return PS_FAIL(error, PS_ERROR_FORMAT, "%s: more than %d shards", from.folder, MAX_SHARDS);
+    const ps_path path = ps_path_join(from.folder, name);
     shard source = {ps_arena_copy(&checkpoint->strings, name, strlen(name)),
                     ps_arena_copy(&checkpoint->strings, path.text, strlen(path.text)), -1};
     if (!source.name || !source.path ||
         !ps_array_reserve(&checkpoint->shards, &checkpoint->shards_capacity,
                           checkpoint->n_shards + 1, sizeof source))
         return PS_FAIL_MEMORY(error);
-    source.file = open(path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not hang */
-    if (source.file < 0)
+    if (!from.remote)
+        source.file = open(path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not hang */
+    if (!from.remote && source.file < 0)
         return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path.text, strerror(errno));
     checkpoint->shards[checkpoint->n_shards++] = source;
 
     const size_t first = checkpoint->n_tensors;
     json_object *header = NULL;
     uint64_t data_start = 0, file_size = 0;
-    ps_status status = read_header(&source, &header, &data_start, &file_size, error);
+    ps_status status = read_header(from, &source, &header, &data_start, &file_size, error);
     if (status == PS_OK)
         status = add_tensors(checkpoint, &source, header, data_start, file_size, error);
     json_object_put(header);
@@ -273,19 +301,19 @@ static ps_status add_shard(ps_checkpoint *checkpoint, const char *folder, const 
 
 static const char INDEX_NAME[] = "model.safetensors.index.json";
 
-static ps_status add_indexed_shards(ps_checkpoint *checkpoint, const char *folder,
-                                    json_object *index, ps_error *error)
+static ps_status add_indexed_shards(ps_checkpoint *checkpoint, location from, json_object *index,
+                                    ps_error *error)
 {
     if (!json_object_is_type(index, json_type_object))
-        return PS_FAIL(error, PS_ERROR_FORMAT, "%s/%s: has no weight_map", folder, INDEX_NAME);
+        return PS_FAIL(error, PS_ERROR_FORMAT, "%s/%s: has no weight_map", from.folder, INDEX_NAME);
     json_object_iter entry;
     json_object_object_foreachC(index, entry)
     {
         const char *name = ps_json_get_string(index, entry.key);
         if (!name || strchr(name, '/'))
             return PS_FAIL(error, PS_ERROR_FORMAT, "%s/%s: %.200s is not a file of this folder",
-                           folder, INDEX_NAME, ps_json_text(entry.val));
-        PS_TRY(add_shard(checkpoint, folder, name, index, error));
+                           from.folder, INDEX_NAME, ps_json_text(entry.val));
+        PS_TRY(add_shard(checkpoint, from, name, index, error));
     }
     return PS_OK;
 }
@@ -314,18 +342,26 @@ static ps_status explain_absence(const char *folder, ps_error *error)
 
 static ps_status add_folder(ps_checkpoint *checkpoint, const char *folder, ps_error *error)
 {
+    const location from = {.folder = folder};
     /* As in transformers, the single file comes before an index. */
     const ps_path single = ps_path_join(folder, "model.safetensors");
     if (ps_path_exists(single.text))
-        return add_shard(checkpoint, folder, "model.safetensors", NULL, error);
+        return add_shard(checkpoint, from, "model.safetensors", NULL, error);
     json_object *index;
     PS_TRY(ps_json_read_optional(folder, INDEX_NAME, &index, error));
     if (!index)
         return explain_absence(folder, error);
     const ps_status status =
-        add_indexed_shards(checkpoint, folder, ps_json_get(index, "weight_map"), error);
+        add_indexed_shards(checkpoint, from, ps_json_get(index, "weight_map"), error);
     json_object_put(index);
     return status;
+}
+
+static ps_status add_remote(ps_checkpoint *checkpoint, location from, ps_error *error)
+{
+    json_object *index = from.remote->index;
+    return index ? add_indexed_shards(checkpoint, from, ps_json_get(index, "weight_map"), error)
+                 : add_shard(checkpoint, from, "model.safetensors", NULL, error);
 }
 
 static int compare_names(const void *left, const void *right)
@@ -333,16 +369,17 @@ static int compare_names(const void *left, const void *right)
     return strcmp(((const ps_tensor *)left)->name, ((const ps_tensor *)right)->name);
 }
 
-ps_status ps_checkpoint_open(const char *folder, ps_checkpoint **checkpoint, ps_error *error)
+static ps_status open_checkpoint(location from, ps_checkpoint **checkpoint, ps_error *error)
 {
     *checkpoint = NULL;
     ps_checkpoint *opened = calloc(1, sizeof *opened);
     if (!opened)
         return PS_FAIL_MEMORY(error);
-    ps_status status = add_folder(opened, folder, error);
+    ps_status status =
+        from.remote ? add_remote(opened, from, error) : add_folder(opened, from.folder, error);
     if (status == PS_OK && opened->n_tensors == 0)
-        status = PS_FAIL(error, PS_ERROR_FORMAT, "%s/%s: names no tensor of its shards", folder,
-                         INDEX_NAME);
+        status = PS_FAIL(error, PS_ERROR_FORMAT, "%s/%s: names no tensor of its shards",
+                         from.folder, INDEX_NAME);
     if (status != PS_OK) {
         ps_checkpoint_destroy(opened);
         return status;
@@ -352,16 +389,33 @@ ps_status ps_checkpoint_open(const char *folder, ps_checkpoint **checkpoint, ps_
     return PS_OK;
 }
 
+ps_status ps_checkpoint_open(const char *folder, ps_checkpoint **checkpoint, ps_error *error)
+{
+    return open_checkpoint((location){.folder = folder}, checkpoint, error);
+}
+
+ps_status ps_checkpoint_open_remote(ps_remote_model *remote, ps_checkpoint **checkpoint,
+                                    ps_error *error)
+{
+    return open_checkpoint((location){remote->name, remote}, checkpoint, error);
+}
+
 void ps_checkpoint_destroy(ps_checkpoint *checkpoint)
 {
     if (!checkpoint)
         return;
     for (size_t i = 0; i < checkpoint->n_shards; i++)
-        close(checkpoint->shards[i].file);
+        if (checkpoint->shards[i].file >= 0)
+            close(checkpoint->shards[i].file);
     free(checkpoint->shards);
     free(checkpoint->tensors);
     ps_arena_free(&checkpoint->strings);
     free(checkpoint);
+}
+
+bool ps_checkpoint_has_values(const ps_checkpoint *checkpoint)
+{
+    return checkpoint->shards[0].file >= 0;
 }
 
 const ps_tensor *ps_checkpoint_tensors(const ps_checkpoint *checkpoint, size_t *count)

@@ -18,14 +18,20 @@ struct ps_tensor {
     int32_t rank;
     int64_t shape[PS_TENSOR_MAX_RANK];
     const char *path;
-    int file;
+    int file;              /* negative in a remote checkpoint */
     uint64_t offset, size; /* in bytes; the offset is from the start of the file */
 };
 
 typedef struct ps_checkpoint ps_checkpoint;
+struct ps_remote_model;
 
 ps_status ps_checkpoint_open(const char *folder, ps_checkpoint **checkpoint, ps_error *error);
+/* From the shards' headers alone, so no tensor can be read. It keeps nothing of `remote`. */
+ps_status ps_checkpoint_open_remote(struct ps_remote_model *remote, ps_checkpoint **checkpoint,
+                                    ps_error *error);
 void ps_checkpoint_destroy(ps_checkpoint *checkpoint);
+/* False of a remote checkpoint. */
+bool ps_checkpoint_has_values(const ps_checkpoint *checkpoint);
 
 /* All tensors, ordered by name. */
 const ps_tensor *ps_checkpoint_tensors(const ps_checkpoint *checkpoint, size_t *count);

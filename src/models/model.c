@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "format/remote.h"
 #include "models/family.h"
 
 struct ps_model {
@@ -63,7 +64,7 @@ static void refuse_other_attention(const ps_config *config)
 }
 
 /* `source` has a config, and a folder or else a random format. */
-static ps_status build(ps_model *model, ps_tensor_source source, ps_rope_stretch stretch)
+static ps_status build(ps_model *model, ps_tensor_source source, const ps_model_source *from)
 {
     ps_error *error = source.config->error;
     ps_family_fn *family = find_family(source.config);
@@ -74,12 +75,14 @@ static ps_status build(ps_model *model, ps_tensor_source source, ps_rope_stretch
         return error->code;
     size_t n_tensors = 0;
     if (source.folder) {
-        PS_TRY(ps_checkpoint_open(source.folder, &model->checkpoint, error));
+        PS_TRY(from->remote ? ps_checkpoint_open_remote(from->remote, &model->checkpoint, error)
+                            : ps_checkpoint_open(source.folder, &model->checkpoint, error));
         ps_checkpoint_tensors(model->checkpoint, &n_tensors);
     }
     source.checkpoint = model->checkpoint;
     source.used = calloc(n_tensors + 1, sizeof *source.used);
-    ps_builder builder = {.source = source, .stretch = stretch, .plan = calloc(1, sizeof(ps_plan))};
+    ps_builder builder = {
+        .source = source, .stretch = from->stretch, .plan = calloc(1, sizeof(ps_plan))};
     if (source.used && builder.plan)
         family(&builder, source.config);
     else
@@ -97,9 +100,10 @@ static ps_status open_parsed(ps_config config, const ps_model_source *from, ps_m
 {
     ps_error *error = config.error;
     error->code = PS_OK;
-    const ps_tensor_source source = {&config, from->folder, .random_format = from->random_format};
+    const ps_tensor_source source = {&config, from->remote ? from->remote->name : from->folder,
+                                     .random_format = from->random_format};
     ps_model *opened = calloc(1, sizeof *opened);
-    const ps_status status = opened ? build(opened, source, from->stretch) : PS_FAIL_MEMORY(error);
+    const ps_status status = opened ? build(opened, source, from) : PS_FAIL_MEMORY(error);
     json_object_put(config.object);
     if (status == PS_OK)
         *model = opened;
@@ -130,6 +134,13 @@ static ps_status open_checkpoint(const ps_model_source *source, ps_model **model
     return open_parsed(config, source, model);
 }
 
+static ps_status open_remote(const ps_model_source *source, ps_model **model, ps_error *error)
+{
+    const ps_path path = ps_path_join(source->remote->name, "config.json");
+    const ps_config config = {json_object_get(source->remote->config), path.text, .error = error};
+    return open_parsed(config, source, model);
+}
+
 static ps_status open_random(const ps_model_source *source, ps_model **model, ps_error *error)
 {
     const ps_weight_format format = source->random_format;
@@ -143,6 +154,8 @@ static ps_status open_random(const ps_model_source *source, ps_model **model, ps
 ps_status ps_model_open_source(const ps_model_source *source, ps_model **model, ps_error *error)
 {
     *model = NULL;
+    if (source->remote)
+        return open_remote(source, model, error);
     return source->folder ? open_checkpoint(source, model, error)
                           : open_random(source, model, error);
 }

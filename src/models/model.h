@@ -12,8 +12,9 @@ extern "C" {
 /* A plan with the open files that its weights are in. */
 typedef struct ps_model ps_model;
 
-/* Where a model comes from: `folder`, or else `config_path`. */
+/* Where a model comes from: the first of `remote`, `folder` and `config_path` that is set. */
 typedef struct {
+    struct ps_remote_model *remote; /* its plan has every shape and format, but can't be loaded */
     const char *folder;
     const char *config_path; /* its shape, with weights in `random_format` */
     ps_weight_format random_format;

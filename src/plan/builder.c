@@ -326,10 +326,13 @@ void ps_builder_product(ps_builder *builder, ps_product product)
     }
 }
 
-/* Compares rows spread over two matrices of one shape. Training apart changes every row. */
+/* Compares rows spread over two matrices of one shape. Training apart changes every row. Without
+ * values, the config's word stands. */
 static bool is_copy(ps_builder *builder, const ps_weight *a, const ps_weight *b)
 {
     enum { SAMPLES = 16 };
+    if (!ps_checkpoint_has_values(builder->source.checkpoint))
+        return true;
     const size_t size = a->columns * sizeof(float);
     float *rows = malloc(2 * size);
     if (!rows) {

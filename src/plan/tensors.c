@@ -172,7 +172,7 @@ static void read_floats(ps_tensor_source *source, const ps_tensor *tensor, size_
                         float *values)
 {
     float_type_of(source, tensor);
-    if (!failed(source))
+    if (!failed(source) && ps_checkpoint_has_values(source->checkpoint))
         ps_tensor_read_floats(tensor, 0, count, values, source->config->error);
 }
 

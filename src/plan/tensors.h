@@ -32,7 +32,7 @@ typedef struct {
  * ps_weight_part_rows and ps_weight_part_turned make one head's of it. */
 ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module,
                                 ps_stored_shape stored);
-/* Reads [size] floats. */
+/* Reads [size] floats. A remote checkpoint leaves `values` as they are, here and below. */
 void ps_source_vector(ps_tensor_source *source, const char *name, int32_t size,
                       ps_random_range range, float *values);
 /* Reads a depthwise convolution as [channels, taps], from either order of its last two axes. */

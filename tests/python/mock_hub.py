@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+PIECE = 1 << 16
+
 
 def git_hash(content):
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
@@ -35,6 +37,9 @@ class Request:
     at_storage: bool
     authorization: str | None
     first_byte: int
+    last_byte: int | None
+    connection: object
+    n_sent: int = 0  # bytes of the reply's body
 
 
 @dataclass
@@ -50,14 +55,26 @@ def refusal(status, code):
 
 
 class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"  # keeps connections open
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        try:
+            super().handle()
+        except ConnectionError:
+            pass  # the client gave up, as some tests want it to
+
     def respond(self):
         hub = self.server.hub
+        first, last = re.search(r"(\d+)-(\d*)", self.headers.get("Range", "0-")).groups()
         request = Request(
             self.command,
             urlsplit(self.path).path,
             self.server is hub.storage,
             self.headers["Authorization"],
-            int(re.search(r"\d+", self.headers.get("Range", "0"))[0]),
+            int(first),
+            int(last) if last else None,
+            self.connection,
         )
         hub.requests.append(request)
         reply = hub.answer(request)
@@ -66,11 +83,11 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(reply.body), **reply.headers}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
-            try:
-                self.wfile.write(reply.body[: reply.cut_after])
-            except ConnectionError:
-                pass  # the client gave up, as some tests want it to
+        self.close_connection |= reply.cut_after is not None
+        body = memoryview(reply.body)[: reply.cut_after if self.command == "GET" else 0]
+        for start in range(0, len(body), PIECE):
+            request.n_sent += len(body[start : start + PIECE])
+            self.wfile.write(body[start : start + PIECE])
 
     do_GET = do_HEAD = respond
 
@@ -111,7 +128,7 @@ class MockHub:
 
     def answer(self, request):
         if match := re.fullmatch(r"/content/(\w+)/(.+)", request.path):
-            return self.content(match[1], match[2], request.first_byte)
+            return self.content(match[1], match[2], request)
         api = r"/api/models/([^/]+/[^/]+)/(revision|tree)/([^/]+)()"
         match = re.fullmatch(api, request.path) or re.fullmatch(
             r"/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)", request.path
@@ -144,10 +161,13 @@ class MockHub:
             headers["Location"] = self.storage_url + headers["Location"]
         return Reply(302 if is_large(name) else 307, headers, b"Redirecting")
 
-    def content(self, commit, name, first_byte):
+    def content(self, commit, name, request):
         content = self.commits[commit][name]
         tag = "of-the-storage" if is_large(name) else etag(name, content)
         headers = {"X-Repo-Commit": commit, "ETag": f'W/"{tag}"'}
-        if first_byte:
-            headers["Content-Range"] = f"bytes {first_byte}-{len(content) - 1}/{len(content)}"
-        return Reply(206 if first_byte else 200, headers, content[first_byte:])
+        if not request.first_byte and request.last_byte is None:
+            return Reply(200, headers, content)
+        first, last = request.first_byte, request.last_byte
+        part = content[first : None if last is None else last + 1]
+        headers["Content-Range"] = f"bytes {first}-{first + len(part) - 1}/{len(content)}"
+        return Reply(206, headers, part)

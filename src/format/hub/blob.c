@@ -19,11 +19,11 @@ typedef struct {
     ps_progress progress;
 } partial_blob;
 
-static ps_path url_path(const ps_hub_session *session, const ps_hub_file *file)
+ps_path ps_hub_url_path(const ps_hub_session *session, const char *name)
 {
     ps_path path;
     snprintf(path.text, sizeof path.text, "%s/resolve/%s/%s", session->repository->name,
-             session->commit.text, file->name);
+             session->commit.text, name);
     return path;
 }
 
@@ -49,7 +49,7 @@ ps_status ps_hub_describe(const ps_hub_session *session, ps_hub_file *file, ps_e
 {
     const int64_t max_size_bytes = INT64_C(1) << 48; /* so that sums of sizes can't overflow */
     ps_hub_file_facts *facts = &file->facts;
-    PS_TRY(ps_hub_head(session->client, url_path(session, file).text, facts, error));
+    PS_TRY(ps_hub_head(session->client, ps_hub_url_path(session, file->name).text, facts, error));
     if (!ps_hub_is_hash(facts->hash, PS_HUB_SHA1_DIGITS) &&
         !ps_hub_is_hash(facts->hash, PS_HUB_SHA256_DIGITS))
         return PS_FAIL(error, PS_ERROR_NETWORK, "the hub's ETag \"%s\" is no checksum",
@@ -150,7 +150,7 @@ static ps_status receive_rest(partial_blob *blob, ps_error *error)
     if (progress->done_bytes >= progress->total_bytes)
         return PS_OK;
     const ps_status status =
-        ps_hub_get(blob->session->client, url_path(blob->session, blob->file).text,
+        ps_hub_get(blob->session->client, ps_hub_url_path(blob->session, blob->file->name).text,
                    progress->done_bytes, append_bytes, blob, error);
     report_progress(blob, true);
     if (status == PS_OK && progress->done_bytes < progress->total_bytes)

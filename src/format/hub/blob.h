@@ -19,6 +19,8 @@ typedef struct {
     ps_hub_file_facts facts;
 } ps_hub_file;
 
+/* The path of one of the commit's files, after the endpoint. */
+ps_path ps_hub_url_path(const ps_hub_session *session, const char *name);
 /* Asks the hub for the named file's hash and size, and checks their form. */
 ps_status ps_hub_describe(const ps_hub_session *session, ps_hub_file *file, ps_error *error);
 /* How much of the file is not yet on disk. */

@@ -173,17 +173,23 @@ static ps_status collect_shards(json_object *weight_map, json_object *shards, ps
     return PS_OK;
 }
 
-ps_status ps_hub_read_shards(const char *snapshot, json_object **shards, ps_error *error)
+ps_status ps_hub_name_shards(const json_object *index, json_object **shards, ps_error *error)
 {
-    json_object *index;
-    PS_TRY(ps_json_read_file(ps_path_join(snapshot, PS_HUB_WEIGHTS_INDEX).text, &index, error));
     *shards = json_object_new_object();
     const ps_status status = *shards
                                  ? collect_shards(ps_json_get(index, "weight_map"), *shards, error)
                                  : PS_FAIL_MEMORY(error);
-    json_object_put(index);
     if (status != PS_OK)
         json_object_put(*shards);
+    return status;
+}
+
+ps_status ps_hub_read_shards(const char *snapshot, json_object **shards, ps_error *error)
+{
+    json_object *index;
+    PS_TRY(ps_json_read_file(ps_path_join(snapshot, PS_HUB_WEIGHTS_INDEX).text, &index, error));
+    const ps_status status = ps_hub_name_shards(index, shards, error);
+    json_object_put(index);
     return status;
 }
 

@@ -54,7 +54,9 @@ bool ps_hub_read_ref(const ps_hub_repository *repository, const char *revision,
 ps_status ps_hub_write_ref(const ps_hub_repository *repository, const char *commit,
                            ps_error *error);
 
-/* An object whose keys are the files that the snapshot's index names. Release it after success. */
+/* An object whose keys are the files that an index names. Release it after success. */
+ps_status ps_hub_name_shards(const json_object *index, json_object **shards, ps_error *error);
+/* The same for a snapshot's index. */
 ps_status ps_hub_read_shards(const char *snapshot, json_object **shards, ps_error *error);
 
 typedef enum {

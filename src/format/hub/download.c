@@ -3,70 +3,9 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 
-#include "format/hub/blob.h"
 #include "format/hub/disk.h"
-
-static ps_status append_listing(void *user, uint64_t offset, const char *bytes, size_t size,
-                                ps_error *error)
-{
-    enum { MAX_BYTES = 64 << 20 };
-    ps_buffer *text = user;
-    ps_buffer_truncate(text, offset);
-    ps_buffer_append(text, bytes, size);
-    if (text->size > MAX_BYTES)
-        return PS_FAIL(error, PS_ERROR_NETWORK, "the hub's list of files is over %d MiB",
-                       MAX_BYTES >> 20);
-    return text->failed ? PS_FAIL_MEMORY(error) : PS_OK;
-}
-
-/* Asks which commit the revision is, and what files it has. The caller releases the listing. */
-static ps_status request_listing(ps_hub_session *session, const char *revision,
-                                 json_object **listing, ps_error *error)
-{
-    ps_buffer path = {0}, text = {0};
-    ps_buffer_printf(&path, "api/models/%s/revision/", session->repository->name);
-    for (const char *c = revision; *c; c++)
-        ps_buffer_printf(&path, *c == '/' ? "%%%02X" : "%c", *c);
-    ps_status status =
-        path.failed ? PS_FAIL_MEMORY(error)
-                    : ps_hub_get(session->client, path.data, 0, append_listing, &text, error);
-    ps_error ignored;
-    if (status == PS_OK && text.size > 0)
-        ps_json_parse(text.data, text.size, listing, &ignored);
-    ps_buffer_free(&path);
-    ps_buffer_free(&text);
-    PS_TRY(status);
-
-    const char *commit = ps_json_get_string(*listing, "sha");
-    if (!ps_hub_is_hash(commit, PS_HUB_SHA1_DIGITS))
-        return PS_FAIL(error, PS_ERROR_NETWORK, "the answer from %s names no commit",
-                       session->settings->hub_endpoint);
-    snprintf(session->commit.text, sizeof session->commit.text, "%s", commit);
-    session->snapshot = ps_hub_path(session->repository, "snapshots", commit);
-    return PS_OK;
-}
-
-static bool is_listed(json_object *listing, const char *name)
-{
-    json_object *files = ps_json_get(listing, "siblings");
-    for (size_t i = 0; i < ps_json_length(files); i++) {
-        const char *listed = ps_json_get_string(json_object_array_get_idx(files, i), "rfilename");
-        if (listed && !strcmp(listed, name))
-            return true;
-    }
-    return false;
-}
-
-static ps_status check_is_model(json_object *listing, ps_error *error)
-{
-    if (!is_listed(listing, PS_HUB_WEIGHTS) && !is_listed(listing, PS_HUB_WEIGHTS_INDEX))
-        return PS_FAIL(error, PS_ERROR_UNSUPPORTED,
-                       "the model has no " PS_HUB_WEIGHTS " or " PS_HUB_WEIGHTS_INDEX);
-    for (const ps_hub_small_file *file = ps_hub_small_files; file->name; file++)
-        if (file->required && !is_listed(listing, file->name))
-            return PS_FAIL(error, PS_ERROR_UNSUPPORTED, "the model has no %s", file->name);
-    return PS_OK;
-}
+#include "format/hub/listing.h"
+#include "format/hub/remote.h"
 
 static ps_status fetch_small_file(const ps_hub_session *session, const char *name, ps_error *error)
 {
@@ -118,17 +57,12 @@ static ps_status fetch_shards(const ps_hub_session *session, json_object *listin
     PS_TRY(ps_hub_read_shards(session->snapshot.text, &shards, error));
     ps_hub_file *files = calloc(json_object_object_length(shards), sizeof *files);
     size_t n_files = 0;
-    ps_status status = files ? PS_OK : PS_FAIL_MEMORY(error);
+    ps_status status = files ? ps_hub_check_shards(listing, shards, error) : PS_FAIL_MEMORY(error);
     json_object_iter shard;
     json_object_object_foreachC(shards, shard)
     {
-        if (status != PS_OK)
-            break;
-        files[n_files++].name = shard.key;
-        if (!is_listed(listing, shard.key))
-            status =
-                PS_FAIL(error, PS_ERROR_FORMAT,
-                        PS_HUB_WEIGHTS_INDEX " names %s, which the hub doesn't have", shard.key);
+        if (status == PS_OK)
+            files[n_files++].name = shard.key;
     }
     if (status == PS_OK)
         status = fetch_weights(session, files, n_files, error);
@@ -141,16 +75,16 @@ static ps_status fetch_shards(const ps_hub_session *session, json_object *listin
 static ps_status fetch_snapshot(const ps_hub_session *session, json_object *listing,
                                 ps_error *error)
 {
-    PS_TRY(check_is_model(listing, error));
+    PS_TRY(ps_hub_check_is_model(listing, error));
     const ps_path absences = ps_hub_path(session->repository, ".no_exist", session->commit.text);
     for (const ps_hub_small_file *file = ps_hub_small_files; file->name; file++) {
         ps_error ignored; /* a read-only cache still serves; it only costs a question each time */
-        if (is_listed(listing, file->name))
+        if (ps_hub_is_listed(listing, file->name))
             PS_TRY(fetch_small_file(session, file->name, error));
         else
             ps_disk_write(ps_path_join(absences.text, file->name).text, "", &ignored);
     }
-    if (!is_listed(listing, PS_HUB_WEIGHTS))
+    if (!ps_hub_is_listed(listing, PS_HUB_WEIGHTS))
         return fetch_shards(session, listing, error);
     return fetch_weights(session, &(ps_hub_file){.name = PS_HUB_WEIGHTS}, 1, error);
 }
@@ -163,7 +97,7 @@ static ps_status download(const ps_settings *settings, const ps_hub_repository *
     json_object *listing = NULL;
     ps_status status = ps_hub_client_create(settings, &session.client, error);
     if (status == PS_OK)
-        status = request_listing(&session, revision, &listing, error);
+        status = ps_hub_request_listing(&session, revision, &listing, error);
     *answered = status == PS_OK;
     if (status == PS_OK)
         status = fetch_snapshot(&session, listing, error);
@@ -176,8 +110,9 @@ static ps_status download(const ps_settings *settings, const ps_hub_repository *
     return status;
 }
 
+/* With `remote`, that stands in for a download. */
 static ps_status resolve_name(const ps_settings *settings, const char *name, ps_path *folder,
-                              ps_error *error)
+                              ps_remote_model **remote, ps_error *error)
 {
     ps_hub_repository repository;
     PS_TRY(ps_hub_locate(settings, name, &repository, error));
@@ -187,14 +122,17 @@ static ps_status resolve_name(const ps_settings *settings, const char *name, ps_
         state = ps_hub_snapshot_state(&repository, commit.text);
         *folder = ps_hub_path(&repository, "snapshots", commit.text);
     }
-    if (state == PS_SNAPSHOT_COMPLETE)
+    if (state == PS_SNAPSHOT_COMPLETE || (remote && state == PS_SNAPSHOT_UNCONFIRMED))
         return PS_OK;
 
     /* Weights that are here already are not replaced by a newer commit's. */
     const bool has_weights = state == PS_SNAPSHOT_UNCONFIRMED;
     bool answered;
-    if (download(settings, &repository, has_weights ? commit.text : repository.revision, folder,
-                 &answered, error) == PS_OK)
+    const char *revision = has_weights ? commit.text : repository.revision;
+    const ps_status status =
+        remote ? ps_hub_remote_create(settings, &repository, name, remote, &answered, error)
+               : download(settings, &repository, revision, folder, &answered, error);
+    if (status == PS_OK)
         return PS_OK;
     if (answered)
         return ps_error_prefix(error, "%s", name);
@@ -208,8 +146,8 @@ static ps_status resolve_name(const ps_settings *settings, const char *name, ps_
     return PS_OK;
 }
 
-ps_status ps_hub_resolve(const ps_settings *settings, const char *model, ps_path *folder,
-                         ps_error *error)
+static ps_status resolve(const ps_settings *settings, const char *model, ps_path *folder,
+                         ps_remote_model **remote, ps_error *error)
 {
     struct stat status;
     if (!model)
@@ -223,18 +161,31 @@ ps_status ps_hub_resolve(const ps_settings *settings, const char *model, ps_path
     }
     const int cause = errno;
     if (ps_hub_is_name(model))
-        return resolve_name(settings, model, folder, error);
+        return resolve_name(settings, model, folder, remote, error);
     if (cause != ENOENT)
         return PS_FAIL(error, PS_ERROR_FILE, "%.300s: %s", model, strerror(cause));
     return PS_FAIL(error, PS_ERROR_FILE, "%s: no such folder, and not a hub name (OWNER/NAME)",
                    model);
 }
 
+ps_status ps_hub_resolve(const ps_settings *settings, const char *model, ps_path *folder,
+                         ps_error *error)
+{
+    return resolve(settings, model, folder, NULL, error);
+}
+
+ps_status ps_hub_find(const ps_settings *settings, const char *model, ps_path *folder,
+                      ps_remote_model **remote, ps_error *error)
+{
+    *remote = NULL;
+    return resolve(settings, model, folder, remote, error);
+}
+
 ps_status ps_hub_download(const ps_settings *settings, const char *name, ps_path *folder,
                           ps_error *error)
 {
     if (settings->hub_offline && ps_hub_is_name(name))
-        return resolve_name(settings, name, folder, error);
+        return resolve_name(settings, name, folder, NULL, error);
     ps_hub_repository repository;
     PS_TRY(ps_hub_locate(settings, name, &repository, error));
     bool answered;

@@ -34,6 +34,7 @@ typedef struct {
     char etag[80], length[24], linked_size[24], range[80];
     char error_code[40], error_message[240];
     bool has_body;
+    bool is_too_long; /* it goes on past the range, so the connection is dropped there */
 } http_reply;
 
 /* One request, across its redirects and retries. */
@@ -42,6 +43,7 @@ typedef struct {
     ps_hub_sink *sink; /* NULL for HEAD */
     void *user;
     uint64_t offset; /* of the next byte */
+    uint64_t end;    /* of the bytes that are wanted; 0 for all */
     url_origin origin;
     http_reply reply;
     char linked_etag[80]; /* the hub's, kept through its redirect to storage */
@@ -149,6 +151,10 @@ static ps_status pass_to_sink(http_request *request, const char *bytes, size_t s
                            request->origin.text, reply->range, expected);
         reply->has_body = true;
     }
+    if (request->end && size > request->end - request->offset) {
+        size = request->end - request->offset;
+        reply->is_too_long = true;
+    }
     PS_TRY(request->sink(request->user, request->offset, bytes, size, request->error));
     request->offset += size;
     return PS_OK;
@@ -160,7 +166,7 @@ static size_t receive_body(char *bytes, size_t one, size_t size, void *user)
     http_request *request = user;
     if (request->reply.status / 100 == 2 && size > 0)
         request->sink_status = pass_to_sink(request, bytes, size);
-    return request->sink_status == PS_OK ? size : 0;
+    return request->sink_status == PS_OK && !request->reply.is_too_long ? size : 0;
 }
 
 static ps_status set_up_client(const ps_settings *settings, ps_hub_client *client, ps_error *error)
@@ -225,11 +231,13 @@ static ps_status exchange(http_request *request, const char *url)
     if (!find_origin(url, &request->origin))
         return PS_FAIL(request->error, PS_ERROR_NETWORK, "redirected to no http(s) address");
     CURL *curl = request->client->curl;
-    char range[24];
-    snprintf(range, sizeof range, "%" PRIu64 "-", request->offset);
+    char range[48];
+    const int range_size = snprintf(range, sizeof range, "%" PRIu64 "-", request->offset);
+    if (request->end)
+        snprintf(range + range_size, sizeof range - range_size, "%" PRIu64, request->end - 1);
     curl_easy_setopt(curl, CURLOPT_URL, url);
     curl_easy_setopt(curl, request->sink ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
-    curl_easy_setopt(curl, CURLOPT_RANGE, request->offset ? range : NULL);
+    curl_easy_setopt(curl, CURLOPT_RANGE, request->offset || request->end ? range : NULL);
     curl_easy_setopt(curl, CURLOPT_HTTPHEADER,
                      is_at_hub(request) ? request->client->authorization : NULL);
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, request);
@@ -237,7 +245,9 @@ static ps_status exchange(http_request *request, const char *url)
     request->reply = (http_reply){0};
     const CURLcode result = curl_easy_perform(curl);
     PS_TRY(request->sink_status);
-    if (result == CURLE_OK)
+    /* A retry after the last byte would ask for an empty range. */
+    const bool has_range = request->reply.has_body && request->offset == request->end;
+    if (result == CURLE_OK || has_range)
         return PS_OK;
     /* A machine without a network is told so at once. */
     request->may_retry =
@@ -317,6 +327,14 @@ static ps_status perform(http_request *request, const char *path)
     return status;
 }
 
+/* Negative unless the text starts with a size. */
+static int64_t parse_size(const char *text)
+{
+    char *end;
+    const int64_t size = strtoll(text, &end, 10);
+    return end == text ? -1 : size;
+}
+
 ps_status ps_hub_head(ps_hub_client *client, const char *path, ps_hub_file_facts *facts,
                       ps_error *error)
 {
@@ -326,11 +344,7 @@ ps_status ps_hub_head(ps_hub_client *client, const char *path, ps_hub_file_facts
     const char *etag = *request.linked_etag ? request.linked_etag : reply->etag;
     etag += strspn(etag, "W/\"");
     snprintf(facts->hash, sizeof facts->hash, "%.*s", (int)strcspn(etag, "\""), etag);
-    const char *size = *reply->linked_size ? reply->linked_size : reply->length;
-    char *end;
-    facts->size_bytes = strtoll(size, &end, 10);
-    if (end == size)
-        facts->size_bytes = -1;
+    facts->size_bytes = parse_size(*reply->linked_size ? reply->linked_size : reply->length);
     return PS_OK;
 }
 
@@ -340,4 +354,45 @@ ps_status ps_hub_get(ps_hub_client *client, const char *path, uint64_t offset, p
     http_request request = {
         .client = client, .sink = sink, .user = user, .offset = offset, .error = error};
     return perform(&request, path);
+}
+
+typedef struct {
+    ps_buffer *bytes;
+    size_t max_bytes;
+} bounded_buffer;
+
+static ps_status append_to_buffer(void *user, uint64_t offset, const char *bytes, size_t size,
+                                  ps_error *error)
+{
+    const bounded_buffer *buffer = user;
+    if (offset + size > buffer->max_bytes)
+        return PS_FAIL(error, PS_ERROR_NETWORK, "the hub's answer is over %zu MiB",
+                       buffer->max_bytes >> 20);
+    ps_buffer_truncate(buffer->bytes, offset);
+    ps_buffer_append(buffer->bytes, bytes, size);
+    return buffer->bytes->failed ? PS_FAIL_MEMORY(error) : PS_OK;
+}
+
+ps_status ps_hub_get_text(ps_hub_client *client, const char *path, size_t max_bytes,
+                          ps_buffer *text, ps_error *error)
+{
+    ps_buffer_append(text, "", 0); /* so that an empty file has a text too */
+    if (text->failed)
+        return PS_FAIL_MEMORY(error);
+    return ps_hub_get(client, path, 0, append_to_buffer, &(bounded_buffer){text, max_bytes}, error);
+}
+
+ps_status ps_hub_get_start(ps_hub_client *client, const char *path, size_t size, ps_buffer *start,
+                           int64_t *file_size, ps_error *error)
+{
+    bounded_buffer buffer = {start, size};
+    http_request request = {client,      append_to_buffer, &buffer, .offset = start->size,
+                            .end = size, .error = error};
+    PS_TRY(perform(&request, path));
+    const http_reply *reply = &request.reply;
+    const char *slash = strchr(reply->range, '/');
+    *file_size = reply->status != HTTP_PARTIAL ? parse_size(reply->length)
+                 : slash                       ? parse_size(slash + 1)
+                                               : -1;
+    return PS_OK;
 }

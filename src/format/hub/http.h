@@ -2,6 +2,7 @@
 #ifndef PS_FORMAT_HUB_HTTP_H
 #define PS_FORMAT_HUB_HTTP_H
 
+#include "base/memory.h"
 #include "base/settings.h"
 
 typedef struct ps_hub_client ps_hub_client;
@@ -29,5 +30,12 @@ typedef ps_status ps_hub_sink(void *user, uint64_t offset, const char *bytes, si
 /* Passes the content from `offset` on to the sink, resuming when the connection breaks. */
 ps_status ps_hub_get(ps_hub_client *client, const char *path, uint64_t offset, ps_hub_sink *sink,
                      void *user, ps_error *error);
+/* Reads a file of at most `max_bytes` into an empty buffer, which the caller frees. */
+ps_status ps_hub_get_text(ps_hub_client *client, const char *path, size_t max_bytes,
+                          ps_buffer *text, ps_error *error);
+/* Extends `start`, which holds the start of a file, to `size` bytes or to the file's end. It takes
+ * no more, even from a server that ignores the range. `file_size` is negative when not given. */
+ps_status ps_hub_get_start(ps_hub_client *client, const char *path, size_t size, ps_buffer *start,
+                           int64_t *file_size, ps_error *error);
 
 #endif
