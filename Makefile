@@ -4,7 +4,7 @@
 #   make demo           install what is missing, build, download a small model and stream an answer
 #   make test           install what is missing, build and run the tests
 #   make test-clients   the same for the tests that point lm-eval and guidellm at a server
-#   make lint           the formatters' checks, the linters and the layering rules
+#   make lint           the formatters' checks, the linters, the layering rules and the names in docs
 #   make format         reformat the sources
 #   make docs           rewrite the tables in docs/settings.md from the code
 #   make clean          delete the build folder

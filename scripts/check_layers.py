@@ -23,7 +23,7 @@ ENVIRONMENT_READER = Path("src/base/settings.c")
 SUFFIXES = {".c", ".h", ".cpp", ".cu", ".cuh", ".inc"}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)[>"]')
-ENVIRONMENT = re.compile(r"\b(?:secure_)?getenv\b|\benviron\b")
+ENVIRONMENT = re.compile(r"(?<![a-zA-Z0-9])(?:getenv|environ)\b")
 
 
 def layer_of(path: Path) -> int | None:

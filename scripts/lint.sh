@@ -48,6 +48,7 @@ check clang-format clang-format --dry-run --Werror "${c_files[@]}"
 check 'ruff format' ruff format --check
 check 'ruff check' ruff check
 check layers scripts/python.sh lint scripts/check_layers.py .
+check docs scripts/python.sh lint scripts/check_docs.py .
 check mypy mypy
 check clang-tidy tidy
 if ((${#failed[@]})); then

@@ -1,9 +1,8 @@
-/* Finding a row, and the strict reader of each type: the whole text, in base 10, within range. */
+/* The strict reader of each type: the whole text, in base 10, within range. */
 #include "base/setting.h"
 
 #include <errno.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <locale.h>
 #include <math.h>
 #include <stdio.h>
@@ -13,87 +12,15 @@
 
 #define DIGITS "0123456789"
 
-/* The place of `word` in a list such as "cpu, cuda", in any case, or -1. */
-static int word_index(const char *list, const char *word)
-{
-    for (int index = 0; list && *list; index++) {
-        const size_t size = strcspn(list, ",");
-        if (size == strlen(word) && !strncasecmp(list, word, size))
-            return index;
-        list += size + strspn(list + size, ", ");
-    }
-    return -1;
-}
-
-bool ps_name_is_same(const char *typed, const char *name)
-{
-    if (!name)
-        return false;
-    for (; *name; typed++, name++)
-        if (*typed != *name && !(*typed == '_' && *name == '-'))
-            return false;
-    return !*typed;
-}
-
-int ps_name_distance(const char *typed, const char *name)
-{
-    enum { MAX_SIZE = 64, MAX_EDITS = 2 };
-    const int typed_size = (int)strnlen(typed, MAX_SIZE), name_size = (int)strnlen(name, MAX_SIZE);
-    int row[MAX_SIZE + 1] = {0}; /* edits from the first i of `typed` to the first j of `name` */
-    for (int j = 0; j <= name_size; j++)
-        row[j] = j;
-    for (int i = 1; i <= typed_size; i++) {
-        int diagonal = row[0]++;
-        for (int j = 1; j <= name_size; j++) {
-            const int replaced = diagonal + (typed[i - 1] != name[j - 1]);
-            diagonal = row[j];
-            row[j] = PS_MIN(replaced, PS_MIN(row[j], row[j - 1]) + 1);
-        }
-    }
-    const int edits = row[name_size];
-    const bool is_part = typed_size >= 3 && (strstr(name, typed) || strstr(typed, name));
-    return is_part || (edits <= MAX_EDITS && edits < PS_MIN(typed_size, name_size)) ? edits
-                                                                                    : INT_MAX;
-}
-
-const ps_setting *ps_setting_find(const char *name)
-{
-    for (const ps_setting *setting = ps_setting_table; setting->name; setting++)
-        if (ps_name_is_same(name, setting->name) || ps_name_is_same(name, setting->alias))
-            return setting;
-    return NULL;
-}
-
-const ps_setting *ps_setting_nearest(const char *name, const char *command)
-{
-    const ps_setting *nearest = NULL;
-    int least = INT_MAX;
-    for (const ps_setting *setting = ps_setting_table; setting->name; setting++) {
-        const int distance =
-            PS_MIN(ps_name_distance(name, setting->name),
-                   setting->alias ? ps_name_distance(name, setting->alias) : least);
-        if (distance < least && (!command || ps_setting_is_flag_of(setting, command))) {
-            least = distance;
-            nearest = setting;
-        }
-    }
-    return nearest;
-}
-
-bool ps_setting_is_flag_of(const ps_setting *setting, const char *command)
-{
-    return word_index(setting->commands, command) >= 0;
-}
-
 /* Reads exactly `size` bytes. */
 static bool read_integer(const ps_setting *setting, const char *text, size_t size, int64_t *member)
 {
     const size_t sign = *text == '-' || *text == '+';
-    if (size == sign || sign + strspn(text + sign, DIGITS) != size)
+    if (size <= sign || sign + strspn(text + sign, DIGITS) != size)
         return false;
     errno = 0;
     const int64_t value = strtoll(text, NULL, 10);
-    const bool allowed = setting->choices ? word_index(setting->choices, text) >= 0
+    const bool allowed = setting->choices ? ps_name_index(setting->choices, text) >= 0
                                           : value >= setting->min && value <= setting->max;
     if (errno || !allowed)
         return false;
@@ -132,6 +59,7 @@ static bool read_seed(const char *text, ps_optional_integer *member)
         *member = (ps_optional_integer){0};
         return true;
     }
+    text += *text == '+';
     errno = 0;
     const uint64_t value = strtoull(text, NULL, 10);
     if (errno || !*text || text[strspn(text, DIGITS)])
@@ -140,7 +68,48 @@ static bool read_seed(const char *text, ps_optional_integer *member)
     return true;
 }
 
-static bool read_real(const ps_setting *setting, const char *text, ps_optional_real *member)
+/* 0 for a word that is no unit. */
+static int64_t unit_bytes(const char *unit)
+{
+    static const char *const binary[] = {"K, Ki, KiB", "M, Mi, MiB", "G, Gi, GiB", "T, Ti, TiB"};
+    static const char *const decimal[] = {"KB", "MB", "GB", "TB"};
+    int64_t power_of_1000 = 1000;
+    for (size_t i = 0; i < PS_COUNT(binary); i++, power_of_1000 *= 1000) {
+        if (ps_name_index(binary[i], unit) >= 0)
+            return INT64_C(1024) << (10 * i);
+        if (!strcasecmp(decimal[i], unit))
+            return power_of_1000;
+    }
+    return !*unit || !strcasecmp(unit, "B");
+}
+
+/* 4096, 512MiB or "1.5 G". A part of a byte is rounded up, since 0 has a meaning of its own. */
+static bool read_size(const char *text, int64_t *member)
+{
+    enum { MAX_PLACES = 6 }; /* so that the fraction times a TiB fits */
+    static const ps_setting whole_number = {.max = INT64_MAX};
+    const size_t size = (*text == '+') + strspn(text + (*text == '+'), DIGITS);
+    int64_t whole, fraction = 0, denominator = 1, bytes;
+    if (!read_integer(&whole_number, text, size, &whole))
+        return false;
+    text += size;
+    if (*text == '.') {
+        const size_t n_places = strspn(++text, DIGITS);
+        if (n_places > MAX_PLACES || !read_integer(&whole_number, text, n_places, &fraction))
+            return false;
+        for (size_t i = 0; i < n_places; i++)
+            denominator *= 10;
+        text += n_places;
+    }
+    const int64_t unit = unit_bytes(text + strspn(text, " "));
+    if (!unit || (unit == 1 && denominator > 1) || __builtin_mul_overflow(whole, unit, &bytes) ||
+        __builtin_add_overflow(bytes, PS_CEIL_DIV(fraction * unit, denominator), &bytes))
+        return false;
+    *member = bytes;
+    return true;
+}
+
+bool ps_setting_read_real(const char *text, double *value)
 {
     if (!*text || text[strspn(text, DIGITS "+-.eE")])
         return false;
@@ -149,25 +118,34 @@ static bool read_real(const ps_setting *setting, const char *text, ps_optional_r
     if (!plain)
         return false;
     char *end;
-    const double value = strtod_l(text, &end, plain);
+    *value = strtod_l(text, &end, plain);
     freelocale(plain);
-    if (*end || value < (double)setting->min || value > (double)setting->max)
+    return !*end && isfinite(*value);
+}
+
+static bool read_real(const ps_setting *setting, const char *text, ps_optional_real *member)
+{
+    double value;
+    if (!ps_setting_read_real(text, &value) || value < (double)setting->min ||
+        (setting->excludes_min && value == (double)setting->min) ||
+        (setting->max != INT64_MAX && value > (double)setting->max))
         return false;
     *member = (ps_optional_real){.is_set = true, .value = value};
     return true;
 }
 
-static bool read_boolean(const char *text, bool *member)
+bool ps_setting_read_boolean(const char *text, bool *value)
 {
-    const int index = word_index("off, on, 0, 1, false, true, no, yes", text);
+    const int index =
+        ps_name_index("off, on, 0, 1, false, true, no, yes, n, y, disabled, enabled", text);
     if (index >= 0)
-        *member = index % 2;
+        *value = index % 2;
     return index >= 0;
 }
 
 static bool read_choice(const ps_setting *setting, const char *text, int *member)
 {
-    const int index = word_index(setting->choices, text);
+    const int index = ps_name_index(setting->choices, text);
     if (index >= 0)
         *member = index;
     return index >= 0;
@@ -180,7 +158,7 @@ static bool read_choice_set(const ps_setting *setting, const char *text, unsigne
         char word[32];
         const size_t size = strcspn(text, ",");
         snprintf(word, sizeof word, "%.*s", (int)PS_MIN(size, sizeof word), text);
-        const int index = word_index(setting->choices, word);
+        const int index = ps_name_index(setting->choices, word);
         if (index < 0)
             return false;
         set |= 1u << index;
@@ -202,7 +180,7 @@ static bool read_bias(const ps_setting *setting, const char *text, ps_logit_bias
         return false;
     const char *amount = text + size + (text[size] == '=');
     ps_optional_real real = {.value = -INFINITY};
-    if (word_index("-inf, -infinity", amount) < 0 && !read_real(setting, amount, &real))
+    if (ps_name_index("-inf, -infinity", amount) < 0 && !read_real(setting, amount, &real))
         return false;
     *bias = (ps_logit_bias){(int32_t)token, (float)real.value};
     return true;
@@ -244,8 +222,24 @@ static bool add_text(ps_arena *arena, const char *text, bool has_escapes,
     return true;
 }
 
-ps_status ps_setting_read(const ps_setting *setting, const char *label, const char *value,
-                          ps_settings *settings, ps_error *error)
+const char *ps_setting_trim(const ps_settings *settings, const char *text)
+{
+    static const char white_space[] = " \t\r\n";
+    text += strspn(text, white_space);
+    size_t size = strlen(text);
+    while (size && strchr(white_space, text[size - 1]))
+        size--;
+    return ps_arena_copy(settings->text, text, size);
+}
+
+static bool is_text(ps_setting_type type)
+{
+    return type == PS_SETTING_TEXT || type == PS_SETTING_ANY_TEXT || type == PS_SETTING_TEXT_LIST ||
+           type == PS_SETTING_KEY_LIST || type == PS_SETTING_TEXT_PAIR;
+}
+
+static ps_status read_member(const ps_setting *setting, const char *label, const char *value,
+                             ps_settings *settings, ps_error *error)
 {
     void *member = (char *)settings + setting->offset;
     bool valid = false;
@@ -261,7 +255,7 @@ ps_status ps_setting_read(const ps_setting *setting, const char *label, const ch
         }
         break;
     case PS_SETTING_BOOLEAN:
-        valid = read_boolean(value, member);
+        valid = ps_setting_read_boolean(value, member);
         break;
     case PS_SETTING_CHOICE:
         valid = read_choice(setting, value, member);
@@ -271,6 +265,9 @@ ps_status ps_setting_read(const ps_setting *setting, const char *label, const ch
         break;
     case PS_SETTING_INTEGER:
         valid = read_integer(setting, value, strlen(value), member);
+        break;
+    case PS_SETTING_SIZE:
+        valid = read_size(value, member);
         break;
     case PS_SETTING_INTEGER_LIST:
         valid = read_integer_list(setting, value, member);
@@ -310,6 +307,57 @@ ps_status ps_setting_read(const ps_setting *setting, const char *label, const ch
                    ps_setting_expected(setting).text);
 }
 
+static ps_status read_from(ps_setting_origin origin, const ps_setting *setting, const char *label,
+                           const char *value, ps_settings *settings, ps_error *error)
+{
+    if (!is_text(setting->type))
+        value = ps_setting_trim(settings, value);
+    if (!value)
+        return PS_FAIL_MEMORY(error);
+    PS_TRY(read_member(setting, label, value, settings, error));
+    settings->origins[setting - ps_setting_table] = origin;
+    return PS_OK;
+}
+
+ps_status ps_setting_read(const ps_setting *setting, const char *label, const char *value,
+                          ps_settings *settings, ps_error *error)
+{
+    const ps_setting_origin origin = {.source = PS_SOURCE_FLAG};
+    return read_from(origin, setting, label, value, settings, error);
+}
+
+ps_status ps_setting_read_default(const ps_setting *setting, const char *value,
+                                  ps_settings *settings, ps_error *error)
+{
+    const ps_setting_origin origin = {PS_SOURCE_DEFAULT, value};
+    return read_from(origin, setting, setting->name, value, settings, error);
+}
+
+ps_status ps_setting_read_variable(const ps_setting *setting, const char *variable,
+                                   const char *value, ps_settings *settings, ps_error *error)
+{
+    const ps_setting_origin origin = {PS_SOURCE_VARIABLE, variable};
+    const ps_status status = read_from(origin, setting, variable, value, settings, error);
+    if (status != PS_ERROR_ARGUMENT)
+        return status;
+    ps_setting_log_ignored(setting, settings, error);
+    return PS_OK;
+}
+
+void ps_setting_log_ignored(const ps_setting *setting, const ps_settings *settings,
+                            const ps_error *invalid)
+{
+    const ps_setting_origin origin = settings->origins[setting - ps_setting_table];
+    if (origin.source != PS_SOURCE_DEFAULT)
+        ps_log(settings, "ignoring %s; using %s", invalid->message,
+               origin.source == PS_SOURCE_VARIABLE ? origin.text : "the value set before");
+    else if (origin.text)
+        ps_log(settings, "ignoring %s; using the default %s", invalid->message, origin.text);
+    else
+        ps_log(settings, "ignoring %s; using the default (%s)", invalid->message,
+               setting->default_words ? setting->default_words : "not set");
+}
+
 ps_setting_words ps_setting_expected(const ps_setting *setting)
 {
     static const char *const kinds[] = {
@@ -317,6 +365,7 @@ ps_setting_words ps_setting_expected(const ps_setting *setting)
         [PS_SETTING_ANY_TEXT] = "any text",
         [PS_SETTING_BOOLEAN] = "on or off",
         [PS_SETTING_INTEGER] = "a whole number",
+        [PS_SETTING_SIZE] = "a size from 0 to 2^63-1 bytes, such as 4096, 512MiB or 2G",
         [PS_SETTING_INTEGER_LIST] = "up to 16 whole numbers, with commas,",
         [PS_SETTING_OPTIONAL_INTEGER] = "a whole number",
         [PS_SETTING_OPTIONAL_REAL] = "a number",
@@ -336,6 +385,12 @@ ps_setting_words ps_setting_expected(const ps_setting *setting)
         snprintf(words.text, sizeof words.text, "one of %s", setting->choices);
     else if (setting->min == INT64_MIN)
         snprintf(words.text, sizeof words.text, "%s of 64 bits", kind);
+    else if (setting->type == PS_SETTING_OPTIONAL_REAL && setting->max == INT64_MAX)
+        snprintf(words.text, sizeof words.text, "a finite number %s %" PRId64,
+                 setting->excludes_min ? "above" : "of at least", setting->min);
+    else if (setting->excludes_min)
+        snprintf(words.text, sizeof words.text, "%s above %" PRId64 " and up to %" PRId64, kind,
+                 setting->min, setting->max);
     else if (setting->min < setting->max)
         snprintf(words.text, sizeof words.text, "%s from %" PRId64 " to %" PRId64, kind,
                  setting->min, setting->max);

@@ -2,20 +2,15 @@
 #include "base/setting_llama.h"
 
 #define ARG(name) "LLAMA_ARG_" name
-#define VALUE(flags, variable, ...)                                                                \
+#define FLAG(spellings, name, kind, setting, ...)                                                  \
     {                                                                                              \
-        flags, variable, PS_LLAMA_VALUE,                                                           \
-        {                                                                                          \
+        .flags = spellings, .variable = name, .form = PS_LLAMA_##kind, .shared_with = setting,     \
+        .rules = {                                                                                 \
             __VA_ARGS__                                                                            \
         }                                                                                          \
     }
-#define SWITCH(flags, variable, ...)                                                               \
-    {                                                                                              \
-        flags, variable, PS_LLAMA_SWITCH,                                                          \
-        {                                                                                          \
-            __VA_ARGS__                                                                            \
-        }                                                                                          \
-    }
+#define VALUE(flags, variable, ...) FLAG(flags, variable, VALUE, NULL, __VA_ARGS__)
+#define SWITCH(flags, variable, ...) FLAG(flags, variable, SWITCH, NULL, __VA_ARGS__)
 
 #define ANY NULL
 #define SETS(values, setting, value)                                                               \
@@ -23,6 +18,10 @@
         PS_LLAMA_SETS, values, setting, value                                                      \
     }
 #define SAME(setting) SETS(ANY, setting, NULL)
+#define INVERTS(setting)                                                                           \
+    {                                                                                              \
+        PS_LLAMA_INVERTS, ANY, setting, NULL                                                       \
+    }
 #define ACCEPTED(values)                                                                           \
     {                                                                                              \
         PS_LLAMA_ACCEPTED, values, NULL, NULL                                                      \
@@ -38,16 +37,20 @@
 /* Accepts the values that mean what Penstock does anyway, and refuses the others. */
 #define ONLY(values, reason) ACCEPTED(values), REFUSED(ANY, reason)
 
+#define CACHE_TYPE(flags, variable, setting)                                                       \
+    FLAG(flags, variable, VALUE, setting, SETS("bf16", setting, "f16"),                            \
+         REFUSED("f32|q4_?|q5_?|iq4_nl", "the KV cache's type is one of f16, q8_0"),               \
+         SAME(setting))
+
+#define EVERY_LAYER "9999"
 #define NO_GGUF "Penstock reads safetensors checkpoints, and no GGUF"
 #define ONE_GPU "the model runs on one GPU, which CUDA_VISIBLE_DEVICES chooses"
-#define ONE_DEVICE "the whole model runs on one device"
-#define CACHE_TYPE "the KV cache holds 16-bit values"
 #define OWN_CACHE "all requests share one prefix cache, which --cache-tokens sizes"
 #define OWN_LOADING "Penstock chooses how to hold the weights"
 #define OWN_THREADS "--threads sets the threads that compute"
 #define NO_SHIFT "a reply ends when the context is full"
 #define ONLY_TEXT "the server only generates text from text"
-#define OWN_ROPE "positions are encoded as the model's config.json says"
+#define OWN_ROPE "this comes from the model's config.json"
 #define OWN_LOG "the server has one log, on standard error"
 
 const ps_llama_flag ps_llama_table[] = {
@@ -63,11 +66,12 @@ const ps_llama_flag ps_llama_table[] = {
     VALUE("--lora, --lora-scaled, --control-vector", NULL,
           REFUSED(ANY, "merge the adapter into the checkpoint")),
     VALUE("--override-kv", NULL, REFUSED(ANY, "change the model's config.json instead")),
-    VALUE("--rope-scaling", ARG("ROPE_SCALING_TYPE"), REFUSED(ANY, OWN_ROPE)),
-    VALUE("--rope-scale", ARG("ROPE_SCALE"), REFUSED(ANY, OWN_ROPE)),
-    VALUE("--rope-freq-base", ARG("ROPE_FREQ_BASE"), REFUSED(ANY, OWN_ROPE)),
-    VALUE("--rope-freq-scale", ARG("ROPE_FREQ_SCALE"), REFUSED(ANY, OWN_ROPE)),
-    VALUE("--yarn-orig-ctx", ARG("YARN_ORIG_CTX"), REFUSED(ANY, OWN_ROPE)),
+    VALUE("--rope-scaling", ARG("ROPE_SCALING_TYPE"), SAME("rope-scaling")),
+    VALUE("--rope-scale", ARG("ROPE_SCALE"), SAME("rope-scale")),
+    VALUE("--rope-freq-base", ARG("ROPE_FREQ_BASE"), ONLY("0|0.0", OWN_ROPE)),
+    FLAG("--rope-freq-scale", ARG("ROPE_FREQ_SCALE"), VALUE, "rope-scale", ACCEPTED("0|0.0"),
+         INVERTS("rope-scale")),
+    VALUE("--yarn-orig-ctx", ARG("YARN_ORIG_CTX"), ONLY("0", OWN_ROPE)),
 
     /* The network */
     VALUE("--host", ARG("HOST"), SAME("host")),
@@ -82,7 +86,7 @@ const ps_llama_flag ps_llama_table[] = {
 
     /* Capacity */
     VALUE("-c, --ctx-size", ARG("CTX_SIZE"), SAME("ctx-size")),
-    VALUE("-np, --parallel", ARG("N_PARALLEL"), ACCEPTED("-1|auto"), SAME("parallel")),
+    VALUE("-np, --parallel", ARG("N_PARALLEL"), SETS("-1|auto", "parallel", "0"), SAME("parallel")),
     VALUE("-n, --predict, --n-predict", ARG("N_PREDICT"), SETS("-2", "max-tokens", "-1"),
           SAME("max-tokens")),
     VALUE("-b, --batch-size", ARG("BATCH"), IGNORED("-ub sets the tokens in a step")),
@@ -94,29 +98,31 @@ const ps_llama_flag ps_llama_table[] = {
            IGNORED("batching is always continuous, and changes no token")),
 
     /* The device */
-    VALUE("-ngl, --gpu-layers, --n-gpu-layers", ARG("N_GPU_LAYERS"), SETS("0", "device", "cpu"),
-          ACCEPTED("auto|-1"), SETS("all|-2", "gpu-layers", "9999"), SAME("gpu-layers")),
+    FLAG("-ngl, --gpu-layers, --n-gpu-layers", ARG("N_GPU_LAYERS"), VALUE, "gpu-layers",
+         SETS("auto", "gpu-layers", "-1"), SETS("all|-2", "gpu-layers", EVERY_LAYER),
+         SAME("gpu-layers")),
     VALUE("-dev, --device", ARG("DEVICE"), SETS("none", "device", "cpu"),
           SETS("CUDA0", "device", "cuda"), REFUSED("CUDA?*", ONE_GPU), SAME("device")),
     VALUE("-sm, --split-mode", ARG("SPLIT_MODE"), ACCEPTED("none"), IGNORED(ONE_GPU)),
     VALUE("-ts, --tensor-split", ARG("TENSOR_SPLIT"), REFUSED(ANY, ONE_GPU)),
     VALUE("-mg, --main-gpu", ARG("MAIN_GPU"), ONLY("0", ONE_GPU)),
-    VALUE("-ncmoe, --n-cpu-moe", ARG("N_CPU_MOE"), ONLY("0", ONE_DEVICE)),
-    SWITCH("-cmoe, --cpu-moe", ARG("CPU_MOE"), ONLY("off", ONE_DEVICE)),
-    VALUE("-ot, --override-tensor", ARG("OVERRIDE_TENSOR"), REFUSED(ANY, ONE_DEVICE)),
-    SWITCH("-nkvo, --no-kv-offload", NULL, REFUSED(ANY, ONE_DEVICE)),
+    FLAG("-ncmoe, --n-cpu-moe", ARG("N_CPU_MOE"), VALUE, "n-cpu-moe", SAME("n-cpu-moe")),
+    FLAG("-cmoe, --cpu-moe", ARG("CPU_MOE"), SWITCH, "n-cpu-moe",
+         SETS("on", "n-cpu-moe", EVERY_LAYER), ACCEPTED(ANY)),
+    VALUE("-ot, --override-tensor", ARG("OVERRIDE_TENSOR"),
+          REFUSED(ANY, "--n-cpu-moe and -ngl choose what runs on the CPU")),
+    SWITCH("-nkvo, --no-kv-offload", NULL,
+           REFUSED(ANY, "a layer's cache is on the device that runs the layer")),
     VALUE("-fit, --fit", ARG("FIT"), IGNORED("sizes that aren't given always fit the memory")),
-    {"-fa, --flash-attn",
-     ARG("FLASH_ATTN"),
-     PS_LLAMA_SWITCH_OR_AUTO,
-     {IGNORED("there is one kind of attention, which stores no scores")}},
+    FLAG("-fa, --flash-attn", ARG("FLASH_ATTN"), SWITCH_OR_AUTO, NULL,
+         IGNORED("there is one kind of attention, which stores no scores")),
     SWITCH("--mlock", ARG("MLOCK"), IGNORED(OWN_LOADING)),
     SWITCH("--mmap, --no-mmap", ARG("MMAP"), IGNORED(OWN_LOADING)),
     SWITCH("--warmup, --no-warmup", NULL, IGNORED("there is no warm-up run")),
 
     /* The cache */
-    VALUE("-ctk, --cache-type-k", ARG("CACHE_TYPE_K"), ONLY("f16|bf16", CACHE_TYPE)),
-    VALUE("-ctv, --cache-type-v", ARG("CACHE_TYPE_V"), ONLY("f16|bf16", CACHE_TYPE)),
+    CACHE_TYPE("-ctk, --cache-type-k", ARG("CACHE_TYPE_K"), "cache-type-k"),
+    CACHE_TYPE("-ctv, --cache-type-v", ARG("CACHE_TYPE_V"), "cache-type-v"),
     SWITCH("-kvu, --kv-unified, -no-kvu, --no-kv-unified", ARG("KV_UNIFIED"), ACCEPTED("on"),
            IGNORED(OWN_CACHE)),
     VALUE("-cram, --cache-ram", ARG("CACHE_RAM"), IGNORED(OWN_CACHE)),
@@ -180,6 +186,6 @@ const ps_llama_flag ps_llama_table[] = {
     VALUE("--spec-draft-n-min, --spec-draft-p-min, --draft-p-min", ARG("SPEC_DRAFT_N_MIN"),
           IGNORED("the number of drafts follows their measured acceptance")),
     VALUE("-ngld, --spec-draft-ngl, --gpu-layers-draft", ARG("N_GPU_LAYERS_DRAFT"),
-          IGNORED("a draft model runs on the model's device")),
+          IGNORED("a draft model is placed with the model")),
     {0},
 };

@@ -90,6 +90,15 @@ typedef struct {
 
 typedef void ps_progress_fn(void *user, const ps_progress *progress);
 
+typedef enum { PS_SOURCE_DEFAULT, PS_SOURCE_VARIABLE, PS_SOURCE_FLAG } ps_setting_source;
+
+typedef struct {
+    ps_setting_source source;
+    const char *text; /* the default, if it has a value, or the variable's name */
+} ps_setting_origin;
+
+enum { PS_SETTING_ROWS_MAX = 160 };
+
 /* Integers are int64_t, choices are int, and text that is not set is NULL. A copy by assignment
  * borrows the text of its original. */
 struct ps_settings {
@@ -181,6 +190,7 @@ struct ps_settings {
     int64_t hub_timeout_seconds;
     const char *user_home, *user_cache; /* HOME and XDG_CACHE_HOME */
 
+    ps_setting_origin origins[PS_SETTING_ROWS_MAX]; /* by the table's rows */
     ps_log_fn *log;
     void *log_user;
     ps_progress_fn *progress;

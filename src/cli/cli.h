@@ -19,6 +19,7 @@ ps_status ps_cli_quantize(const ps_settings *settings, ps_error *error);
 ps_status ps_cli_download(const ps_settings *settings, ps_error *error);
 ps_status ps_cli_list(const ps_settings *settings, ps_error *error);
 ps_status ps_cli_rm(const ps_settings *settings, ps_error *error);
+ps_status ps_cli_settings(const ps_settings *settings, ps_error *error);
 
 /* Flushes standard output. Fails when this or any earlier write to it did, as on a closed pipe. */
 ps_status ps_cli_flush(ps_error *error);

@@ -1,6 +1,7 @@
 #include "cli/flags.h"
 
 #include <ctype.h>
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
 #include <wordexp.h>
@@ -23,6 +24,52 @@ static typed_flag split_flag(const char *argument)
     return flag;
 }
 
+/* `settings` takes every command's flags, to show their effect, though its help lists only its own.
+ */
+static bool shows_settings(const ps_command *command)
+{
+    return !strcmp(command->name, "settings");
+}
+
+static bool takes_flag(const ps_command *command, const ps_setting *setting)
+{
+    return shows_settings(command) ? setting->commands != NULL
+                                   : ps_setting_is_flag_of(setting, command->name);
+}
+
+static bool is_server(const ps_command *command)
+{
+    return !strcmp(command->name, "serve");
+}
+
+static bool takes_llama_flag(const ps_command *command, const ps_llama_flag *flag)
+{
+    return is_server(command) || shows_settings(command) ||
+           (flag->shared_with && takes_flag(command, ps_setting_find(flag->shared_with)));
+}
+
+/* The command's flag that `name` is most likely a slip of, with its dashes, or no text. */
+static ps_setting_words nearest_flag(const ps_command *command, const char *name)
+{
+    ps_setting_words nearest = {""}, spelling;
+    int least = INT_MAX;
+    for (const ps_setting *row = ps_setting_table; row->name; row++) {
+        const int distance = ps_setting_distance(row, name);
+        if (distance < least && takes_flag(command, row)) {
+            least = distance;
+            snprintf(nearest.text, sizeof nearest.text, "--%s", row->name);
+        }
+    }
+    for (const ps_llama_flag *row = ps_llama_table; row->flags; row++) {
+        const int distance = ps_llama_flag_distance(row, name, &spelling);
+        if (distance < least && takes_llama_flag(command, row)) {
+            least = distance;
+            nearest = spelling;
+        }
+    }
+    return nearest;
+}
+
 static ps_status find_flag(const ps_command *command, const char *label, const ps_setting **found,
                            ps_error *error)
 {
@@ -30,18 +77,24 @@ static ps_status find_flag(const ps_command *command, const char *label, const p
     const ps_setting *named = name == label + 2 ? ps_setting_find(name) : NULL;
     for (const ps_setting *row = ps_setting_table; row->name; row++) {
         const bool is_short = row->short_flag && label[1] == row->short_flag && !label[2];
-        if ((row == named || is_short) && ps_setting_is_flag_of(row, command->name)) {
+        if ((row == named || is_short) && takes_flag(command, row)) {
             *found = row;
             return PS_OK;
         }
     }
+    const ps_llama_flag *llama = ps_llama_flag_find(label);
+    if (llama && llama->shared_with)
+        named = ps_setting_find(llama->shared_with);
     if (named && named->commands)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "%s doesn't take %s, which is for: %s",
                        command->name, label, named->commands);
-    const ps_setting *nearest = ps_setting_nearest(name, command->name);
-    if (nearest)
-        return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown flag %s; did you mean --%s?", label,
-                       nearest->name);
+    if (named)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown flag %s; did you mean the variable %s?",
+                       label, named->variable);
+    const ps_setting_words nearest = nearest_flag(command, name);
+    if (*nearest.text)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown flag %s; did you mean %s?", label,
+                       nearest.text);
     return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown flag %s; see 'penstock %s --help'", label,
                    command->name);
 }
@@ -59,18 +112,15 @@ static ps_status take_value(typed_flag *flag, char ***cursor, const char *placeh
     return PS_OK;
 }
 
-static bool takes_llama_flags(const ps_command *command)
-{
-    return !strcmp(command->name, "serve");
-}
-
 static ps_status read_llama_flag(const ps_llama_flag *row, typed_flag flag, char ***cursor,
                                  ps_settings *settings, ps_error *error)
 {
     const char *next = (*cursor)[1];
+    const char *placeholder = row->shared_with ? ps_setting_find(row->shared_with)->placeholder
+                                               : "see 'penstock serve --help'";
     if (row->form == PS_LLAMA_VALUE ||
         (row->form == PS_LLAMA_SWITCH_OR_AUTO && next && *next != '-'))
-        PS_TRY(take_value(&flag, cursor, "see 'penstock serve --help'", false, error));
+        PS_TRY(take_value(&flag, cursor, placeholder, false, error));
     return ps_llama_flag_read(row, flag.label, flag.value, settings, error);
 }
 
@@ -90,8 +140,8 @@ static ps_status read_flag(const ps_command *command, char ***cursor, ps_setting
                            ps_error *error)
 {
     typed_flag flag = split_flag(**cursor);
-    const ps_llama_flag *row = takes_llama_flags(command) ? ps_llama_flag_find(flag.label) : NULL;
-    if (row)
+    const ps_llama_flag *row = ps_llama_flag_find(flag.label);
+    if (row && takes_llama_flag(command, row))
         return read_llama_flag(row, flag, cursor, settings, error);
     const ps_setting *setting;
     PS_TRY(find_flag(command, flag.label, &setting, error));
@@ -124,7 +174,7 @@ bool ps_flags_is_help(const char *argument)
 static ps_status read_llama_variables(char **arguments, ps_settings *settings, ps_error *error)
 {
     for (const ps_llama_flag *row = ps_llama_table; row->flags; row++) {
-        bool is_overridden = !ps_settings_variable(row->variable);
+        bool is_overridden = false;
         for (char **cursor = arguments; *cursor && !is_overridden; cursor++)
             is_overridden =
                 **cursor == '-' && (*cursor)[1] &&
@@ -174,19 +224,20 @@ static ps_status read_arguments(const ps_command *command, char **arguments, ps_
     return model ? ps_settings_set(settings, "model", model, error) : PS_OK;
 }
 
-ps_status ps_flags_set_defaults(const ps_command *command, ps_settings *settings, ps_error *error)
+/* Where the command's defaults differ from the library's. */
+static ps_status set_defaults(const ps_command *command, ps_settings *settings, ps_error *error)
 {
     for (const ps_setting *row = ps_setting_table; row->name; row++)
-        if (row->flag_default && ps_setting_is_flag_of(row, command->name))
-            PS_TRY(ps_setting_read(row, row->name, row->flag_default, settings, error));
+        if (row->flag_default && takes_flag(command, row))
+            PS_TRY(ps_setting_read_default(row, row->flag_default, settings, error));
     return PS_OK;
 }
 
 ps_status ps_flags_read(const ps_command *command, char **arguments, ps_settings *settings,
                         bool *wants_help, ps_error *error)
 {
-    PS_TRY(ps_flags_set_defaults(command, settings, error));
-    if (takes_llama_flags(command))
+    PS_TRY(set_defaults(command, settings, error));
+    if (is_server(command))
         PS_TRY(read_llama_variables(arguments, settings, error));
     PS_TRY(ps_settings_read_environment(settings, error));
 
@@ -209,8 +260,12 @@ static ps_status read_assignment(const ps_command *command, const char *word, ps
     const char *value = strchr(word, '=');
     snprintf(name, sizeof name, "%.*s", (int)strcspn(word, "="), word);
     const ps_setting *setting = ps_setting_find(name);
-    for (const ps_setting *row = ps_setting_table; row->name && !setting; row++)
-        setting = row->variable && !strcmp(row->variable, name) ? row : NULL;
+    if (!setting)
+        setting = ps_setting_find_variable(name);
+    const ps_setting *nearest = value && !setting ? ps_setting_nearest(name) : NULL;
+    if (nearest)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown setting %s; did you mean %s?", name,
+                       nearest->name);
     if (!value || !setting || (setting->commands && !ps_setting_is_flag_of(setting, command->name)))
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
                        "\"%.200s\" is no flag of %s, nor NAME=VALUE for one of its settings", word,
@@ -235,15 +290,20 @@ ps_status ps_flags_read_text(const ps_command *command, const char *text, ps_set
     return status;
 }
 
-static void print_llama_flags(void)
+static void print_llama_flags(const ps_command *command)
 {
-    printf("\nllama-server's flags and variables:\n");
+    const char *heading = is_server(command) ? "\nllama-server's flags and variables:\n"
+                                             : "\nllama.cpp's spellings:\n";
     for (const ps_llama_flag *row = ps_llama_table; row->flags; row++) {
+        if (!takes_llama_flag(command, row))
+            continue;
+        const char *variable = is_server(command) ? row->variable : NULL;
         ps_buffer effect = {0};
         ps_llama_flag_describe(row, &effect);
-        printf("    %s%s%s\n        %s\n", row->flags, row->variable ? "; " : "",
-               row->variable ? row->variable : "", effect.failed ? "" : effect.data);
+        printf("%s    %s%s%s\n        %s\n", heading, row->flags, variable ? "; " : "",
+               variable ? variable : "", effect.failed ? "" : effect.data);
         ps_buffer_free(&effect);
+        heading = "";
     }
 }
 
@@ -279,6 +339,6 @@ void ps_flags_print_help(const ps_command *command)
         if (ps_setting_is_flag_of(setting, command->name))
             print_flag(setting);
     printf("  -h, --help                Show this text\n");
-    if (takes_llama_flags(command))
-        print_llama_flags();
+    if (!shows_settings(command))
+        print_llama_flags(command);
 }

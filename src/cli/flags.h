@@ -14,8 +14,6 @@ typedef struct {
 } ps_command;
 
 bool ps_flags_is_help(const char *argument);
-/* Where the command's defaults differ from the library's. */
-ps_status ps_flags_set_defaults(const ps_command *command, ps_settings *settings, ps_error *error);
 /* Reads the environment, and then the arguments after the command's name, up to the NULL or to a
  * request for help. */
 ps_status ps_flags_read(const ps_command *command, char **arguments, ps_settings *settings,

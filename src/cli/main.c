@@ -39,6 +39,8 @@ static const ps_command commands[] = {
     {"download", ps_cli_download, "MODEL", "Download a model from the hub, or update it"},
     {"list", ps_cli_list, "[--json]", "List the downloaded models"},
     {"rm", ps_cli_rm, "MODEL", "Delete a downloaded model"},
+    {"settings", ps_cli_settings, "[--json] [ANY COMMAND'S FLAGS]",
+     "List each setting's value, and where it comes from"},
     {0},
 };
 
@@ -81,7 +83,7 @@ static ps_status find_command(const char *name, const ps_command **found, ps_err
     }
     if (!nearest)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown command %s; see 'penstock --help'", name);
-    if (least > 0)
+    if (strcmp(name, nearest->name) != 0)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown command %s; did you mean %s?", name,
                        nearest->name);
     *found = nearest;

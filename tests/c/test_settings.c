@@ -72,6 +72,40 @@ static void each_type_is_read(void **state)
     assert_string_equal(settings->prompt, "copied");
 }
 
+static void sizes_have_units(void **state)
+{
+    static const struct {
+        const char *text;
+        int64_t bytes;
+    } cases[] = {{"0", 0},
+                 {"010", 10},
+                 {"+7B", 7},
+                 {"4k", 4096},
+                 {"512MiB", 536870912},
+                 {"512mi", 536870912},
+                 {"2G", 2147483648},
+                 {"2 GB", 2000000000},
+                 {"1.5GiB", 1610612736},
+                 {"1.05kB", 1050},
+                 {"0.0001K", 1},
+                 {"1.999999T", 2199022156041},
+                 {"9223372036854775807", INT64_MAX}};
+    ps_settings *settings = *state;
+    for (size_t i = 0; i < PS_COUNT(cases); i++) {
+        set(settings, "device-memory", cases[i].text);
+        assert_int_equal(settings->device_bytes, cases[i].bytes);
+    }
+}
+
+static void white_space_counts_only_in_a_text(void **state)
+{
+    ps_settings *settings = *state;
+    set(settings, "threads", " 4\r\n");
+    assert_int_equal(settings->threads, 4);
+    set(settings, "prompt", " a\n");
+    assert_string_equal(settings->prompt, " a\n");
+}
+
 static void repeated_flags_keep_every_value(void **state)
 {
     static const struct {
@@ -142,7 +176,8 @@ static void invalid_values_change_nothing(void **state)
         {"threads", "1025"},
         {"threads", "12abc"},
         {"threads", "0x10"},
-        {"threads", " 4"},
+        {"threads", "4 4"},
+        {"threads", " "},
         {"threads", "4.0"},
         {"top-k", "9223372036854775808"},
         {"seed", "18446744073709551616"},
@@ -170,6 +205,31 @@ static void invalid_values_change_nothing(void **state)
         {"unfused", "ssm,mlp"},
         {"unfused", "ssmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmm"},
         {"state-cache-mib", "-1"},
+        {"activation-mult", "0"},
+        {"activation-mult", "-0"},
+        {"activation-mult", "1e-999"},
+        {"activation-mult", "1e999"},
+        {"headroom-factor", "0.99"},
+        {"headroom-factor", "infinity"},
+        {"repeat-penalty", "0"},
+        {"device-memory", ""},
+        {"device-memory", "-1"},
+        {"device-memory", "-0.5G"},
+        {"device-memory", "G"},
+        {"device-memory", "+"},
+        {"device-memory", "12abc"},
+        {"device-memory", "0x10"},
+        {"device-memory", "1e3"},
+        {"device-memory", "1.5"},
+        {"device-memory", "1.G"},
+        {"device-memory", "1.-5G"},
+        {"device-memory", "1,5G"},
+        {"device-memory", "2GG"},
+        {"device-memory", "1.1234567G"},
+        {"device-memory", "9223372036854775808"},
+        {"device-memory", "18446744073709551616"},
+        {"device-memory", "8388608T"},
+        {"device-memory", "9223372.9TB"},
         {"json", "2"},
         {"batch", "1,"},
         {"batch", "8,0"},
@@ -251,6 +311,7 @@ static void rows_are_distinct_and_whole(void **state)
         assert_non_null(row->help);
         assert_true(!row->commands || row->placeholder || row->type == PS_SETTING_BOOLEAN);
         assert_true(!row->variable || row->default_value || row->default_words);
+        assert_true(row->commands || row->variable);
         for (const ps_setting *earlier = ps_setting_table; earlier < row; earlier++)
             assert_int_not_equal(earlier->offset, row->offset);
     }
@@ -262,6 +323,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(defaults_apply),
         TEST(each_type_is_read),
+        TEST(sizes_have_units),
+        TEST(white_space_counts_only_in_a_text),
         TEST(repeated_flags_keep_every_value),
         TEST(choices_match_their_enumerations),
         TEST(a_set_of_choices_replaces_the_last),

@@ -269,8 +269,6 @@ static ps_status serve(char **flags, ps_settings *settings, ps_error *error)
     static const ps_command command = {.name = "serve", .usage = "-m MODEL [FLAGS]"};
     bool wants_help = false;
     ps_settings_set_log(settings, print_notice, NULL);
-    PS_TRY(ps_flags_set_defaults(&command, settings, error));
-    PS_TRY(ps_settings_read_environment(settings, error));
     PS_TRY(ps_flags_read(&command, flags, settings, &wants_help, error));
     return ps_server_run(settings, create_engine, error);
 }

@@ -40,12 +40,14 @@ static void print_flag(const ps_setting *setting)
 
 static void print_llama_flags(void)
 {
-    printf("\n## llama-server's flags\n\n`serve` also takes these. A value such as `*:*` is a "
-           "shell pattern.\n\n| Flags | Variable | Effect |\n| --- | --- | --- |\n");
+    printf(
+        "\n## llama-server's flags\n\n`serve` also takes these, and alone reads their variables. "
+        "A flag with a † is for every command that\nhas its setting. A value such as `*:*` is a "
+        "shell pattern.\n\n| Flags | Variable | Effect |\n| --- | --- | --- |\n");
     for (const ps_llama_flag *row = ps_llama_table; row->flags; row++) {
         ps_buffer effect = {0};
         ps_llama_flag_describe(row, &effect);
-        printf("| `%s` |", row->flags);
+        printf("| `%s`%s |", row->flags, row->shared_with ? " †" : "");
         print_variable(&(ps_setting){.variable = row->variable});
         printf(" %s |\n", effect.data);
         ps_buffer_free(&effect);

@@ -1,8 +1,13 @@
 """Servers that the tests share. serving.py describes them."""
 
+import claims
 import pytest
 from commands import CHAT_MODEL, trained
 from serving import Server, write_tiny_model
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(claims.Claims(), "claims")
 
 
 @pytest.fixture(scope="session")

@@ -267,6 +267,7 @@ def small(tiny_model):
         yield server
 
 
+@pytest.mark.shows_effect("keep-alive-seconds")
 def test_silence_brings_pings_and_empty_deltas(small):
     small.script("Hi", step_ms=100)
     events = stream(small)

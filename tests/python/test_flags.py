@@ -55,11 +55,24 @@ def test_version(penstock):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("Generate", "unknown command Generate; did you mean generate?"),
         ("genrate", "unknown command genrate; did you mean generate?"),
         ("generate --temprature 0", "unknown flag --temprature; did you mean --temperature?"),
         ("generate -temp 0", "unknown flag -temp; did you mean --temperature?"),
         ("generate --ctx=5", "unknown flag --ctx; did you mean --ctx-size?"),
-        ("generate -ngl 9", "unknown flag -ngl; see"),
+        ("generate --mlock", "unknown flag --mlock; see"),
+        ("generate --n-gpu-layer 9", "unknown flag --n-gpu-layer; did you mean --n-gpu-layers?"),
+        ("generate --ngl 9", "unknown flag --ngl; did you mean -ngl?"),
+        ("generate --context-size 9", "did you mean --ctx-size?"),
+        ("serve --flash-atn", "unknown flag --flash-atn; did you mean --flash-attn?"),
+        ("generate --headroom-factor 2", "did you mean the variable PENSTOCK_HEADROOM_FACTOR?"),
+        ("bench --ab thraeds=1 threads=2", "unknown setting thraeds; did you mean threads?"),
+        ("quantize -ngl 9", "quantize doesn't take -ngl, which is for: run,"),
+        ("generate -ngl", "-ngl needs a value (N)"),
+        ("generate -ngl some", 'invalid -ngl="some"'),
+        ("bench -ctk q4_0", "-ctk=q4_0 is not supported: the KV cache's type is one of f16, q8_0"),
+        ("run --rope-freq-scale 2", 'invalid --rope-freq-scale="2" (expected 1 over a number'),
+        ("inspect --device-memory 12gigs", 'invalid --device-memory="12gigs" (expected a size'),
         ("generate --bits 4", "generate doesn't take --bits, which is for: serve, bench,"),
         ("generate -n", "-n needs a value"),
         ("generate -m --json", "-m needs a value"),
@@ -92,12 +105,6 @@ def test_negative_numbers_are_values(penstock):
     result = penstock("generate", "-n", "-1", "--top-k", "-5", "--seed", "-1", "-m", "./absent")
     assert result.returncode == 1
     assert "./absent: no such folder" in result.stderr
-
-
-def test_a_bad_variable_is_ignored_aloud(penstock):
-    result = penstock("list", "--json", PENSTOCK_THREADS="12abc")
-    assert (result.returncode, result.stdout) == (0, "[]\n")
-    assert re.fullmatch(r'ignoring invalid PENSTOCK_THREADS="12abc" .*default 0\n', result.stderr)
 
 
 def test_random_command_lines_end_in_one_line(penstock):

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from claims import case
 from commands import (
     BASE_MODEL,
     CHAT_MODEL,
@@ -70,6 +71,19 @@ def test_raw_text_matches_transformers():
     check_against_transformers(BASE_MODEL, result, 0.05)
 
 
+@pytest.mark.shows_effect("model", "raw", "system", "max-tokens", "json")
+def test_raw_skips_the_template_and_its_system_message(tiny_model):
+    tokenizer = Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
+
+    def prompt(*flags):
+        result = generate(tiny_model, "-p", "Hi", "-n", 3, "--ignore-eos", *flags)
+        assert len(result["ids"]) == 3
+        return tokenizer.decode(result["prompt_ids"], skip_special_tokens=False)
+
+    assert prompt("--raw") == "Hi" and prompt().startswith("<|im_start|>user\nHi")
+    assert prompt("--system", "Be brief") == "<|im_start|>system\nBe brief<|im_end|>\n" + prompt()
+
+
 def test_text_is_valid_wherever_the_bytes_stop(base):
     tokenizer = Tokenizer.from_file(str(base / "tokenizer.json"))
     for seed in range(12):
@@ -92,6 +106,7 @@ def test_without_a_template_it_streams_raw_text_with_a_notice(base, greedy):
     assert b"device: cpu" in result.stderr and b"no chat template" in result.stderr
 
 
+@pytest.mark.shows_effect("seed")
 def test_a_reported_seed_repeats_the_reply(base):
     first, other = (tell(base, "--temperature", 9, "--top-k", 0, "--min-p", 0) for _ in range(2))
     again = tell(base, "--temperature", 9, "--top-k", 10**6, "--min-p", 0, "--seed", first["seed"])
@@ -115,7 +130,7 @@ def test_sampling_defaults_come_from_flags_then_the_model_then_llama_cpp(base, g
 @pytest.mark.parametrize(
     "file, naming",
     [
-        ("config.json", lambda id, token: {"eos_token_id": id}),
+        case("ignore-eos", "config.json", lambda id, token: {"eos_token_id": id}),
         ("generation_config.json", lambda id, token: {"eos_token_id": [1000, id]}),
         ("tokenizer_config.json", lambda id, token: {"eos_token": token}),
         ("special_tokens_map.json", lambda id, token: {"eos_token": {"content": token}}),
@@ -133,11 +148,13 @@ def test_every_file_can_name_a_stop_token(base, greedy, tmp_path, file, naming):
         assert tell(model, "--temperature", 0, "--ignore-eos")["ids"] == greedy["ids"]
 
 
+@pytest.mark.shows_effect("ctx-size")
 def test_a_full_context_ends_the_reply(base, greedy):
     result = tell(base, "--temperature", 0, "-n", -1, "-c", len(greedy["prompt_ids"]) + 3)
     assert (result["ids"], result["finish_reason"]) == (greedy["ids"][:3], "length")
 
 
+@pytest.mark.shows_effect("prompt", "prompt-file")
 def test_a_prompt_is_the_same_from_a_flag_a_file_or_a_pipe(base, tmp_path):
     text = "Première ligne\n\nsecond line\n"
     saved_on_windows = b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()

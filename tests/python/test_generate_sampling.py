@@ -4,6 +4,7 @@ import functools
 import math
 
 import pytest
+from claims import case
 from commands import assert_refused, penstock, penstock_json, variant, write_babbler
 from tokenizers import Tokenizer
 
@@ -46,6 +47,7 @@ def with_config(base, tmp_path, **keys):
 # ---- Against transformers ----
 
 
+@pytest.mark.shows_effect("top-logprobs", "prompt-logprobs")
 @pytest.mark.parametrize("step_tokens", [0, 7])
 def test_logprobs_and_alternatives_match_transformers(base, reference, step_tokens):
     import oracle
@@ -123,7 +125,10 @@ STAGES = [
 ]
 
 
-@pytest.mark.parametrize("key, value, usual, beside", STAGES, ids=[row[0] for row in STAGES])
+@pytest.mark.parametrize(
+    "key, value, usual, beside",
+    [case(row[0].replace("_", "-"), *row) for row in STAGES],
+)
 def test_a_stage_follows_its_flag_else_the_model(base, tmp_path, key, value, usual, beside):
     flag = "--" + key.replace("_", "-")
     model = with_config(base, tmp_path, **{key: value})
@@ -136,12 +141,14 @@ def test_llama_cpps_other_spellings(base):
     assert ids(base, "--typical", 0.3) == ids(base, "--typical-p", 0.3)
 
 
+@pytest.mark.shows_effect("temperature-first")
 def test_temperature_first_matters_only_to_the_cuts(base):
     hot = ("--temperature", 3)
     assert ids(base, *hot, "--temperature-first") != ids(base, *hot)
     assert ids(base, *hot, *NO_CUTS, "--temperature-first") == ids(base, *hot, *NO_CUTS)
 
 
+@pytest.mark.shows_effect("logit-bias")
 def test_biases_add_up_and_a_ban_wins(base):
     assert set(ids(base, "--logit-bias", "9+100")) == {9}
     assert set(ids(base, "-l", "9+100", "-l", "8=80", "-l", "8=80")) == {8}
@@ -151,8 +158,11 @@ def test_biases_add_up_and_a_ban_wins(base):
 
 @pytest.mark.parametrize(
     "breakers, exempt",
-    [([], '\n:"*'), (["x", r"\n"], "x\n"), (["x", "none"], "")],
-    ids=["default", "given", "none"],
+    [
+        pytest.param([], '\n:"*', id="default"),
+        case("dry-sequence-breaker", ["x", r"\n"], "x\n"),
+        pytest.param(["x", "none"], "", id="none"),
+    ],
 )
 def test_dry_exempts_the_breakers(base, id_of, breakers, exempt):
     flags = ["-n", 8, "--dry-multiplier", 1000]
@@ -206,7 +216,7 @@ def test_seeds_give_different_replies(base):
 @pytest.mark.parametrize(
     "flags, words",
     [
-        (["--repeat-penalty", 0], ["repeat_penalty", "above 0"]),
+        (["--repeat-penalty", 0], ["--repeat-penalty", "above 0"]),
         (["--repeat-last-n", -2], ["--repeat-last-n", "-1"]),
         (["--xtc-probability", 2], ["--xtc-probability", "0 to 1"]),
         (["--logit-bias", "256+1"], ["logit_bias", "256", "255"]),

@@ -118,6 +118,7 @@ def test_props_and_health(tiny):
     assert tiny.get("/health").json == tiny.get("/v1/health").json == {"status": "ok"}
 
 
+@pytest.mark.shows_effect("no-slots")
 def test_slots_and_metrics(tiny_model):
     with Server(tiny_model, "--parallel", 1, "--ctx-size", 8192, scripted=True) as server:
         idle = [{"id": 0, "n_ctx": 8192, "speculative": False, "is_processing": False}]

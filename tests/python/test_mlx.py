@@ -115,6 +115,7 @@ def test_mlx_lm_loads_what_quantize_writes(family, bits, group_size, dtype, tmp_
     assert distance(folder, oracle.logprobs(oracle.load_dequantized(folder), IDS)) < TOLERANCE
 
 
+@pytest.mark.shows_effect("bits", "group-size", "output")
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize("group_size", [32, 64, 128])
 def test_both_write_the_same_tensors_and_penstock_loads_them(bits, group_size, tmp_path):

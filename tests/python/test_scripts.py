@@ -16,6 +16,7 @@ def test_the_layer_check_finds_each_kind_of_fault(tmp_path):
         "src/base/up.c": '#include "base/low.h"\n#include "cli/high.h"',
         "src/base/relative.c": '#  include "../cli/high.h"',
         "src/cli/high.h": '#include "base/low.h"\n#define HOME getenv("HOME")',
+        "src/cli/other.c": 'secure_getenv("A");\nchar **all = environ;\n__environ;\nenvironment;',
         "src/stray/new.c": "",
     }
     for name, text in sources.items():
@@ -28,8 +29,50 @@ def test_the_layer_check_finds_each_kind_of_fault(tmp_path):
         "src/base/relative.c:1",
         "src/base/up.c:2",
         "src/cli/high.h:2",
+        *(f"src/cli/other.c:{line}" for line in [1, 2, 3]),
         "src/stray/new.c",
     ]
+
+
+REAL_NAMES = """\
+`--threads`, `--rounds` and `PENSTOCK_THREADS`, the `threads` setting, `PENSTOCK_*`, `PENSTOCK_GPU`
+[a page](settings.md#flags), `src/base/low.h`, `low.h`, `src/base/*.h`, `src/base/NAME.h`, src/base.
+`nsys stats --report x` and https://example.org/src/none.c
+penstock run --treads 1
+penstock: unknown flag --treads; did you mean --threads?
+"""
+FALSE_NAMES = [
+    ("Use `--thread 2`.", "--thread"),
+    ("penstock run --rounds 2", "--rounds"),
+    ("nsys profile --report x -- penstock run --trace", "--trace"),
+    ("PENSTOCK_THREAD=2", "PENSTOCK_THREAD"),
+    ("Set `HF_CACHE`.", "HF_CACHE"),
+    ("The `thread` setting", "thread"),
+    ('ps_settings_set(settings, "cores", "2", &error)', "cores"),
+    ("See src/base/gone.c.", "src/base/gone.c"),
+    ("`gone.h` has it", "gone.h"),
+    ("`src/base/*.cu`", "src/base/*.cu"),
+    ("[a page](gone.md#top)", "gone.md"),
+]
+
+
+def test_the_docs_check_finds_each_kind_of_name_that_does_not_exist(tmp_path):
+    files = {
+        "docs/settings.md": "<!-- make docs -->\n| `-t`, `--threads N` | `PENSTOCK_THREADS` |",
+        "docs/real.md": REAL_NAMES,
+        "README.md": "\n".join(line for line, _ in FALSE_NAMES),
+        "CMakeLists.txt": "set(PENSTOCK_GPU auto CACHE STRING)",
+        "bench/compare.py": 'parser.add_argument("--rounds")',
+        "src/base/low.h": "",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    command = [sys.executable, ROOT / "scripts/check_docs.py", tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    found = [(line.split(": ")[0], line.split()[-1]) for line in result.stdout.splitlines()]
+    assert found == [(f"README.md:{i}", name) for i, (_, name) in enumerate(FALSE_NAMES, start=1)]
 
 
 @pytest.mark.skipif(not shutil.which("apt-get"), reason="needs Debian or Ubuntu")

@@ -132,6 +132,7 @@ def test_the_same_tokens_on_a_cache_hit(tiny, alone):
         assert tiny.metric("vllm:prefix_cache_hits_total") - hits == 100 // PAGE * PAGE
 
 
+@pytest.mark.shows_effect("cache-tokens")
 def test_the_same_tokens_after_preemption(tiny_model, alone):
     """The cache holds only one of two replies, and it is the younger that gives way."""
     with Server(tiny_model, "--parallel", 2, "--ctx-size", 448, "--cache-tokens", 448) as server:
@@ -187,6 +188,7 @@ def count_steps(server):
     return server.metric("llamacpp:n_decode_total")
 
 
+@pytest.mark.shows_effect("step-tokens")
 def test_a_retry_resumes_a_cancelled_prompt(stepper):
     body = {"prompt": noise("retry", 16000), "max_tokens": 1}
     stepper.script("a", step_ms=40)

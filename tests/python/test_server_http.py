@@ -36,6 +36,7 @@ def read_to_end(connection):
 # ---- Access ----
 
 
+@pytest.mark.shows_effect("api-key", "api-key-file")
 def test_keys(tiny_model, tmp_path):
     (tmp_path / "my keys").write_bytes(b"\xef\xbb\xbfthird\r\n# note\r\n\r\n fourth \r\n")
     flags = ["--api-key", "first, second", "--api-key-file", tmp_path / "my keys"]
@@ -71,6 +72,7 @@ def test_other_origins_and_hosts_are_kept_out(scripted):
     assert says_hello(scripted, {"Host": "localhost:1", "Origin": "http://localhost:1"})
 
 
+@pytest.mark.shows_effect("allowed-origins", "allowed-hosts")
 def test_listed_origins_and_hosts_are_let_in(tiny_model):
     flags = ["--allowed-origins", "http://a.example/, http://B.example", "--allowed-hosts", "proxy"]
     with Server(tiny_model, *flags, "--api-key", "key", scripted=True) as server:
@@ -84,6 +86,7 @@ def test_listed_origins_and_hosts_are_let_in(tiny_model):
         assert server.post(CHAT, BODY, {"Origin": "http://a.example.org"}).status == 403
 
 
+@pytest.mark.shows_effect("ssl-key-file", "ssl-cert-file")
 def test_tls(tiny_model, tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext".split()
@@ -162,6 +165,7 @@ def test_broken_http(scripted, text):
 # ---- Limits ----
 
 
+@pytest.mark.shows_effect("max-body-mib", "body-memory-mib")
 def test_the_size_and_nesting_of_a_body(tiny_model):
     flags = ["--max-body-mib", 1, "--body-memory-mib", 16]
     with Server(tiny_model, *flags, scripted=True) as server:
@@ -179,6 +183,7 @@ def test_the_size_and_nesting_of_a_body(tiny_model):
         assert says_hello(server)
 
 
+@pytest.mark.shows_effect("max-connections")
 def test_the_number_of_connections(tiny_model):
     with Server(tiny_model, "--max-connections", 3, scripted=True) as server:
         time.sleep(0.05)  # for the server to see the last probe leave
@@ -191,6 +196,7 @@ def test_the_number_of_connections(tiny_model):
         server.wait_for(lambda: says_hello(server))
 
 
+@pytest.mark.shows_effect("idle-timeout")
 def test_idle_connections_close_but_not_one_that_waits_for_its_reply(tiny_model):
     with Server(tiny_model, "--idle-timeout", 0.3, scripted=True) as server:
         with connect(server) as silent, connect(server) as unfinished:

@@ -104,6 +104,7 @@ def test_snapshots_keep_to_their_budget(granite):
         assert [complete(server, noise(i, 50)) for i in [limit, 0]] == [PAGE, 0]
 
 
+@pytest.mark.shows_effect("state-cache-mib")
 def test_snapshots_can_be_off(granite):
     with Server(granite, *DEVICE, "--state-cache-mib", 0) as server:
         assert [complete(server, noise("off", 100)) for _ in range(2)] == [0, 0]

@@ -4,6 +4,7 @@ import re
 import signal
 
 import pytest
+from claims import case
 from commands import penstock
 from serving import HELLO, TIMEOUT, Server
 
@@ -21,6 +22,7 @@ def is_failure(event):
     return event.name in ("error", "response.failed") or "error" in event.data
 
 
+@pytest.mark.shows_effect("parallel", "max-queue", "queue-timeout")
 def test_a_full_queue_and_a_long_wait_get_503(tiny_model):
     flags = ["--parallel", 1, "--max-queue", 1, "--queue-timeout", 1]
     with Server(tiny_model, *flags, scripted=True) as server:
@@ -80,6 +82,7 @@ def test_sigterm_lets_running_and_queued_requests_finish(tiny_model):
         assert server.process.wait(TIMEOUT) == 0
 
 
+@pytest.mark.shows_effect("drain-timeout")
 def test_the_drain_has_a_limit(tiny_model):
     with Server(tiny_model, "--drain-timeout", 0.2, scripted=True) as server:
         server.script("la ", repeats=True, step_ms=20)
@@ -90,7 +93,9 @@ def test_the_drain_has_a_limit(tiny_model):
         assert server.process.wait(TIMEOUT) == 0
 
 
-@pytest.mark.parametrize(("fault", "words"), [("fails", "has failed"), ("stalls", "has stalled")])
+@pytest.mark.parametrize(
+    ("fault", "words"), [("fails", "has failed"), case("step-timeout", "stalls", "has stalled")]
+)
 def test_a_failed_device_fails_its_requests_and_ends_the_server(tiny_model, fault, words):
     with Server(tiny_model, "--step-timeout", 1, scripted=True) as server:
         server.script("la ", repeats=True, step_ms=5)

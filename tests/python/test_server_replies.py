@@ -211,6 +211,7 @@ def test_thinking_budget_under_a_grammar(scripted, budget):
     assert message["tool_calls"][0]["function"]["name"] == "f"
 
 
+@pytest.mark.shows_effect("reasoning-budget")
 def test_the_servers_budget_with_markers_of_many_tokens(tmp_path):
     model = write_tiny_model(tmp_path, markers=[END, "<|im_start|>"])
     with Server(model, "--reasoning-budget", 3, scripted=True) as server:
@@ -220,6 +221,7 @@ def test_the_servers_budget_with_markers_of_many_tokens(tmp_path):
         assert chat(server, thinking_budget_tokens=-1)[0]["reasoning_content"] == "abcXYZ"
 
 
+@pytest.mark.shows_effect("chat-template-kwargs")
 def test_a_requests_template_variables_go_over_the_servers(tmp_path):
     template = tmp_path / "template.jinja"
     template.write_text("{{ a }} {{ b }} {{ enable_thinking }} {{ messages[0].content }}")

@@ -93,6 +93,7 @@ def test_a_stop_string_ends_a_stream_among_accepted_drafts(tiny_model, plain):
             assert [c["finish_reason"] for c in choices if c["finish_reason"]] == ["stop"]
 
 
+@pytest.mark.shows_effect("draft-min", "draft-max")
 @pytest.mark.parametrize("depth", [1, 3])
 def test_the_mtp_layer_is_right_as_often_as_the_oracle(depth, with_mtp):
     """Its drafts depend on hidden states, a cache and choices that no reply would show wrong."""
@@ -120,6 +121,7 @@ def test_the_mtp_layer_is_right_as_often_as_the_oracle(depth, with_mtp):
     )
 
 
+@pytest.mark.shows_effect("speculate", "acceptance", "synthetic")
 def test_an_mtp_layer_drafts_by_default_but_not_in_bench(with_mtp):
     folder = with_mtp[1]
     generate = ["generate", "-m", folder, "-p", "hello", "-n", 30, "--seed", 1, "--draft-min", 2]
@@ -152,6 +154,7 @@ def test_flags_that_cannot_work_are_refused(flags, words, tiny_model):
     assert_refused(penstock("generate", "-m", tiny_model, "-p", "a", *flags), *words)
 
 
+@pytest.mark.shows_effect("draft-model")
 def test_a_draft_model_needs_the_same_tokens_but_not_the_same_limits(tiny_model, tmp_path):
     generate = [
         "generate",

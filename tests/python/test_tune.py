@@ -50,6 +50,13 @@ def test_the_cap_follows_from_the_cells(tuned):
         assert all(cell[key] == worse[key] for key in ["iso_x", "pipe_x", "pipe_spread", "rounds"])
 
 
+@pytest.mark.shows_effect("seconds", "repeats")
+def test_without_time_to_fill_each_cell_is_measured_once(tuned):
+    """By default there are three runs or more, and those never all agree."""
+    assert {cell[shape]["pipe_spread"] for cell in tuned[1]["cells"] for shape in SHAPES} == {0}
+
+
+@pytest.mark.shows_effect("csv")
 def test_the_csv_has_every_cell(tuned):
     folder, report = tuned
     lines = list(csv.DictReader((folder / "all cells.csv").read_text().splitlines()))
@@ -66,6 +73,7 @@ def test_the_csv_has_every_cell(tuned):
         assert {key: float(row[key]) for key in cell[shape]} == cell[shape]
 
 
+@pytest.mark.shows_effect("sampling-rejection", "tuning-dir")
 def test_the_stored_cap_is_used_from_then_on(tuned, tmp_path):
     folder, report = tuned
     (path,) = (folder / "tuning").iterdir()
