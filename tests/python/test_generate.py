@@ -95,7 +95,7 @@ def test_timings_have_llama_servers_fields(greedy):
     timings = greedy["timings"]
     phases = ["prompt", "predicted"]
     fields = [f"{p}_{f}" for p in phases for f in ["n", "ms", "per_token_ms", "per_second"]]
-    assert set(timings) == {"cache_n", *fields}
+    assert set(timings) == {"cache_n", "draft_n", "draft_n_accepted", *fields}
     assert (timings["prompt_n"], timings["predicted_n"]) == (len(greedy["prompt_ids"]), 8)
     assert timings["predicted_per_second"] == pytest.approx(7e3 / timings["predicted_ms"])
 
