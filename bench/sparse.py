@@ -47,7 +47,7 @@ SIDES = [OFF, *(Side(next_n, rows) for next_n in PEER_GAINS for rows in (FLATTEN
 def bench(options: argparse.Namespace, config: Path, *flags: object) -> list[Row]:
     print("bench", *flags, file=sys.stderr)
     lengths = ["--prompt-tokens", 0, "--decode-tokens", 0, "--repeats", options.repeats]
-    device = ["--device", options.device]
+    device = ["--device", options.device, "--gpu-layers", 9999, "--n-cpu-moe", 0]
     return run_json(
         [options.penstock, "bench", "--json", "--config", config, *device, *lengths, *flags]
     )

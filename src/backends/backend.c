@@ -41,6 +41,8 @@ static ps_status open_best(const ps_settings *settings, ps_backend **backend, ps
 
 static ps_status open_device(const ps_settings *settings, ps_backend **backend, ps_error *error)
 {
+    if (settings->gpu_layers == 0 && settings->device != PS_DEVICE_REF)
+        return ps_cpu_open(settings, backend, error);
     switch (settings->device) {
     case PS_DEVICE_CPU:
         return ps_cpu_open(settings, backend, error);

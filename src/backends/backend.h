@@ -6,6 +6,7 @@
 #include "base/settings.h"
 #include "base/system.h"
 #include "plan/fusion.h"
+#include "plan/split.h"
 #include "plan/step.h"
 
 #ifdef __cplusplus
@@ -15,11 +16,17 @@ extern "C" {
 /* Memory that loading a plan takes on the device, in bytes. */
 typedef struct {
     size_t weights;
-    size_t cache; /* pages and states */
+    size_t cache; /* pages, states and dequantised copies */
     size_t scratch;
 } ps_footprint;
 
 typedef struct ps_backend ps_backend;
+
+/* A buffer's rows in RAM, `pitch` floats apart. */
+typedef struct {
+    float *values;
+    size_t pitch;
+} ps_host_rows;
 
 typedef struct {
     /* Steps may still be in flight. */
@@ -64,6 +71,13 @@ typedef struct {
     /* Adds all dispatches to `trace` until it is called with NULL, and only then may the trace be
      * read. All steps must be collected. */
     ps_status (*set_trace)(ps_backend *backend, ps_trace *trace, ps_error *error);
+    /* Only a GPU has it. Called before `load`, which then gets the split's device part, while
+     * `host` loads the other. Both are borrowed until the back end is destroyed. */
+    void (*offload)(ps_backend *backend, const ps_split *split, ps_backend *host);
+    /* Only the CPU has it. Runs the stretch on all rows of the step. `buffers` has the rows of each
+     * of the stretch's, and the first get the result. */
+    void (*run_stretch)(ps_backend *backend, const ps_step *step, const ps_stretch *stretch,
+                        const ps_host_rows *buffers);
 } ps_backend_ops;
 
 /* The first member of each back end's own struct. One thread at a time may use it. */
@@ -78,8 +92,11 @@ struct ps_backend {
     bool is_gpu;      /* set by ps_backend_open */
     /* Kind, model and kernel set, under which tuning is stored: "cpu (AMD EPYC 9654, AVX-512)". */
     char identity[320];
-    unsigned pci_vendor;  /* of a real GPU; else 0 */
-    char pci_address[24]; /* "0000:1b:00.0" */
+    unsigned pci_vendor;         /* of a real GPU; else 0 */
+    char pci_address[24];        /* "0000:1b:00.0" */
+    size_t bandwidth_test_bytes; /* the most memory for measure_bandwidth; 0: what it likes */
+    /* Products of long prompts with quantised matrices, by whether they had a dequantised copy. */
+    int64_t n_copy_hits, n_copy_misses;
 };
 
 /* The most prompt rows that the device wants in a step. */
@@ -87,6 +104,12 @@ static inline int32_t ps_backend_prompt_rows(const ps_backend *backend, bool bes
 {
     const int32_t limit = beside_replies ? backend->prompt_rows_beside_replies : 0;
     return limit ? limit : INT32_MAX;
+}
+
+static inline size_t ps_backend_bandwidth_room(const ps_backend *backend)
+{
+    const size_t room = backend->ops->free_bytes(backend) / 2, most = backend->bandwidth_test_bytes;
+    return most ? PS_MIN(room, most) : room;
 }
 
 /* Opens the device that the settings ask for, or the best one present. Logs its description, and

@@ -3,10 +3,12 @@
 #include <dlfcn.h>
 #include <glob.h>
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -57,14 +59,54 @@ static uint64_t group_free_bytes(const char *folder, const char *limit_file, con
     return limit - PS_MIN(limit, used);
 }
 
+/* The least that the process's group and those above it have left. `label` starts its line in the
+ * list of groups. In a container the path may be the host's, and then only the top one is there. */
+static uint64_t tree_free_bytes(const char *top, const char *groups, const char *label,
+                                const char *limit_file, const char *used_file)
+{
+    const char *line = strstr(groups, label);
+    char path[1024] = "";
+    if (line)
+        sscanf(line + strlen(label), "%1023[^\n]", path);
+    uint64_t least = UINT64_MAX;
+    for (char *end = path + strlen(path); end; end = strrchr(path, '/')) {
+        *end = '\0';
+        const uint64_t left = group_free_bytes(ps_path_join(top, path).text, limit_file, used_file);
+        least = PS_MIN(least, left);
+    }
+    return least;
+}
+
+uint64_t ps_system_group_free_bytes(const char *top, const char *groups_file)
+{
+    ps_buffer text = {0};
+    ps_error ignored;
+    const char *groups = ps_file_read_text(groups_file, &text, &ignored) == PS_OK ? text.data : "";
+    const uint64_t left = tree_free_bytes(top, groups, "0::", "memory.max", "memory.current");
+    const uint64_t left_in_version_1 =
+        tree_free_bytes(ps_path_join(top, "memory").text, groups,
+                        ":memory:", "memory.limit_in_bytes", "memory.usage_in_bytes");
+    ps_buffer_free(&text);
+    return PS_MIN(left, left_in_version_1);
+}
+
+/* What `ulimit -v` leaves. */
+static uint64_t free_address_bytes(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY)
+        return UINT64_MAX;
+    const uint64_t used = ps_system_read_number("/proc/self", "status", "VmSize:", 0) << 10;
+    return limit.rlim_cur - PS_MIN(limit.rlim_cur, used);
+}
+
 size_t ps_system_free_bytes(void)
 {
     const uint64_t machine =
         ps_system_read_number("/proc", "meminfo", "MemAvailable:", SIZE_MAX >> 10) << 10;
-    const uint64_t group = group_free_bytes("/sys/fs/cgroup", "memory.max", "memory.current");
-    const uint64_t version_1_group =
-        group_free_bytes("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes");
-    return PS_MIN(machine, PS_MIN(group, version_1_group));
+    const uint64_t group = ps_system_group_free_bytes("/sys/fs/cgroup", "/proc/self/cgroup");
+    const uint64_t addresses = free_address_bytes();
+    return PS_MIN(machine, PS_MIN(group, addresses));
 }
 
 /* Cores' worth of time that a control group grants, rounded up. No quota reads as "max" or -1. */

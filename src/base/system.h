@@ -13,8 +13,10 @@ extern "C" {
 /* A monotonic clock. */
 double ps_system_seconds(void);
 int64_t ps_system_nanoseconds(void);
-/* RAM that the process could still take, within its container's limit. */
+/* RAM that the process could still take, within its control groups' limits and `ulimit -v`. */
 size_t ps_system_free_bytes(void);
+/* What those groups leave. `top` is /sys/fs/cgroup, and `groups_file` /proc/self/cgroup. */
+uint64_t ps_system_group_free_bytes(const char *top, const char *groups_file);
 /* The most RAM that the process has held since it started, or since the last reset. */
 size_t ps_system_peak_bytes(void);
 /* Lowers that peak to what the process holds now. False if the kernel doesn't allow it. */

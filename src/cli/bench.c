@@ -39,6 +39,9 @@ static json_object *result_json(const ps_bench_report *report, const ps_bench_re
     json_object_object_add(object, "cache_bytes", json_object_new_uint64(report->cache_bytes));
     json_object_object_add(object, "scratch_bytes", json_object_new_uint64(report->scratch_bytes));
     json_object_object_add(object, "peak_bytes", json_object_new_uint64(report->peak_bytes));
+    ps_json_set_integer(object, "estimate_bytes", (int64_t)report->estimate_bytes);
+    ps_json_set_integer(object, "dequant_cache_hits", report->n_copy_hits);
+    ps_json_set_integer(object, "dequant_cache_misses", report->n_copy_misses);
     ps_verdict_to_json(&result->idle, object);
     if (report->n_experts > 0) {
         json_object_object_add(object, "experts", json_object_new_int(report->n_experts));
@@ -97,6 +100,10 @@ static void print_table(const ps_bench_report *report)
     printf("Peak memory is %.1f MB, for weights of %.1f, a cache of %.1f and scratch of %.1f.\n",
            report->peak_bytes / 1e6, report->weights_bytes / 1e6, report->cache_bytes / 1e6,
            report->scratch_bytes / 1e6);
+    if (report->n_copy_hits > 0)
+        printf("%lld of %lld products of long prompts had a dequantised copy.\n",
+               (long long)report->n_copy_hits,
+               (long long)report->n_copy_hits + report->n_copy_misses);
     print_speculation(report);
     if (idle.state != PS_IDLE_CLEAN)
         puts(ps_verdict_sentence(&idle).text);

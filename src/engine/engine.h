@@ -3,6 +3,7 @@
 #define PS_ENGINE_ENGINE_H
 
 #include "backends/backend.h"
+#include "engine/estimate.h"
 #include "engine/routing.h"
 #include "engine/scheduler.h"
 #include "models/model.h"
@@ -22,6 +23,11 @@ struct ps_engine {
     ps_token_sets token_sets;
     ps_backend *backend;
     ps_routing routing; /* read as each request is submitted; the tuner alone changes it */
+
+    /* Set by ps_engine_place. The last two are NULL unless a GPU leaves some ops to the CPU. */
+    const ps_plan *device_plan; /* what `backend` runs itself */
+    ps_split *split;
+    ps_backend *host;
 
     /* Set by ps_engine_load */
     ps_limits limits;
@@ -53,6 +59,10 @@ ps_status ps_engine_open_model(const ps_settings *settings, ps_model *model, ps_
 /* Opens one that will never be loaded, for its plan and its device. */
 ps_status ps_engine_open_to_inspect(const ps_settings *settings, ps_engine **engine,
                                     ps_error *error);
+/* Settles which device runs each op, unless that is done. Loading begins with it. */
+ps_status ps_engine_place(ps_engine *engine, const ps_settings *settings, ps_error *error);
 ps_status ps_engine_load(ps_engine *engine, const ps_settings *settings, ps_error *error);
+/* With the memory that is free now. */
+ps_housing ps_engine_housing(const ps_engine *engine, const ps_settings *settings);
 
 #endif

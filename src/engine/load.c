@@ -1,14 +1,69 @@
 /* Loading an engine that is open, and destroying it. */
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "engine/engine.h"
+#include "engine/placing.h"
 #include "engine/sizing.h"
+
+ps_housing ps_engine_housing(const ps_engine *engine, const ps_settings *settings)
+{
+    const ps_backend *device = engine->backend, *host = engine->host;
+    ps_housing housing = {settings, engine->plan, engine->speculation.max_drafts,
+                          .device = {device, .free_bytes = device->ops->free_bytes(device)},
+                          .host = {host, .free_bytes = host ? host->ops->free_bytes(host) : 0}};
+    if (settings->device_bytes)
+        housing.device.free_bytes =
+            PS_MIN(housing.device.free_bytes, (size_t)settings->device_bytes);
+    return ps_housing_with(housing, engine->split);
+}
+
+static void offload(ps_engine *engine, const ps_settings *settings)
+{
+    ps_backend *backend = engine->backend;
+    const ps_placement placement = engine->split->placement;
+    const ps_placement_words words = ps_placement_describe(placement);
+    backend->ops->offload(backend, engine->split, engine->host);
+    const size_t size = strlen(backend->description);
+    snprintf(backend->description + size, sizeof backend->description - size, " with %s on %.60s",
+             words.text, engine->host->description);
+    /* -ngl 0 would leave the GPU out altogether. */
+    const int32_t n_gpu_layers = ps_plan_layers(engine->plan) - placement.n_layers;
+    char flags[64] = "";
+    if (n_gpu_layers > 0)
+        snprintf(flags, sizeof flags, ", as with -ngl %d --n-cpu-moe %d", n_gpu_layers,
+                 placement.n_expert_layers);
+    ps_log(settings, "placement: %s on %s%s", words.text, engine->host->description, flags);
+}
+
+ps_status ps_engine_place(ps_engine *engine, const ps_settings *settings, ps_error *error)
+{
+    if (engine->device_plan)
+        return PS_OK;
+    PS_TRY(ps_sizing_check(settings, engine->plan, error));
+    ps_housing housing = ps_engine_housing(engine, settings);
+    if (ps_placing_needs_host(&housing)) {
+        PS_TRY(ps_cpu_open(settings, &engine->host, error));
+        housing = ps_engine_housing(engine, settings);
+        PS_TRY(ps_placing_choose(&housing, &engine->split, error));
+    }
+    if (engine->split) {
+        offload(engine, settings);
+    } else {
+        ps_backend_destroy(engine->host);
+        engine->host = NULL;
+    }
+    engine->device_plan = ps_housing_with(housing, engine->split).device.plan;
+    return PS_OK;
+}
 
 ps_status ps_engine_load(ps_engine *engine, const ps_settings *settings, ps_error *error)
 {
     ps_backend *backend = engine->backend;
-    PS_TRY(ps_sizing_choose(settings, backend, engine->plan, engine->speculation.max_drafts,
-                            &engine->limits, error));
+    PS_TRY(ps_engine_place(engine, settings, error));
+    const ps_housing housing = ps_engine_housing(engine, settings);
+    PS_TRY(ps_sizing_choose(&housing, &engine->limits, error));
 
     engine->scheduler =
         ps_scheduler_create(&engine->limits, backend, engine->plan, &engine->speculation);
@@ -19,7 +74,10 @@ ps_status ps_engine_load(ps_engine *engine, const ps_settings *settings, ps_erro
     if (!engine->scheduler || !engine->sampled || !engine->advances || !engine->events ||
         engine->text.failed)
         return PS_FAIL_MEMORY(error);
-    return backend->ops->load(backend, engine->plan, &engine->limits, error);
+    PS_TRY(backend->ops->load(backend, engine->device_plan, &engine->limits, error));
+    if (engine->host)
+        PS_TRY(engine->host->ops->load(engine->host, housing.host.plan, &engine->limits, error));
+    return PS_OK;
 }
 
 ps_status ps_engine_create(const ps_settings *settings, ps_engine **engine, ps_error *error)
@@ -39,6 +97,8 @@ void ps_engine_destroy(ps_engine *engine)
         return;
     /* Each part goes before those that it borrows from. */
     ps_backend_destroy(engine->backend);
+    ps_backend_destroy(engine->host);
+    ps_split_destroy(engine->split);
     ps_scheduler_destroy(engine->scheduler);
     ps_token_sets_free(&engine->token_sets);
     ps_defaults_free(&engine->defaults);

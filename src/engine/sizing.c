@@ -1,10 +1,10 @@
 #include "engine/sizing.h"
 
-#include <stdio.h>
+#include <math.h>
+
+#include "engine/refusal.h"
 
 enum {
-    /* A model with room for less context than this is refused, unless the settings ask for less. */
-    SMALLEST_DEFAULT_CONTEXT = 512,
     /* Rows of logits that a step has room for, so that scoring a prompt is not one row a step. */
     SCORING_TILE_ROWS = 32,
     /* So that a count of positions in the cache fits in 32 bits. */
@@ -27,13 +27,13 @@ enum {
 
 /* The counts start at the least that the settings allow, and then grow one after the other. */
 typedef struct {
+    const ps_housing *housing;
     const ps_settings *settings;
-    const ps_backend *backend;
-    const ps_plan *plan;
     int64_t wanted_context;
-    int32_t max_drafts;
     bool has_state, has_snapshots; /* a draft model's state goes into none */
     int32_t n_slots, n_snapshots, n_pages;
+    size_t copy_bytes;
+    size_t host_budget; /* of RAM beside a GPU */
 } sizing;
 
 static int32_t pages_for(int64_t n_tokens)
@@ -51,8 +51,8 @@ static ps_limits limits_of(const sizing *sizes)
 {
     const int32_t n_slots = sizes->n_slots;
     const int64_t context = PS_MIN(sizes->wanted_context, (int64_t)sizes->n_pages * PS_PAGE_TOKENS);
-    const int32_t step_rows = ps_sizing_step_rows(sizes->settings, sizes->backend);
-    const int32_t decode_rows = n_slots * (sizes->max_drafts + 1);
+    const int32_t step_rows = ps_sizing_step_rows(sizes->settings, sizes->housing->device.backend);
+    const int32_t decode_rows = n_slots * (sizes->housing->max_drafts + 1);
     const int32_t max_rows = (int32_t)PS_MAX(PS_MIN(step_rows, context * n_slots), decode_rows);
     return (ps_limits){.max_rows = max_rows,
                        .max_outputs = PS_MAX(decode_rows, PS_MIN(SCORING_TILE_ROWS, max_rows)),
@@ -60,19 +60,31 @@ static ps_limits limits_of(const sizing *sizes)
                        .max_positions = (int32_t)context,
                        .n_pages = sizes->n_pages,
                        .n_snapshots = sizes->n_snapshots,
-                       .max_drafts = sizes->max_drafts};
+                       .max_drafts = sizes->housing->max_drafts,
+                       .copy_bytes = sizes->copy_bytes};
 }
 
-static ps_footprint footprint_of(const sizing *sizes)
+static ps_estimate estimate_of(const sizing *sizes, const ps_share *share)
 {
     const ps_limits limits = limits_of(sizes);
-    return sizes->backend->ops->footprint(sizes->backend, sizes->plan, &limits);
+    return ps_estimate_share(sizes->settings, share, &limits);
 }
 
+/* On the device, without headroom. Budgets are in the same terms. */
 static size_t total_bytes(const sizing *sizes)
 {
-    const ps_footprint footprint = footprint_of(sizes);
-    return footprint.weights + footprint.cache + footprint.scratch;
+    return estimate_of(sizes, &sizes->housing->device).needed;
+}
+
+static size_t cache_bytes(const sizing *sizes)
+{
+    return estimate_of(sizes, &sizes->housing->device).cache +
+           estimate_of(sizes, &sizes->housing->host).cache;
+}
+
+static bool is_gpu(const sizing *sizes)
+{
+    return sizes->housing->device.backend->is_gpu;
 }
 
 /* Of one slot's state, or one snapshot. */
@@ -81,7 +93,7 @@ static size_t state_bytes(const sizing *sizes)
     enum { N_MORE = 64 }; /* so that a back end's rounding hardly counts */
     sizing larger = *sizes;
     larger.n_snapshots += N_MORE;
-    return (footprint_of(&larger).cache - footprint_of(sizes).cache) / N_MORE;
+    return (cache_bytes(&larger) - cache_bytes(sizes)) / N_MORE;
 }
 
 static size_t all_state_bytes(const sizing *sizes)
@@ -95,7 +107,8 @@ static void grow(sizing *sizes, int32_t *count, int32_t most, size_t budget)
     int32_t fewest = *count;
     while (fewest < most) {
         *count = most - (most - fewest) / 2;
-        if (total_bytes(sizes) <= budget)
+        if (total_bytes(sizes) <= budget &&
+            estimate_of(sizes, &sizes->housing->host).needed <= sizes->host_budget)
             fewest = *count;
         else
             most = *count - 1;
@@ -109,7 +122,7 @@ static void grow_states(sizing *sizes, size_t budget)
 {
     const ps_settings *settings = sizes->settings;
     const size_t spare = budget - PS_MIN(budget, total_bytes(sizes));
-    const size_t share = spare / (sizes->backend->is_gpu ? 4 : 8);
+    const size_t share = spare / (is_gpu(sizes) ? 4 : 8);
     if (!settings->parallel)
         grow(sizes, &sizes->n_slots, USUAL_SLOTS, total_bytes(sizes) + share);
     if (settings->state_cache_mib.is_set || !sizes->has_snapshots)
@@ -126,37 +139,53 @@ static void grow_states(sizing *sizes, size_t budget)
  * states leave, the first context may take half, and the whole cache is raised to at most a
  * quarter.
  */
-static void grow_pages_of_cpu_server(sizing *sizes, int32_t most, size_t free_bytes)
+static void grow_pages_of_cpu_server(sizing *sizes, int32_t most, size_t budget)
 {
-    const size_t fixed = footprint_of(sizes).weights + all_state_bytes(sizes);
-    const size_t spare = free_bytes - PS_MIN(free_bytes, fixed);
+    const ps_estimate least = estimate_of(sizes, &sizes->housing->device);
+    const size_t fixed = least.weights + least.activations + all_state_bytes(sizes);
+    const size_t spare = least.free - PS_MIN(least.free, fixed);
     const int32_t context = pages_for(sizes->wanted_context);
     const int32_t wanted =
         pages_for(PS_MAX(SERVER_CONTEXTS * sizes->wanted_context, SERVER_TOKENS));
-    grow(sizes, &sizes->n_pages, PS_MIN(context, most), fixed + spare / 2);
-    grow(sizes, &sizes->n_pages, PS_MIN(wanted, most), fixed + spare / 4);
+    grow(sizes, &sizes->n_pages, PS_MIN(context, most), PS_MIN(fixed + spare / 2, budget));
+    grow(sizes, &sizes->n_pages, PS_MIN(wanted, most), PS_MIN(fixed + spare / 4, budget));
 }
 
-static void grow_pages(sizing *sizes, size_t budget, size_t free_bytes)
+static int32_t most_pages(const sizing *sizes)
 {
-    const bool is_serving = sizes->settings->is_serving;
+    const ps_plan *plan = sizes->housing->plan;
+    if (sizes->settings->cache_tokens)
+        return sizes->n_pages;
     /* A server's cache also keeps the prefixes of requests that have ended. */
-    const int64_t n_contexts = PS_MAX(sizes->n_slots, is_serving ? SERVER_CONTEXTS : 1);
-    int32_t most = pages_for(PS_ROUND_UP(sizes->wanted_context, PS_PAGE_TOKENS) * n_contexts);
-    if (ps_plan_count(sizes->plan, PS_OP_ATTENTION) + ps_plan_count(sizes->plan, PS_OP_LATENT) == 0)
-        most = PS_MIN(most, MAX_EMPTY_PAGES);
-    if (is_serving && !sizes->backend->is_gpu)
-        grow_pages_of_cpu_server(sizes, most, free_bytes);
-    else
-        grow(sizes, &sizes->n_pages, most, budget);
+    const int64_t n_contexts =
+        PS_MAX(sizes->n_slots, sizes->settings->is_serving ? SERVER_CONTEXTS : 1);
+    const int32_t most = pages_for(PS_ROUND_UP(sizes->wanted_context, PS_PAGE_TOKENS) * n_contexts);
+    const bool has_content =
+        ps_plan_count(plan, PS_OP_ATTENTION) + ps_plan_count(plan, PS_OP_LATENT) > 0;
+    return has_content ? most : PS_MIN(most, MAX_EMPTY_PAGES);
 }
 
-static ps_status check_settings(const ps_settings *settings, const ps_plan *plan, ps_error *error)
+/* Dequantised copies take nothing from the first context, and come before further ones. */
+static void grow_caches(sizing *sizes, size_t budget)
+{
+    const int32_t most = most_pages(sizes);
+    if (sizes->settings->is_serving && !is_gpu(sizes)) {
+        grow_pages_of_cpu_server(sizes, most, budget);
+        return;
+    }
+    grow(sizes, &sizes->n_pages, PS_MIN(pages_for(sizes->wanted_context), most), budget);
+    const size_t spare = budget - PS_MIN(budget, total_bytes(sizes));
+    sizes->copy_bytes = PS_MIN((size_t)sizes->settings->dequant_cache_bytes, spare);
+    grow(sizes, &sizes->n_pages, most, budget);
+}
+
+ps_status ps_sizing_check(const ps_settings *settings, const ps_plan *plan, ps_error *error)
 {
     /* For llama-server it is the sum of all requests' contexts. */
     if (settings->ctx_size > plan->max_positions && !settings->is_serving)
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
-                       "a context of %lld tokens is beyond the model's limit of %d",
+                       "a context of %lld tokens is beyond the model's limit of %d, which "
+                       "--rope-scale raises if the model has rope",
                        (long long)settings->ctx_size, plan->max_positions);
     if (settings->cache_tokens && settings->cache_tokens < settings->ctx_size)
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
@@ -165,48 +194,59 @@ static ps_status check_settings(const ps_settings *settings, const ps_plan *plan
     return PS_OK;
 }
 
-static sizing least_sizes(const ps_settings *settings, const ps_backend *backend,
-                          const ps_plan *plan, int32_t max_drafts)
+static sizing least_sizes(const ps_housing *housing, int32_t default_context)
 {
+    const ps_settings *settings = housing->settings;
+    const ps_plan *plan = housing->plan;
     const int64_t context =
         settings->ctx_size ? PS_MIN(settings->ctx_size, plan->max_positions) : plan->max_positions;
     const int64_t n_tokens = settings->cache_tokens ? settings->cache_tokens
                              : settings->ctx_size   ? settings->ctx_size
-                                                    : PS_MIN(context, SMALLEST_DEFAULT_CONTEXT);
-    sizing sizes = {.settings = settings,
-                    .backend = backend,
-                    .plan = plan,
+                                                    : PS_MIN(context, default_context);
+    sizing sizes = {.housing = housing,
+                    .settings = settings,
                     .wanted_context = context,
                     .has_state = ps_plan_count(plan, PS_OP_MIXER) > 0,
                     .has_snapshots = ps_part_count(ps_plan_part(plan, false), PS_OP_MIXER) > 0,
-                    .max_drafts = max_drafts,
                     .n_slots = (int32_t)settings->parallel,
                     .n_pages = pages_for(n_tokens)};
     if (!settings->parallel)
         sizes.n_slots = sizes.has_state ? 1 : USUAL_SLOTS;
-    if (sizes.has_snapshots && settings->state_cache_mib.is_set &&
-        settings->state_cache_mib.value > 0)
-        grow(&sizes, &sizes.n_snapshots, MAX_SNAPSHOTS,
-             total_bytes(&sizes) + ((size_t)settings->state_cache_mib.value << 20));
+    if (sizes.has_snapshots && settings->state_cache_mib.is_set) {
+        const size_t room = (size_t)settings->state_cache_mib.value << 20;
+        const size_t each = state_bytes(&sizes);
+        sizes.n_snapshots = (int32_t)PS_MIN(room / PS_MAX(each, 1), MAX_SNAPSHOTS);
+    }
     return sizes;
 }
 
-static ps_status check_fit(const sizing *sizes, size_t free_bytes, ps_error *error)
+ps_limits ps_sizing_least(const ps_housing *housing, int32_t context)
 {
-    if (total_bytes(sizes) <= free_bytes)
-        return PS_OK;
-    const ps_footprint needed = footprint_of(sizes);
-    const size_t states = PS_MIN(all_state_bytes(sizes), needed.cache);
-    char state_words[96] = "";
-    if (sizes->has_state)
-        snprintf(state_words, sizeof state_words, "states of %d requests and %d snapshots %.2f, ",
-                 sizes->n_slots, sizes->n_snapshots, states / 1e9);
-    return PS_FAIL(error, PS_ERROR_MEMORY,
-                   "not enough memory on %s: %.2f GB needed (weights %.2f, cache of %d tokens "
-                   "%.2f, %sscratch %.2f), %.2f GB available",
-                   sizes->backend->description, total_bytes(sizes) / 1e9, needed.weights / 1e9,
-                   sizes->n_pages * PS_PAGE_TOKENS, (needed.cache - states) / 1e9, state_words,
-                   needed.scratch / 1e9, free_bytes / 1e9);
+    const sizing sizes = least_sizes(housing, context);
+    return limits_of(&sizes);
+}
+
+static bool fits_with_headroom(const sizing *sizes)
+{
+    const ps_estimate device = estimate_of(sizes, &sizes->housing->device);
+    const ps_estimate host = estimate_of(sizes, &sizes->housing->host);
+    return device.total <= device.free && host.total <= host.free;
+}
+
+int32_t ps_sizing_largest_context(const ps_housing *housing, int32_t n_sequences)
+{
+    sizing sizes = least_sizes(housing, PS_SMALLEST_CONTEXT);
+    int32_t longest = 0, most = housing->plan->max_positions;
+    while (longest < most) {
+        const int32_t context = most - (most - longest) / 2;
+        sizes.wanted_context = context;
+        sizes.n_pages = pages_for(PS_ROUND_UP(sizes.wanted_context, PS_PAGE_TOKENS) * n_sequences);
+        if (fits_with_headroom(&sizes))
+            longest = context;
+        else
+            most = context - 1;
+    }
+    return longest;
 }
 
 static void log_states(const sizing *sizes)
@@ -225,31 +265,52 @@ static void log_states(const sizing *sizes)
                settings->state_cache_mib.is_set ? "--state-cache-mib" : "memory");
 }
 
-ps_status ps_sizing_choose(const ps_settings *settings, const ps_backend *backend,
-                           const ps_plan *plan, int32_t max_drafts, ps_limits *limits,
-                           ps_error *error)
+/* What leaves the headroom free. A model that is past that already may go halfway to the end. */
+static size_t budget_of(const ps_settings *settings, const ps_estimate *least)
 {
-    PS_TRY(check_settings(settings, plan, error));
-    sizing sizes = least_sizes(settings, backend, plan, max_drafts);
-    const size_t free_bytes = backend->ops->free_bytes(backend);
-    PS_TRY(check_fit(&sizes, free_bytes, error));
+    if (least->total <= least->free)
+        return (size_t)fmin((double)least->free / settings->headroom_factor.value, 0x1p62);
+    return least->needed + (least->free - PS_MIN(least->free, least->needed)) / 2;
+}
 
-    /* What nobody asked for leaves a tenth of the memory to the driver and other programs. */
-    const size_t budget = free_bytes - free_bytes / 10;
-    if (sizes.has_state) {
-        grow_states(&sizes, budget);
-        log_states(&sizes);
+static void grow_all(sizing *sizes)
+{
+    const ps_estimate device = estimate_of(sizes, &sizes->housing->device);
+    const ps_estimate host = estimate_of(sizes, &sizes->housing->host);
+    const size_t budget = budget_of(sizes->settings, &device);
+    /* RAM is other programs' too. */
+    sizes->host_budget = PS_MIN(budget_of(sizes->settings, &host), host.needed / 2 + host.free / 2);
+    if (sizes->has_state) {
+        grow_states(sizes, budget);
+        log_states(sizes);
     }
-    if (!settings->cache_tokens)
-        grow_pages(&sizes, budget, free_bytes);
+    if (device.total <= device.free)
+        grow_caches(sizes, budget);
+    else
+        grow(sizes, &sizes->n_pages,
+             PS_MIN(pages_for(PS_MIN(sizes->wanted_context, PS_USEFUL_CONTEXT)), most_pages(sizes)),
+             budget);
+}
+
+ps_status ps_sizing_choose(const ps_housing *housing, ps_limits *limits, ps_error *error)
+{
+    const ps_settings *settings = housing->settings;
+    const int32_t model_context = housing->plan->max_positions;
+    PS_TRY(ps_sizing_check(settings, housing->plan, error));
+    sizing sizes = least_sizes(housing, PS_SMALLEST_CONTEXT);
     *limits = limits_of(&sizes);
+    if (!settings->force)
+        PS_TRY(ps_refuse_unless_fits(housing, limits, error));
+    grow_all(&sizes);
+    *limits = limits_of(&sizes);
+    ps_warn_unless_roomy(housing, limits);
 
     if (settings->ctx_size > sizes.wanted_context)
         ps_log(settings, "context: the model's limit of %d tokens; -c %lld only sizes the cache",
-               plan->max_positions, (long long)settings->ctx_size);
+               model_context, (long long)settings->ctx_size);
     if (limits->max_positions < sizes.wanted_context)
         ps_log(settings, "context: %d of the model's %d tokens, as much as fits in %s",
-               limits->max_positions, plan->max_positions,
+               limits->max_positions, model_context,
                settings->cache_tokens ? "the cache" : "memory");
     return PS_OK;
 }

@@ -6,6 +6,7 @@
 
 #include "base/system.h"
 #include "engine/engine.h"
+#include "engine/refusal.h"
 #include "engine/sizing.h"
 #include "measure/statistics.h"
 #include "measure/trial.h"
@@ -203,10 +204,13 @@ static ps_status measure(ps_engine *engine, const ps_settings *settings, size_t 
                          ps_bench_report *report, ps_error *error)
 {
     ps_backend *backend = engine->backend;
-    const ps_settings sized = sized_for_tests(settings, engine, report);
-    ps_limits limits; /* chosen here too, so that a refusal doesn't wait for the bandwidth test */
-    PS_TRY(ps_sizing_choose(&sized, backend, engine->plan, engine->speculation.max_drafts, &limits,
-                            error));
+    ps_settings sized = sized_for_tests(settings, engine, report);
+    PS_TRY(ps_engine_place(engine, &sized, error));
+    sized = sized_for_tests(settings, engine, report); /* a placement may change the steps */
+    const ps_housing housing = ps_engine_housing(engine, &sized);
+    const ps_limits least = ps_sizing_least(&housing, 0);
+    if (!settings->force) /* so that a refusal doesn't wait for the bandwidth test */
+        PS_TRY(ps_refuse_unless_fits(&housing, &least, error));
 
     const size_t opening_peak = ps_system_peak_bytes();
     const ps_guard guard = ps_guard_for(settings, backend);
@@ -230,10 +234,14 @@ static ps_status measure(ps_engine *engine, const ps_settings *settings, size_t 
     report->peak_bytes = backend->is_gpu
                              ? growth(backend->ops->free_bytes(backend), empty_free_bytes)
                              : growth(empty_process_bytes, PS_MAX(opening_peak, running_peak));
-    const ps_footprint footprint = backend->ops->footprint(backend, engine->plan, &engine->limits);
+    const ps_footprint footprint =
+        backend->ops->footprint(backend, engine->device_plan, &engine->limits);
     report->weights_bytes = ps_plan_weight_bytes(engine->plan);
     report->cache_bytes = footprint.cache;
     report->scratch_bytes = footprint.scratch;
+    report->estimate_bytes = footprint.weights + footprint.cache + footprint.scratch;
+    report->n_copy_hits = backend->n_copy_hits;
+    report->n_copy_misses = backend->n_copy_misses;
     memcpy(report->device, backend->description, sizeof report->device);
     return PS_OK;
 }

@@ -38,7 +38,9 @@ typedef struct {
     double bandwidth;          /* bytes/s, as measured */
     ps_verdict bandwidth_idle; /* no result's is better, since each has a share of the bandwidth */
     size_t weights_bytes, cache_bytes, scratch_bytes;
-    size_t peak_bytes; /* above an empty process, or on a GPU an empty context */
+    size_t peak_bytes;                  /* above an empty process, or on a GPU an empty context */
+    size_t estimate_bytes;              /* of that peak */
+    int64_t n_copy_hits, n_copy_misses; /* as the back end counts them, over all tests */
     ps_optional_real imposed_acceptance;
     int32_t n_experts; /* that routers choose from, over all layers */
     int32_t n_results;

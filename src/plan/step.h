@@ -103,6 +103,7 @@ typedef struct {
     int32_t n_pages;
     int32_t n_snapshots; /* of the mixers' state */
     int32_t max_drafts;  /* of one span; 0 without speculation */
+    size_t copy_bytes;   /* on a GPU, of dequantised matrices for prompts */
 } ps_limits;
 
 #endif

@@ -35,6 +35,9 @@ static inline ps_request numbered_request(const ps_engine *engine, int32_t *prom
 typedef ps_status backend_opener(const ps_settings *settings, ps_backend **backend,
                                  ps_error *error);
 
+/* Unless it is NULL, it has the last word on the settings of every engine here. */
+static void (*adjust_settings)(ps_settings *settings);
+
 static inline ps_engine *load_on(backend_opener *open, ps_kernels kernels, tiny_kind kind,
                                  ps_settings *settings)
 {
@@ -42,6 +45,8 @@ static inline ps_engine *load_on(backend_opener *open, ps_kernels kernels, tiny_
     ps_error error;
     settings->kernels = kernels;
     settings->threads = 1;
+    if (adjust_settings)
+        adjust_settings(settings);
     assert_ok(open(settings, &backend, &error), &error);
     return load_tiny(kind, settings, backend);
 }

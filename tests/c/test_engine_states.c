@@ -204,12 +204,12 @@ static void states_follow_the_settings_and_the_free_memory(void **state)
         {CLI, 118, 1, UNSET, 1, 0, "no prefix cache: a snapshot of 1.0 MB doesn't fit in memory"},
         {CPU_SERVER, 9000, 0, UNSET, 64, 256, "each of 64 requests at once and 256 snapshots"},
         {CPU_SERVER, 9000, 1, UNSET, 1, 64, "each of 1 requests"},
-        {CPU_SERVER, 300, 0, UNSET, 19, 18, "parallel: 19 of the usual 64"},
-        {GPU_SERVER, 300, 0, UNSET, 37, 36, "parallel: 37 of the usual 64"},
+        {CPU_SERVER, 300, 0, UNSET, 16, 15, "parallel: 16 of the usual 64"},
+        {GPU_SERVER, 300, 0, UNSET, 32, 31, "parallel: 32 of the usual 64"},
         {CPU_SERVER, 140, 0, UNSET, 2, 3, "parallel: 2 of"},
         {GPU_SERVER, 184, 64, UNSET, 64, 0, "no prefix cache"},
-        {GPU_SERVER, 183, 64, UNSET, 0, 0, "states of 64 requests and 0 snapshots 0.07, scratch"},
-        {GPU_SERVER, 300, 0, 200, 0, 0, "0.33 GB needed (weights 0.10, cache of 512 tokens 0.02"},
+        {GPU_SERVER, 183, 64, UNSET, 0, 0, "states of 64 requests and 0 snapshots 67.1 MB"},
+        {GPU_SERVER, 300, 0, 200, 0, 0, "326.8 MB needed (weights 100.0 MB, cache of 512 tokens"},
     };
     for (size_t i = 0; i < PS_COUNT(cases); i++) {
         ps_buffer said = {0};

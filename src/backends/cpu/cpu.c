@@ -109,8 +109,8 @@ static void stream_task(void *context, int32_t task, int32_t thread)
 static ps_status measure_bandwidth(ps_backend *backend, double *bytes_per_second, ps_error *error)
 {
     const ps_cpu *cpu = (ps_cpu *)backend;
-    const size_t room = ps_system_free_bytes() / 2;
-    const int32_t n_tasks = PS_MIN(room, BANDWIDTH_BYTES) / BANDWIDTH_TASK_BYTES;
+    const size_t room = PS_MIN(ps_backend_bandwidth_room(backend), BANDWIDTH_BYTES);
+    const int32_t n_tasks = PS_MAX(room / BANDWIDTH_TASK_BYTES, 1);
     const size_t size = (size_t)n_tasks * BANDWIDTH_TASK_BYTES;
     bandwidth_job job = {cpu->kernels, ps_system_map(size)};
     if (!job.bytes)
@@ -158,6 +158,7 @@ static const ps_backend_ops cpu_ops = {
     .fill_cache = ps_cpu_fill_cache,
     .list_dispatches = list_dispatches,
     .set_trace = set_trace,
+    .run_stretch = ps_cpu_run_stretch,
 };
 
 ps_status ps_cpu_open_with(const ps_cpu_kernels *kernels, const ps_settings *settings,

@@ -159,5 +159,7 @@ static inline ps_cpu_input_type ps_cpu_product_input_type(const ps_plan *plan, c
 
 /* Leaves the results in the memory's `logits` and `sampled`. */
 void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step);
+void ps_cpu_run_stretch(ps_backend *backend, const ps_step *step, const ps_stretch *stretch,
+                        const ps_host_rows *buffers);
 
 #endif

@@ -224,11 +224,11 @@ static const ps_op *last_op_for_all_rows(const ps_plan *plan, bool of_drafter)
     return op;
 }
 
-/* The drafter's parts of states and of the experts' counts follow the target's. */
-static void pass_over_target(ps_cpu_step *state)
+/* An op's parts of states and of the experts' counts follow those of the ops before it. */
+static void pass_over(ps_cpu_step *state, int32_t n_ops)
 {
-    const ps_part target = ps_plan_part(state->cpu->plan, false);
-    for (const ps_op *op = target.begin; op < target.end; op++) {
+    const ps_op *ops = state->cpu->plan->ops;
+    for (const ps_op *op = ops; op < ops + n_ops; op++) {
         if (op->kind == PS_OP_MIXER)
             state->state_offset += ps_cpu_part_floats(state->cpu, &op->mixer);
         else if (op->kind == PS_OP_EXPERTS)
@@ -279,10 +279,9 @@ static void run_action(ps_cpu_step *state, const ps_action *action)
     }
 }
 
-void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step)
+static ps_cpu_step start_step(const ps_cpu *cpu, const ps_step *step)
 {
     const ps_cpu_memory *memory = &cpu->memory;
-    const ps_op *last_for_all = last_op_for_all_rows(cpu->plan, step->drafts);
     ps_cpu_step state = {
         .cpu = cpu,
         .step = step,
@@ -295,8 +294,15 @@ void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step)
         .turns = {.frequencies = PS_NONE},
     };
     list_rows(&state);
+    return state;
+}
+
+void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step)
+{
+    const ps_op *last_for_all = last_op_for_all_rows(cpu->plan, step->drafts);
+    ps_cpu_step state = start_step(cpu, step);
     if (step->drafts)
-        pass_over_target(&state);
+        pass_over(&state, cpu->plan->target.n_ops);
     for (int32_t i = 0; i < cpu->actions.n_actions; i++) {
         ps_action action = cpu->actions.actions[i];
         state.op = action.op;
@@ -315,4 +321,38 @@ void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step)
         cpu->n_outputs = state.n_outputs;
     if (!step->drafts || state.n_outputs > 0)
         cpu->n_logits = state.n_outputs;
+}
+
+static void copy_rows(ps_host_rows to, ps_host_rows from, int32_t n_rows, int32_t width)
+{
+    for (int32_t row = 0; row < n_rows; row++)
+        memcpy(to.values + row * to.pitch, from.values + row * from.pitch, width * sizeof(float));
+}
+
+static ps_host_rows own_rows(const ps_cpu *cpu, int32_t buffer)
+{
+    return (ps_host_rows){cpu->memory.buffers[buffer],
+                          ps_cpu_row_stride(cpu->plan->buffers[buffer].width)};
+}
+
+void ps_cpu_run_stretch(ps_backend *backend, const ps_step *step, const ps_stretch *stretch,
+                        const ps_host_rows *buffers)
+{
+    const ps_cpu *cpu = (ps_cpu *)backend;
+    const ps_plan *plan = cpu->plan;
+    ps_cpu_step state = start_step(cpu, step);
+    pass_over(&state, stretch->first_op);
+    for (int32_t i = 0; i < stretch->n_buffers; i++)
+        copy_rows(own_rows(cpu, stretch->buffers[i]), buffers[i], state.n_rows,
+                  plan->buffers[stretch->buffers[i]].width);
+    for (int32_t i = 0; i < cpu->actions.n_actions; i++) {
+        const ps_action *action = &cpu->actions.actions[i];
+        if (action->op < plan->ops + stretch->first_op || action->op >= plan->ops + stretch->end_op)
+            continue;
+        state.op = action->op;
+        select_rows(&state, false);
+        run_action(&state, action);
+    }
+    copy_rows(buffers[0], own_rows(cpu, stretch->buffers[0]), state.n_rows,
+              plan->buffers[stretch->buffers[0]].width);
 }

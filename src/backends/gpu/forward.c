@@ -61,7 +61,7 @@ static void multiply(const pass *rows, const ps_op *op, unsigned stages)
 {
     const ps_gpu_memory *memory = rows->memory;
     const bool is_logits = op->kind == PS_OP_LOGITS;
-    const ps_gpu_product_args args = {
+    ps_gpu_product_args args = {
         .matrix = memory->matrices[op->product.weight],
         .kind = rows->kind,
         .n_rows = rows->shape.n_rows,
@@ -77,6 +77,9 @@ static void multiply(const pass *rows, const ps_op *op, unsigned stages)
         .normed = memory->normed,
         .partials = memory->partials,
     };
+    if (rows->kind == PS_ROWS_PROMPT && stages & PS_STAGE_MULTIPLY)
+        args.matrix = ps_gpu_copies_choose(&rows->model->copies, (int32_t)(op - rows->plan->ops),
+                                           &args.matrix, args.n_rows);
     ps_gpu_product(rows->device, &args, stages);
 }
 
@@ -343,13 +346,48 @@ static void run_op(const pass *rows, const ps_op *op, unsigned stages)
     }
 }
 
+static void run_on_host(const pass *rows, const ps_stretch *stretch)
+{
+    const ps_gpu_offload *offload = &rows->model->offload;
+    const size_t n_rows = rows->shape.n_rows;
+    ps_host_rows buffers[PS_STRETCH_BUFFERS] = {0};
+    float *values = offload->rows;
+    for (int32_t i = 0; i < stretch->n_buffers; i++) {
+        const ps_gpu_buffer buffer = buffer_of(rows, stretch->buffers[i]);
+        ps_gpu_download(rows->device, values, buffer.data, n_rows * buffer.pitch * sizeof(float));
+        buffers[i] = (ps_host_rows){values, buffer.pitch};
+        values += n_rows * buffer.pitch;
+    }
+    if (rows->device->failure.code != PS_OK)
+        return;
+    ps_step own = {.spans = offload->step->spans, .n_spans = rows->shape.n_spans};
+    if (rows->kind == PS_ROWS_PROMPT)
+        own.spans += offload->step->n_spans - own.n_spans;
+    offload->host->ops->run_stretch(offload->host, &own, stretch, buffers);
+    ps_gpu_upload(rows->device, buffer_of(rows, stretch->buffers[0]).data, buffers[0].values,
+                  n_rows * buffers[0].pitch * sizeof(float));
+}
+
+static int32_t stretches_to_run(const pass *rows)
+{
+    const ps_split *split = rows->model->offload.split;
+    const ps_step *flags = rows->flags;
+    const bool runs_target = !flags->drafts && !flags->sample_only && !flags->scores_only;
+    return split && runs_target && !rows->device->census ? split->n_stretches : 0;
+}
+
 /* Runs the layers, or else the head and the sampler. */
 static void run_pass(const pass *rows, bool has_outputs, bool of_outputs)
 {
     const ps_actions *actions = &rows->model->actions;
-    for (int32_t i = 0; i < actions->n_actions && rows->shape.n_rows > 0; i++) {
+    const ps_split *split = rows->model->offload.split;
+    const int32_t n_stretches = of_outputs ? 0 : stretches_to_run(rows);
+    for (int32_t i = 0, stretch = 0; i < actions->n_actions && rows->shape.n_rows > 0; i++) {
         const ps_action *action = &actions->actions[i];
         const ps_op *op = action->op;
+        if (stretch < n_stretches &&
+            op == rows->plan->ops + split->stretches[stretch].next_device_op)
+            run_on_host(rows, &split->stretches[stretch++]);
         const unsigned stages =
             ps_step_stages(rows->plan, rows->flags, has_outputs, op, action->stages);
         if (!stages || of_outputs != (op->kind == PS_OP_LOGITS || op->kind == PS_OP_SAMPLE))

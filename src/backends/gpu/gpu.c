@@ -46,7 +46,7 @@ typedef struct {
 static int32_t largest_graph(const gpu_backend *gpu)
 {
     const ps_limits *limits = &gpu->model.limits;
-    if (gpu->unfused & PS_UNFUSED_GRAPHS)
+    if (gpu->unfused & PS_UNFUSED_GRAPHS || gpu->model.offload.split)
         return 0;
     return PS_MIN(limits->max_sequences * (limits->max_drafts + 1), limits->max_outputs);
 }
@@ -116,6 +116,29 @@ static size_t description_room(const ps_limits *limits)
     return PS_ROUND_UP(ps_gpu_description_bytes(most), sizeof(void *));
 }
 
+/* Floats of one row of a stretch's buffers, at most. */
+static size_t stretch_floats(const ps_gpu_model *model)
+{
+    const ps_split *split = model->offload.split;
+    size_t most = 0;
+    for (int32_t i = 0; i < split->n_stretches; i++) {
+        size_t floats = 0;
+        for (int32_t j = 0; j < split->stretches[i].n_buffers; j++)
+            floats += model->memory.buffers[split->stretches[i].buffers[j]].pitch;
+        most = PS_MAX(most, floats);
+    }
+    return most;
+}
+
+/* The CPU must know its rows' positions, and the host waits at every stretch anyway. So a step is
+ * planned only when the one before it has ended. */
+static void gpu_offload(ps_backend *backend, const ps_split *split, ps_backend *host)
+{
+    ((gpu_backend *)backend)->model.offload = (ps_gpu_offload){split, .host = host};
+    backend->steps_in_flight = 1;
+    backend->prompt_rows_beside_replies = host->prompt_rows_beside_replies;
+}
+
 static void allocate_pinned(gpu_backend *gpu)
 {
     ps_gpu_device *device = &gpu->model.device;
@@ -130,6 +153,9 @@ static void allocate_pinned(gpu_backend *gpu)
     if (gpu->model.plan->drafter)
         gpu->drafter_descriptions =
             ps_gpu_alloc_pinned(device, DRAFTER_DESCRIPTIONS * description_room(limits));
+    if (gpu->model.offload.split)
+        gpu->model.offload.rows = ps_gpu_alloc_pinned(
+            device, limits->max_rows * stretch_floats(&gpu->model) * sizeof(float));
 }
 
 static ps_status gpu_load(ps_backend *backend, const ps_plan *plan, const ps_limits *limits,
@@ -146,6 +172,8 @@ static ps_status gpu_load(ps_backend *backend, const ps_plan *plan, const ps_lim
     PS_TRY(ps_gpu_memory_create(device, plan, &model->limits, &model->memory, error));
     PS_TRY(ps_gpu_check_plan(plan, &model->memory, error));
     PS_TRY(ps_gpu_load_weights(device, plan, &model->memory, gpu->n_load_threads, error));
+    PS_TRY(ps_gpu_copies_create(device, plan, model->memory.matrices, limits->copy_bytes,
+                                &model->copies, error));
 
     gpu->graphs = calloc(largest_graph(gpu) + 1, sizeof *gpu->graphs);
     mirror->page_table =
@@ -179,10 +207,13 @@ static void launch_step(gpu_backend *gpu, const ps_step *step, const ps_gpu_step
                                     .n_rejected = model->memory.n_rejected};
     if (n_to_place > 0)
         ps_gpu_place_spans(&model->device, &args, n_to_place);
+    model->offload.step = step;
     if (graph)
         ps_gpu_graph_launch(&model->device, graph);
     else
         ps_gpu_forward(model, shape);
+    gpu->backend.n_copy_hits = model->copies.n_hits;
+    gpu->backend.n_copy_misses = model->copies.n_misses;
 }
 
 static void submit_drafter(gpu_backend *gpu, const ps_step *step)
@@ -301,6 +332,11 @@ static ps_status gpu_write_logits(ps_backend *backend, int32_t output, const flo
 static ps_status gpu_read_expert_counts(ps_backend *backend, uint32_t *counts, ps_error *error)
 {
     gpu_backend *gpu = (gpu_backend *)backend;
+    const ps_gpu_offload *offload = &gpu->model.offload;
+    if (offload->split) { /* the CPU's experts are the first */
+        PS_TRY(offload->host->ops->read_expert_counts(offload->host, counts, error));
+        counts += ps_plan_routed_experts(&offload->split->host);
+    }
     ps_gpu_download(&gpu->model.device, counts, gpu->model.memory.times_chosen,
                     ps_plan_routed_experts(gpu->model.plan) * sizeof *counts);
     return ps_gpu_check(&gpu->model.device, error);
@@ -309,6 +345,8 @@ static ps_status gpu_read_expert_counts(ps_backend *backend, uint32_t *counts, p
 static ps_status gpu_fill_cache(ps_backend *backend, ps_error *error)
 {
     ps_gpu_model *model = &((gpu_backend *)backend)->model;
+    if (model->offload.split)
+        PS_TRY(model->offload.host->ops->fill_cache(model->offload.host, error));
     ps_gpu_memory_fill_cache(&model->device, model->plan, &model->memory, model->limits.n_pages);
     return ps_gpu_check(&model->device, error);
 }
@@ -320,7 +358,7 @@ static ps_status gpu_measure_bandwidth(ps_backend *backend, double *bytes_per_se
     ps_gpu_device *device = &((gpu_backend *)backend)->model.device;
     /* 16 MiB a multiprocessor is far beyond any cache. */
     const size_t size =
-        PS_MIN((size_t)device->n_multiprocessors << 24, ps_gpu_free_bytes(device) / 2);
+        PS_MIN((size_t)device->n_multiprocessors << 24, ps_backend_bandwidth_room(backend));
     void *memory = ps_gpu_alloc(device, size);
     PS_TRY(ps_gpu_check(device, error));
     ps_gpu_zero(device, memory, size);
@@ -367,7 +405,9 @@ static ps_footprint gpu_footprint(const ps_backend *backend, const ps_plan *plan
 {
     (void)backend;
     const ps_limits padded = with_graph_rows(limits);
-    return ps_gpu_footprint(plan, &padded);
+    ps_footprint footprint = ps_gpu_footprint(plan, &padded);
+    footprint.cache += ps_gpu_copies_bytes(plan, limits->copy_bytes);
+    return footprint;
 }
 
 static void gpu_destroy(ps_backend *backend)
@@ -379,11 +419,13 @@ static void gpu_destroy(ps_backend *backend)
         for (int kind = 0; kind < GRAPH_KINDS; kind++)
             ps_gpu_graph_destroy(gpu->graphs[size][kind]);
     ps_gpu_free_pinned(gpu->drafter_descriptions);
+    ps_gpu_free_pinned(gpu->model.offload.rows);
     for (flight *step = gpu->flights; step < gpu->flights + STEPS_IN_FLIGHT; step++) {
         ps_gpu_free_pinned(step->description);
         ps_gpu_free_pinned(step->masked_draws);
         ps_gpu_free_pinned(step->results);
     }
+    ps_gpu_copies_release(&gpu->model.copies);
     ps_gpu_memory_release(&gpu->model.memory);
     ps_gpu_device_close(&gpu->model.device);
     free(gpu->model.actions.actions);
@@ -409,6 +451,7 @@ static const ps_backend_ops gpu_ops = {
     .fill_cache = gpu_fill_cache,
     .list_dispatches = gpu_list_dispatches,
     .set_trace = gpu_set_trace,
+    .offload = gpu_offload,
 };
 
 ps_status ps_gpu_open(const ps_settings *settings, ps_backend **backend, ps_error *error)

@@ -75,7 +75,8 @@ static ps_status find_roles(const recorder *run, ps_error *error)
     ps_actions dispatches = {0};
     ps_status status = backend->ops->list_dispatches(backend, run->test.batch, &dispatches, error);
     if (status == PS_OK)
-        status = ps_profile_set_roles(run->engine->plan, &dispatches, &run->profile->plain, error);
+        status = ps_profile_set_roles(run->engine->device_plan, &dispatches, &run->profile->plain,
+                                      error);
     free(dispatches.actions);
     return status;
 }

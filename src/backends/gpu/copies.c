@@ -1,0 +1,71 @@
+#include "backends/gpu/copies.h"
+
+#include <stdlib.h>
+
+enum {
+    TILE_BYTES = PS_GPU_TILE_ROWS * PS_GPU_TILE_COLUMNS * sizeof(uint16_t),
+    /* Fewer rows are bound by reading the weights, and a copy is larger. */
+    LEAST_ROWS = 512,
+};
+
+/* 0 unless the op should have a copy, and `room` holds it. Experts see too few rows each. */
+static size_t copy_bytes(const ps_plan *plan, const ps_op *op, size_t room)
+{
+    if (op->kind != PS_OP_PRODUCT || !plan->weights[op->product.weight].format.bits)
+        return 0;
+    const ps_gpu_matrix matrix = ps_gpu_matrix_shape(&plan->weights[op->product.weight]);
+    const size_t bytes = (size_t)matrix.row_tiles * matrix.column_tiles * TILE_BYTES;
+    return bytes <= room ? bytes : 0;
+}
+
+size_t ps_gpu_copies_bytes(const ps_plan *plan, size_t most_bytes)
+{
+    size_t used = 0;
+    for (int32_t i = 0; i < plan->n_ops; i++)
+        used += copy_bytes(plan, &plan->ops[i], most_bytes - used);
+    return used;
+}
+
+ps_status ps_gpu_copies_create(ps_gpu_device *device, const ps_plan *plan,
+                               const ps_gpu_matrix *matrices, size_t most_bytes,
+                               ps_gpu_copies *copies, ps_error *error)
+{
+    const size_t size = ps_gpu_copies_bytes(plan, most_bytes);
+    *copies = (ps_gpu_copies){.block = size ? ps_gpu_alloc(device, size) : NULL,
+                              .matrices = calloc(plan->n_ops, sizeof *copies->matrices)};
+    if (!copies->matrices)
+        return PS_FAIL_MEMORY(error);
+    PS_TRY(ps_gpu_check(device, error));
+    size_t used = 0;
+    for (int32_t i = 0; i < plan->n_ops; i++) {
+        const size_t bytes = copy_bytes(plan, &plan->ops[i], most_bytes - used);
+        if (!bytes)
+            continue;
+        const ps_gpu_matrix *own = &matrices[plan->ops[i].product.weight];
+        ps_gpu_matrix *copy = &copies->matrices[i];
+        *copy = *own;
+        copy->codes = copies->block + used;
+        copy->bits = 16;
+        copy->is_fp8 = false;
+        ps_gpu_dequantise(device, own, copy->codes);
+        used += bytes;
+    }
+    return PS_OK;
+}
+
+void ps_gpu_copies_release(ps_gpu_copies *copies)
+{
+    ps_gpu_free(copies->block);
+    free(copies->matrices);
+}
+
+ps_gpu_matrix ps_gpu_copies_choose(ps_gpu_copies *copies, int32_t index, const ps_gpu_matrix *own,
+                                   int32_t n_rows)
+{
+    if (own->bits == 16 || n_rows < LEAST_ROWS)
+        return *own;
+    const ps_gpu_matrix *copy = &copies->matrices[index];
+    copies->n_hits += copy->codes != NULL;
+    copies->n_misses += copy->codes == NULL;
+    return copy->codes ? *copy : *own;
+}

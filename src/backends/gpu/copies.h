@@ -1,0 +1,38 @@
+/* Float16 copies of quantised matrices, which spare long prompts the unpacking.
+ *
+ * A copy holds the very fragments that the product would unpack, so using it changes no bit. Layers
+ * come round in a cycle, in which replacing the least recently used would never hit. So the first
+ * matrices that fit are copied at load, and stay. */
+#ifndef PS_BACKENDS_GPU_COPIES_H
+#define PS_BACKENDS_GPU_COPIES_H
+
+#include "backends/gpu/kernels.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct {
+    char *block;
+    ps_gpu_matrix *matrices; /* [n_ops]; without codes where the op has no copy */
+    int64_t n_hits, n_misses;
+} ps_gpu_copies;
+
+size_t ps_gpu_copies_bytes(const ps_plan *plan, size_t most_bytes);
+/* `matrices` are the plan's weights, loaded. Release the copies whatever the result. */
+ps_status ps_gpu_copies_create(ps_gpu_device *device, const ps_plan *plan,
+                               const ps_gpu_matrix *matrices, size_t most_bytes,
+                               ps_gpu_copies *copies, ps_error *error);
+void ps_gpu_copies_release(ps_gpu_copies *copies);
+/* What the product of op `index` should multiply so many prompt rows by. */
+ps_gpu_matrix ps_gpu_copies_choose(ps_gpu_copies *copies, int32_t index, const ps_gpu_matrix *own,
+                                   int32_t n_rows);
+
+/* The kernel. `codes` gets the matrix's float16 tiles. */
+void ps_gpu_dequantise(ps_gpu_device *device, const ps_gpu_matrix *matrix, char *codes);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,126 @@
+/* A GPU that leaves some ops to the CPU, and its dequantised copies. This file is built twice: for
+ * a real GPU, and for the emulation. tests/python/test_offload.py compares with transformers. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "backends/gpu/device.h"
+#include "engine_crowd.h"
+
+static void skip_without_gpu(void)
+{
+    ps_gpu_device device;
+    ps_error error;
+    const ps_status status = ps_gpu_device_open(false, &device, &error);
+    ps_gpu_device_close(&device);
+    if (status != PS_OK) {
+        print_message("skipped: %s\n", error.message);
+        skip();
+    }
+}
+
+/* Of two layers, the CPU gets the first, and the second's experts. */
+static void split_layers(ps_settings *settings)
+{
+    settings->gpu_layers = 1;
+    settings->cpu_expert_layers = 2;
+}
+
+static void crowds_and_drafts_change_no_bit(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    adjust_settings = split_layers;
+    check_crowd(ps_gpu_open, PS_KERNELS_BEST);
+    check_hybrid_crowd(ps_gpu_open, PS_KERNELS_BEST);
+    const depth_range depth = {2, 2};
+    check_speculation(ps_gpu_open, PS_KERNELS_BEST, (drafting_case){TINY_HYBRID, "lookup", 0},
+                      depth, 24);
+    check_speculation(ps_gpu_open, PS_KERNELS_BEST, (drafting_case){TINY_SPARSE, "mtp", 0}, depth,
+                      16);
+    adjust_settings = NULL;
+}
+
+static reply score_prompt(ps_engine *engine, int32_t n_prompt)
+{
+    int32_t prompt[MAX_REPLY];
+    ps_request request = make_request(engine, prompt, n_prompt, 4, 1);
+    request.prompt_logprobs = true;
+    return run_alone(engine, request);
+}
+
+/* A router or an indexer may decide a near-tie either way, so a few rows may differ by more. */
+static void every_placement_agrees_with_ref(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    enum { N_PROMPT = 60 };
+    static const char *const placements[][2] = {{"1", "0"}, {"2", "2"}, {"1", "2"}};
+    static const tiny_kind kinds[] = {TINY_HYBRID, TINY_SPARSE};
+    for (size_t i = 0; i < PS_COUNT(kinds) * PS_COUNT(placements); i++) {
+        const char *const *flags = placements[i / 2];
+        ps_engine *ref = load_on(ps_ref_open, PS_KERNELS_BEST, kinds[i % 2],
+                                 SETTINGS("bits", "16", "speculate", "off", "ctx-size", "64"));
+        ps_engine *split = load_on(ps_gpu_open, PS_KERNELS_BEST, kinds[i % 2],
+                                   SETTINGS("bits", "16", "speculate", "off", "ctx-size", "64",
+                                            "gpu-layers", flags[0], "n-cpu-moe", flags[1]));
+        assert_non_null(split->host);
+        const reply expected = score_prompt(ref, N_PROMPT), found = score_prompt(split, N_PROMPT);
+        int32_t n_close = 0;
+        for (int32_t row = 0; row < N_PROMPT - 1; row++)
+            n_close += fabsf(found.prompt_logprobs[row] - expected.prompt_logprobs[row]) < 0.01f;
+        assert_in_range(n_close, N_PROMPT * 9 / 10, N_PROMPT);
+
+        uint32_t counts[2][8];
+        ps_error error;
+        assert_ok(ref->backend->ops->read_expert_counts(ref->backend, counts[0], &error), &error);
+        assert_ok(split->backend->ops->read_expert_counts(split->backend, counts[1], &error),
+                  &error);
+        for (int32_t expert = 0; expert < ps_plan_routed_experts(ref->plan); expert++)
+            assert_in_range(counts[1][expert] + 4, counts[0][expert], counts[0][expert] + 8);
+        ps_engine_destroy(ref);
+        ps_engine_destroy(split);
+    }
+}
+
+static reply answer_long_prompt(const char *bits, const char *copy_bytes, int64_t n_hits)
+{
+    enum { N_PROMPT = 520, N_PRODUCTS = 8 };
+    ps_engine *engine = load_on(ps_gpu_open, PS_KERNELS_BEST, TINY_DENSE,
+                                SETTINGS("bits", bits, "dequant-cache-max-bytes", copy_bytes));
+    int32_t prompt[N_PROMPT];
+    ps_request request = make_request(engine, prompt, N_PROMPT, 4, 1);
+    request.n_top = PS_MAX_TOP_LOGPROBS;
+    const reply found = run_alone(engine, request);
+    assert_int_equal(engine->backend->n_copy_hits, n_hits);
+    assert_int_equal(engine->backend->n_copy_misses, N_PRODUCTS - n_hits);
+    ps_engine_destroy(engine);
+    return found;
+}
+
+static void dequantised_copies_change_no_bit(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    /* In float16 a layer's matrices take 16, 8, 32 and 16 KiB. */
+    const reply plain = answer_long_prompt("4", "0", 0), some = answer_long_prompt("4", "49152", 4);
+    const reply all = answer_long_prompt("4", "147456", 8);
+    assert_reply(&some, &plain);
+    assert_reply(&all, &plain);
+    const reply plain_6 = answer_long_prompt("6", "0", 0);
+    const reply most_6 = answer_long_prompt("6", "147455", 7);
+    assert_reply(&most_6, &plain_6);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_placement_agrees_with_ref),
+        cmocka_unit_test(crowds_and_drafts_change_no_bit),
+        cmocka_unit_test(dequantised_copies_change_no_bit),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
