@@ -88,7 +88,7 @@ static void every_placement_agrees_with_ref(void **state)
 
 static reply answer_long_prompt(const char *bits, const char *copy_bytes, int64_t n_hits)
 {
-    enum { N_PROMPT = 520, N_PRODUCTS = 8 };
+    enum { N_PROMPT = 264, N_PRODUCTS = 8 };
     ps_engine *engine = load_on(ps_gpu_open, PS_KERNELS_BEST, TINY_DENSE,
                                 SETTINGS("bits", bits, "dequant-cache-max-bytes", copy_bytes));
     int32_t prompt[N_PROMPT];

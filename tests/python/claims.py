@@ -18,10 +18,7 @@ from commands import ENVIRONMENT
 from paths import ROOT
 
 # Settings whose tests are yet to be claimed.
-PENDING = {
-    *["cache-type-k", "cache-type-v", "rope-scaling", "rope-scale", "gpu-layers", "n-cpu-moe"],
-    *["device-memory", "dequant-cache-max-bytes", "activation-mult", "headroom-factor", "force"],
-}
+PENDING = {"cache-type-k", "cache-type-v"}
 
 # Effects that can't be seen from outside the process. The test must name the setting or its member.
 C_CLAIMS = {

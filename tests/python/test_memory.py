@@ -58,6 +58,7 @@ def test_each_cache_group_is_listed(config, groups, tmp_path):
     assert sum(estimate["cache_groups"].values()) == estimate["cache_bytes"]
 
 
+@pytest.mark.shows_effect("activation-mult", "headroom-factor")
 def test_each_factor_scales_its_part():
     flags = [*LLAMA, "-c", 1024]
     bare = inspect(*flags, PENSTOCK_ACTIVATION_MULT="1", PENSTOCK_HEADROOM_FACTOR="1")
@@ -82,6 +83,7 @@ def test_a_context_beyond_the_model_is_estimated_with_a_notice():
     assert b"KV cache" in result.stdout and b"It doesn't fit." in result.stdout
 
 
+@pytest.mark.shows_effect("device-memory", "force")
 def test_loading_follows_the_estimate(tiny_model):
     generate = ["generate", "-m", tiny_model, "-p", "hi", "-n", 4, "--seed", 1]
     estimate = inspect("-m", tiny_model, "-c", 2048)

@@ -102,6 +102,7 @@ def test_experts_leave_a_small_gpu_first_and_no_more_than_must(shape):
     assert (kept["layers"], kept["expert_layers"]) == (3, 0)
 
 
+@pytest.mark.shows_effect("gpu-layers", "n-cpu-moe")
 def test_a_placement_that_is_stated_is_met_or_refused(shape):
     run = ["bench", *shape, "-p", 0, "-n", 2, "--repeats", 1, "--device-memory", 4_500_000]
     automatic = emulated(*run)
@@ -118,6 +119,7 @@ def test_a_profile_of_a_shared_model_accounts_for_all_time(shape):
     assert profile["host_gap_attribution_residual_ns"] == 0
 
 
+@pytest.mark.shows_effect("dequant-cache-max-bytes")
 def test_the_dequantised_copies_keep_to_their_cap(shape):
     def copies(cap, *flags):
         estimate = output(emulated("inspect", *shape, *flags, PENSTOCK_DEQUANT_CACHE_MAX_BYTES=cap))

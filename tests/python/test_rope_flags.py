@@ -93,6 +93,7 @@ def test_each_family_goes_past_its_length(family, kind, folder):
     assert distance_from(with_scaling(folder, SCALINGS[kind]), reply) < TOLERANCE
 
 
+@pytest.mark.shows_effect("rope-scaling", "rope-scale")
 def test_each_setting_changes_the_result(folder):
     model = with_scaling(save(folder), YARN)
     assert distance_from(model, generate("-m", folder, *flags("yarn", 3))) < TOLERANCE

@@ -5,7 +5,7 @@
 enum {
     TILE_BYTES = PS_GPU_TILE_ROWS * PS_GPU_TILE_COLUMNS * sizeof(uint16_t),
     /* Fewer rows are bound by reading the weights, and a copy is larger. */
-    LEAST_ROWS = 512,
+    LEAST_ROWS = 256,
 };
 
 /* 0 unless the op should have a copy, and `room` holds it. Experts see too few rows each. */
