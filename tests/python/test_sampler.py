@@ -11,7 +11,9 @@ from sampler_oracle import Case, Sampling, expected_tokens, final_logits, gumbel
 
 SELECT, REJECTION = ROUTES = (0, 1)
 TOKEN_LOGPROB = [("token", "<i4"), ("logprob", "<f4")]
-SAMPLED = np.dtype([*TOKEN_LOGPROB, ("rounds", "<i4"), ("top", TOKEN_LOGPROB, 20)])
+SAMPLED = np.dtype(
+    [*TOKEN_LOGPROB, ("confirms", "?"), ("rounds", "<i4"), ("top", TOKEN_LOGPROB, 20)], align=True
+)
 
 
 def encode(case, n_draws, route, target, n_top):

@@ -98,7 +98,8 @@ def test_gauges_during_a_step_and_aborts(server):
     assert server.metric("vllm:num_requests_waiting") == 0
 
 
-def test_the_manual_lists_them_all(server):
-    served = re.findall(r"^# TYPE (\S+)", server.get("/metrics").text, re.MULTILINE)
+def test_the_manual_lists_them_all(tiny_model):
+    with Server(tiny_model, "--speculate", "lookup") as server:
+        served = re.findall(r"^# TYPE (\S+)", server.get("/metrics").text, re.MULTILINE)
     listed = re.findall(r"`(\w+:\w+)`", (ROOT / "docs/metrics.md").read_text())
     assert set(listed) == set(served)
