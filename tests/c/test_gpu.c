@@ -97,10 +97,10 @@ static void test_expert_boundaries(void **state)
     const char *experts = ", \"num_local_experts\": 3, \"num_experts_per_tok\": 2";
     check(suite, &(ps_test_model){"expert-groups", .format = {4, 64, PS_F16}, "mixtral", 64, 64, 40,
                                   1, 1, 16, experts});
-    const ps_conformance few_rows = {.prompt_rows = 3, .batch_sizes = {1, {3}}};
     if (!IS_EMULATED)
-        check(few_rows, &(ps_test_model){"experts-long-norm", .format = {4, 64, PS_F16}, "mixtral",
-                                         4160, 64, 16, 1, 1, 16, experts});
+        check((ps_conformance){.prompt_rows = 3, .batch_sizes = {1, {3}}},
+              &(ps_test_model){"experts-long-norm", .format = {4, 64, PS_F16}, "mixtral", 4160, 64,
+                               16, 1, 1, 16, experts});
 }
 
 /* Shapes at which a real card takes its largest blocks, fewer slices and the norm of long rows. */
