@@ -29,6 +29,7 @@ def flags(key_type, value_type):
     return ["--cache-type-k", key_type, "--cache-type-v", value_type]
 
 
+@pytest.mark.shows_effect("cache-type-k", "cache-type-v")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_pair_of_types_matches_its_own_oracle_and_no_other(family, tmp_path):
     model = oracle.tiny_model(family, vocab_size=256, **FAMILIES[family])
@@ -60,11 +61,10 @@ def complete(server, seed):
 
 @pytest.mark.parametrize("pair", PAIRS[1:], ids="-".join)
 def test_the_same_tokens_in_a_batch_from_the_cache_and_with_drafts(pair, tiny_model):
-    types = {"PENSTOCK_CACHE_TYPE_K": pair[0], "PENSTOCK_CACHE_TYPE_V": pair[1]}
-    with Server(tiny_model, "--parallel", 1, environment=types) as server:
+    with Server(tiny_model, *flags(*pair), "--parallel", 1) as server:
         alone = [complete(server, seed) for seed in range(3)]
     busy = ["--parallel", 3, "--step-tokens", 23, "--speculate", "lookup", "--draft-min", 3]
-    with Server(tiny_model, *busy, environment=types) as server, ThreadPoolExecutor(3) as pool:
+    with Server(tiny_model, *flags(*pair), *busy) as server, ThreadPoolExecutor(3) as pool:
         together = list(pool.map(lambda seed: complete(server, seed), range(3)))
         again = complete(server, 0)
     assert [reply["choices"] for reply in together] == [reply["choices"] for reply in alone]
