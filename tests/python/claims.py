@@ -17,9 +17,6 @@ import pytest
 from commands import ENVIRONMENT
 from paths import ROOT
 
-# Settings whose tests are yet to be claimed.
-PENDING = {"cache-type-k", "cache-type-v"}
-
 # Effects that can't be seen from outside the process. The test must name the setting or its member.
 C_CLAIMS = {
     "indexer-native-max-next-n": (

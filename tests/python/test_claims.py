@@ -51,7 +51,7 @@ def test_every_setting_is_claimed(pytestconfig):
         pytest.skip("needs every test collected: name no file, as in `pytest -k is_claimed`")
     plugin = pytestconfig.pluginmanager.get_plugin("claims")
     in_c = {name for name, test in claims.C_CLAIMS.items() if claims.is_claimed_in_c(name, *test)}
-    unclaimed = set(plugin.spellings) - plugin.claimed - in_c - claims.PENDING
+    unclaimed = set(plugin.spellings) - plugin.claimed - in_c
     assert not unclaimed, f"no test shows an effect of: {' '.join(sorted(unclaimed))}"
 
 
