@@ -72,7 +72,7 @@ float ps_choose_experts(const ps_plan *plan, const ps_experts_op *op, const floa
     const ps_expert_rule *rule = &op->rule;
     const bool is_softmax = rule->scoring == PS_SCORES_SOFTMAX;
     const float *bias = op->score_bias == PS_NONE ? NULL : plan->vectors[op->score_bias].values;
-    float merits[PS_MAX_EXPERTS];
+    float merits[PS_MAX_EXPERTS] = {0};
     bool taken[PS_MAX_EXPERTS] = {false};
     int32_t chosen[PS_MAX_PICKS] = {0};
     for (int32_t i = 0; i < rule->n_experts; i++)

@@ -39,9 +39,8 @@ static ps_status inspect_shares(ps_engine *engine, const ps_housing *housing,
     ps_backend *backends[] = {engine->backend, engine->host};
     const ps_limits *limits = &inspection->limits;
     double empty_seconds = 0, full_seconds = 0;
-    inspection->n_shares = engine->split ? 2 : 1;
-    for (int32_t i = 0; i < inspection->n_shares; i++) {
-        ps_inspected_share *share = &inspection->shares[i];
+    for (size_t i = 0; i < PS_COUNT(shares) && shares[i]->plan; i++) {
+        ps_inspected_share *share = &inspection->shares[inspection->n_shares++];
         share->estimate = ps_estimate_share(housing->settings, shares[i], limits);
         PS_TRY(ps_estimate_groups(shares[i], limits, share->groups, error));
         backends[i]->bandwidth_test_bytes = bandwidth_test_bytes(backends[i], &share->estimate);

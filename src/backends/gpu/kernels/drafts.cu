@@ -63,7 +63,7 @@ KERNEL(THREADS, 1) void accept_drafts(ps_gpu_draft_args args)
     while (n_accepted < output.n_drafts && args.drawn[index + n_accepted] == drafts[n_accepted])
         n_accepted++;
     if (output.n_imposed != PS_NONE)
-        n_accepted = output.n_imposed;
+        n_accepted = (uint8_t)output.n_imposed;
     drafts[n_accepted] = max(args.drawn[index + n_accepted], 0);
     args.n_rejected[output.slot] = output.n_drafts - n_accepted;
 }
