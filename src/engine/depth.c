@@ -14,6 +14,9 @@ static const float LEAST_SPEEDUP = 1.06f;
 static const float PROBE_SHARE = 0.01f;
 /* In plain steps. One slow step must not end all probes for long. */
 static const float MOST_DEBT = 4;
+/* Drafts may lose this share of the time, and so many plain steps of it in a row. What they have
+ * gained raises that, so that a run of bad luck doesn't stop drafts that pay. */
+static const float LOSS_SHARE = 0.02f, FIRST_ALLOWANCE = 3, MOST_ALLOWANCE = 16;
 static const float LEAST_SLOPE = 0.01f, MOST_SLOPE = 4;
 
 /* ---- Chances ---- */
@@ -84,7 +87,7 @@ static int load_of(int32_t n_decoding)
 
 ps_depth ps_depth_start(bool is_gpu, float drafter_share)
 {
-    ps_depth depth = {.drafter_share = drafter_share};
+    ps_depth depth = {.drafter_share = drafter_share, .allowance = FIRST_ALLOWANCE};
     /* What a further row adds to a step of one. A full step costs the same for each of its rows. */
     const float row_cost = is_gpu ? 0.03f : 0.25f;
     for (int load = 0; load < PS_LOADS; load++) {
@@ -118,7 +121,7 @@ static float reading_cost(const ps_depth *depth, int32_t n_rows)
 
 int32_t ps_depth_choose(ps_depth *depth, const ps_depth_offer *offer)
 {
-    if (offer->most == 0 || depth->is_plain)
+    if (offer->most == 0 || depth->is_plain || depth->allowance < 0)
         return 0;
     const float slope = depth->loads[load_of(depth->n_decoding)].slope;
     const float reading = reading_cost(depth, offer->n_unread);
@@ -146,7 +149,7 @@ int32_t ps_depth_choose(ps_depth *depth, const ps_depth_offer *offer)
 
 void ps_depth_reward(ps_depth *depth)
 {
-    depth->is_rewarded = true;
+    depth->n_stood++;
     if (depth->credit < 1)
         depth->credit += 0.5f / (float)PS_MAX(depth->n_decoding, 1);
 }
@@ -166,14 +169,35 @@ static bool measure_slope(float *slope, double drafts, double seconds, double ot
 }
 
 /* A pass has a cost of its own besides that of its rows, which no estimate has. So what a step in
- * which the drafter read took beyond its drafts comes out of the time for probes. Not if a draft
- * stood: the next probe should then follow at once, while the drafter has nothing to read. */
-static void charge_reading(ps_depth *depth, ps_step_load load, double seconds)
+ * which the drafter read took beyond its drafts comes out of the time for probes. But if a draft
+ * stood, another probe should follow at once: it needs no reading, and so can measure the slope. */
+static void settle_reading(ps_depth *depth, ps_step_load load, double seconds)
 {
     const double slope = depth->loads[load_of(load.n_decoding)].slope;
     const double excess =
         seconds / depth->step_seconds - 1 - slope * load.n_drafts / load.n_decoding;
-    depth->credit = (float)PS_MAX(depth->credit - PS_MAX(excess, 0), -MOST_DEBT);
+    if (depth->n_stood > 0)
+        depth->credit = (float)PS_MAX(depth->credit, 2 * slope / load.n_decoding);
+    else
+        depth->credit = (float)PS_MAX(depth->credit - PS_MAX(excess, 0), -MOST_DEBT);
+}
+
+/* The slope overlooks what a step pays for having any draft: on an H100, one among 32 sequences
+ * adds a quarter. So the tokens that drafts gave are also set against the time that they took. A
+ * step that was slow for another reason counts for at most one more than was expected. */
+static void settle_allowance(ps_depth *depth, ps_step_load load, double seconds)
+{
+    const double n_decoding = load.n_decoding;
+    double gain = depth->allowance < FIRST_ALLOWANCE ? LOSS_SHARE : 0;
+    if (load.n_drafts == 0) {
+        depth->plain_seconds = seconds;
+        depth->n_plain_decoding = load.n_decoding;
+    } else if (fabs(depth->n_plain_decoding - n_decoding) <= n_decoding / 8) {
+        const double slope = depth->loads[load_of(load.n_decoding)].slope;
+        const double most_cost = 1 + slope * load.n_drafts / n_decoding;
+        gain += depth->n_stood / n_decoding - PS_MIN(seconds / depth->plain_seconds - 1, most_cost);
+    }
+    depth->allowance = (float)PS_MIN(depth->allowance + gain, MOST_ALLOWANCE);
 }
 
 static bool only_decodes(ps_step_load load)
@@ -188,10 +212,10 @@ void ps_depth_time_step(ps_depth *depth, ps_step_load load, double seconds)
     if (load.n_prompt_rows >= LEAST_TIMED_PROMPT_ROWS)
         depth->prompt_row_seconds = seconds / (load.n_prompt_rows + load.n_decoding);
     if (load.catches_up && load.n_decoding > 0 && load.n_prompt_rows == 0 &&
-        depth->step_seconds > 0 && !depth->is_rewarded)
-        charge_reading(depth, load, seconds);
-    depth->is_rewarded = false;
+        depth->step_seconds > 0)
+        settle_reading(depth, load, seconds);
     if (only_decodes(load)) {
+        settle_allowance(depth, load, seconds);
         const double n_decoding = load.n_decoding, drafts = load.n_drafts / n_decoding;
         const bool is_pair = only_decodes(last) && last.n_decoding == load.n_decoding &&
                              last.n_drafts != load.n_drafts;
@@ -203,6 +227,7 @@ void ps_depth_time_step(ps_depth *depth, ps_step_load load, double seconds)
     depth->loads[index].n_steps += load.n_drafts > 0;
     if (load.n_decoding > 0 && load.n_drafts == 0)
         depth->credit += PROBE_SHARE;
+    depth->n_stood = 0;
     depth->last = load;
     depth->last_seconds = seconds;
 }

@@ -42,8 +42,11 @@ typedef struct {
     float drafter_share;             /* its weights over the target's */
     double step_seconds;             /* of the latest plain step, or an estimate */
     double prompt_row_seconds;
-    float credit;     /* what may be spent on finding out whether drafts pay again */
-    bool is_rewarded; /* a draft has stood since the last step was timed */
+    float credit;             /* what may be spent on finding out whether drafts pay again */
+    int32_t n_stood;          /* drafts, since the last step was timed */
+    float allowance;          /* what drafts may yet lose; below 0 there are none */
+    double plain_seconds;     /* of the latest step without drafts */
+    int32_t n_plain_decoding; /* in that step */
 
     int32_t n_decoding; /* in the step being planned */
     bool is_plain;      /* it has no drafts, as a yardstick */

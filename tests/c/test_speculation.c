@@ -285,14 +285,61 @@ static void the_depth_recovers_when_drafts_pay_again(void **state)
 static void probes_pay_for_a_draft_model_s_reading(void **state)
 {
     (void)state;
-    for (int i = 0; i < 8; i++) {
+    for (int i = 0; i < 64; i++) {
         simulation run = start_simulation(true, i);
-        run.reading = 0.5 * (1 + i);
+        run.reading = 0.5 * (1 + i % 8);
         assert_true(simulate(&run, 0, 0.3, 4000) > 0.97);
         assert_true(simulate(&run, 0.2, 0.3, 4000) > 0.97);
         simulate(&run, 0.9, 0.3, 2000);
         assert_true(simulate(&run, 0.9, 0.3, 1000) > 0.9 * best_speedup(0.9, 0.3));
     }
+}
+
+/* Of 32 sequences the first `n_good` have this acceptance, and the others none. Any draft adds a
+ * quarter to a step. Returns each one's tokens for the time of a plain step. */
+static double simulate_batch(int n_good, double acceptance, unsigned seed)
+{
+    enum { N_SEQUENCES = 32, N_STEPS = 500 };
+    simulation run = start_simulation(true, seed);
+    ps_record records[N_SEQUENCES] = {0};
+    double n_tokens = N_SEQUENCES * N_STEPS, time = 0;
+    for (int step = 0; step < N_STEPS; step++) {
+        ps_step_load load = {.n_decoding = N_SEQUENCES};
+        ps_depth_begin_step(&run.depth, N_SEQUENCES);
+        int32_t n_drafts[N_SEQUENCES];
+        for (int i = 0; i < N_SEQUENCES; i++) {
+            ps_depth_offer offer = {.most = PS_MAX_DRAFTS, .needs_probes = true};
+            ps_record_draft_chances(&records[i], &run.shared, offer.chances);
+            load.n_drafts += n_drafts[i] = ps_depth_choose(&run.depth, &offer);
+        }
+        for (int i = 0; i < N_SEQUENCES; i++) {
+            bool stands = true;
+            for (int j = 0; stands && j < n_drafts[i]; j++) {
+                stands = i < n_good && uniform(&run) < acceptance;
+                ps_record_add_draft(&records[i], &run.shared, j, stands);
+                if (stands)
+                    ps_depth_reward(&run.depth);
+                n_tokens += stands;
+            }
+        }
+        const double cost = 1 + (load.n_drafts ? 0.25 + 0.25 * load.n_drafts / N_SEQUENCES : 0);
+        ps_depth_time_step(&run.depth, load, 0.004 * cost * (0.98 + 0.04 * uniform(&run)));
+        time += cost;
+    }
+    return n_tokens / N_SEQUENCES / time;
+}
+
+static void a_few_drafts_do_not_slow_a_whole_batch(void **state)
+{
+    (void)state;
+    for (int n_good = 1; n_good <= 32; n_good *= 2) {
+        for (int tenths = 0; tenths < 10; tenths++) {
+            const double speedup = simulate_batch(n_good, tenths / 10., n_good + tenths);
+            if (speedup < 0.97)
+                fail_msg("%.3f with %d sequences at acceptance 0.%d", speedup, n_good, tenths);
+        }
+    }
+    assert_true(simulate_batch(32, 0.9, 1) > 1.7); /* the best depth gives 1.90 */
 }
 
 int main(void)
@@ -307,6 +354,7 @@ int main(void)
         cmocka_unit_test(the_depth_loses_little_and_gains_most_of_what_there_is),
         cmocka_unit_test(the_depth_recovers_when_drafts_pay_again),
         cmocka_unit_test(probes_pay_for_a_draft_model_s_reading),
+        cmocka_unit_test(a_few_drafts_do_not_slow_a_whole_batch),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
