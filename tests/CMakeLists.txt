@@ -29,6 +29,8 @@ add_test(NAME test_gpu_emulated_wave32 COMMAND test_gpu_emulated 32)
 add_test(NAME test_gpu_emulated_wave64 COMMAND test_gpu_emulated 64)
 add_executable(test_offload_emulated c/test_offload.c $<TARGET_OBJECTS:penstock_gpu_host>)
 target_link_libraries(test_offload_emulated PRIVATE test_support PkgConfig::CMOCKA stdc++)
+target_compile_definitions(test_offload_emulated PRIVATE
+                           SHAPES_FOLDER="${PROJECT_SOURCE_DIR}/bench/shapes")
 add_test(NAME test_offload_emulated COMMAND test_offload_emulated)
 add_executable(penstock_emulated ${cli_sources} ../src/backends/backend.c
                $<TARGET_OBJECTS:penstock_gpu_host>)

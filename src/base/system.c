@@ -48,30 +48,34 @@ uint64_t ps_system_read_number(const char *folder, const char *name, const char 
     return number;
 }
 
+/* What a version of control groups calls things. The last two count the groups below too. */
+typedef struct {
+    const char *list_label, *limit_file, *used_file, *inactive_label, *active_label;
+} group_names;
+
 /* What a control group has left. The files it has cached can be dropped, so they count as free. */
-static uint64_t group_free_bytes(const char *folder, const char *limit_file, const char *used_file)
+static uint64_t group_free_bytes(const char *folder, const group_names *names)
 {
-    const uint64_t limit = ps_system_read_number(folder, limit_file, "", UINT64_MAX);
-    uint64_t used = ps_system_read_number(folder, used_file, "", 0);
-    const uint64_t cached = ps_system_read_number(folder, "memory.stat", "\ninactive_file ", 0) +
-                            ps_system_read_number(folder, "memory.stat", "\nactive_file ", 0);
+    const uint64_t limit = ps_system_read_number(folder, names->limit_file, "", UINT64_MAX);
+    uint64_t used = ps_system_read_number(folder, names->used_file, "", 0);
+    const uint64_t cached = ps_system_read_number(folder, "memory.stat", names->inactive_label, 0) +
+                            ps_system_read_number(folder, "memory.stat", names->active_label, 0);
     used -= PS_MIN(used, cached);
     return limit - PS_MIN(limit, used);
 }
 
-/* The least that the process's group and those above it have left. `label` starts its line in the
- * list of groups. In a container the path may be the host's, and then only the top one is there. */
-static uint64_t tree_free_bytes(const char *top, const char *groups, const char *label,
-                                const char *limit_file, const char *used_file)
+/* The least that the process's group and those above it have left. In a container the listed path
+ * may be the host's, and then only the top one is there. */
+static uint64_t tree_free_bytes(const char *top, const char *groups, const group_names *names)
 {
-    const char *line = strstr(groups, label);
+    const char *line = strstr(groups, names->list_label);
     char path[1024] = "";
     if (line)
-        sscanf(line + strlen(label), "%1023[^\n]", path);
+        sscanf(line + strlen(names->list_label), "%1023[^\n]", path);
     uint64_t least = UINT64_MAX;
     for (char *end = path + strlen(path); end; end = strrchr(path, '/')) {
         *end = '\0';
-        const uint64_t left = group_free_bytes(ps_path_join(top, path).text, limit_file, used_file);
+        const uint64_t left = group_free_bytes(ps_path_join(top, path).text, names);
         least = PS_MIN(least, left);
     }
     return least;
@@ -79,13 +83,17 @@ static uint64_t tree_free_bytes(const char *top, const char *groups, const char 
 
 uint64_t ps_system_group_free_bytes(const char *top, const char *groups_file)
 {
+    static const group_names version_1 = {":memory:", "memory.limit_in_bytes",
+                                          "memory.usage_in_bytes", "\ntotal_inactive_file ",
+                                          "\ntotal_active_file "};
+    static const group_names version_2 = {"0::", "memory.max", "memory.current", "\ninactive_file ",
+                                          "\nactive_file "};
     ps_buffer text = {0};
     ps_error ignored;
     const char *groups = ps_file_read_text(groups_file, &text, &ignored) == PS_OK ? text.data : "";
-    const uint64_t left = tree_free_bytes(top, groups, "0::", "memory.max", "memory.current");
+    const uint64_t left = tree_free_bytes(top, groups, &version_2);
     const uint64_t left_in_version_1 =
-        tree_free_bytes(ps_path_join(top, "memory").text, groups,
-                        ":memory:", "memory.limit_in_bytes", "memory.usage_in_bytes");
+        tree_free_bytes(ps_path_join(top, "memory").text, groups, &version_1);
     ps_buffer_free(&text);
     return PS_MIN(left, left_in_version_1);
 }

@@ -108,9 +108,9 @@ static void print_text(const ps_inspection *inspection)
     puts(fits(inspection, true)    ? "It fits."
          : fits(inspection, false) ? "It fits only without the headroom."
                                    : "It doesn't fit.");
-    if (inspection->largest_context > 0)
-        printf("The largest context that fits is %d tokens, of the model's %d.\n",
-               inspection->largest_context, inspection->model_context);
+    printf(
+        "With the headroom, the largest context for %d at once is %d of the model's %d tokens.\n",
+        inspection->n_contexts, inspection->largest_context, inspection->model_context);
     printf("Bandwidth allows one reply at most %.1f tokens/s, and %.1f when its context is full.\n",
            inspection->tokens_per_second, inspection->tokens_per_second_when_full);
 }

@@ -21,7 +21,7 @@ ps_estimate ps_estimate_share(const ps_settings *settings, const ps_share *share
                             .peak = parts.weights + parts.cache + parts.scratch,
                             .free = share->free_bytes};
     estimate.needed = estimate.weights + estimate.cache + estimate.activations;
-    estimate.total = scaled(estimate.needed, settings->headroom_factor);
+    estimate.total = PS_MAX(estimate.needed, scaled(estimate.needed, settings->headroom_factor));
     return estimate;
 }
 

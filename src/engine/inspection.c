@@ -2,14 +2,17 @@
 
 #include <string.h>
 
+#include "base/setting.h"
 #include "engine/engine.h"
 #include "engine/sizing.h"
 
 static ps_settings as_loaded(const ps_settings *settings)
 {
     ps_settings sized = *settings;
-    sized.is_serving = settings->parallel > 0;
-    sized.parallel = PS_MAX(settings->parallel, 1);
+    const ps_setting *parallel = ps_setting_find("parallel");
+    sized.is_serving = settings->origins[parallel - ps_setting_table].source != PS_SOURCE_DEFAULT;
+    if (!sized.is_serving)
+        sized.parallel = 1;
     if (!sized.cache_tokens)
         sized.cache_tokens = sized.parallel * PS_ROUND_UP(sized.ctx_size, PS_PAGE_TOKENS);
     sized.force = true;
@@ -66,7 +69,8 @@ static ps_status inspect_engine(ps_engine *engine, const ps_settings *settings,
     const ps_housing housing = ps_engine_housing(engine, &sized);
     PS_TRY(ps_sizing_choose(&housing, &inspection->limits, error));
     plan->max_positions = inspection->model_context;
-    inspection->largest_context = ps_sizing_largest_context(&housing, (int32_t)sized.parallel);
+    inspection->n_contexts = (int32_t)PS_MAX(sized.parallel, 1);
+    inspection->largest_context = ps_sizing_largest_context(&housing, inspection->n_contexts);
     if (engine->split) {
         inspection->placement = engine->split->placement;
         memcpy(inspection->shares[1].device, engine->host->description,

@@ -16,7 +16,8 @@ typedef struct {
     ps_placement placement;
     int32_t n_shares;
     ps_inspected_share shares[2]; /* the device's, then the CPU's if a GPU leaves it some ops */
-    int32_t model_context, largest_context;
+    int32_t model_context;
+    int32_t largest_context, n_contexts; /* so many of it fit with headroom */
     /* What bandwidth allows one sequence, in an empty and in a full context. */
     double tokens_per_second, tokens_per_second_when_full;
 } ps_inspection;

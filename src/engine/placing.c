@@ -29,7 +29,7 @@ bool ps_placing_needs_host(const ps_housing *housing)
     if (!housing->device.backend->ops->offload)
         return false;
     const ps_placement asked = placement_at(housing, 0);
-    const ps_limits limits = ps_sizing_least(housing, PS_SMALLEST_CONTEXT);
+    const ps_limits limits = ps_sizing_least(housing, PS_USEFUL_CONTEXT);
     const ps_estimate whole = ps_estimate_share(housing->settings, &housing->device, &limits);
     return asked.n_layers > 0 || asked.n_expert_layers > 0 || whole.needed > whole.free;
 }
@@ -79,7 +79,7 @@ ps_status ps_placing_choose(const ps_housing *housing, ps_split **split, ps_erro
     const aim roomy = {PS_USEFUL_CONTEXT, true}, tight = {PS_SMALLEST_CONTEXT, false};
     int32_t stage = 0;
     verdict fits;
-    PS_TRY(try_stage(housing, stage, tight, &fits, error));
+    PS_TRY(try_stage(housing, stage, (aim){PS_USEFUL_CONTEXT, false}, &fits, error));
     if (!fits.device) {
         PS_TRY(find_stage(housing, roomy, &stage, &fits, error));
         if (!fits.device || !fits.host)

@@ -43,8 +43,10 @@ static void advise(const ps_housing *housing, const ps_share *share, const ps_li
         ps_buffer_printf(advice, "a smaller --step-tokens, ");
     if (housing->plan->drafter)
         ps_buffer_printf(advice, "--speculate off, ");
+    if (share->backend->is_gpu && (settings->gpu_layers > 1 || settings->cpu_expert_layers >= 0))
+        ps_buffer_printf(advice, "more layers on the CPU (-ngl, --n-cpu-moe), ");
     if (share->backend->is_gpu)
-        ps_buffer_printf(advice, "more layers on the CPU (-ngl), ");
+        ps_buffer_printf(advice, "the CPU alone (--device cpu), ");
     if (share == &housing->device && share->free_bytes == (size_t)settings->device_bytes)
         ps_buffer_printf(advice, "a higher --device-memory, ");
     ps_buffer_printf(advice, "%sa smaller or more quantised model", advice->size ? "or " : "");

@@ -265,31 +265,41 @@ static void log_states(const sizing *sizes)
                settings->state_cache_mib.is_set ? "--state-cache-mib" : "memory");
 }
 
-/* What leaves the headroom free. A model that is past that already may go halfway to the end. */
-static size_t budget_of(const ps_settings *settings, const ps_estimate *least)
+static size_t roomy_budget(const ps_settings *settings, const ps_estimate *estimate)
 {
-    if (least->total <= least->free)
-        return (size_t)fmin((double)least->free / settings->headroom_factor.value, 0x1p62);
-    return least->needed + (least->free - PS_MIN(least->free, least->needed)) / 2;
+    return (size_t)fmin((double)estimate->free / settings->headroom_factor.value, 0x1p62);
 }
 
-static void grow_all(sizing *sizes)
+static size_t halfway_budget(const ps_estimate *estimate)
+{
+    return estimate->needed + (estimate->free - PS_MIN(estimate->free, estimate->needed)) / 2;
+}
+
+/* A useful context comes before the headroom. Of RAM, which is other programs' too, it may take
+ * half of what is left. */
+static void grow_to_useful_context(sizing *sizes)
 {
     const ps_estimate device = estimate_of(sizes, &sizes->housing->device);
     const ps_estimate host = estimate_of(sizes, &sizes->housing->host);
-    const size_t budget = budget_of(sizes->settings, &device);
-    /* RAM is other programs' too. */
-    sizes->host_budget = PS_MIN(budget_of(sizes->settings, &host), host.needed / 2 + host.free / 2);
+    const size_t budget = is_gpu(sizes) ? device.free - device.free / 100 : halfway_budget(&device);
+    const int32_t wanted = pages_for(PS_MIN(sizes->wanted_context, PS_USEFUL_CONTEXT));
+    sizes->host_budget = halfway_budget(&host);
+    grow(sizes, &sizes->n_pages, PS_MIN(wanted, most_pages(sizes)), budget);
+}
+
+/* A hybrid that is past its headroom already still needs snapshots for a chat. */
+static void grow_all(sizing *sizes)
+{
+    grow_to_useful_context(sizes);
+    const ps_estimate device = estimate_of(sizes, &sizes->housing->device);
+    const size_t budget = roomy_budget(sizes->settings, &device);
     if (sizes->has_state) {
-        grow_states(sizes, budget);
+        grow_states(sizes, device.total <= device.free ? budget : halfway_budget(&device));
         log_states(sizes);
     }
-    if (device.total <= device.free)
-        grow_caches(sizes, budget);
-    else
-        grow(sizes, &sizes->n_pages,
-             PS_MIN(pages_for(PS_MIN(sizes->wanted_context, PS_USEFUL_CONTEXT)), most_pages(sizes)),
-             budget);
+    const ps_estimate host = estimate_of(sizes, &sizes->housing->host);
+    sizes->host_budget = PS_MIN(sizes->host_budget, roomy_budget(sizes->settings, &host));
+    grow_caches(sizes, budget);
 }
 
 ps_status ps_sizing_choose(const ps_housing *housing, ps_limits *limits, ps_error *error)

@@ -206,6 +206,9 @@ static ps_status measure(ps_engine *engine, const ps_settings *settings, size_t 
     ps_backend *backend = engine->backend;
     ps_settings sized = sized_for_tests(settings, engine, report);
     PS_TRY(ps_engine_place(engine, &sized, error));
+    if (settings->bench_next_n.count > 0 && engine->split && ps_plan_top_k(&engine->split->host))
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "--next-n times the indexers of one device, and here some are on the CPU");
     sized = sized_for_tests(settings, engine, report); /* a placement may change the steps */
     const ps_housing housing = ps_engine_housing(engine, &sized);
     const ps_limits least = ps_sizing_least(&housing, 0);

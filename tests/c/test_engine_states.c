@@ -214,7 +214,7 @@ static void states_follow_the_settings_and_the_free_memory(void **state)
     for (size_t i = 0; i < PS_COUNT(cases); i++) {
         ps_buffer said = {0};
         ps_error error;
-        ps_settings *settings = SETTINGS("seed", "1");
+        ps_settings *settings = SETTINGS("ctx-size", "512");
         settings->is_serving = cases[i].user != CLI;
         settings->parallel = cases[i].parallel;
         settings->state_cache_mib = (ps_optional_integer){cases[i].mib != UNSET, cases[i].mib};

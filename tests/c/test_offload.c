@@ -8,6 +8,7 @@
 #include <cmocka.h>
 
 #include "backends/gpu/device.h"
+#include "engine/sizing.h"
 #include "engine_crowd.h"
 
 static void skip_without_gpu(void)
@@ -115,12 +116,45 @@ static void dequantised_copies_change_no_bit(void **state)
     assert_reply(&most_6, &plain_6);
 }
 
+#ifdef SHAPES_FOLDER
+/* Sizes are chosen without loading, so real shapes can be tried. */
+static void every_size_of_card_leaves_a_useful_context(void **state)
+{
+    (void)state;
+    static const char *const shapes[] = {SHAPES_FOLDER "/llama-3.1-8b.json",
+                                         SHAPES_FOLDER "/granite-4.0-h-tiny.json"};
+    for (int64_t mib = 2000; mib < 6000; mib += 55) {
+        ps_settings *settings = SETTINGS("config", shapes[mib % 2], "threads", "1");
+        settings->device_bytes = mib << 20;
+        ps_backend *backend;
+        ps_engine *engine;
+        ps_limits limits;
+        ps_error error;
+        assert_ok(ps_gpu_open(settings, &backend, &error), &error);
+        backend->is_gpu = true;
+        assert_ok(ps_engine_open(settings, backend, &engine, &error), &error);
+        assert_ok(ps_engine_place(engine, settings, &error), &error);
+        ps_housing housing = ps_engine_housing(engine, settings);
+        housing.host.free_bytes = SIZE_MAX;
+        assert_ok(ps_sizing_choose(&housing, &limits, &error), &error);
+        assert_in_range(limits.max_positions, PS_USEFUL_CONTEXT * 7 / 8, INT32_MAX);
+        assert_in_range(ps_estimate_share(settings, &housing.device, &limits).needed, 0,
+                        housing.device.free_bytes);
+        ps_engine_destroy(engine);
+        ps_settings_destroy(settings);
+    }
+}
+#endif
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_placement_agrees_with_ref),
         cmocka_unit_test(crowds_and_drafts_change_no_bit),
         cmocka_unit_test(dequantised_copies_change_no_bit),
+#ifdef SHAPES_FOLDER
+        cmocka_unit_test(every_size_of_card_leaves_a_useful_context),
+#endif
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -62,6 +62,9 @@ static void the_tightest_group_above_the_process_counts(void **state)
     put(top, "memory/job/memory.limit_in_bytes", "600\n");
     put(top, "memory/job/memory.usage_in_bytes", "100\n");
     assert_int_equal(ps_system_group_free_bytes(top, list.text), 500);
+    put(top, "memory/job/memory.stat",
+        "rss 1\ninactive_file 2\nactive_file 3\ntotal_inactive_file 20\ntotal_active_file 30\n");
+    assert_int_equal(ps_system_group_free_bytes(top, list.text), 550);
     assert_int_equal(nftw(top, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
 }
 

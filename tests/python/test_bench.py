@@ -104,7 +104,7 @@ def test_a_model_too_large_is_refused_before_allocation(config):
     huge = {"hidden_size": 32768, "intermediate_size": 131072, "num_attention_heads": 256}
     config.write_text(json.dumps(CONFIG | huge | {"num_hidden_layers": 500}))
     result = penstock("bench", "--config", config, "--bits", 16, "-p", 8, "-n", 0)
-    assert_refused(result, "GB needed", "GB available")
+    assert_refused(result, "TB needed", "GB available")
 
 
 def test_ab_runs_each_side_in_turns_with_its_own_settings(config):

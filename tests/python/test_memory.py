@@ -77,6 +77,11 @@ def test_the_largest_context_fits_and_a_page_more_does_not(tiny_model):
     assert inspect(*flags, "-c", 1024)["fits"] and not inspect(*flags, "-c", 1025)["fits"]
 
 
+def test_a_server_with_its_default_slots_can_be_inspected(tiny_model):
+    assert inspect("-m", tiny_model)["parallel"] == 1
+    assert inspect("-m", tiny_model, "--parallel", 0)["parallel"] == 64
+
+
 def test_a_context_beyond_the_model_is_estimated_with_a_notice():
     result = run("inspect", *LLAMA, "-c", 1 << 30)
     assert result.returncode == 0 and b"beyond the model's limit of 131072" in result.stderr
@@ -86,7 +91,7 @@ def test_a_context_beyond_the_model_is_estimated_with_a_notice():
 @pytest.mark.shows_effect("device-memory", "force")
 def test_loading_follows_the_estimate(tiny_model):
     generate = ["generate", "-m", tiny_model, "-p", "hi", "-n", 4, "--seed", 1]
-    estimate = inspect("-m", tiny_model, "-c", 2048)
+    estimate = inspect("-m", tiny_model, "-c", 8192)
     needed, total = sum(estimate[part] for part in PARTS), estimate["total_bytes"]
     expected = penstock(*generate).stdout
 
@@ -95,13 +100,13 @@ def test_loading_follows_the_estimate(tiny_model):
         assert result.returncode == 0 and result.stdout == expected
         return result.stderr.decode()
 
-    assert "context: 2048 of the model's" in notices("--device-memory", total + 1)
+    assert "context: 8192 of the model's" in notices("--device-memory", total + 1)
     assert "warning" not in notices("--device-memory", total + 1)
-    assert "warning" not in notices("-c", 2048, "--device-memory", total)
+    assert "warning" not in notices("-c", 8192, "--device-memory", total)
     for size in (total - 1, needed):
-        assert "fits only without headroom" in notices("-c", 2048, "--device-memory", size)
-    tight = ["-c", 2048, "--device-memory", needed - 1]
-    assert_refused(penstock(*generate, *tight), "needed", "available", "at most 2016", "--force")
+        assert "fits only without headroom" in notices("-c", 8192, "--device-memory", size)
+    tight = ["-c", 8192, "--device-memory", needed - 1]
+    assert_refused(penstock(*generate, *tight), "needed", "available", "at most 8160", "--force")
     assert "doesn't fit" in notices(*tight, "--force")
 
 

@@ -114,6 +114,19 @@ def test_a_placement_that_is_stated_is_met_or_refused(shape):
     assert refused.returncode == 1 and "more layers on the CPU" in refused.stderr
 
 
+def test_a_gpu_that_no_placement_suits_is_refused_for_the_cpu(shape):
+    refused = emulated("bench", *shape, "-p", 0, "--device-memory", 1000)
+    assert refused.returncode == 1 and "--device cpu" in refused.stderr
+    assert "-ngl" not in refused.stderr
+
+
+def test_indexers_on_the_cpu_are_not_timed_as_the_gpus(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(latents.GLM52))
+    step = ["--config", tmp_path / "config.json", "-p", 0, "-n", 0, "--next-n", 2]
+    refused = emulated("bench", *step, "--gpu-layers", 2)
+    assert refused.returncode == 2 and "indexers" in refused.stderr
+
+
 def test_a_profile_of_a_shared_model_accounts_for_all_time(shape):
     profile = output(emulated("profile", *shape, "-n", 2, "--repeats", 1, "--n-cpu-moe", 5))
     assert profile["host_gap_attribution_residual_ns"] == 0
@@ -122,10 +135,19 @@ def test_a_profile_of_a_shared_model_accounts_for_all_time(shape):
 @pytest.mark.shows_effect("dequant-cache-max-bytes")
 def test_the_dequantised_copies_keep_to_their_cap(shape):
     def copies(cap, *flags):
-        estimate = output(emulated("inspect", *shape, *flags, PENSTOCK_DEQUANT_CACHE_MAX_BYTES=cap))
+        estimate = output(
+            emulated(
+                "inspect",
+                *shape,
+                "--step-tokens",
+                256,
+                *flags,
+                PENSTOCK_DEQUANT_CACHE_MAX_BYTES=cap,
+            )
+        )
         return estimate["cache_groups"]["dequantised"]
 
     # Each layer has 256 by 256 and 256 by 128 weights for attention, and a router in floats.
     assert copies("") == 6 * 2 * (256 * 256 + 256 * 128)
     assert copies("200000") == 2 * (256 * 256 + 256 * 128)
-    assert copies("0") == copies("", "--bits", 16) == 0
+    assert copies("0") == copies("", "--bits", 16) == copies("", "--step-tokens", 255) == 0

@@ -18,19 +18,24 @@ static size_t copy_bytes(const ps_plan *plan, const ps_op *op, size_t room)
     return bytes <= room ? bytes : 0;
 }
 
-size_t ps_gpu_copies_bytes(const ps_plan *plan, size_t most_bytes)
+static size_t most_bytes(const ps_limits *limits)
+{
+    return limits->max_rows >= LEAST_ROWS ? limits->copy_bytes : 0;
+}
+
+size_t ps_gpu_copies_bytes(const ps_plan *plan, const ps_limits *limits)
 {
     size_t used = 0;
     for (int32_t i = 0; i < plan->n_ops; i++)
-        used += copy_bytes(plan, &plan->ops[i], most_bytes - used);
+        used += copy_bytes(plan, &plan->ops[i], most_bytes(limits) - used);
     return used;
 }
 
 ps_status ps_gpu_copies_create(ps_gpu_device *device, const ps_plan *plan,
-                               const ps_gpu_matrix *matrices, size_t most_bytes,
+                               const ps_gpu_matrix *matrices, const ps_limits *limits,
                                ps_gpu_copies *copies, ps_error *error)
 {
-    const size_t size = ps_gpu_copies_bytes(plan, most_bytes);
+    const size_t size = ps_gpu_copies_bytes(plan, limits);
     *copies = (ps_gpu_copies){.block = size ? ps_gpu_alloc(device, size) : NULL,
                               .matrices = calloc(plan->n_ops, sizeof *copies->matrices)};
     if (!copies->matrices)
@@ -38,7 +43,7 @@ ps_status ps_gpu_copies_create(ps_gpu_device *device, const ps_plan *plan,
     PS_TRY(ps_gpu_check(device, error));
     size_t used = 0;
     for (int32_t i = 0; i < plan->n_ops; i++) {
-        const size_t bytes = copy_bytes(plan, &plan->ops[i], most_bytes - used);
+        const size_t bytes = copy_bytes(plan, &plan->ops[i], most_bytes(limits) - used);
         if (!bytes)
             continue;
         const ps_gpu_matrix *own = &matrices[plan->ops[i].product.weight];

@@ -18,10 +18,10 @@ typedef struct {
     int64_t n_hits, n_misses;
 } ps_gpu_copies;
 
-size_t ps_gpu_copies_bytes(const ps_plan *plan, size_t most_bytes);
+size_t ps_gpu_copies_bytes(const ps_plan *plan, const ps_limits *limits);
 /* `matrices` are the plan's weights, loaded. Release the copies whatever the result. */
 ps_status ps_gpu_copies_create(ps_gpu_device *device, const ps_plan *plan,
-                               const ps_gpu_matrix *matrices, size_t most_bytes,
+                               const ps_gpu_matrix *matrices, const ps_limits *limits,
                                ps_gpu_copies *copies, ps_error *error);
 void ps_gpu_copies_release(ps_gpu_copies *copies);
 /* What the product of op `index` should multiply so many prompt rows by. */

@@ -172,8 +172,8 @@ static ps_status gpu_load(ps_backend *backend, const ps_plan *plan, const ps_lim
     PS_TRY(ps_gpu_memory_create(device, plan, &model->limits, &model->memory, error));
     PS_TRY(ps_gpu_check_plan(plan, &model->memory, error));
     PS_TRY(ps_gpu_load_weights(device, plan, &model->memory, gpu->n_load_threads, error));
-    PS_TRY(ps_gpu_copies_create(device, plan, model->memory.matrices, limits->copy_bytes,
-                                &model->copies, error));
+    PS_TRY(
+        ps_gpu_copies_create(device, plan, model->memory.matrices, limits, &model->copies, error));
 
     gpu->graphs = calloc(largest_graph(gpu) + 1, sizeof *gpu->graphs);
     mirror->page_table =
@@ -406,7 +406,7 @@ static ps_footprint gpu_footprint(const ps_backend *backend, const ps_plan *plan
     (void)backend;
     const ps_limits padded = with_graph_rows(limits);
     ps_footprint footprint = ps_gpu_footprint(plan, &padded);
-    footprint.cache += ps_gpu_copies_bytes(plan, limits->copy_bytes);
+    footprint.cache += ps_gpu_copies_bytes(plan, limits);
     return footprint;
 }
 
