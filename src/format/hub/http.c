@@ -249,9 +249,11 @@ static ps_status exchange(http_request *request, const char *url)
     const bool has_range = request->reply.has_body && request->offset == request->end;
     if (result == CURLE_OK || has_range)
         return PS_OK;
-    /* A machine without a network is told so at once. */
-    request->may_retry =
-        request->reply.status || result == CURLE_GOT_NOTHING || result == CURLE_RECV_ERROR;
+    /* A machine without a network is told so at once. These errors come only from a connection that
+     * was open, such as a kept one that the server has closed since. */
+    request->may_retry = request->reply.status || result == CURLE_GOT_NOTHING ||
+                         result == CURLE_RECV_ERROR || result == CURLE_SEND_ERROR ||
+                         result == CURLE_HTTP2 || result == CURLE_HTTP2_STREAM;
     return PS_FAIL(request->error, PS_ERROR_NETWORK, "%s %s: %s",
                    request->may_retry ? "lost the connection to" : "can't reach",
                    request->origin.text, curl_easy_strerror(result));
