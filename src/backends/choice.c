@@ -1,5 +1,6 @@
 #include "backends/choice.h"
 
+#include <assert.h>
 #include <math.h>
 
 /* The best of the values that are not yet taken, or PS_NONE. */
@@ -12,13 +13,15 @@ static int32_t find_best(const float *values, const bool *taken, int32_t count)
     return best;
 }
 
-/* Takes the best `n_wanted`, in order, and returns how far the last is above the next. */
+/* Takes the best `n_wanted`, in order, and returns how far the last is above the next. A rule that
+ * leaves fewer is refused at load. */
 static float take_best(const float *values, bool *taken, int32_t count, int32_t n_wanted,
                        int32_t *indices)
 {
     float last = 0;
     for (int32_t i = 0; i < n_wanted; i++) {
         indices[i] = find_best(values, taken, count);
+        assert(indices[i] != PS_NONE);
         taken[indices[i]] = true;
         last = values[indices[i]];
     }
@@ -39,8 +42,9 @@ static float drop_groups(const ps_expert_rule *rule, const float *merits, bool *
         ratings[group] = own[best[0]] + own[best[1]];
     }
     const float margin = take_best(ratings, kept, rule->n_groups, rule->n_kept_groups, best);
-    for (int32_t i = 0; i < rule->n_experts; i++)
-        dropped[i] = !kept[i / size];
+    for (int32_t group = 0; group < rule->n_groups; group++)
+        for (int32_t i = 0; i < size; i++)
+            dropped[group * size + i] = !kept[group];
     return margin;
 }
 
