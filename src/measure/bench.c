@@ -242,7 +242,7 @@ static ps_status measure(ps_engine *engine, const ps_settings *settings, size_t 
     report->weights_bytes = ps_plan_weight_bytes(engine->plan);
     report->cache_bytes = footprint.cache;
     report->scratch_bytes = footprint.scratch;
-    report->estimate_bytes = footprint.weights + footprint.cache + footprint.scratch;
+    report->estimate_bytes = ps_estimate_share(&sized, &housing.device, &engine->limits).peak;
     report->n_copy_hits = backend->n_copy_hits;
     report->n_copy_misses = backend->n_copy_misses;
     memcpy(report->device, backend->description, sizeof report->device);

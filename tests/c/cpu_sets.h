@@ -79,4 +79,10 @@ static inline void check_model(const ps_test_model *model, int32_t n_threads, in
 #test " " #set, test, .initial_state = (void *)&ps_cpu_##set                               \
     }
 
+#ifdef __x86_64__
+#define IN_EVERY_SET(tests) tests(portable), tests(avx2), tests(avx512), tests(avx512_vnni)
+#else
+#define IN_EVERY_SET(tests) tests(portable)
+#endif
+
 #endif

@@ -365,12 +365,7 @@ static void test_the_setting_caps_the_instruction_set(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TESTS_IN(portable),
-#ifdef __x86_64__
-        TESTS_IN(avx2),
-        TESTS_IN(avx512),
-        TESTS_IN(avx512_vnni),
-#endif
+        IN_EVERY_SET(TESTS_IN),
         cmocka_unit_test(test_released_layer_shapes_conform),
         cmocka_unit_test(test_threads_change_no_bits),
         cmocka_unit_test(test_an_overflow_gives_no_token),

@@ -106,12 +106,7 @@ static void test_pages_shrink(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TESTS_IN(portable),
-#ifdef __x86_64__
-        TESTS_IN(avx2),
-        TESTS_IN(avx512),
-        TESTS_IN(avx512_vnni),
-#endif
+        IN_EVERY_SET(TESTS_IN),
         cmocka_unit_test(test_pages_shrink),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

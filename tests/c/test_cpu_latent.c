@@ -469,12 +469,7 @@ static void test_memory_is_linear_in_the_context_at_any_size_of_step(void **stat
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TESTS_IN(portable),
-#ifdef __x86_64__
-        TESTS_IN(avx2),
-        TESTS_IN(avx512),
-        TESTS_IN(avx512_vnni),
-#endif
+        IN_EVERY_SET(TESTS_IN),
         cmocka_unit_test(test_released_shapes_conform),
         cmocka_unit_test(test_a_filled_cache_can_be_decoded_from_and_scored_again),
         cmocka_unit_test(test_memory_is_linear_in_the_context_at_any_size_of_step),

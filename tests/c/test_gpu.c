@@ -13,6 +13,7 @@
 #include "gpu_attention.h"
 #include "gpu_drafts.h"
 #include "gpu_indexer.h"
+#include "gpu_presence.h"
 #include "measure/profile/profile.h"
 #include "measure/trial.h"
 #include "support/conformance.h"
@@ -32,18 +33,6 @@ static const float TOLERANCE = 0.022f;
 
 static ps_settings settings;
 static bool is_second_variant;
-
-static void skip_without_gpu(void)
-{
-    ps_gpu_device device;
-    ps_error error;
-    const ps_status status = ps_gpu_device_open(false, &device, &error);
-    ps_gpu_device_close(&device);
-    if (status != PS_OK) {
-        print_message("skipped: %s\n", error.message);
-        skip();
-    }
-}
 
 static void check(ps_conformance suite, const ps_test_model *model)
 {

@@ -7,21 +7,9 @@
 
 #include <cmocka.h>
 
-#include "backends/gpu/device.h"
 #include "engine/sizing.h"
 #include "engine_crowd.h"
-
-static void skip_without_gpu(void)
-{
-    ps_gpu_device device;
-    ps_error error;
-    const ps_status status = ps_gpu_device_open(false, &device, &error);
-    ps_gpu_device_close(&device);
-    if (status != PS_OK) {
-        print_message("skipped: %s\n", error.message);
-        skip();
-    }
-}
+#include "gpu_presence.h"
 
 /* Of two layers, the CPU gets the first, and the second's experts. */
 static void split_layers(ps_settings *settings)

@@ -9,6 +9,14 @@ import pytest
 from paths import ROOT
 
 
+def check_tree(script, files, folder):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    command = [sys.executable, ROOT / "scripts" / script, folder]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
 def test_the_layer_check_finds_each_kind_of_fault(tmp_path):
     sources = {
         "src/base/settings.c": 'const char *home(void) { return getenv("HOME"); }',
@@ -19,11 +27,7 @@ def test_the_layer_check_finds_each_kind_of_fault(tmp_path):
         "src/cli/other.c": 'secure_getenv("A");\nchar **all = environ;\n__environ;\nenvironment;',
         "src/stray/new.c": "",
     }
-    for name, text in sources.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    command = [sys.executable, ROOT / "scripts/check_layers.py", tmp_path]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = check_tree("check_layers.py", sources, tmp_path)
     assert result.returncode == 1
     assert [line.split(": ")[0] for line in result.stdout.splitlines()] == [
         "src/base/relative.c:1",
@@ -65,11 +69,7 @@ def test_the_docs_check_finds_each_kind_of_name_that_does_not_exist(tmp_path):
         "bench/compare.py": 'parser.add_argument("--rounds")',
         "src/base/low.h": "",
     }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    command = [sys.executable, ROOT / "scripts/check_docs.py", tmp_path]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = check_tree("check_docs.py", files, tmp_path)
     assert result.returncode == 1
     found = [(line.split(": ")[0], line.split()[-1]) for line in result.stdout.splitlines()]
     assert found == [(f"README.md:{i}", name) for i, (_, name) in enumerate(FALSE_NAMES, start=1)]
