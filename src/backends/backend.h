@@ -55,6 +55,9 @@ typedef struct {
     /* Replaces them, for a step that is sample_only. Sampling leaves logits as they are. */
     ps_status (*write_logits)(ps_backend *backend, int32_t output, const float *logits,
                               ps_error *error);
+    /* For a plan that pools, in place of `collect`: waits for the one step in flight, and writes a
+     * row of the pool's input's width for each of its outputs. A span has at most one. */
+    ps_status (*read_pooled)(ps_backend *backend, float *rows, ps_error *error);
     /* Times reading the device's memory. Called before `load`; it keeps nothing allocated. */
     ps_status (*measure_bandwidth)(ps_backend *backend, double *bytes_per_second, ps_error *error);
     /* How many rows have chosen each routed expert since `load`, op after op, modulo 2^32. All

@@ -11,7 +11,7 @@ ps_weight_format ps_blocks_format(ps_block_shape block, int32_t columns)
 {
     for (int32_t size = 128; ps_weight_group_is_valid(size); size /= 2)
         if (columns % size == 0 && block.columns % size == 0)
-            return (ps_weight_format){8, size, PS_E4M3};
+            return (ps_weight_format){8, size, .type = PS_E4M3};
     return (ps_weight_format){.type = PS_F32};
 }
 

@@ -8,7 +8,7 @@
 #include "base/fp8.h"
 #include "base/memory.h"
 
-enum { LEVELS = 256 };
+enum { LEVELS = 256, MEAN_FACTOR = 47 };
 
 /* SplitMix64 */
 static inline uint64_t next_word(uint64_t *state)
@@ -81,35 +81,72 @@ static void round_levels(ps_float_type type, float *levels)
     ps_floats_widen(type, &stored, LEVELS, levels);
 }
 
-static void affine_rows(const ps_weight_part *part, int32_t columns, int32_t first_row,
-                        int32_t n_rows, const ps_weight_rows *rows)
+static void fill_bytes(uint64_t *state, char *bytes, size_t size)
+{
+    for (size_t i = 0; i + 8 <= size; i += 8) {
+        const uint64_t word = next_word(state);
+        memcpy(bytes + i, &word, 8);
+    }
+    const uint64_t last = next_word(state);
+    memcpy(bytes + size - size % 8, &last, size % 8);
+}
+
+/* A bias follows its scale, so that a group's mean stays near 0. Only the others have a sign. */
+static void fill_factors(uint64_t *state, ps_weight_format format, ps_group_factors *factors,
+                         size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        const uint64_t word = next_word(state);
+        const int size = MEAN_FACTOR - 16 + (int)(word & 31);
+        factors[i] = format.levels == PS_LEVELS_UNSIGNED
+                         ? (ps_group_factors){(int8_t)size, (int8_t)(size - 1 + (word >> 8) % 3)}
+                         : (ps_group_factors){(int8_t)(word & 32 ? -size : size), 0};
+    }
+}
+
+/* Of levels that are all as likely. */
+static float level_variance(ps_weight_format format)
+{
+    const float n_codes = (float)(1 << format.bits);
+    const int8_t *table = ps_levels_table(format.levels);
+    float squares = 0;
+    for (int code = 0; table && code < 16; code++)
+        squares += (float)(table[code] * table[code]);
+    return table ? squares / 16 : (n_codes * n_codes - 1) / 12;
+}
+
+static void code_rows(const ps_weight_part *part, int32_t columns, int32_t first_row,
+                      int32_t n_rows, const ps_weight_rows *rows)
 {
     const ps_weight_format format = part->format;
     const float n_codes = (float)(1 << format.bits);
-    const float step = sqrtf(12 / (n_codes * n_codes - 1) / (float)columns);
+    const float step =
+        sqrtf(1 / level_variance(format) / (float)columns) / (format.nested ? MEAN_FACTOR : 1);
     float scales[LEVELS], biases[LEVELS];
     for (int level = 0; level < LEVELS; level++) {
         /* Levels pair up with opposite signs. No bias is a fixed multiple of its scale. */
         const int pair = level & ~1;
         scales[level] = step * (1 + level_value(pair) / 2) * (level & 1 ? -1.f : 1.f);
         biases[level] = -scales[level] * (n_codes - 1) / 2 * (1 + level_value(pair * 37u) / 8);
+        if (format.levels != PS_LEVELS_UNSIGNED)
+            biases[level] = 0;
+        if (format.levels == PS_LEVELS_E2M1)
+            scales[level] = exp2f(roundf(log2f(fabsf(scales[level]))));
     }
     round_levels(format.type, scales);
     round_levels(format.type, biases);
 
-    const size_t n_groups = columns / format.group_size, size = (size_t)columns * format.bits / 8;
+    const size_t n_groups = ps_format_scales(format, columns);
+    const size_t n_factors = ps_format_factors(format, columns);
+    const size_t size = ps_format_value_bytes(format, columns);
     for (int32_t row = 0; row < n_rows; row++) {
         uint64_t state = row_state(seed_of(part), first_row + row);
         const uint64_t group_state = next_word(&state);
         pick(group_state, scales, sizeof *scales, n_groups, rows->scales + row * n_groups);
         pick(group_state, biases, sizeof *biases, n_groups, rows->biases + row * n_groups);
-        char *codes = (char *)rows->values + row * size;
-        for (size_t i = 0; i + 8 <= size; i += 8) {
-            const uint64_t word = next_word(&state);
-            memcpy(codes + i, &word, 8);
-        }
-        const uint64_t last = next_word(&state);
-        memcpy(codes + size - size % 8, &last, size % 8);
+        fill_bytes(&state, (char *)rows->values + row * size, size);
+        if (format.nested)
+            fill_factors(&state, format, rows->factors + row * n_factors, n_factors);
     }
 }
 
@@ -138,7 +175,7 @@ void ps_random_rows(const ps_weight_part *part, int32_t columns, int32_t first_r
     if (part->format.type == PS_E4M3)
         fp8_rows(part, columns, first_row, n_rows, rows);
     else if (part->format.bits)
-        affine_rows(part, columns, first_row, n_rows, rows);
+        code_rows(part, columns, first_row, n_rows, rows);
     else
         float_rows(part, columns, first_row, n_rows, rows->values);
 }

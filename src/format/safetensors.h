@@ -20,6 +20,9 @@ struct ps_tensor {
     const char *path;
     int file;              /* negative in a remote checkpoint */
     uint64_t offset, size; /* in bytes; the offset is from the start of the file */
+    /* Of a GGUF file: NULL for floats, and the walk that puts its rows in the published order. */
+    const ps_block_type *blocks;
+    ps_row_walk walk;
 };
 
 typedef struct ps_checkpoint ps_checkpoint;

@@ -3,13 +3,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/fp8.h"
 #include "base/memory.h"
+#include "format/block_types.h"
 #include "format/blocks.h"
 #include "format/random.h"
 #include "format/safetensors.h"
 
-enum { MAX_GROUP_SIZE = 128, STAGING_ELEMENTS = 1 << 18 };
+enum { STAGING_ELEMENTS = 1 << 18 };
 
 /* Consecutive rows of one part. */
 typedef struct {
@@ -17,28 +17,20 @@ typedef struct {
     int32_t columns, first_row, n_rows;
 } slice;
 
-static size_t row_bytes(ps_weight_format format, int32_t columns)
-{
-    return format.bits ? (size_t)columns * format.bits / 8
-                       : columns * ps_float_type_bytes(format.type);
-}
-
-static size_t row_groups(ps_weight_format format, int32_t columns)
-{
-    return format.bits ? columns / format.group_size : 0;
-}
-
 size_t ps_weight_row_bytes(const ps_weight *weight)
 {
-    return row_bytes(weight->format, weight->columns);
+    return ps_format_value_bytes(weight->format, weight->columns);
 }
 
 size_t ps_weight_bytes(const ps_weight *weight)
 {
-    const ps_float_type type = weight->format.type;
-    const size_t group_bytes = type == PS_E4M3 ? sizeof(float) : 2 * ps_float_type_bytes(type);
-    return weight->rows * (ps_weight_row_bytes(weight) +
-                           row_groups(weight->format, weight->columns) * group_bytes);
+    const ps_weight_format format = weight->format;
+    const size_t count = (size_t)weight->rows * weight->columns;
+    const size_t n_kinds = format.levels == PS_LEVELS_UNSIGNED ? 2 : 1; /* scales, and biases */
+    const size_t scale_bytes =
+        format.type == PS_E4M3 ? sizeof(float) : n_kinds * ps_float_type_bytes(format.type);
+    return ps_format_value_bytes(format, count) + ps_format_scales(format, count) * scale_bytes +
+           ps_format_factors(format, count) * n_kinds;
 }
 
 ps_weight_part ps_weight_part_rows(ps_weight_part part, int32_t first_row, int32_t n_rows)
@@ -58,22 +50,15 @@ ps_weight_part ps_weight_part_turned(ps_weight_part part, int32_t columns)
     return part;
 }
 
-static ps_weight_rows skip_rows(ps_weight_rows rows, ps_weight_format format, int32_t columns,
-                                int32_t n_rows)
-{
-    rows.values = (char *)rows.values + n_rows * row_bytes(format, columns);
-    if (format.bits) {
-        rows.scales += n_rows * row_groups(format, columns);
-        rows.biases += n_rows * row_groups(format, columns);
-    }
-    return rows;
-}
-
-/* The file has [columns, rows]: each stored row gives one element of every row that is wanted. */
+/* The file has [columns, rows]: each stored row gives one element of every row that is wanted. They
+ * all lie in one matrix. */
 static ps_status read_transposed(slice from, char *values, ps_error *error)
 {
     const size_t size = ps_float_type_bytes(from.part->format.type);
-    const size_t stride = from.part->rows * size, run = from.n_rows * size;
+    const int32_t matrix_rows = from.part->transposed_rows;
+    const size_t stride = matrix_rows * size, run = from.n_rows * size;
+    const size_t start = (size_t)(from.first_row / matrix_rows) * from.columns * stride +
+                         from.first_row % matrix_rows * size;
     /* Neighbouring runs are read in one call, with what lies between them, while that is short. */
     const int32_t per_read = stride <= 16384 ? (int32_t)(STAGING_ELEMENTS / stride) : 1;
     char *staged = malloc((per_read - 1) * stride + run);
@@ -82,7 +67,7 @@ static ps_status read_transposed(slice from, char *values, ps_error *error)
     ps_status status = PS_OK;
     for (int32_t first = 0; first < from.columns && status == PS_OK; first += per_read) {
         const int32_t n_columns = PS_MIN(per_read, from.columns - first);
-        status = ps_tensor_read(from.part->values, first * stride + from.first_row * size,
+        status = ps_tensor_read(from.part->values, start + first * stride,
                                 (n_columns - 1) * stride + run, staged, error);
         for (int32_t row = 0; row < from.n_rows && status == PS_OK; row++) {
             char *out = values + ((size_t)row * from.columns + first) * size;
@@ -115,10 +100,22 @@ static ps_status read_turned(slice from, char *values, ps_error *error)
         for (int32_t j = 0; j < from.columns; j++)
             row[j] = floats[(size_t)j * stored.columns + from.first_row + i];
         ps_floats_narrow(from.part->format.type, row, from.columns,
-                         values + i * row_bytes(from.part->format, from.columns));
+                         values +
+                             ps_format_value_bytes(from.part->format, (size_t)i * from.columns));
     }
     free(row);
     return status;
+}
+
+/* MXFP4's scales in safetensors, a byte each. */
+static ps_status read_exponents(const ps_tensor *tensor, size_t first, size_t count,
+                                const ps_weight_rows *to, ps_error *error)
+{
+    PS_TRY(ps_tensor_read(tensor, first, count, to->biases, error));
+    for (size_t i = 0; i < count; i++)
+        to->scales[i] = ps_e2m1_scale(((const uint8_t *)to->biases)[i]);
+    memset(to->biases, 0, count * sizeof *to->biases);
+    return PS_OK;
 }
 
 /* `count` weights that follow each other in the part's tensors, from `first` on. */
@@ -126,68 +123,85 @@ static ps_status read_run(const ps_weight_part *part, size_t first, size_t count
                           const ps_weight_rows *to, ps_error *error)
 {
     const ps_weight_format format = part->format;
-    const size_t bits = format.bits ? (size_t)format.bits : 8 * ps_float_type_bytes(format.type);
-    PS_TRY(ps_tensor_read(part->values, first * bits / 8, count * bits / 8, to->values, error));
+    if (part->values->blocks)
+        return ps_block_type_read(part->values, first, count, *to, error);
+    PS_TRY(ps_tensor_read(part->values, ps_format_value_bytes(format, first),
+                          ps_format_value_bytes(format, count), to->values, error));
     if (!format.bits)
         return PS_OK;
     const size_t group = first / format.group_size, n_groups = count / format.group_size;
+    if (format.levels == PS_LEVELS_E2M1)
+        return read_exponents(part->scales, group, n_groups, to, error);
     PS_TRY(ps_tensor_read_floats(part->scales, group, n_groups, to->scales, error));
     return ps_tensor_read_floats(part->biases, group, n_groups, to->biases, error);
+}
+
+/* Here `first_row` counts the rows of the part's tensors. */
+static ps_status read_consecutive(slice from, const ps_weight_rows *rows, ps_error *error)
+{
+    const ps_weight_part *part = from.part;
+    const size_t first_row = from.first_row, columns = from.columns;
+    if (!part->values) {
+        ps_random_rows(part, from.columns, from.first_row, from.n_rows, rows);
+        return PS_OK;
+    }
+    if (part->block.rows)
+        return ps_blocks_read(part, from.columns, first_row, from.n_rows, rows, error);
+    if (part->transposed_rows)
+        return read_transposed(from, rows->values, error);
+    if (!part->stored_columns)
+        return read_run(part, first_row * columns, from.n_rows * columns, rows, error);
+    for (int32_t i = 0; i < from.n_rows; i++) {
+        const ps_weight_rows row = ps_rows_skip(part->format, *rows, i * columns);
+        PS_TRY(read_run(part, (first_row + i) * part->stored_columns + part->first_column, columns,
+                        &row, error));
+    }
+    return PS_OK;
+}
+
+/* A transposed tensor costs a pass over its matrix for each read, so this reads all rows between
+ * the walk's first and last, which rise. */
+static ps_status gather_transposed(slice from, char *values, ps_error *error)
+{
+    const ps_row_walk *walk = &from.part->walk;
+    const size_t size = ps_format_value_bytes(from.part->format, from.columns);
+    slice between = from;
+    between.first_row = (int32_t)ps_walk_row(walk, from.first_row);
+    between.n_rows =
+        (int32_t)ps_walk_row(walk, from.first_row + from.n_rows - 1) - between.first_row + 1;
+    char *staged = calloc(between.n_rows, size);
+    const ps_status status =
+        staged ? read_transposed(between, staged, error) : PS_FAIL_MEMORY(error);
+    for (int32_t i = 0; i < from.n_rows && status == PS_OK; i++)
+        memcpy(values + i * size,
+               staged + (ps_walk_row(walk, from.first_row + i) - between.first_row) * size, size);
+    free(staged);
+    return status;
 }
 
 /* In the part's own format. */
 static ps_status read_stored(slice from, const ps_weight_rows *rows, ps_error *error)
 {
     const ps_weight_part *part = from.part;
-    const size_t first_row = (size_t)part->first_row + from.first_row;
     if (part->turned)
         return read_turned(from, rows->values, error);
-    if (!part->values) {
-        ps_random_rows(part, from.columns, (int32_t)first_row, from.n_rows, rows);
-        return PS_OK;
-    }
-    if (part->block.rows)
-        return ps_blocks_read(part, from.columns, first_row, from.n_rows, rows, error);
-    if (part->transposed)
-        return read_transposed(from, rows->values, error);
-    if (!part->stored_columns)
-        return read_run(part, first_row * from.columns, (size_t)from.n_rows * from.columns, rows,
-                        error);
-    for (int32_t i = 0; i < from.n_rows; i++) {
-        const ps_weight_rows row = skip_rows(*rows, part->format, from.columns, i);
-        PS_TRY(read_run(part, (first_row + i) * part->stored_columns + part->first_column,
-                        from.columns, &row, error));
+    from.first_row += part->first_row;
+    if (!part->walk.counts[0])
+        return read_consecutive(from, rows, error);
+    if (part->transposed_rows && part->values)
+        return gather_transposed(from, rows->values, error);
+    for (int32_t done = 0; done < from.n_rows;) {
+        slice run = {part, from.columns, (int32_t)ps_walk_row(&part->walk, from.first_row + done),
+                     1};
+        while (done + run.n_rows < from.n_rows &&
+               ps_walk_row(&part->walk, from.first_row + done + run.n_rows) ==
+                   run.first_row + run.n_rows)
+            run.n_rows++;
+        const ps_weight_rows to = ps_rows_skip(part->format, *rows, (size_t)done * from.columns);
+        PS_TRY(read_consecutive(run, &to, error));
+        done += run.n_rows;
     }
     return PS_OK;
-}
-
-static void dequantize(ps_weight_format format, const ps_weight_rows *in, size_t count, float *out)
-{
-    uint8_t codes[MAX_GROUP_SIZE];
-    for (size_t group = 0; group < count / format.group_size; group++) {
-        const size_t first = group * format.group_size;
-        ps_codes_unpack(format.bits, (const uint8_t *)in->values + first * format.bits / 8,
-                        format.group_size, codes);
-        const float scale = in->scales[group], bias = in->biases[group];
-        for (int32_t i = 0; i < format.group_size; i++)
-            out[first + i] = format.type == PS_E4M3 ? scale * ps_fp8_to_float(codes[i])
-                                                    : scale * (float)codes[i] + bias;
-    }
-}
-
-/* The same codes in more bits, and the same scales over smaller groups. */
-static void widen_codes(ps_weight_format from, const ps_weight_rows *in, size_t count,
-                        ps_weight_format to, const ps_weight_rows *out)
-{
-    uint8_t codes[MAX_GROUP_SIZE];
-    for (size_t group = 0; group < count / to.group_size; group++) {
-        const size_t first = group * to.group_size;
-        ps_codes_unpack(from.bits, (const uint8_t *)in->values + first * from.bits / 8,
-                        to.group_size, codes);
-        ps_codes_pack(to.bits, codes, to.group_size, (uint8_t *)out->values + first * to.bits / 8);
-        out->scales[group] = in->scales[first / from.group_size];
-        out->biases[group] = in->biases[first / from.group_size];
-    }
 }
 
 /* `format` is float32, or codes at least as wide as the part's. */
@@ -195,13 +209,12 @@ static ps_status read_widened(slice from, ps_weight_format format, const ps_weig
                               ps_error *error)
 {
     const ps_weight_format stored = from.part->format;
+    const size_t columns = from.columns;
     const int32_t batch = PS_MIN(from.n_rows, STAGING_ELEMENTS / from.columns + 1);
-    const size_t n_groups = batch * row_groups(stored, from.columns);
-    float *memory =
-        calloc(1, 2 * n_groups * sizeof *memory + batch * row_bytes(stored, from.columns));
+    void *memory = calloc(1, ps_rows_bytes(stored, batch * columns));
     if (!memory)
         return PS_FAIL_MEMORY(error);
-    const ps_weight_rows staged = {memory + 2 * n_groups, memory, memory + n_groups};
+    const ps_weight_rows staged = ps_rows_place(stored, batch * columns, memory);
     ps_status status = PS_OK;
     for (int32_t done = 0; done < from.n_rows; done += batch) {
         const slice some = {from.part, from.columns, from.first_row + done,
@@ -209,12 +222,12 @@ static ps_status read_widened(slice from, ps_weight_format format, const ps_weig
         status = read_stored(some, &staged, error);
         if (status != PS_OK)
             break;
-        const size_t count = (size_t)some.n_rows * from.columns;
-        const ps_weight_rows out = skip_rows(*rows, format, from.columns, done);
+        const size_t count = some.n_rows * columns;
+        const ps_weight_rows out = ps_rows_skip(format, *rows, done * columns);
         if (format.bits)
-            widen_codes(stored, &staged, count, format, &out);
+            ps_rows_widen(stored, &staged, count, format, &out);
         else if (stored.bits)
-            dequantize(stored, &staged, count, out.values);
+            ps_rows_dequantise(stored, &staged, count, out.values);
         else
             ps_floats_widen(stored.type, staged.values, count, out.values);
     }
@@ -233,7 +246,8 @@ static ps_status read_as(const ps_weight *weight, ps_weight_format format, int32
         if (begin >= end)
             continue;
         const slice from = {part, weight->columns, begin - part_start, end - begin};
-        const ps_weight_rows out = skip_rows(*rows, format, weight->columns, begin - first_row);
+        const ps_weight_rows out =
+            ps_rows_skip(format, *rows, (size_t)(begin - first_row) * weight->columns);
         PS_TRY(ps_weight_formats_equal(part->format, format)
                    ? read_stored(from, &out, error)
                    : read_widened(from, format, &out, error));

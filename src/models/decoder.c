@@ -92,7 +92,7 @@ void ps_decoder_build(ps_builder *builder, const ps_config *config, ps_decoder_o
     ps_builder_scope(builder, PS_NONE, "model.");
     const int32_t table = ps_builder_matrix(builder, "embed_tokens", vocab_size, model.width);
     const ps_block last = block(builder, &model, "norm");
-    ps_builder_embed(builder, (ps_embed_op){table, PS_NONE, 1}, last.residual);
+    ps_builder_embed(builder, (ps_embed_op){table, PS_NONE, 1, PS_NONE}, last.residual);
     for (int32_t layer = 0; layer < model.n_layers; layer++) {
         ps_builder_scope(builder, layer, "model.layers.%d.", layer);
         add_layer(builder, config, &model, layer);

@@ -176,6 +176,8 @@ void ps_family_mixture(ps_builder *builder, const ps_block *block, const ps_mixt
                         .logits = ps_builder_buffer(builder, "router", n_experts),
                         .rule = mixture->rule,
                         .score_bias = PS_NONE,
+                        .up_bias = PS_NONE,
+                        .down_bias = PS_NONE,
                         .activation = mixture->activation};
     op.rule.gain *= block->gain;
     op.rule.shared_gain = block->gain;

@@ -4,12 +4,15 @@
 
 #include "plan/builder.h"
 
-/* Reads a config and emits its plan. model.c lists them by "model_type". */
+/* Reads a config and emits its plan. families.c lists them by "model_type". */
 typedef void ps_family_fn(ps_builder *builder, const ps_config *config);
 
 ps_family_fn ps_deepseek_v3_build, ps_deepseek_v32_build, ps_glm_moe_dsa_build, ps_gpt2_build,
     ps_granite_hybrid_build, ps_llama_build, ps_mistral_build, ps_mixtral_build,
     ps_nemotron_h_build, ps_qwen2_build, ps_qwen3_build, ps_qwen3_moe_build;
+
+/* The config's family, or NULL after an error. */
+ps_family_fn *ps_family_find(const ps_config *config);
 
 /* A block of a layer: residual += gain * block(norm(residual)). */
 typedef struct {

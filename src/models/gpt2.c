@@ -57,8 +57,8 @@ static ps_attention_op layer_attention(const ps_config *config, int32_t width, i
     double scale = ps_config_flag(config, "scale_attn_weights", true) ? 1 / sqrt(head_size) : 1;
     if (ps_config_flag(config, "scale_attn_by_inverse_layer_idx", false))
         scale /= layer + 1;
-    return (ps_attention_op){n_heads,      n_heads,         head_size,
-                             (float)scale, .rope = PS_NONE, .rope_gain = 1};
+    return (ps_attention_op){n_heads,         n_heads,        head_size,       (float)scale,
+                             .rope = PS_NONE, .rope_gain = 1, .sinks = PS_NONE};
 }
 
 /* transformers writes "transformer.", the first releases have no prefix, and mlx-lm has "model.".
@@ -92,7 +92,7 @@ void ps_gpt2_build(ps_builder *builder, const ps_config *config)
     const int32_t table = ps_builder_matrix(builder, "wte", vocab_size, model.width);
     const int32_t positions = ps_builder_matrix(builder, "wpe", n_positions, model.width);
     const ps_norm final_norm = layer_norm(builder, &model, "ln_f");
-    ps_builder_embed(builder, (ps_embed_op){table, positions, 1}, model.buffers.residual);
+    ps_builder_embed(builder, (ps_embed_op){table, positions, 1, PS_NONE}, model.buffers.residual);
     for (int32_t layer = 0; layer < n_layers; layer++) {
         ps_builder_scope(builder, layer, "%sh.%d.", prefix, layer);
         add_layer(builder, &model, layer_attention(config, model.width, layer));

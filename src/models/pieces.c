@@ -62,9 +62,9 @@ ps_attention_op ps_family_heads(const ps_config *config, int32_t width, int32_t 
         head_size = ps_config_integer(config, "head_dim", head_size, 1, PS_MAX_HEAD_SIZE);
     else
         head_size = ps_family_head_size(config, "hidden_size", width, n_heads);
-    return (ps_attention_op){n_heads,         n_kv_heads,
-                             head_size,       .scale = (float)(1 / sqrt(head_size)),
-                             .rope = PS_NONE, .rope_gain = 1};
+    return (ps_attention_op){
+        n_heads,         n_kv_heads,     head_size,       .scale = (float)(1 / sqrt(head_size)),
+        .rope = PS_NONE, .rope_gain = 1, .sinks = PS_NONE};
 }
 
 ps_block ps_family_block(ps_builder *builder, const char *norm, int32_t width, float epsilon,

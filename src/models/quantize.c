@@ -85,12 +85,12 @@ static ps_weight_format choose_format(job *work, const ps_weight *weight,
                                       ps_mlx_precision precision)
 {
     ps_weight_format format = {(int32_t)work->settings->bits, (int32_t)work->settings->group_size,
-                               weight->format.type};
+                               .type = weight->format.type};
     if (precision == PS_MLX_FLOATS)
         return weight->format;
     work->n_matrices++;
     if (precision == PS_MLX_8_BITS && weight->columns % format.group_size == 0)
-        format = (ps_weight_format){8, 64, format.type};
+        format = (ps_weight_format){8, 64, .type = format.type};
     if (weight->columns % format.group_size)
         return weight->format;
     work->n_quantized++;
@@ -154,7 +154,7 @@ static ps_status add_tensor(job *work, const ps_tensor *source, bool transposed)
     }
     ps_weight_part part = {.rows = source->rank == 1 ? 1 : (int32_t)output.shape[0],
                            .values = source,
-                           .transposed = transposed};
+                           .transposed_rows = transposed ? (int32_t)output.shape[0] : 0};
     ps_tensor_float_type(source, &part.format.type);
     *weight = ps_builder_stack(&part, 1, (int32_t)output.shape[source->rank > 1]);
     const ps_weight_format format =
@@ -196,7 +196,7 @@ static ps_status list_items(job *work)
         for (const ps_weight_part *part = weight->parts; part < weight->parts + weight->n_parts;
              part++)
             if (!work->is_taken[part->values - work->sources])
-                PS_TRY(add_tensor(work, part->values, part->transposed));
+                PS_TRY(add_tensor(work, part->values, part->transposed_rows > 0));
     for (size_t i = 0; i < work->n_sources; i++) {
         const ps_tensor *source = &work->sources[i];
         if (!work->is_taken[i] && source->rank != 2 && !ps_source_is_derived(source->name))

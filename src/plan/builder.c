@@ -280,8 +280,19 @@ void ps_builder_recall(ps_builder *builder, ps_recall_op recall, int32_t output)
     add_op(builder, (ps_op){PS_OP_RECALL, "recall", 0, PS_NONE, output, .recall = recall});
 }
 
+void ps_builder_norm_op(ps_builder *builder, ps_norm_op norm, int32_t input, int32_t output)
+{
+    add_op(builder, (ps_op){PS_OP_NORM, "post_norm", 0, input, output, .norm = norm});
+}
+
+void ps_builder_gate(ps_builder *builder, ps_gate_op gate, int32_t input, int32_t output)
+{
+    add_op(builder, (ps_op){PS_OP_GATE, "gate", 0, input, output, .gate = gate});
+}
+
 void ps_builder_mixer(ps_builder *builder, ps_mixer_op mixer, int32_t input, int32_t output)
 {
+    mixer.head_norm = or_none(mixer.head_norm);
     add_op(builder, (ps_op){PS_OP_MIXER, "ssm", 0, input, output, .mixer = mixer});
 }
 
@@ -371,13 +382,8 @@ static void add_head(ps_builder *builder, int32_t input, ps_product_op head)
     add_op(builder, (ps_op){PS_OP_SAMPLE, "sample", .input = PS_NONE, .output = PS_NONE});
 }
 
-void ps_builder_head(ps_builder *builder, int32_t input, ps_norm norm, int32_t table, bool tied,
-                     float gain)
+static void end_target(ps_builder *builder, int32_t table)
 {
-    ps_builder_scope(builder, PS_NONE, "%s", "");
-    const ps_product_op head = {or_none(norm), head_weight(builder, table, tied), .bias = PS_NONE,
-                                .gain = gain, .precise = true};
-    add_head(builder, input, head);
     if (ps_builder_failed(builder))
         return;
     ps_plan *plan = builder->plan;
@@ -386,6 +392,28 @@ void ps_builder_head(ps_builder *builder, int32_t input, ps_norm norm, int32_t t
     plan->target.n_buffers = plan->n_buffers;
     plan->target.n_weights = plan->n_weights;
     plan->target.n_vectors = plan->n_vectors;
+}
+
+void ps_builder_pool(ps_builder *builder, int32_t input, ps_norm norm, int32_t table)
+{
+    ps_builder_scope(builder, PS_NONE, "%s", "");
+    const ps_pool_op pool = {or_none(norm), builder->pooling};
+    add_op(builder, (ps_op){PS_OP_POOL, "pool", 0, input, PS_NONE, .pool = pool});
+    end_target(builder, table);
+}
+
+void ps_builder_head(ps_builder *builder, int32_t input, ps_norm norm, int32_t table, bool tied,
+                     float gain)
+{
+    if (builder->pools) {
+        ps_builder_pool(builder, input, norm, table);
+        return;
+    }
+    ps_builder_scope(builder, PS_NONE, "%s", "");
+    const ps_product_op head = {or_none(norm), head_weight(builder, table, tied), .bias = PS_NONE,
+                                .gain = gain, .precise = true};
+    add_head(builder, input, head);
+    end_target(builder, table);
 }
 
 void ps_builder_mtp_head(ps_builder *builder, int32_t input, ps_norm norm, bool reuses_choices)

@@ -35,6 +35,8 @@ typedef struct {
     ps_tensor_source source;
     ps_rope_stretch stretch;
     bool has_rope;
+    bool pools; /* the plan ends with `pooling` in place of a head */
+    ps_pooling pooling;
     ps_plan *plan;
     size_t ops_capacity, buffers_capacity, weights_capacity, vectors_capacity;
     size_t vector_bytes;
@@ -108,10 +110,14 @@ void ps_builder_latent(ps_builder *builder, ps_latent_op latent, int32_t input, 
 void ps_builder_indexer(ps_builder *builder, ps_indexer_op indexer, int32_t input);
 void ps_builder_mixer(ps_builder *builder, ps_mixer_op mixer, int32_t input, int32_t output);
 void ps_builder_experts(ps_builder *builder, ps_experts_op experts, int32_t residual);
+void ps_builder_norm_op(ps_builder *builder, ps_norm_op norm, int32_t input, int32_t output);
+void ps_builder_gate(ps_builder *builder, ps_gate_op gate, int32_t input, int32_t output);
 void ps_builder_keep(ps_builder *builder, ps_norm norm, int32_t input);
 void ps_builder_recall(ps_builder *builder, ps_recall_op recall, int32_t output);
+/* The last op of a plan that pools. `table` is its embedding. */
+void ps_builder_pool(ps_builder *builder, int32_t input, ps_norm norm, int32_t table);
 /* The target's last ops: logits by lm_head or, when `tied`, by the embedding `table`, then the
- * draw. */
+ * draw. If the builder `pools`, that op instead. */
 void ps_builder_head(ps_builder *builder, int32_t input, ps_norm norm, int32_t table, bool tied,
                      float gain);
 /* Ends an MTP layer, which is all that was added since, with the target's head. */

@@ -61,6 +61,7 @@ static void move_op(const ps_plan *plan, ps_op *op)
     case PS_OP_EMBED:
         move(&op->embed.table, weights);
         move(&op->embed.position_table, weights);
+        move(&op->embed.segments, vectors);
         break;
     case PS_OP_PRODUCT:
     case PS_OP_LOGITS:
@@ -72,6 +73,7 @@ static void move_op(const ps_plan *plan, ps_op *op)
         move_norm(&op->attention.query_norm, vectors);
         move_norm(&op->attention.key_norm, vectors);
         move(&op->attention.rope, vectors);
+        move(&op->attention.sinks, vectors);
         break;
     case PS_OP_LATENT:
         move(&op->latent.latents, buffers);
@@ -91,6 +93,7 @@ static void move_op(const ps_plan *plan, ps_op *op)
         move(&op->mixer.step_bias, vectors);
         move(&op->mixer.rate, vectors);
         move(&op->mixer.skip, vectors);
+        move_norm(&op->mixer.head_norm, vectors);
         break;
     case PS_OP_EXPERTS:
         move_norm(&op->experts.norm, vectors);
@@ -98,7 +101,14 @@ static void move_op(const ps_plan *plan, ps_op *op)
         move(&op->experts.score_bias, vectors);
         move(&op->experts.up, weights);
         move(&op->experts.down, weights);
+        move(&op->experts.up_bias, vectors);
+        move(&op->experts.down_bias, vectors);
         break;
+    case PS_OP_NORM:
+        move_norm(&op->norm.norm, vectors);
+        break;
+    case PS_OP_GATE:
+    case PS_OP_POOL:
     case PS_OP_KEEP:
     case PS_OP_RECALL:
     case PS_OP_SAMPLE:

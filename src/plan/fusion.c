@@ -35,11 +35,15 @@ static const struct {
     {PS_OP_LOGITS, PS_STAGE_NORM, "norm"},
     {PS_OP_LOGITS, PS_STAGE_MULTIPLY, NULL},
     {PS_OP_SAMPLE, PS_STAGE_SAMPLE, NULL},
+    {PS_OP_NORM, PS_STAGE_NORM, NULL},
+    {PS_OP_GATE, PS_STAGE_GATE, NULL},
+    {PS_OP_POOL, PS_STAGE_POOL, NULL},
 };
 
 ps_action ps_stage_action(const ps_op *op, ps_stage stage)
 {
-    for (size_t i = 0; i < PS_COUNT(STAGES); i++)
+    const bool is_one_stage = op->kind == PS_OP_NORM || op->kind == PS_OP_GATE;
+    for (size_t i = 0; i < PS_COUNT(STAGES) && !is_one_stage; i++)
         if (STAGES[i].stage == stage && STAGES[i].role)
             return (ps_action){op, stage, STAGES[i].role};
     return (ps_action){op, stage, op->role};
@@ -48,8 +52,9 @@ ps_action ps_stage_action(const ps_op *op, ps_stage stage)
 static void list_stages(const ps_op *op, ps_actions *list)
 {
     for (size_t i = 0; i < PS_COUNT(STAGES); i++) {
+        const bool is_products_norm = STAGES[i].stage == PS_STAGE_NORM && op->kind != PS_OP_NORM;
         if (STAGES[i].kind != op->kind ||
-            (STAGES[i].stage == PS_STAGE_NORM && op->product.norm.kind == PS_NORM_NONE))
+            (is_products_norm && op->product.norm.kind == PS_NORM_NONE))
             continue;
         list->actions[list->n_actions++] = ps_stage_action(op, STAGES[i].stage);
     }

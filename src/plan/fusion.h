@@ -14,13 +14,13 @@ extern "C" {
 
 typedef enum {
     PS_STAGE_EMBED = 1 << 0,
-    PS_STAGE_NORM = 1 << 1, /* of a product that has one */
+    PS_STAGE_NORM = 1 << 1, /* of a product that has one, or an op of its own */
     PS_STAGE_MULTIPLY = 1 << 2,
     PS_STAGE_TURN = 1 << 3, /* the heads' norms, rope and the cache's write */
     PS_STAGE_ATTEND = 1 << 4,
     PS_STAGE_CONVOLVE = 1 << 5,
     PS_STAGE_SCAN = 1 << 6,
-    PS_STAGE_GATE = 1 << 7,
+    PS_STAGE_GATE = 1 << 7,   /* of a mixer, or an op of its own */
     PS_STAGE_CHOOSE = 1 << 8, /* each row's experts and their weights */
     PS_STAGE_GATHER = 1 << 9, /* the normed rows of each expert */
     PS_STAGE_UP = 1 << 10,
@@ -33,6 +33,7 @@ typedef enum {
     PS_STAGE_EXPAND = 1 << 17,
     PS_STAGE_KEEP = 1 << 18,
     PS_STAGE_RECALL = 1 << 19,
+    PS_STAGE_POOL = 1 << 20,
 } ps_stage;
 
 typedef struct {

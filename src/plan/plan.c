@@ -18,6 +18,15 @@ void ps_plan_destroy(ps_plan *plan)
     free(plan);
 }
 
+bool ps_plan_needs_whole_prompts(const ps_plan *plan)
+{
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        if ((op->kind == PS_OP_ATTENTION && op->attention.bidirectional) ||
+            (op->kind == PS_OP_POOL && op->pool.pooling != PS_POOLING_LAST))
+            return true;
+    return false;
+}
+
 size_t ps_plan_weight_bytes(const ps_plan *plan)
 {
     size_t bytes = 0;

@@ -54,14 +54,20 @@ typedef enum {
     PS_ACTIVATION_GELU_TANH,
     PS_ACTIVATION_GELU_ERF,
     PS_ACTIVATION_RELU_SQUARED,
+    /* These two take the op's `limit`. */
+    PS_ACTIVATION_SOFTCAP, /* limit * tanh(y / limit) */
+    /* Only gated. With g = min(gate, limit) and u = the value clamped to +-limit, the result is
+     * (u + 1) * g * sigmoid(1.702 * g). */
+    PS_ACTIVATION_CLAMPED_SWIGLU,
 } ps_activation;
 
-/* output = gain * (table[token] + position_table[position]), at the start of a row that may be
- * wider than the table's. */
+/* output = gain * (table[token] + position_table[position] + segments[segment]), at the start of a
+ * row that may be wider than the table's. */
 typedef struct {
     int32_t table;          /* weight; a tied head names the same one */
     int32_t position_table; /* weight or PS_NONE */
     float gain;
+    int32_t segments; /* vector [2, the table's columns] or PS_NONE; see ps_span.second_segment */
 } ps_embed_op;
 
 /* y = gain * (weight . norm(input) + bias). The result is activation(y) or, when gated,
@@ -76,7 +82,30 @@ typedef struct {
     int32_t output_column; /* where the result starts in the output's rows */
     float gain;
     bool precise; /* a choice hangs on the result, so its inputs keep more than 8 bits */
+    float limit;  /* of the activation */
 } ps_product_op;
+
+/* A norm that follows a block: output = norm(input), or with `accumulate` output += norm(input).
+ * Without it the two may be one buffer. The norm has one group. */
+typedef struct {
+    ps_norm norm;
+    bool accumulate;
+} ps_norm_op;
+
+/* Multiplies element i of the output's row, in place, by sigmoid(input[input_column + i / run]). */
+typedef struct {
+    int32_t input_column, run;
+} ps_gate_op;
+
+typedef enum { PS_POOLING_FIRST, PS_POOLING_MEAN, PS_POOLING_LAST } ps_pooling;
+
+/* Ends a plan that gives a vector for a sequence instead of tokens. For each span with an output,
+ * that is norm(input) of its first row or its last, or the mean of those of all its rows, summed in
+ * order. It has no output buffer: see the back end's read_pooled. */
+typedef struct {
+    ps_norm norm;
+    ps_pooling pooling;
+} ps_pool_op;
 
 /* PS_CACHE_Q8 cuts one position's key or value head into groups, of which the last may be short.
  * With m as a group's largest magnitude, its scale is m / 127 as a float16, and an element's code
@@ -91,9 +120,9 @@ static inline size_t ps_cache_head_bytes(ps_cache_type type, int32_t head_size)
     return type == PS_CACHE_Q8 ? size + n_groups * sizeof(uint16_t) : size * sizeof(uint16_t);
 }
 
-/* An input row is [queries | keys | values], head after head. Each query and key head is normed,
- * then turned; keys and values go to the cache; the output is [n_heads, head_size]. Query head h
- * reads key-value head h / (n_heads / n_kv_heads). */
+/* An input row starts with [queries | keys | values], head after head. Each query and key head is
+ * normed, then turned; keys and values go to the cache; the output is [n_heads, head_size]. Query
+ * head h reads key-value head h / (n_heads / n_kv_heads). */
 typedef struct {
     int32_t n_heads, n_kv_heads, head_size;
     float scale;                  /* of the scores */
@@ -104,6 +133,10 @@ typedef struct {
     int32_t rope;
     float rope_gain;
     ps_cache_type key_type, value_type;
+    /* A vector [n_heads] or PS_NONE: one more logit in each softmax, unscaled and without a value.
+     */
+    int32_t sinks;
+    bool bidirectional; /* a row sees all rows of its span, which is a whole prompt; no window */
 } ps_attention_op;
 
 /* With n frequencies, pair i < n turns by the float32 product position * frequency[i], with cosine
@@ -175,7 +208,17 @@ typedef struct {
  *             head / (n_heads / n_groups): S = exp(rate * dt) * S + dt * x B', y = S C + skip * x
  *   gate      the output is y * silu(z)
  *
+ * A gated delta net is the same op with another scan. Its values are x, its keys B and its queries
+ * C, and its input row ends with [dt | b], where b is [n_heads] too. It has no `skip`.
+ *
+ *   convolve  as above; then each group's B and C are divided by sqrt(their squares' sum + 1e-6),
+ *             C also by sqrt(state_size), and b becomes sigmoid(b)
+ *   scan      S = exp(rate * dt) * S, then S += b * (x - S B) B', and y = S C
+ *   gate      the output is head_norm(y) * silu(z)
+ *
  * plan/state.h says how a sequence's state goes from step to step. */
+typedef enum { PS_MIXER_MAMBA, PS_MIXER_DELTA } ps_mixer_kind;
+
 typedef struct {
     int32_t n_heads, head_size, n_groups, state_size;
     int32_t
@@ -183,6 +226,10 @@ typedef struct {
     int32_t conv_bias;             /* vector [x | B | C] */
     int32_t step_bias, rate, skip; /* vectors [n_heads]; rates are negative */
     float min_step, max_step;
+    ps_mixer_kind kind;
+    /* Only of a delta net: */
+    ps_norm head_norm; /* RMS over one head */
+    bool groups_cycle; /* a head's group is head % n_groups */
 } ps_mixer_op;
 
 static inline int32_t ps_mixer_inner_width(const ps_mixer_op *op)
@@ -211,6 +258,7 @@ typedef struct {
     /* Experts after the n_experts, which every row takes, with the weight shared_gain. */
     int32_t n_shared;
     float shared_gain;
+    bool shared_is_gated; /* times the sigmoid of one more logit, which follows the others */
 } ps_expert_rule;
 
 /* A row's picks are its chosen experts, best first, and then the shared ones. */
@@ -225,8 +273,8 @@ static inline int32_t ps_rule_experts(const ps_expert_rule *rule)
 }
 
 /* Adds to the output, for each of a row's picks in order, its weight times
- * down . activation(up . norm(input)), gated as in a product if `up` is. The input and the output
- * are the same buffer. */
+ * (down . activation(up . norm(input) + up_bias) + down_bias), gated as in a product if `up` is.
+ * The input and the output are the same buffer. */
 typedef struct {
     ps_norm norm;
     int32_t logits; /* buffer [n_experts], from the router's product */
@@ -234,6 +282,8 @@ typedef struct {
     int32_t score_bias; /* vector [n_experts] or PS_NONE */
     int32_t up, down;   /* expert e has the weights up + e and down + e, of one shape and format */
     ps_activation activation;
+    float limit;                /* of the activation */
+    int32_t up_bias, down_bias; /* vectors [experts, their weight's rows], or both PS_NONE */
 } ps_experts_op;
 
 typedef enum {
@@ -244,17 +294,20 @@ typedef enum {
     PS_OP_INDEXER,   /* likewise */
     PS_OP_MIXER,     /* each has its own part of every state */
     PS_OP_EXPERTS,
+    PS_OP_NORM,
+    PS_OP_GATE,
     PS_OP_KEEP,
     PS_OP_RECALL,
     PS_OP_LOGITS, /* a product over only the step's output rows, into the logits */
     PS_OP_SAMPLE, /* one token for each row of the logits */
+    PS_OP_POOL,
 } ps_op_kind;
 
 typedef struct {
     ps_op_kind kind;
     const char *role;      /* "qkv", "attention", "mlp_down": the same in every layer */
     int32_t layer;         /* or PS_NONE */
-    int32_t input, output; /* buffers, which differ but for experts; PS_NONE: tokens, logits */
+    int32_t input, output; /* buffers, which differ unless an op says so; PS_NONE: tokens, logits */
     union {
         ps_embed_op embed;
         ps_product_op product; /* also of PS_OP_LOGITS */
@@ -265,13 +318,17 @@ typedef struct {
         ps_keep_op keep;
         ps_recall_op recall;
         ps_experts_op experts;
+        ps_norm_op norm;
+        ps_gate_op gate;
+        ps_pool_op pool;
     };
 } ps_op;
 
 typedef enum { PS_DRAFTER_NONE, PS_DRAFTER_MTP, PS_DRAFTER_MODEL } ps_drafter;
 
 /* The target model's ops, and then those of its drafter if it has one (plan/drafting.h). Each part
- * starts with PS_OP_EMBED and ends with PS_OP_LOGITS and PS_OP_SAMPLE. Immutable once loaded. */
+ * starts with PS_OP_EMBED and ends with PS_OP_LOGITS and PS_OP_SAMPLE. A plan that pools ends with
+ * PS_OP_POOL instead, and has no drafter. Immutable once loaded. */
 typedef struct ps_plan {
     int32_t vocab_size;
     int32_t max_positions; /* the longest sequence that the config allows */
@@ -312,6 +369,16 @@ static inline bool ps_op_has_pages(const ps_op *op)
 {
     return op->kind == PS_OP_ATTENTION || op->kind == PS_OP_LATENT || op->kind == PS_OP_INDEXER;
 }
+
+/* Its last op if that pools, else NULL. */
+static inline const ps_op *ps_plan_pool(const ps_plan *plan)
+{
+    const ps_op *last = plan->ops + plan->n_ops - 1;
+    return plan->n_ops > 0 && last->kind == PS_OP_POOL ? last : NULL;
+}
+
+/* Whether each prompt must run as one span, from position 0 and with nothing from the cache. */
+bool ps_plan_needs_whole_prompts(const ps_plan *plan);
 
 /* Bytes of all weights, as their formats store them. */
 size_t ps_plan_weight_bytes(const ps_plan *plan);

@@ -33,10 +33,10 @@ typedef struct {
     int32_t save_position, save_to;
 } ps_span_state;
 
-/* Floats in a row of the ring. */
+/* Floats in a row of the ring: all of an input row but z. */
 static inline int32_t ps_ring_width(const ps_mixer_op *op)
 {
-    return ps_mixer_conv_width(op) + op->n_heads;
+    return ps_mixer_conv_width(op) + (op->kind == PS_MIXER_DELTA ? 2 : 1) * op->n_heads;
 }
 
 #endif

@@ -64,6 +64,11 @@ typedef struct {
     ps_draw draw;
     ps_span_state state; /* ignored by a plan without mixers */
     ps_span_drafts drafts;
+    /* Like `pages`, for the ops that ps_op_has_window_pages. Any entry may change from step to
+     * step. One that lies before the windows of all the span's rows names some page, of any
+     * content. */
+    const int32_t *window_pages;
+    int32_t second_segment; /* above 0, the position where an encoder's second text starts */
 } ps_span;
 
 /* Generated spans come first. Rows and outputs are numbered through the spans in order. */
@@ -101,9 +106,16 @@ typedef struct {
     int32_t max_sequences; /* slots */
     int32_t max_positions; /* of one sequence */
     int32_t n_pages;
-    int32_t n_snapshots; /* of the mixers' state */
-    int32_t max_drafts;  /* of one span; 0 without speculation */
-    size_t copy_bytes;   /* on a GPU, of dequantised matrices for prompts */
+    int32_t n_snapshots;    /* of the mixers' state */
+    int32_t max_drafts;     /* of one span; 0 without speculation */
+    size_t copy_bytes;      /* on a GPU, of dequantised matrices for prompts */
+    int32_t n_window_pages; /* 0: attention with a window has the same pages as any other */
 } ps_limits;
+
+/* Whether its cache is n_window_pages of a pool of their own, and no part of the n_pages. */
+static inline bool ps_op_has_window_pages(const ps_op *op, const ps_limits *limits)
+{
+    return limits->n_window_pages > 0 && op->kind == PS_OP_ATTENTION && op->attention.window > 0;
+}
 
 #endif

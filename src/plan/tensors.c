@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "format/block_types.h"
 #include "format/blocks.h"
 #include "format/random.h"
 
@@ -147,7 +148,7 @@ ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module,
     if (!source->checkpoint) {
         part.seed = source->next_seed++;
         part.format = source->random_format;
-        if (!part.format.bits || stored.columns % part.format.group_size)
+        if (!part.format.bits || !ps_format_divides(part.format, stored.columns))
             part.format = ps_weight_float_format(part.format);
         return part;
     }
@@ -157,11 +158,15 @@ ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module,
         find_quantized(source, module, stored, &part);
         return part;
     }
-    part.transposed = stored.transposed;
+    part.transposed_rows = stored.transposed ? stored.rows : 0;
     if (stored.transposed)
-        stored = (ps_stored_shape){.rows = stored.columns, .columns = stored.rows};
+        stored = (ps_stored_shape){stored.columns, stored.rows, .n_stacked = stored.n_stacked};
     part.values = require_matrix(source, module, ".weight", stored, "the config");
-    if (part.values && !part.transposed && strncmp(part.values->dtype, "F8", 2) == 0)
+    if (part.values)
+        part.walk = part.values->walk;
+    if (part.values && part.values->blocks)
+        part.format = part.values->blocks->format;
+    else if (part.values && !part.transposed_rows && strncmp(part.values->dtype, "F8", 2) == 0)
         find_fp8(source, module, stored, &part);
     else
         part.format.type = float_type_of(source, part.values);

@@ -145,7 +145,7 @@ static void test_products_are_exact(void **state)
 {
     select_kernels(state);
     for (int32_t group_size = 32; group_size <= 128; group_size *= 2)
-        check_product((ps_weight_format){8, group_size, PS_E4M3}, PS_CPU_FLOAT);
+        check_product((ps_weight_format){8, group_size, .type = PS_E4M3}, PS_CPU_FLOAT);
     for (ps_float_type type = PS_F32; type <= PS_BF16; type++) {
         check_product((ps_weight_format){.type = type}, PS_CPU_FLOAT);
         for (size_t i = 0; i < PS_COUNT(WIDTHS); i++) {
@@ -163,7 +163,7 @@ static void check_largest_sum(int32_t bits, ps_cpu_input_type type)
 {
     static product_case test;
     static _Alignas(64) float tile[2048];
-    const ps_weight weight = {tested->lanes, 128, {bits, 128, PS_F32}, .n_parts = 0};
+    const ps_weight weight = {tested->lanes, 128, {bits, 128, .type = PS_F32}, .n_parts = 0};
     test.matrix = ps_cpu_matrix_shape(&weight, tested->lanes);
     test.matrix.strips = memset(tile, 0xff, sizeof tile);
     for (int32_t i = 0; i < 2 * tested->lanes; i++)
@@ -213,7 +213,7 @@ static void open_run(prompt_run *run, int32_t bits, int32_t n_threads)
 {
     const ps_test_model model = {"tied",
                                  PS_MODELS_SMOKE,
-                                 {bits, 64, PS_BF16},
+                                 {bits, 64, .type = PS_BF16},
                                  "qwen3",
                                  128,
                                  192,
@@ -292,7 +292,7 @@ static void test_an_overflow_gives_no_token(void **state)
 static void test_a_router_takes_int16_inputs(void **state)
 {
     (void)state;
-    ps_weight weight = {.format = {4, 64, PS_F16}};
+    ps_weight weight = {.format = {4, 64, .type = PS_F16}};
     const ps_plan plan = {.weights = &weight};
     ps_op op = {.kind = PS_OP_PRODUCT};
     assert_int_equal(ps_cpu_product_input_type(&plan, &op), PS_CPU_INT8);

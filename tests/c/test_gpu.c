@@ -68,10 +68,10 @@ static void test_kernel_boundaries(void **state)
     skip_without_gpu();
     const ps_conformance suite = {
         .prompt_rows = 70, .cuts = {1, {33}}, .batch_sizes = {9, {2, 3, 8, 9, 16, 17, 32, 33, 65}}};
-    check(suite, &(ps_test_model){"boundaries", .format = {4, 64, PS_F16}, "llama", 128, 64, 40, 2,
-                                  1, 16});
-    check(suite, &(ps_test_model){"boundaries-fp8", .format = {8, 64, PS_E4M3}, "llama", 128, 64,
+    check(suite, &(ps_test_model){"boundaries", .format = {4, 64, .type = PS_F16}, "llama", 128, 64,
                                   40, 2, 1, 16});
+    check(suite, &(ps_test_model){"boundaries-fp8", .format = {8, 64, .type = PS_E4M3}, "llama",
+                                  128, 64, 40, 2, 1, 16});
 }
 
 /* Both sides of the fused experts' rows and of each size of group. Two of three experts are chosen,
@@ -84,12 +84,12 @@ static void test_expert_boundaries(void **state)
                                   .cuts = {1, {33}},
                                   .batch_sizes = {5, {4, 5, 7, 8, 30}}};
     const char *experts = ", \"num_local_experts\": 3, \"num_experts_per_tok\": 2";
-    check(suite, &(ps_test_model){"expert-groups", .format = {4, 64, PS_F16}, "mixtral", 64, 64, 40,
-                                  1, 1, 16, experts});
+    check(suite, &(ps_test_model){"expert-groups", .format = {4, 64, .type = PS_F16}, "mixtral", 64,
+                                  64, 40, 1, 1, 16, experts});
     if (!IS_EMULATED)
         check((ps_conformance){.prompt_rows = 3, .batch_sizes = {1, {3}}},
-              &(ps_test_model){"experts-long-norm", .format = {4, 64, PS_F16}, "mixtral", 4160, 64,
-                               16, 1, 1, 16, experts});
+              &(ps_test_model){"experts-long-norm", .format = {4, 64, .type = PS_F16}, "mixtral",
+                               4160, 64, 16, 1, 1, 16, experts});
 }
 
 /* Shapes at which a real card takes its largest blocks, fewer slices and the norm of long rows. */
@@ -101,11 +101,13 @@ static void test_large_matrices(void **state)
     const ps_conformance many_rows = {
         .prompt_rows = 140, .cuts = {1, {50}}, .batch_sizes = {6, {2, 9, 17, 33, 65, 129}}};
     const ps_test_model long_rows = {
-        "long-norm", .format = {4, 64, PS_F16}, "llama", 4160, 16, 16, 1, 1, 16};
+        "long-norm", .format = {4, 64, .type = PS_F16}, "llama", 4160, 16, 16, 1, 1, 16};
     if (!IS_EMULATED || !is_second_variant)
         check(IS_EMULATED ? few_rows : many_rows, &long_rows);
-    const ps_weight_format formats[] = {
-        {4, 64, PS_BF16}, {6, 32, PS_F16}, {0, 0, PS_BF16}, {8, 128, PS_E4M3}};
+    const ps_weight_format formats[] = {{4, 64, .type = PS_BF16},
+                                        {6, 32, .type = PS_F16},
+                                        {0, 0, .type = PS_BF16},
+                                        {8, 128, .type = PS_E4M3}};
     for (size_t i = 0; i < PS_COUNT(formats) && !IS_EMULATED; i++)
         check(many_rows, &(ps_test_model){"large", .format = formats[i], "qwen3", 512, 8960, 50257,
                                           4, 2, 128});
@@ -120,7 +122,7 @@ static void test_long_contexts(void **state)
     const int32_t n_chunks = IS_EMULATED ? 2 : PS_GPU_MAX_SPLITS + 1;
     const ps_conformance suite = {.prompt_rows = n_chunks * PS_GPU_CHUNK_TOKENS - 2,
                                   .batch_sizes = {2, {2, 9}}};
-    ps_test_model model = {"long", .format = {4, 32, PS_F16},   "mistral", 32, 32, 16, 2, 1,
+    ps_test_model model = {"long", .format = {4, 32, .type = PS_F16}, "mistral", 32, 32, 16, 2, 1,
                            16,     ", \"sliding_window\": null"};
     if (IS_EMULATED ? is_second_variant : true)
         check(suite, &model);
@@ -154,10 +156,10 @@ static void test_8_bit_caches_conform(void **state)
                             .cuts = {1, {19}},
                             .batch_sizes = {1, {IS_EMULATED ? 3 : 33}}};
     const ps_test_model models[] = {
-        {"q8-cache", .format = {4, 32, PS_F16}, "qwen3", 32, 32, 16, 2, 1, 128},
-        {"q8-window", .format = {4, 32, PS_F16}, "mistral", 32, 32, 16, 2, 2, 40,
+        {"q8-cache", .format = {4, 32, .type = PS_F16}, "qwen3", 32, 32, 16, 2, 1, 128},
+        {"q8-window", .format = {4, 32, .type = PS_F16}, "mistral", 32, 32, 16, 2, 2, 40,
          ", \"sliding_window\": 9"},
-        {"q8-widest", .format = {4, 32, PS_F16}, "llama", 32, 32, 16, 20, 1, 256},
+        {"q8-widest", .format = {4, 32, .type = PS_F16}, "llama", 32, 32, 16, 20, 1, 256},
     };
     for (int i = 0; i < (IS_EMULATED ? 2 : 9); i++) {
         const int pair = IS_EMULATED ? i * (1 + is_second_variant) : i / 3;
@@ -169,8 +171,8 @@ static void test_8_bit_caches_conform(void **state)
     suite.prompt_rows = (PS_GPU_MAX_SPLITS + 1) * PS_GPU_CHUNK_TOKENS - 2;
     suite.cuts.values[0] = 1000;
     if (!IS_EMULATED)
-        check(suite, &(ps_test_model){"q8-long", .format = {4, 32, PS_F16}, "llama", 32, 32, 16, 2,
-                                      1, 16});
+        check(suite, &(ps_test_model){"q8-long", .format = {4, 32, .type = PS_F16}, "llama", 32, 32,
+                                      16, 2, 1, 16});
 }
 
 static void test_latent_families(void **state)
@@ -197,7 +199,7 @@ static void test_long_latent_contexts(void **state)
                                   .batch_sizes = {1, {2}}};
     const ps_test_model model = {
         "long-latent",
-        .format = {4, 32, PS_F16},
+        .format = {4, 32, .type = PS_F16},
         "deepseek_v3",
         32,
         32,

@@ -15,9 +15,10 @@
 enum { PART_ROWS = 40, ROWS = 2 * PART_ROWS, COLUMNS = 384 };
 
 static const ps_weight_format FORMATS[] = {
-    {0, 0, PS_F32},   {0, 0, PS_F16},   {0, 0, PS_BF16},   {2, 32, PS_F16},
-    {3, 64, PS_BF16}, {4, 64, PS_F16},  {5, 128, PS_BF16}, {6, 32, PS_F32},
-    {8, 128, PS_F16}, {8, 32, PS_E4M3}, {8, 128, PS_E4M3},
+    {0, 0, .type = PS_F32},    {0, 0, .type = PS_F16},    {0, 0, .type = PS_BF16},
+    {2, 32, .type = PS_F16},   {3, 64, .type = PS_BF16},  {4, 64, .type = PS_F16},
+    {5, 128, .type = PS_BF16}, {6, 32, .type = PS_F32},   {8, 128, .type = PS_F16},
+    {8, 32, .type = PS_E4M3},  {8, 128, .type = PS_E4M3},
 };
 
 static ps_weight random_weight(ps_weight_format first, ps_weight_format second)

@@ -22,7 +22,7 @@ int main(int argc, char **argv)
         fputs("usage: plan FOLDER | plan CONFIG\n", stderr);
         return 2;
     }
-    const ps_weight_format random_format = {4, 64, PS_BF16};
+    const ps_weight_format random_format = {4, 64, .type = PS_BF16};
     ps_model *model;
     ps_error error;
     if ((ps_path_is_folder(argv[1])

@@ -141,15 +141,6 @@ ps_status ps_cpu_load(ps_backend *backend, const ps_plan *plan, const ps_limits 
 void ps_cpu_unload(ps_cpu *cpu);
 ps_status ps_cpu_fill_cache(ps_backend *backend, ps_error *error);
 
-/* Rounding inputs to int8 costs about what 8-bit weights do, so it is for 4 bits and fewer.
- * docs/cpu.md has the measurements. */
-static inline ps_cpu_input_type ps_cpu_input_type_of(const ps_weight *weight, bool precise)
-{
-    if (!weight->format.bits || weight->format.type == PS_E4M3)
-        return PS_CPU_FLOAT;
-    return weight->format.bits <= 4 && !precise ? PS_CPU_INT8 : PS_CPU_INT16;
-}
-
 /* The head is precise too, since its inputs have the largest outliers. */
 static inline ps_cpu_input_type ps_cpu_product_input_type(const ps_plan *plan, const ps_op *op)
 {

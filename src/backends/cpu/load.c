@@ -36,7 +36,7 @@ static bool is_product(const ps_op *op)
 static int32_t tiles_per_read(const ps_cpu_matrix *matrix, const ps_weight *weight)
 {
     const size_t bytes =
-        weight->parts[0].transposed || weight->parts[0].turned ? 2 << 20 : 256 << 10;
+        weight->parts[0].transposed_rows || weight->parts[0].turned ? 2 << 20 : 256 << 10;
     return PS_MAX(1, bytes / ps_cpu_matrix_staging_bytes(matrix, weight));
 }
 

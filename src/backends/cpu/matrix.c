@@ -213,7 +213,7 @@ ps_status ps_cpu_matrix_pack(const ps_cpu_matrix *matrix, const ps_weight *weigh
     const size_t n_groups = groups_in_row(matrix), row_bytes = ps_weight_row_bytes(weight);
     float *scales = staging, *biases = scales + n_rows * n_groups;
     uint8_t *values = (uint8_t *)(biases + n_rows * n_groups);
-    const ps_weight_rows rows = {values, scales, biases};
+    const ps_weight_rows rows = {values, scales, biases, NULL};
 
     for (int32_t half = 0; half <= matrix->gated; half++) {
         PS_TRY(ps_weight_read(weight, half * matrix->n_outputs + first, n_rows, &rows, error));

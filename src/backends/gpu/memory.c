@@ -44,9 +44,8 @@ static void carve_weights(carver *from, const ps_plan *plan, ps_gpu_memory *memo
     for (int32_t i = 0; i < plan->n_weights; i++) {
         ps_gpu_matrix matrix = ps_gpu_matrix_shape(&plan->weights[i]);
         const size_t row_tiles = matrix.row_tiles;
-        matrix.codes = carve(from, row_tiles * matrix.column_tiles,
-                             PS_GPU_TILE_ROWS * PS_GPU_TILE_COLUMNS * matrix.bits / 8);
-        matrix.scales = carve(from, row_tiles * matrix.n_groups, PS_GPU_SCALE_RECORD_BYTES);
+        matrix.codes = carve(from, ps_gpu_code_bytes(&matrix), 1);
+        matrix.scales = carve(from, ps_gpu_scale_bytes(&matrix), 1);
         matrix.factors = carve(from, row_tiles * PS_GPU_TILE_ROWS, sizeof(float));
         if (from->block)
             memory->matrices[i] = matrix;
@@ -290,8 +289,7 @@ size_t ps_gpu_masked_draws_bytes(int32_t n_outputs, int32_t n_masks, int32_t voc
 
 size_t ps_gpu_staged_row_bytes(const ps_weight *weight)
 {
-    const size_t n_groups = weight->format.bits ? weight->columns / weight->format.group_size : 0;
-    return ps_weight_row_bytes(weight) + 2 * n_groups * sizeof(float);
+    return ps_rows_bytes(weight->format, weight->columns);
 }
 
 /* Room for a tile of any weight, and for no more than the largest of them. */

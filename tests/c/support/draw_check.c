@@ -34,7 +34,7 @@ static ps_status open_session(session *run)
     const int32_t batch = check->max_batch, max_positions = check->max_history + PS_CASE_MAX_ROWS;
     const ps_limits limits = {batch * PS_CASE_MAX_ROWS, batch, batch, max_positions, .n_pages = 1};
     const ps_test_model model = {
-        "draws", .format = {0, 0, PS_F16},         "llama", 16, 16, check->vocab_size, 1, 1,
+        "draws", .format = {0, 0, .type = PS_F16}, "llama", 16, 16, check->vocab_size, 1, 1,
         16,      ", \"tie_word_embeddings\": true"};
     run->source = (ps_draw_source){
         .state = check->seed, .vocab_size = check->vocab_size, .max_history = check->max_history};

@@ -63,95 +63,95 @@
 /* clang-format off */
 static const ps_test_model MODELS[] = {
     /* name, list, format, family, width, MLP, vocabulary, heads, kv heads, head size */
-    {"qwen3-q4",     SMOKE, {4, 64, PS_BF16},  "qwen3",   64,  128, 257, 2, 1, 64, TIED, false},
-    {"gpt2-f16",     SMOKE, {0, 0, PS_F16},    "gpt2",    48,  72,  67,  3, 3, 16, NULL, false},
-    {"mistral-q8",   SMOKE, {8, 32, PS_F16},   "mistral", 96,  32,  72,  3, 1, 32, WINDOW(9), false},
-    {"granite-q4",   SMOKE, {4, 64, PS_BF16},  HYBRID,    64,  64,  131, 2, 1, 32,
+    {"qwen3-q4",     SMOKE, {4, 64, .type = PS_BF16},  "qwen3",   64,  128, 257, 2, 1, 64, TIED, false},
+    {"gpt2-f16",     SMOKE, {0, 0, .type = PS_F16},    "gpt2",    48,  72,  67,  3, 3, 16, NULL, false},
+    {"mistral-q8",   SMOKE, {8, 32, .type = PS_F16},   "mistral", 96,  32,  72,  3, 1, 32, WINDOW(9), false},
+    {"granite-q4",   SMOKE, {4, 64, .type = PS_BF16},  HYBRID,    64,  64,  131, 2, 1, 32,
      GRANITE("attention", 128) GRANITE_MAMBA(2, 32, 1, 16, 4) EXPERTS(6, 2) TIED, false},
 
-    {"llama-bf16",   BASIC, {0, 0, PS_BF16},   "llama",   72,  100, 257, 7, 1, 16, BIASES YARN, false},
-    {"llama-f32",    BASIC, {0, 0, PS_F32},    "llama",   37,  51,  33,  2, 2, 80, PARTIAL_ROPE GELU, false},
-    {"qwen2-q2",     BASIC, {2, 128, PS_F16},  "qwen2",   128, 128, 96,  2, 1, 128, LATE_WINDOW, false},
-    {"qwen3-q3",     BASIC, {3, 32, PS_BF16},  "qwen3",   96,  160, 131, 1, 1, 256, NULL, false},
-    {"gpt2-q5",      BASIC, {5, 64, PS_F32},   "gpt2",    128, 192, 257, 2, 2, 64, NULL, false},
-    {"llama-q6",     BASIC, {6, 64, PS_F16},   "llama",   64,  72,  100, 20, 1, 16, TIED, false},
-    {"llama-mixed",  BASIC, {4, 64, PS_F16},   "llama",   128, 64,  65,  3, 1, 24, NULL, true},
-    {"qwen3-fp8",    BASIC, {8, 128, PS_E4M3}, "qwen3",   128, 256, 77,  2, 1, 64, TIED, false},
-    {"mixtral-fp8",  BASIC, {8, 32, PS_E4M3},  "mixtral", 96,  32,  90,  2, 1, 16, EXPERTS(4, 2), false},
-    {"nemotron-q8",  BASIC, {8, 32, PS_F16},   "nemotron_h", 64, 32, 97, 2, 1, 16,
+    {"llama-bf16",   BASIC, {0, 0, .type = PS_BF16},   "llama",   72,  100, 257, 7, 1, 16, BIASES YARN, false},
+    {"llama-f32",    BASIC, {0, 0, .type = PS_F32},    "llama",   37,  51,  33,  2, 2, 80, PARTIAL_ROPE GELU, false},
+    {"qwen2-q2",     BASIC, {2, 128, .type = PS_F16},  "qwen2",   128, 128, 96,  2, 1, 128, LATE_WINDOW, false},
+    {"qwen3-q3",     BASIC, {3, 32, .type = PS_BF16},  "qwen3",   96,  160, 131, 1, 1, 256, NULL, false},
+    {"gpt2-q5",      BASIC, {5, 64, .type = PS_F32},   "gpt2",    128, 192, 257, 2, 2, 64, NULL, false},
+    {"llama-q6",     BASIC, {6, 64, .type = PS_F16},   "llama",   64,  72,  100, 20, 1, 16, TIED, false},
+    {"llama-mixed",  BASIC, {4, 64, .type = PS_F16},   "llama",   128, 64,  65,  3, 1, 24, NULL, true},
+    {"qwen3-fp8",    BASIC, {8, 128, .type = PS_E4M3}, "qwen3",   128, 256, 77,  2, 1, 64, TIED, false},
+    {"mixtral-fp8",  BASIC, {8, 32, .type = PS_E4M3},  "mixtral", 96,  32,  90,  2, 1, 16, EXPERTS(4, 2), false},
+    {"nemotron-q8",  BASIC, {8, 32, .type = PS_F16},   "nemotron_h", 64, 32, 97, 2, 1, 16,
      NEMOTRON("ME*-", 4, 24, 2, 20, 3) SIGMOID(8, 3, 32, 96) GROUPS(4, 2), false},
-    {"qwen3-moe-q4", BASIC, {4, 32, PS_F16},   "qwen3_moe", 64, 32, 120, 2, 1, 16,
+    {"qwen3-moe-q4", BASIC, {4, 32, .type = PS_F16},   "qwen3_moe", 64, 32, 120, 2, 1, 16,
      EXPERTS(9, 3) EXPERT_WIDTH(96) ", \"mlp_only_layers\": [0]", false},
-    {"mixtral-bf16", BASIC, {0, 0, PS_BF16},   "mixtral", 40,  27,  90,  2, 1, 16, EXPERTS(4, 2), false},
+    {"mixtral-bf16", BASIC, {0, 0, .type = PS_BF16},   "mixtral", 40,  27,  90,  2, 1, 16, EXPERTS(4, 2), false},
 
-    {"smollm-q4",    FULL,  {4, 64, PS_BF16},  "llama",   576, 1536, 257, 9, 3, 64, TIED, false},
-    {"smollm-bf16",  FULL,  {0, 0, PS_BF16},   "llama",   576, 320, 1031, 9, 3, 64, TIED, false},
-    {"gpt2-q4",      FULL,  {4, 64, PS_F32},   "gpt2",    320, 1280, 5003, 4, 4, 80, NULL, false},
-    {"qwen2-f16",    FULL,  {0, 0, PS_F16},    "qwen2",   200, 328, 515, 14, 2, 128, NULL, false},
-    {"gpt2-f32",     FULL,  {0, 0, PS_F32},    "gpt2",    75,  301, 50,  5, 5, 15, NULL, false},
-    {"qwen3-mixed",  FULL,  {3, 32, PS_BF16},  "qwen3",   192, 96,  257, 4, 2, 64, NULL, true},
-    {"window-1",     FULL,  {4, 32, PS_BF16},  "mistral", 64,  96,  31,  4, 2, 16, WINDOW(1), false},
-    {"window-32",    FULL,  {4, 64, PS_F16},   "mistral", 128, 64,  64,  8, 2, 128, WINDOW(32), false},
-    {"wide-heads",   FULL,  {4, 64, PS_F16},   "qwen3",   64,  64,  40,  20, 1, 256, PARTIAL_ROPE, false},
-    {"q2-g32",       FULL,  {2, 32, PS_BF16},  "llama",   96,  224, 129, 6, 2, 16, BIASES, false},
-    {"q2-g64",       FULL,  {2, 64, PS_F32},   "qwen3",   192, 64,  257, 4, 4, 80, TIED, false},
-    {"q3-g64",       FULL,  {3, 64, PS_F16},   "qwen2",   192, 320, 72,  7, 1, 64, NULL, false},
-    {"q3-g128",      FULL,  {3, 128, PS_F32},  "gpt2",    128, 384, 99,  1, 1, 128, NULL, false},
-    {"q4-g32",       FULL,  {4, 32, PS_F16},   "llama",   96,  544, 257, 6, 2, 80, BIASES GELU, false},
-    {"q4-g128",      FULL,  {4, 128, PS_BF16}, "qwen3",   384, 640, 300, 4, 2, 128, TIED YARN, false},
-    {"q5-g32",       FULL,  {5, 32, PS_BF16},  "mistral", 160, 96,  257, 2, 2, 48, WINDOW(70), false},
-    {"q5-g128",      FULL,  {5, 128, PS_F16},  "llama",   128, 384, 17,  8, 1, 16, TIED, false},
-    {"q6-g32",       FULL,  {6, 32, PS_F32},   "qwen2",   32,  224, 257, 6, 2, 16, TIED, false},
-    {"q6-g128",      FULL,  {6, 128, PS_BF16}, "qwen3",   256, 128, 96,  2, 1, 64, NULL, false},
-    {"q8-g64",       FULL,  {8, 64, PS_BF16},  "gpt2",    192, 576, 257, 2, 2, 96, NULL, false},
-    {"q8-g128",      FULL,  {8, 128, PS_F32},  "llama",   128, 256, 63,  4, 2, 32, PARTIAL_ROPE, false},
-    {"fp8-g64",      FULL,  {8, 64, PS_E4M3},  "llama",   192, 576, 257, 3, 1, 64, BIASES, false},
-    {"long-rows",    FULL,  {4, 64, PS_F16},   "llama",   64,  4160, 257, 2, 1, 32, NULL, false},
+    {"smollm-q4",    FULL,  {4, 64, .type = PS_BF16},  "llama",   576, 1536, 257, 9, 3, 64, TIED, false},
+    {"smollm-bf16",  FULL,  {0, 0, .type = PS_BF16},   "llama",   576, 320, 1031, 9, 3, 64, TIED, false},
+    {"gpt2-q4",      FULL,  {4, 64, .type = PS_F32},   "gpt2",    320, 1280, 5003, 4, 4, 80, NULL, false},
+    {"qwen2-f16",    FULL,  {0, 0, .type = PS_F16},    "qwen2",   200, 328, 515, 14, 2, 128, NULL, false},
+    {"gpt2-f32",     FULL,  {0, 0, .type = PS_F32},    "gpt2",    75,  301, 50,  5, 5, 15, NULL, false},
+    {"qwen3-mixed",  FULL,  {3, 32, .type = PS_BF16},  "qwen3",   192, 96,  257, 4, 2, 64, NULL, true},
+    {"window-1",     FULL,  {4, 32, .type = PS_BF16},  "mistral", 64,  96,  31,  4, 2, 16, WINDOW(1), false},
+    {"window-32",    FULL,  {4, 64, .type = PS_F16},   "mistral", 128, 64,  64,  8, 2, 128, WINDOW(32), false},
+    {"wide-heads",   FULL,  {4, 64, .type = PS_F16},   "qwen3",   64,  64,  40,  20, 1, 256, PARTIAL_ROPE, false},
+    {"q2-g32",       FULL,  {2, 32, .type = PS_BF16},  "llama",   96,  224, 129, 6, 2, 16, BIASES, false},
+    {"q2-g64",       FULL,  {2, 64, .type = PS_F32},   "qwen3",   192, 64,  257, 4, 4, 80, TIED, false},
+    {"q3-g64",       FULL,  {3, 64, .type = PS_F16},   "qwen2",   192, 320, 72,  7, 1, 64, NULL, false},
+    {"q3-g128",      FULL,  {3, 128, .type = PS_F32},  "gpt2",    128, 384, 99,  1, 1, 128, NULL, false},
+    {"q4-g32",       FULL,  {4, 32, .type = PS_F16},   "llama",   96,  544, 257, 6, 2, 80, BIASES GELU, false},
+    {"q4-g128",      FULL,  {4, 128, .type = PS_BF16}, "qwen3",   384, 640, 300, 4, 2, 128, TIED YARN, false},
+    {"q5-g32",       FULL,  {5, 32, .type = PS_BF16},  "mistral", 160, 96,  257, 2, 2, 48, WINDOW(70), false},
+    {"q5-g128",      FULL,  {5, 128, .type = PS_F16},  "llama",   128, 384, 17,  8, 1, 16, TIED, false},
+    {"q6-g32",       FULL,  {6, 32, .type = PS_F32},   "qwen2",   32,  224, 257, 6, 2, 16, TIED, false},
+    {"q6-g128",      FULL,  {6, 128, .type = PS_BF16}, "qwen3",   256, 128, 96,  2, 1, 64, NULL, false},
+    {"q8-g64",       FULL,  {8, 64, .type = PS_BF16},  "gpt2",    192, 576, 257, 2, 2, 96, NULL, false},
+    {"q8-g128",      FULL,  {8, 128, .type = PS_F32},  "llama",   128, 256, 63,  4, 2, 32, PARTIAL_ROPE, false},
+    {"fp8-g64",      FULL,  {8, 64, .type = PS_E4M3},  "llama",   192, 576, 257, 3, 1, 64, BIASES, false},
+    {"long-rows",    FULL,  {4, 64, .type = PS_F16},   "llama",   64,  4160, 257, 2, 1, 32, NULL, false},
 
     /* The released models' heads, states and counts of experts, on narrow rows. */
-    {"granite-real", FULL,  {4, 64, PS_BF16},  HYBRID,    192, 128, 515, 3, 1, 128,
+    {"granite-real", FULL,  {4, 64, .type = PS_BF16},  HYBRID,    192, 128, 515, 3, 1, 128,
      GRANITE("mamba", 256) GRANITE_MAMBA(6, 64, 1, 128, 4) EXPERTS(64, 6) TIED, false},
-    {"nemotron-real", FULL, {4, 64, PS_BF16},  "nemotron_h", 192, 64, 515, 4, 1, 128,
+    {"nemotron-real", FULL, {4, 64, .type = PS_BF16},  "nemotron_h", 192, 64, 515, 4, 1, 128,
      NEMOTRON("M*E", 16, 64, 8, 128, 4) SIGMOID(128, 6, 192, 384), false},
-    {"qwen3-moe-128", FULL, {4, 64, PS_F16},   "qwen3_moe", 128, 64, 700, 4, 2, 32,
+    {"qwen3-moe-128", FULL, {4, 64, .type = PS_F16},   "qwen3_moe", 128, 64, 700, 4, 2, 32,
      EXPERTS(128, 8) EXPERT_WIDTH(64) NORMALISE(true), false},
-    {"mixtral-q3",   FULL,  {3, 128, PS_F16},  "mixtral", 128, 640, 257, 4, 2, 32, EXPERTS(8, 2) WINDOW(20), false},
+    {"mixtral-q3",   FULL,  {3, 128, .type = PS_F16},  "mixtral", 128, 640, 257, 4, 2, 32, EXPERTS(8, 2) WINDOW(20), false},
     /* No experts. */
-    {"granite-dense", FULL, {6, 32, PS_F16},   HYBRID,    96,  32,  257, 2, 2, 48,
+    {"granite-dense", FULL, {6, 32, .type = PS_F16},   HYBRID,    96,  32,  257, 2, 2, 48,
      GRANITE("attention", 160) GRANITE_MAMBA(4, 80, 2, 256, 2) GRANITE_OPTIONS EXPERTS(0, 0), false},
-    {"nemotron-dense", FULL, {0, 0, PS_BF16},  "nemotron_h", 72, 100, 257, 2, 1, 16,
+    {"nemotron-dense", FULL, {0, 0, .type = PS_BF16},  "nemotron_h", 72, 100, 257, 2, 1, 16,
      NEMOTRON("M-M*", 2, 256, 2, 16, 1) STEP_LIMITS BIASES ", \"use_bias\": true", false},
     /* A shared MLP that stays apart from the experts. */
-    {"granite-odd",  FULL,  {0, 0, PS_F32},    HYBRID,    45,  19,  150, 3, 1, 15,
+    {"granite-odd",  FULL,  {0, 0, .type = PS_F32},    HYBRID,    45,  19,  150, 3, 1, 15,
      GRANITE("mamba", 50) GRANITE_MAMBA(9, 7, 3, 13, 4) STEP_LIMITS EXPERTS(5, 1), false},
-    {"nemotron-q5",  FULL,  {5, 32, PS_F32},   "nemotron_h", 96, 32, 300, 2, 1, 16,
+    {"nemotron-q5",  FULL,  {5, 32, .type = PS_F32},   "nemotron_h", 96, 32, 300, 2, 1, 16,
      NEMOTRON("EME", 6, 80, 3, 33, 4) SIGMOID(24, 4, 96, 160) GROUPS(4, 2) NORMALISE(false), false},
     /* The groups don't divide an expert's width, so its second matrix stays in floats. */
-    {"nemotron-q4",  FULL,  {4, 64, PS_F16},   "nemotron_h", 128, 32, 300, 2, 1, 16,
+    {"nemotron-q4",  FULL,  {4, 64, .type = PS_F16},   "nemotron_h", 128, 32, 300, 2, 1, 16,
      NEMOTRON("ME", 4, 33, 4, 64, 4) SIGMOID(16, 2, 116, 232), false},
-    {"all-chosen",   FULL,  {2, 32, PS_F16},   HYBRID,    64,  32,  64,  2, 1, 32,
+    {"all-chosen",   FULL,  {2, 32, .type = PS_F16},   HYBRID,    64,  32,  64,  2, 1, 32,
      GRANITE("attention", 64) GRANITE_MAMBA(64, 1, 1, 1, 4) EXPERTS(30, 30), false},
 };
 
 /* The first layer is dense and the second has experts. The last two sizes are unused. */
 static const ps_test_model LATENT_MODELS[] = {
-    {"glm-mtp-q4",   SMOKE, {4, 32, PS_BF16},  "glm_moe_dsa", 64, 64, 131, 2, 2, 16,
+    {"glm-mtp-q4",   SMOKE, {4, 32, .type = PS_BF16},  "glm_moe_dsa", 64, 64, 131, 2, 2, 16,
      LATENT(32, 64, 32, 16, 32) ROUTED(4, 2, 32, 1, 1) INDEXER(16, 32, 8) SECOND_SHARES MTP_REUSING, false},
 
-    {"v3-mtp-q8",    BASIC, {8, 32, PS_F16},   "deepseek_v3", 64, 96, 97, 3, 3, 16,
+    {"v3-mtp-q8",    BASIC, {8, 32, .type = PS_F16},   "deepseek_v3", 64, 96, 97, 3, 3, 16,
      LATENT(64, 32, 32, 8, 64) ROUTED(8, 2, 32, 4, 2) YARN MTP, false},
-    {"v32-mtp-bf16", BASIC, {0, 0, PS_BF16},   "deepseek_v32", 72, 40, 120, 5, 5, 16,
+    {"v32-mtp-bf16", BASIC, {0, 0, .type = PS_BF16},   "deepseek_v32", 72, 40, 120, 5, 5, 16,
      LATENT(40, 48, 24, 16, 40) ROUTED(4, 2, 24, 1, 1) INDEXER(16, 48, 12) ROUNDED_SCALES YARN MTP, false},
 
     /* The released models' latents and heads, on narrow rows. */
-    {"glm-real",     FULL,  {4, 64, PS_BF16},  "glm_moe_dsa", 128, 64, 515, 64, 64, 16,
+    {"glm-real",     FULL,  {4, 64, .type = PS_BF16},  "glm_moe_dsa", 128, 64, 515, 64, 64, 16,
      LATENT(64, 512, 192, 64, 256) ROUTED(8, 2, 64, 1, 1) INDEXER(32, 128, 16) MTP_REUSING, false},
-    {"v32-real",     FULL,  {4, 64, PS_F16},   "deepseek_v32", 128, 64, 257, 16, 16, 16,
+    {"v32-real",     FULL,  {4, 64, .type = PS_F16},   "deepseek_v32", 128, 64, 257, 16, 16, 16,
      LATENT(128, 512, 128, 64, 128) ROUTED(16, 2, 64, 4, 2) INDEXER(64, 128, 20) ROUNDED_SCALES YARN, false},
     /* One matrix gives the queries. */
-    {"v3-odd",       FULL,  {0, 0, PS_F32},    "deepseek_v3", 45, 19, 150, 7, 7, 16,
+    {"v3-odd",       FULL,  {0, 0, .type = PS_F32},    "deepseek_v3", 45, 19, 150, 7, 7, 16,
      LATENT(null, 37, 13, 6, 21) ROUTED(5, 1, 19, 1, 1) HALF_SPLIT BIASES TIED, false},
-    {"glm-odd",      FULL,  {3, 32, PS_F16},   "glm_moe_dsa", 96, 32, 150, 3, 3, 16,
+    {"glm-odd",      FULL,  {3, 32, .type = PS_F16},   "glm_moe_dsa", 96, 32, 150, 3, 3, 16,
      LATENT(50, 96, 20, 10, 33) ROUTED(5, 2, 32, 1, 1) INDEXER(17, 27, 5) BIASES TIED MTP, false},
 };
 /* clang-format on */
@@ -188,8 +188,8 @@ static int write_config(int file, const ps_test_model *model)
 static void add_split_product(ps_plan *plan, ps_op op)
 {
     const ps_weight whole = plan->weights[op.product.weight];
-    const ps_weight_format formats[] = {whole.format, {.type = PS_BF16}, {6, 32, PS_F16}};
-    for (int32_t i = 0; i < PS_WEIGHT_MAX_PARTS; i++) {
+    const ps_weight_format formats[] = {whole.format, {.type = PS_BF16}, {6, 32, .type = PS_F16}};
+    for (size_t i = 0; i < PS_COUNT(formats); i++) {
         ps_weight weight = {whole.parts[i].rows, whole.columns, formats[i], 1,
                             .parts = {whole.parts[i]}};
         weight.parts[0].format = formats[i];
@@ -220,7 +220,7 @@ static ps_status mix_formats(ps_test_plan *opened, ps_error *error)
         plan->ops[plan->n_ops++] = *op;
         if (op->kind == PS_OP_PRODUCT && op->product.gated) {
             ps_weight *pair = &plan->weights[op->product.weight];
-            pair->parts[1].format = (ps_weight_format){5, 32, PS_F16};
+            pair->parts[1].format = (ps_weight_format){5, 32, .type = PS_F16};
             pair->format = ps_weight_common_format(pair->format, pair->parts[1].format);
         }
     }

@@ -206,6 +206,16 @@ ps_gpu_matrix ps_gpu_matrix_shape(const ps_weight *weight)
     return matrix;
 }
 
+size_t ps_gpu_code_bytes(const ps_gpu_matrix *matrix)
+{
+    return (size_t)matrix->row_tiles * matrix->column_tiles * 128 * matrix->bits;
+}
+
+size_t ps_gpu_scale_bytes(const ps_gpu_matrix *matrix)
+{
+    return (size_t)matrix->row_tiles * matrix->n_groups * RECORD_BYTES;
+}
+
 void ps_gpu_repack(ps_gpu_device *device, const ps_gpu_repack_args *args)
 {
     launch(device, repack, dim3(count_row_tiles(args->n_outputs, args->matrix.gated)), THREADS, 0,

@@ -1,0 +1,52 @@
+/* A product, and the form of its inputs. */
+#ifndef PS_BACKENDS_CPU_PRODUCT_H
+#define PS_BACKENDS_CPU_PRODUCT_H
+
+#include "backends/cpu/matrix.h"
+#include "plan/plan.h"
+
+/* The form in which a product takes its inputs. */
+typedef enum { PS_CPU_INT8, PS_CPU_INT16, PS_CPU_FLOAT } ps_cpu_input_type;
+
+/* Rounding inputs to int8 costs about what 8-bit weights do, so it is for 4 bits and fewer.
+ * docs/cpu.md has the measurements. */
+static inline ps_cpu_input_type ps_cpu_input_type_of(const ps_weight *weight, bool precise)
+{
+    if (!weight->format.bits || weight->format.type == PS_E4M3)
+        return PS_CPU_FLOAT;
+    return weight->format.bits <= 4 && !precise ? PS_CPU_INT8 : PS_CPU_INT16;
+}
+
+/* A block of a row's inputs as integers, which follow this header. */
+typedef struct {
+    float scale;
+    float sum; /* of the rounded inputs, from the start of the weight's group to this block's end */
+} ps_cpu_block_header;
+
+static inline size_t ps_cpu_block_bytes(ps_cpu_input_type type)
+{
+    if (type == PS_CPU_FLOAT)
+        return PS_CPU_BLOCK * sizeof(float);
+    return sizeof(ps_cpu_block_header) + (type == PS_CPU_INT8 ? PS_CPU_BLOCK : 2 * PS_CPU_BLOCK);
+}
+
+static inline size_t ps_cpu_input_row_bytes(ps_cpu_input_type type, int32_t columns)
+{
+    return PS_CEIL_DIV(columns, PS_CPU_BLOCK) * ps_cpu_block_bytes(type);
+}
+
+/* Rows are multiplied in runs that fit the registers: as many of the longest as there are, then
+ * powers of two. A row's arithmetic is the same in a run of any length. */
+enum { PS_CPU_MAX_RUN = 8 };
+
+typedef struct {
+    const ps_plan *plan;
+    const ps_product_op *op;
+    const ps_cpu_matrix *matrix;
+    ps_cpu_input_type input_type;
+    int32_t n_rows;
+    float *const *inputs, *const *outputs; /* [n_rows] */
+    uint8_t *prepared;                     /* the inputs: [run][block][row of the run] */
+} ps_cpu_product;
+
+#endif
