@@ -36,7 +36,7 @@ include(cmake/gpu.cmake)
 file(GLOB library_sources CONFIGURE_DEPENDS
      src/base/*.c src/format/*.c src/text/*.c src/text/*/*.c src/plan/*.c src/models/*.c
      src/backends/*.c src/backends/ref/*.c src/backends/cpu/*.c src/cache/*.c src/engine/*.c
-     src/measure/*.c src/measure/*/*.c src/format/hub/*.c src/backends/sampler/*.c)
+     src/measure/*.c src/measure/*/*.c src/format/*/*.c src/models/*/*.c src/backends/sampler/*.c)
 add_library(penstock_objects OBJECT ${library_sources})
 target_link_libraries(penstock_objects PUBLIC ${library_dependencies})
 
