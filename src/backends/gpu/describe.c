@@ -90,8 +90,14 @@ static void describe_rows(const writer *write, const ps_span *span)
     const int32_t first =
         span->first_position - ps_plan_row_lag(write->model->plan, write->step->drafts);
     for (int32_t i = 0; i < span->n_rows; i++)
-        write->to.rows[before.n_rows + i] =
-            (ps_gpu_row){span->tokens[i], span->slot, first + i, first, of_kind->n_spans};
+        write->to.rows[before.n_rows + i] = (ps_gpu_row){
+            .token = span->tokens[i],
+            .slot = span->slot,
+            .position = first + i,
+            .span_position = first,
+            .span = of_kind->n_spans,
+            .segment = span->second_segment > 0 && first + i >= span->second_segment,
+        };
     write->to.spans[before.n_spans] = (ps_gpu_span){
         .first_row = of_kind->n_rows,
         .n_rows = span->n_rows,

@@ -44,6 +44,7 @@ static void embed(const pass *rows, const ps_op *op)
                               .history_pitch = memory->history_pitch,
                               .row_lag = ps_plan_row_lag(rows->plan, rows->flags->drafts),
                               .gain = op->embed.gain,
+                              .segments = vector_of(rows, op->embed.segments),
                               .output = buffer_of(rows, op->output)};
     /* Kernels read the description before they wait, and ps_gpu_place_spans may be writing it. */
     const bool overlaps = rows->device->dependent_launch;
@@ -53,6 +54,7 @@ static void embed(const pass *rows, const ps_op *op)
     if (op->embed.position_table != PS_NONE) {
         args.table = memory->matrices[op->embed.position_table];
         args.add_position = true;
+        args.segments = NULL; /* they are added once */
         ps_gpu_embed(rows->device, &args, rows->shape.n_rows);
     }
 }
@@ -71,6 +73,7 @@ static void multiply(const pass *rows, const ps_op *op, unsigned stages)
         .bias = vector_of(rows, op->product.bias),
         .gain = op->product.gain,
         .activation = op->product.activation,
+        .limit = op->product.limit,
         .accumulate = op->product.accumulate,
         .output = is_logits ? memory->logits : buffer_of(rows, op->output),
         .output_column = op->product.output_column,
@@ -256,7 +259,7 @@ static void mix(const pass *rows, const ps_op *op, unsigned stages)
 }
 
 static ps_gpu_product_args expert_product(const pass *rows, const ps_expert_rule *rule,
-                                          int32_t first_weight)
+                                          int32_t first_weight, int32_t bias)
 {
     const ps_gpu_matrix *first = &rows->memory->matrices[first_weight];
     return (ps_gpu_product_args){
@@ -264,6 +267,7 @@ static ps_gpu_product_args expert_product(const pass *rows, const ps_expert_rule
         .expert_stride = stride_of(first, ps_rule_experts(rule)),
         .kind = rows->kind,
         .n_rows = rows->shape.n_rows,
+        .bias = vector_of(rows, bias),
         .gain = 1,
     };
 }
@@ -273,8 +277,8 @@ static void run_experts(const pass *rows, const ps_op *op, unsigned stages)
     const ps_gpu_memory *memory = rows->memory;
     const ps_experts_op *experts = &op->experts;
     ps_gpu_experts_args args = {
-        .up = expert_product(rows, &experts->rule, experts->up),
-        .down = expert_product(rows, &experts->rule, experts->down),
+        .up = expert_product(rows, &experts->rule, experts->up, experts->up_bias),
+        .down = expert_product(rows, &experts->rule, experts->down, experts->down_bias),
         .rule = experts->rule,
         .logits = buffer_of(rows, experts->logits),
         .score_bias = vector_of(rows, experts->score_bias),
@@ -288,6 +292,7 @@ static void run_experts(const pass *rows, const ps_op *op, unsigned stages)
     args.up.input = buffer_of(rows, op->input);
     args.up.norm = norm_of(rows, &experts->norm);
     args.up.activation = experts->activation;
+    args.up.limit = experts->limit;
     args.up.output = args.down.input = (ps_gpu_buffer){
         memory->expert_hidden, args.down.matrix.column_tiles * PS_GPU_TILE_COLUMNS, true};
     args.down.output = (ps_gpu_buffer){memory->expert_results, args.up.input.pitch, false};
