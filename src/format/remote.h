@@ -9,6 +9,9 @@ typedef struct ps_remote_model ps_remote_model;
 
 struct ps_remote_model {
     const char *name; /* stands for a folder in messages */
+    /* The name of its GGUF file in the repository, or of the first part. It then has no `config`.
+     */
+    const char *gguf;
     json_object *config;
     json_object *index; /* NULL for a model in one file */
     /* Gives a file's size and its first `size` bytes, or all of a shorter file. They last until the

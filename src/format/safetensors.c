@@ -42,19 +42,27 @@ static ps_status refuse_truncated(const char *path, ps_error *error)
     return PS_FAIL(error, PS_ERROR_FORMAT, "%s: the file is truncated", path);
 }
 
-static ps_status read_at(int file, const char *path, uint64_t offset, size_t size, void *bytes,
-                         ps_error *error)
+ps_status ps_file_read_at(int file, uint64_t offset, size_t size, void *bytes, ps_error *error)
 {
     for (size_t done = 0; done < size;) {
         const ssize_t count =
             pread(file, (char *)bytes + done, size - done, (off_t)(offset + done));
         if (count == 0)
-            return refuse_truncated(path, error);
+            return PS_FAIL(error, PS_ERROR_FORMAT, "the file is truncated");
         if (count < 0 && errno != EINTR)
-            return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path, strerror(errno));
+            return PS_FAIL(error, PS_ERROR_FILE, "%s", strerror(errno));
         done += count > 0 ? (size_t)count : 0;
     }
     return PS_OK;
+}
+
+static ps_status read_at(int file, const char *path, uint64_t offset, size_t size, void *bytes,
+                         ps_error *error)
+{
+    const ps_status status = ps_file_read_at(file, offset, size, bytes, error);
+    if (status != PS_OK)
+        ps_error_prefix(error, "%s", path);
+    return status;
 }
 
 ps_status ps_tensor_read(const ps_tensor *tensor, uint64_t first_byte, size_t size, void *bytes,

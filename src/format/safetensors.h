@@ -47,6 +47,8 @@ const char *ps_float_type_dtype(ps_float_type type);
 /* False when the tensor holds none of the three float types. */
 bool ps_tensor_float_type(const ps_tensor *tensor, ps_float_type *type);
 
+/* Exactly `size` bytes. The message doesn't name the file. */
+ps_status ps_file_read_at(int file, uint64_t offset, size_t size, void *bytes, ps_error *error);
 ps_status ps_tensor_read(const ps_tensor *tensor, uint64_t first_byte, size_t size, void *bytes,
                          ps_error *error);
 /* Elements of a tensor of floats, widened to float32. */
