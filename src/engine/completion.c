@@ -103,7 +103,7 @@ static void commit_span(ps_scheduler *scheduler, ps_sequence *sequence, ps_span 
 static bool give_event(ps_scheduler *scheduler, ps_sequence *sequence, ps_event event,
                        ps_advance **advances)
 {
-    *(*advances)++ = (ps_advance){sequence, event};
+    *(*advances)++ = (ps_advance){.sequence = sequence, .event = event};
     /* An output that isn't finite may come from any page before it. */
     if (event.finish == PS_FINISH_ERROR && !sequence->mask_is_empty)
         ps_cache_withdraw(scheduler->cache, &sequence->table);
@@ -166,6 +166,11 @@ static void complete_plain_span(ps_scheduler *scheduler, ps_sequence *sequence, 
                    ps_sequence_advance(sequence, span->n_outputs ? outputs : NULL), advances);
 }
 
+int32_t ps_scheduler_outputs_due(const ps_scheduler *scheduler)
+{
+    return scheduler->steps[scheduler->oldest_step].n_outputs;
+}
+
 int32_t ps_scheduler_complete(ps_scheduler *scheduler, const ps_sampled *sampled,
                               ps_advance *advances)
 {
@@ -178,6 +183,7 @@ int32_t ps_scheduler_complete(ps_scheduler *scheduler, const ps_sampled *sampled
         step->owners[i] = NULL; /* the span is no longer in flight */
         if (!sequence)
             continue;
+        ps_advance *first = end;
         if (step->n_taken == 0)
             commit_span(scheduler, sequence, span);
         if (span->drafts.n_drafts == 0)
@@ -185,6 +191,8 @@ int32_t ps_scheduler_complete(ps_scheduler *scheduler, const ps_sampled *sampled
                                 scheduler->scores + output, &end);
         else if (verify_drafts(scheduler, sequence, span, sampled + output, step->n_taken, &end))
             step->owners[i] = sequence;
+        for (ps_advance *advance = first; advance < end; advance++)
+            advance->output = output;
     }
     step->n_taken++;
     step->awaits_redraw = trim_step(step);

@@ -29,7 +29,9 @@ struct ps_scheduler {
     ps_cache *cache;
     ps_speculator *speculator; /* NULL without speculation */
     bool has_state;
-    bool can_share; /* false if the pages would need snapshots, and there are none */
+    bool pools, needs_whole_prompts;
+    bool
+        can_share; /* not for whole prompts, nor if pages would need snapshots and there are none */
     bool skips_prompts;
 
     /* In the order in which they started, and in which they will. */

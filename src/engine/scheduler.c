@@ -40,7 +40,10 @@ ps_scheduler *ps_scheduler_create(const ps_limits *limits, const ps_backend *bac
     scheduler->limits = *limits;
     scheduler->backend = backend;
     scheduler->has_state = ps_part_count(ps_plan_part(plan, false), PS_OP_MIXER) > 0;
-    scheduler->can_share = !scheduler->has_state || limits->n_snapshots > 0;
+    scheduler->pools = ps_plan_pool(plan) != NULL;
+    scheduler->needs_whole_prompts = ps_plan_needs_whole_prompts(plan);
+    scheduler->can_share =
+        !scheduler->needs_whole_prompts && (!scheduler->has_state || limits->n_snapshots > 0);
     TAILQ_INIT(&scheduler->running);
     TAILQ_INIT(&scheduler->waiting);
     scheduler->cache = ps_cache_create(limits->n_pages, limits->n_snapshots);
@@ -129,7 +132,7 @@ int32_t ps_schedule_shareable_tokens(const ps_scheduler *scheduler, const ps_seq
 
 static bool saves_snapshots(const ps_scheduler *scheduler, const ps_sequence *sequence)
 {
-    return scheduler->limits.n_snapshots > 0 && sequence->use_prefix_cache;
+    return scheduler->limits.n_snapshots > 0 && scheduler->can_share && sequence->use_prefix_cache;
 }
 
 /* Starts a waiting sequence if there is a slot, and pages for all its known tokens, and the cache
@@ -275,6 +278,7 @@ static void add_span(ps_scheduler *scheduler, ps_step_record *step, ps_sequence 
         .tokens = sequence->tokens + first,
         .pages = sequence->table.pages,
         .drafts.place = drafting->n_in_flight ? PS_PLACE_MOVES_BACK : PS_PLACE_EXACT,
+        .second_segment = sequence->second_segment,
     };
     ps_sequence_plan_outputs(sequence, span);
     if (n_drafts > 0)
@@ -423,7 +427,8 @@ static void plan_prompt_rows(ps_scheduler *scheduler, ps_step_record *step)
     for (; sequence; sequence = TAILQ_NEXT(sequence, link))
         plan_prompt_chunk(scheduler, step, sequence, max_rows);
     while (has_room(scheduler, step, max_rows) && (sequence = TAILQ_FIRST(&scheduler->waiting)) &&
-           admit(scheduler, sequence, INT32_MAX))
+           admit(scheduler, sequence,
+                 scheduler->needs_whole_prompts ? max_rows - step->n_rows : INT32_MAX))
         plan_prompt_chunk(scheduler, step, sequence, max_rows);
 }
 
@@ -431,7 +436,8 @@ bool ps_scheduler_plan(ps_scheduler *scheduler, ps_round *round)
 {
     assert(scheduler->n_in_flight < PS_MAX_STEPS_IN_FLIGHT);
     round->n_steps = 0;
-    if (scheduler->steps[scheduler->oldest_step].has_masked_drafts)
+    if (scheduler->steps[scheduler->oldest_step].has_masked_drafts ||
+        (scheduler->pools && scheduler->n_in_flight > 0))
         return false;
     const int32_t next = (scheduler->oldest_step + scheduler->n_in_flight) % PS_MAX_STEPS_IN_FLIGHT;
     ps_step_record *step = &scheduler->steps[next];

@@ -2,7 +2,8 @@
  *
  * A step spends one budget of rows on closing the gap between each sequence's known tokens and its
  * scheduled rows, oldest sequence first. Decoding, chunked prefill and the replay after a
- * pre-emption all follow from that. Nothing here allocates after ps_scheduler_create. */
+ * pre-emption all follow from that. A plan that pools has only prompts, and one step in flight.
+ * Nothing here allocates after ps_scheduler_create. */
 #ifndef PS_ENGINE_SCHEDULER_H
 #define PS_ENGINE_SCHEDULER_H
 
@@ -17,6 +18,7 @@ typedef struct ps_scheduler ps_scheduler;
 typedef struct {
     ps_sequence *sequence; /* once the event has a finish, it is the caller's to destroy */
     ps_event event;
+    int32_t output; /* its span's first, among the step's */
 } ps_advance;
 
 /* The cache must hold max_positions, and max_sequences <= max_outputs <= max_rows.
@@ -40,6 +42,8 @@ bool ps_scheduler_take_redraw(ps_scheduler *scheduler, ps_step *redraw);
 /* Once the step before it has completed, a step with masks_follow gets its masks here, one entry
  * for each output. NULL when no step waits for them. */
 const ps_token_set *const *ps_scheduler_take_masks(ps_scheduler *scheduler);
+/* How many outputs the oldest step in flight has. */
+int32_t ps_scheduler_outputs_due(const ps_scheduler *scheduler);
 /* Completes the oldest step in flight, given its outputs. Returns how many entries of `advances`
  * it wrote: at most max_drafts + 1 for each slot. Their events point into `sampled`, and last until
  * the next step completes. */

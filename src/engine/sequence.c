@@ -6,6 +6,7 @@
 #include "backends/sampling.h"
 
 #define NOT_FINITE "the model gave logits that aren't finite; its weights may be damaged"
+#define NOT_FINITE_VECTOR "the model gave a vector that isn't finite; its weights may be damaged"
 #define EMPTY_MASK "the token mask allows no token"
 
 /* ---- Creating ---- */
@@ -28,7 +29,6 @@ static bool equip_draw(ps_sequence *sequence, const ps_request *request, ps_toke
     const bool has_dry = ps_sample_has_dry(&request->sampling);
     const bool has_xtc = ps_sample_has_xtc(&request->sampling);
     ps_draw *draw = &sequence->draw;
-    draw->history = sequence->tokens;
     if (request->n_biases)
         draw->bias = sequence->bias = dense_bias(request, sets->vocab_size);
     if (has_dry)
@@ -41,44 +41,70 @@ static bool equip_draw(ps_sequence *sequence, const ps_request *request, ps_toke
            (draw->spared || !has_xtc) && (sequence->mask || !request->mask);
 }
 
-ps_sequence *ps_sequence_create(const ps_request *request, ps_request_id id, ps_route route,
-                                ps_token_sets *sets, bool looks_up)
+/* With only what the scheduler needs of every sequence. NULL without memory. */
+static ps_sequence *create_bare(const ps_request *request, ps_request_id id, int32_t max_tokens)
 {
-    const ps_tokenizer *tokenizer = sets->tokenizer;
     ps_sequence *sequence = malloc(sizeof *sequence);
     if (!sequence)
         return NULL;
-    const int32_t n_prompt = (int32_t)request->n_prompt;
-    const int32_t max_length = n_prompt + request->max_tokens;
+    const int32_t n_prompt = (int32_t)request->n_prompt, max_length = n_prompt + max_tokens;
     *sequence = (ps_sequence){
         .id = id,
         .user = request->user,
-        .sampling = request->sampling,
-        .stop_ids = request->ignore_eos ? NULL : &sets->defaults->stop_ids,
         .use_prefix_cache = request->use_prefix_cache,
         .n_prompt = n_prompt,
         .max_length = max_length,
-        .draw = {.request = id, .n_top = request->n_top, .route = route},
-        .fill_mask = request->mask,
-        .vocab_size = sets->vocab_size,
-        .n_rows_to_score = request->prompt_logprobs ? n_prompt - 1 : 0,
-        .n_prompt_top = request->n_prompt_top,
+        .draw.request = id,
         .tokens = malloc(max_length * sizeof(int32_t)),
         .n_known = n_prompt,
         .slot = PS_NO_SLOT,
         .table.pages = malloc(PS_CEIL_DIV(max_length, PS_PAGE_TOKENS) * sizeof(int32_t)),
         .n_prompt_rows = n_prompt,
     };
-    if (tokenizer)
-        sequence->detokenizer =
-            ps_detokenizer_create(tokenizer, !request->starts_text, /*skip_special=*/true);
-    if (!sequence->tokens || !sequence->table.pages || (tokenizer && !sequence->detokenizer) ||
-        !equip_draw(sequence, request, sets) ||
-        (looks_up && !ps_lookup_init(&sequence->drafting.lookup, max_length))) {
+    if (!sequence->tokens || !sequence->table.pages) {
         ps_sequence_destroy(sequence);
         return NULL;
     }
     memcpy(sequence->tokens, request->prompt, n_prompt * sizeof(int32_t));
+    sequence->draw.history = sequence->tokens;
+    return sequence;
+}
+
+ps_sequence *ps_sequence_create(const ps_request *request, ps_request_id id, ps_route route,
+                                ps_token_sets *sets, bool looks_up)
+{
+    const ps_tokenizer *tokenizer = sets->tokenizer;
+    ps_sequence *sequence = create_bare(request, id, request->max_tokens);
+    if (!sequence)
+        return NULL;
+    sequence->sampling = request->sampling;
+    sequence->stop_ids = request->ignore_eos ? NULL : &sets->defaults->stop_ids;
+    sequence->draw.n_top = request->n_top;
+    sequence->draw.route = route;
+    sequence->fill_mask = request->mask;
+    sequence->vocab_size = sets->vocab_size;
+    sequence->n_rows_to_score = request->prompt_logprobs ? sequence->n_prompt - 1 : 0;
+    sequence->n_prompt_top = request->n_prompt_top;
+    if (tokenizer)
+        sequence->detokenizer =
+            ps_detokenizer_create(tokenizer, !request->starts_text, /*skip_special=*/true);
+    if ((tokenizer && !sequence->detokenizer) || !equip_draw(sequence, request, sets) ||
+        (looks_up && !ps_lookup_init(&sequence->drafting.lookup, sequence->max_length))) {
+        ps_sequence_destroy(sequence);
+        return NULL;
+    }
+    return sequence;
+}
+
+ps_sequence *ps_sequence_create_pooled(const ps_request *request, ps_request_id id,
+                                       int32_t second_segment)
+{
+    ps_sequence *sequence = create_bare(request, id, 0);
+    if (!sequence)
+        return NULL;
+    sequence->sampling = ps_sampling_neutral();
+    sequence->pools = true;
+    sequence->second_segment = second_segment;
     return sequence;
 }
 
@@ -145,7 +171,7 @@ void ps_sequence_plan_outputs(ps_sequence *sequence, ps_span *span)
         span->n_outputs = end - first_unscored;
         span->draw.targets = sequence->tokens + first_unscored + 1;
         span->draw.n_top = sequence->n_prompt_top;
-    } else if (end >= sequence->n_known && end < sequence->max_length) {
+    } else if (end >= sequence->n_known && (end < sequence->max_length || sequence->pools)) {
         span->n_outputs = 1;
         span->draw.mask = end == sequence->n_known ? ps_sequence_mask(sequence) : NULL;
     }
@@ -204,7 +230,11 @@ ps_event ps_sequence_advance(ps_sequence *sequence, const ps_sampled *sampled)
         return event;
     }
     if (sampled->token < 0)
-        return failed(event, NOT_FINITE);
+        return failed(event, sequence->pools ? NOT_FINITE_VECTOR : NOT_FINITE);
+    if (sequence->pools) {
+        event.finish = PS_FINISH_STOP;
+        return event;
+    }
     event.token = sampled->token;
     event.logprob = sampled->logprob;
     event.top = sampled->top;

@@ -35,6 +35,8 @@ typedef struct ps_sequence {
     bool use_prefix_cache;
     int32_t n_prompt;
     int32_t max_length; /* prompt and reply together */
+    bool pools;         /* its one output is a vector, of its last row */
+    int32_t second_segment;
 
     /* What its outputs need */
     ps_draw draw;           /* of a token of the reply; it points to the three below */
@@ -73,6 +75,9 @@ typedef struct ps_sequence {
  * borrows. `looks_up` is for drafts from its own tokens. NULL without memory. */
 ps_sequence *ps_sequence_create(const ps_request *request, ps_request_id id, ps_route route,
                                 ps_token_sets *sets, bool looks_up);
+/* For a plan that pools. Reads only the request's prompt, user and use_prefix_cache. */
+ps_sequence *ps_sequence_create_pooled(const ps_request *request, ps_request_id id,
+                                       int32_t second_segment);
 void ps_sequence_destroy(ps_sequence *sequence);
 
 /* The first row whose logits are still needed, so that no cached page may stand in for it. */
@@ -91,7 +96,8 @@ const ps_token_set *ps_sequence_mask(ps_sequence *sequence);
 ps_event ps_sequence_score(ps_sequence *sequence, const ps_sampled *outputs, int32_t n_outputs,
                            ps_prompt_logprob *scores);
 /* Takes the next token, or NULL when the last known row had no output. Gives its event, which
- * points into `sampled` and is so far without text. */
+ * points into `sampled` and is so far without text. A pooled output's token only says, by being
+ * negative, that the vector isn't finite. */
 ps_event ps_sequence_advance(ps_sequence *sequence, const ps_sampled *sampled);
 /* Appends the text of the sequence's latest event. */
 void ps_sequence_append_text(ps_sequence *sequence, const ps_event *event, ps_buffer *text);

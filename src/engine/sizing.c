@@ -15,6 +15,9 @@ enum {
     SERVER_TOKENS = 1 << 16,
     /* For `parallel` 0. */
     USUAL_SLOTS = 64,
+    /* For `parallel` 0 and a plan that pools: prompts as short as this can still fill a step. */
+    SHORT_PROMPT_TOKENS = 8,
+    MAX_POOLED_SLOTS = 1024,
     /* Snapshots that let a chat roll on: of its prompt, of its reply, and one to save to. */
     FEW_SNAPSHOTS = 3,
     /* A server's snapshots if they fit: this many for each slot, and for at least this many. */
@@ -31,6 +34,7 @@ typedef struct {
     const ps_settings *settings;
     int64_t wanted_context;
     bool has_state, has_snapshots; /* a draft model's state goes into none */
+    bool needs_whole_prompts;
     int32_t n_slots, n_snapshots, n_pages;
     size_t copy_bytes;
     size_t host_budget; /* of RAM beside a GPU */
@@ -53,7 +57,8 @@ static ps_limits limits_of(const sizing *sizes)
     const int64_t context = PS_MIN(sizes->wanted_context, (int64_t)sizes->n_pages * PS_PAGE_TOKENS);
     const int32_t step_rows = ps_sizing_step_rows(sizes->settings, sizes->housing->device.backend);
     const int32_t decode_rows = n_slots * (sizes->housing->max_drafts + 1);
-    const int32_t max_rows = (int32_t)PS_MAX(PS_MIN(step_rows, context * n_slots), decode_rows);
+    const int64_t least_rows = PS_MAX(decode_rows, sizes->needs_whole_prompts ? context : 0);
+    const int32_t max_rows = (int32_t)PS_MAX(PS_MIN(step_rows, context * n_slots), least_rows);
     return (ps_limits){.max_rows = max_rows,
                        .max_outputs = PS_MAX(decode_rows, PS_MIN(SCORING_TILE_ROWS, max_rows)),
                        .max_sequences = n_slots,
@@ -156,6 +161,12 @@ static int32_t most_pages(const sizing *sizes)
     const ps_plan *plan = sizes->housing->plan;
     if (sizes->settings->cache_tokens)
         return sizes->n_pages;
+    /* Prompts that pool leave with their last rows, so only one outlasts a step. */
+    if (ps_plan_pool(plan)) {
+        const int64_t rows = limits_of(sizes).max_rows, context = sizes->wanted_context;
+        return pages_for((sizes->needs_whole_prompts ? PS_MAX(rows, context) : rows + context) +
+                         (int64_t)sizes->n_slots * PS_PAGE_TOKENS);
+    }
     /* A server's cache also keeps the prefixes of requests that have ended. */
     const int64_t n_contexts =
         PS_MAX(sizes->n_slots, sizes->settings->is_serving ? SERVER_CONTEXTS : 1);
@@ -194,6 +205,13 @@ ps_status ps_sizing_check(const ps_settings *settings, const ps_plan *plan, ps_e
     return PS_OK;
 }
 
+static int32_t usual_slots(const ps_housing *housing)
+{
+    const int32_t step_rows = ps_sizing_step_rows(housing->settings, housing->device.backend);
+    const int32_t n_short = ps_plan_pool(housing->plan) ? step_rows / SHORT_PROMPT_TOKENS : 0;
+    return PS_MAX(PS_MIN(n_short, MAX_POOLED_SLOTS), USUAL_SLOTS);
+}
+
 static sizing least_sizes(const ps_housing *housing, int32_t default_context)
 {
     const ps_settings *settings = housing->settings;
@@ -208,10 +226,12 @@ static sizing least_sizes(const ps_housing *housing, int32_t default_context)
                     .wanted_context = context,
                     .has_state = ps_plan_count(plan, PS_OP_MIXER) > 0,
                     .has_snapshots = ps_part_count(ps_plan_part(plan, false), PS_OP_MIXER) > 0,
+                    .needs_whole_prompts = ps_plan_needs_whole_prompts(plan),
                     .n_slots = (int32_t)settings->parallel,
                     .n_pages = pages_for(n_tokens)};
+    sizes.has_snapshots &= !sizes.needs_whole_prompts;
     if (!settings->parallel)
-        sizes.n_slots = sizes.has_state ? 1 : USUAL_SLOTS;
+        sizes.n_slots = sizes.has_state ? 1 : usual_slots(housing);
     if (sizes.has_snapshots && settings->state_cache_mib.is_set) {
         const size_t room = (size_t)settings->state_cache_mib.value << 20;
         const size_t each = state_bytes(&sizes);
