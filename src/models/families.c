@@ -7,6 +7,8 @@ static const struct {
     const char *model_type;
     ps_family_fn *build;
 } FAMILIES[] = {
+    {.model_type = "bert", .build = ps_bert_build},
+    {.model_type = "camembert", .build = ps_roberta_build},
     {.model_type = "deepseek_v3", .build = ps_deepseek_v3_build},
     {.model_type = "deepseek_v32", .build = ps_deepseek_v32_build},
     {.model_type = "glm_moe_dsa", .build = ps_glm_moe_dsa_build},
@@ -19,6 +21,8 @@ static const struct {
     {.model_type = "qwen2", .build = ps_qwen2_build},
     {.model_type = "qwen3", .build = ps_qwen3_build},
     {.model_type = "qwen3_moe", .build = ps_qwen3_moe_build},
+    {.model_type = "roberta", .build = ps_roberta_build},
+    {.model_type = "xlm-roberta", .build = ps_roberta_build},
 };
 
 /* NULL after an error. */

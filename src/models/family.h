@@ -10,6 +10,8 @@ typedef void ps_family_fn(ps_builder *builder, const ps_config *config);
 ps_family_fn ps_deepseek_v3_build, ps_deepseek_v32_build, ps_glm_moe_dsa_build, ps_gpt2_build,
     ps_granite_hybrid_build, ps_llama_build, ps_mistral_build, ps_mixtral_build,
     ps_nemotron_h_build, ps_qwen2_build, ps_qwen3_build, ps_qwen3_moe_build;
+/* Encoders, which always pool. */
+ps_family_fn ps_bert_build, ps_roberta_build;
 
 /* The config's family, or NULL after an error. */
 ps_family_fn *ps_family_find(const ps_config *config);
