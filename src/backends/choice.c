@@ -84,7 +84,8 @@ float ps_choose_experts(const ps_plan *plan, const ps_experts_op *op, const floa
     float margin = rule->n_groups > 1 ? drop_groups(rule, merits, taken) : INFINITY;
     margin = fminf(margin, take_best(merits, taken, rule->n_experts, rule->n_chosen, chosen));
     weigh(rule, logits, chosen, picks);
+    const float gate = rule->shared_is_gated ? sigmoid(logits[rule->n_experts]) : 1;
     for (int32_t i = 0; i < rule->n_shared; i++)
-        picks[rule->n_chosen + i] = (ps_pick){rule->n_experts + i, rule->shared_gain};
+        picks[rule->n_chosen + i] = (ps_pick){rule->n_experts + i, gate * rule->shared_gain};
     return is_softmax ? margin : 4 * margin; /* a sigmoid's slope is at most a quarter */
 }

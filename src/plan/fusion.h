@@ -59,6 +59,13 @@ ps_action ps_stage_action(const ps_op *op, ps_stage stage);
 unsigned ps_step_stages(const ps_plan *plan, const ps_step *step, bool has_outputs, const ps_op *op,
                         unsigned stages);
 
+/* Floats that a step leaves for each output: its logits, or its pooled row. */
+static inline size_t ps_plan_result_width(const ps_plan *plan)
+{
+    const ps_op *pool = ps_plan_pool(plan);
+    return pool ? plan->buffers[pool->input].width : plan->vocab_size;
+}
+
 /* Fuses all but the units in `unfused`, a set of ps_unfused. Latent attention and the indexer are
  * always one action each. Borrows the plan. */
 ps_status ps_plan_fuse(const ps_plan *plan, unsigned unfused, ps_actions *fused, ps_error *error);

@@ -91,9 +91,12 @@ static void take_op(const copier *copy, ps_plan *part, int32_t index)
         break;
     case PS_OP_ATTENTION:
     case PS_OP_MIXER:
+    case PS_OP_NORM:
+    case PS_OP_GATE:
     case PS_OP_KEEP:
     case PS_OP_RECALL:
     case PS_OP_SAMPLE:
+    case PS_OP_POOL:
         break;
     }
     if (index < copy->whole->target.n_ops) {

@@ -1,8 +1,8 @@
 /* A plan cut in two, for a model that is too large for its GPU.
  *
  * The CPU takes a model's first layers, or only their experts. Everything else stays on the GPU:
- * the embedding, the head, the sampler and the drafter. Each part is a plan of its own, with only
- * its own weights, so each back end holds the caches and states of just its ops. */
+ * the embedding, the head and sampler or the pool, and the drafter. Each part is a plan of its own,
+ * with only its own weights, so each back end holds the caches and states of just its ops. */
 #ifndef PS_PLAN_SPLIT_H
 #define PS_PLAN_SPLIT_H
 

@@ -1,7 +1,7 @@
 /* How the state of a sequence's mixers goes from step to step.
  *
  * A back end holds max_sequences + n_snapshots states: one for each slot, then the snapshots. For
- * each mixer a state has S, in float32, and a ring of the latest inputs, [x | B | C | dt] as the
+ * each mixer a state has S, in float32, and a ring of the latest inputs, all but z, as the
  * product gave them. The ring serves the convolution, and also holds a span's tentative rows: those
  * get outputs, but S doesn't take them in. The slot's next span says how many of them stand, and
  * scans these again before its own rows. So a rejected draft costs no copy of S.
@@ -32,6 +32,12 @@ typedef struct {
      * the span's first position and not after its first tentative one, or else its end. */
     int32_t save_position, save_to;
 } ps_span_state;
+
+/* The group whose B and C a head takes. */
+static inline int32_t ps_mixer_group(const ps_mixer_op *op, int32_t head)
+{
+    return op->groups_cycle ? head % op->n_groups : head / (op->n_heads / op->n_groups);
+}
 
 /* Floats in a row of the ring: all of an input row but z. */
 static inline int32_t ps_ring_width(const ps_mixer_op *op)

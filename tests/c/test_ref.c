@@ -133,15 +133,15 @@ static ps_status faulty_submit(ps_backend *backend, const ps_step *step, ps_erro
     }
     PS_TRY(sound_ops->submit(backend, &(ps_step){.spans = spans, .n_spans = step->n_spans}, error));
     if (injected == NOT_FINITE)
-        ref->logits[3] = NAN;
+        ref->results[3] = NAN;
     if (injected == INACCURATE)
-        ref->logits[3] += 0.01f;
+        ref->results[3] += 0.01f;
     if ((injected == BATCH_BIT && step->n_spans == 9) ||
         (injected == CUT_BIT && first->kind == PS_ROWS_PROMPT && first->first_position == 17) ||
         (injected == LONG_SPAN_BIT && first->kind == PS_ROWS_GENERATED &&
          first->n_rows > PS_SHORT_SPAN_ROWS) ||
         (injected == UNFUSED_BIT && is_unfused))
-        ref->logits[3] = nextafterf(ref->logits[3], 100);
+        ref->results[3] = nextafterf(ref->results[3], 100);
     if (injected == WRONG_DRAW && first->sampling.top_p < 1)
         ref->sampled[0].token ^= 1;
     if (injected == STALE_TOKEN)

@@ -1,4 +1,4 @@
-/* Mamba-2's mixer, one position at a time. */
+/* Mamba-2's mixer and the gated delta net, one position at a time. */
 #include <math.h>
 #include <string.h>
 
@@ -31,7 +31,7 @@ static float silu(float x)
     return x / (1 + expf(-x));
 }
 
-/* From the ring, into [x | B | C | dt]. */
+/* From the ring, into a row like the ring's. */
 static void convolve(const ps_plan *plan, const ps_mixer_op *op, float *state, int32_t position,
                      float *result)
 {
@@ -51,18 +51,43 @@ static void convolve(const ps_plan *plan, const ps_mixer_op *op, float *state, i
     }
 }
 
+static void scale_to_length(float *x, int32_t size, float length)
+{
+    const float factor = length / sqrtf(ps_ref_dot(x, x, size) + 1e-6f);
+    for (int32_t i = 0; i < size; i++)
+        x[i] *= factor;
+}
+
+/* What a delta net's convolution does besides. `given` is the position's row of the ring. */
+static void prepare_delta(const ps_mixer_op *op, const float *given, float *convolved)
+{
+    const int32_t size = op->state_size;
+    float *keys = convolved + ps_mixer_inner_width(op), *queries = keys + op->n_groups * size;
+    for (int32_t group = 0; group < op->n_groups; group++) {
+        scale_to_length(keys + group * size, size, 1);
+        scale_to_length(queries + group * size, size, 1 / sqrtf((float)size));
+    }
+    for (int32_t i = ps_mixer_conv_width(op) + op->n_heads; i < ps_ring_width(op); i++)
+        convolved[i] = ps_ref_sigmoid(given[i]);
+}
+
 static void scan(const ps_plan *plan, const ps_mixer_op *op, const float *convolved, float *state,
                  float *y)
 {
     const int32_t inner = ps_mixer_inner_width(op), size = op->state_size;
     for (int32_t i = 0; i < inner; i++, state += size) {
-        const int32_t head = i / op->head_size, group = head / (op->n_heads / op->n_groups);
+        const int32_t head = i / op->head_size, group = ps_mixer_group(op, head);
         const float *b = convolved + inner + group * size, *c = b + op->n_groups * size;
         const float step = convolved[ps_mixer_conv_width(op) + head];
         const float decay = expf(plan->vectors[op->rate].values[head] * step);
-        y[i] = plan->vectors[op->skip].values[head] * convolved[i];
+        float written = step * convolved[i];
+        if (op->kind == PS_MIXER_DELTA) {
+            const float strength = convolved[ps_mixer_conv_width(op) + op->n_heads + head];
+            written = strength * (convolved[i] - decay * ps_ref_dot(state, b, size));
+        }
+        y[i] = op->kind == PS_MIXER_DELTA ? 0 : plan->vectors[op->skip].values[head] * convolved[i];
         for (int32_t n = 0; n < size; n++) {
-            state[n] = decay * state[n] + step * convolved[i] * b[n];
+            state[n] = decay * state[n] + written * b[n];
             y[i] += state[n] * c[n];
         }
     }
@@ -93,7 +118,11 @@ static void mix_span(ps_ref *ref, const ps_op *op, const ps_span *span, int32_t 
             memcpy(ring_row(mixer, state, position), ps_ref_buffer_row(ref, op->input, row) + inner,
                    ps_ring_width(mixer) * sizeof(float));
         convolve(ref->plan, mixer, state, position, convolved);
+        if (mixer->kind == PS_MIXER_DELTA)
+            prepare_delta(mixer, ring_row(mixer, state, position), convolved);
         scan(ref->plan, mixer, convolved, scanned, y);
+        for (int32_t i = 0; i < inner && mixer->kind == PS_MIXER_DELTA; i += mixer->head_size)
+            ps_ref_normalise(ref, &mixer->head_norm, y + i, mixer->head_size);
         for (int32_t i = 0; i < inner && is_new; i++)
             ps_ref_buffer_row(ref, op->output, row)[i] =
                 y[i] * silu(ps_ref_buffer_row(ref, op->input, row)[i]);

@@ -4,16 +4,21 @@
 #include "backends/choice.h"
 #include "backends/ref/ref.h"
 #include "backends/sampler.h"
-#include "base/half.h"
 
 static const float *weight_row(const ps_ref *ref, int32_t weight, int32_t row)
 {
     return ref->weights[weight] + (size_t)row * ref->plan->weights[weight].columns;
 }
 
-static float element_or_zero(const ps_ref *ref, int32_t vector, int32_t index)
+/* Row `row` of a vector that is [rows, width], or NULL for PS_NONE. */
+static const float *vector_row(const ps_ref *ref, int32_t vector, int32_t row, int32_t width)
 {
-    return vector == PS_NONE ? 0 : ref->plan->vectors[vector].values[index];
+    return vector == PS_NONE ? NULL : ref->plan->vectors[vector].values + (size_t)row * width;
+}
+
+static float element_or_zero(const float *values, int32_t index)
+{
+    return values ? values[index] : 0;
 }
 
 /* Several running sums lose less to rounding than one. */
@@ -45,15 +50,16 @@ void ps_ref_normalise(const ps_ref *ref, const ps_norm *norm, float *x, int32_t 
     }
     const int32_t group_size = size / PS_MAX(norm->n_groups, 1);
     const float *weight = ref->plan->vectors[norm->weight].values;
+    const float *bias = vector_row(ref, norm->bias, 0, size);
     for (int32_t first = 0; first < size; first += group_size) {
         const float squares = ps_ref_dot(x + first, x + first, group_size);
         const float scale = 1 / sqrtf(squares / (float)group_size + norm->epsilon);
         for (int32_t i = first; i < first + group_size; i++)
-            x[i] = x[i] * scale * weight[i] + element_or_zero(ref, norm->bias, i);
+            x[i] = x[i] * scale * weight[i] + element_or_zero(bias, i);
     }
 }
 
-static float activate(ps_activation activation, float x)
+static float activate(ps_activation activation, float limit, float x)
 {
     switch (activation) {
     case PS_ACTIVATION_SILU:
@@ -64,6 +70,11 @@ static float activate(ps_activation activation, float x)
         return x / 2 * (1 + erff(x * (float)M_SQRT1_2));
     case PS_ACTIVATION_RELU_SQUARED:
         return x < 0 ? 0 : x * x;
+    case PS_ACTIVATION_SOFTCAP:
+        return limit * tanhf(x / limit);
+    case PS_ACTIVATION_CLAMPED_SWIGLU:
+        x = x > limit ? limit : x;
+        return x * ps_ref_sigmoid(1.702f * x);
     case PS_ACTIVATION_NONE:
         break;
     }
@@ -80,19 +91,72 @@ static void embed(ps_ref *ref, const ps_op *op)
             op->embed.position_table == PS_NONE
                 ? NULL
                 : weight_row(ref, op->embed.position_table, ref->rows[row].position);
+        const int32_t second = ref->rows[row].span->second_segment;
+        const float *segment = vector_row(ref, op->embed.segments,
+                                          second > 0 && ref->rows[row].position >= second, width);
         for (int32_t i = 0; i < width; i++)
-            x[i] = op->embed.gain * (token[i] + (position ? position[i] : 0));
+            x[i] = op->embed.gain *
+                   (token[i] + element_or_zero(position, i) + element_or_zero(segment, i));
+    }
+}
+
+/* norm(a row of the op's input), in scratch memory. */
+static const float *normed_input(ps_ref *ref, const ps_op *op, const ps_norm *norm, int32_t row)
+{
+    const int32_t width = ref->plan->buffers[op->input].width;
+    memcpy(ref->normed, ps_ref_buffer_row(ref, op->input, row), width * sizeof(float));
+    ps_ref_normalise(ref, norm, ref->normed, width);
+    return ref->normed;
+}
+
+static void norm(ps_ref *ref, const ps_op *op)
+{
+    for (int32_t row = 0; row < ref->n_rows; row++) {
+        const float *x = normed_input(ref, op, &op->norm.norm, row);
+        float *out = ps_ref_buffer_row(ref, op->output, row);
+        for (int32_t i = 0; i < ref->plan->buffers[op->input].width; i++)
+            out[i] = op->norm.accumulate ? out[i] + x[i] : x[i];
+    }
+}
+
+static void gate(ps_ref *ref, const ps_op *op)
+{
+    for (int32_t row = 0; row < ref->n_rows; row++) {
+        const float *gates = ps_ref_buffer_row(ref, op->input, row) + op->gate.input_column;
+        float *out = ps_ref_buffer_row(ref, op->output, row);
+        for (int32_t i = 0; i < ref->plan->buffers[op->output].width; i++)
+            out[i] *= ps_ref_sigmoid(gates[i / op->gate.run]);
+    }
+}
+
+static void pool(ps_ref *ref, const ps_op *op)
+{
+    const int32_t width = ref->plan->buffers[op->input].width;
+    for (int32_t output = 0; output < ref->n_outputs; output++) {
+        const int32_t last = ref->output_rows[output];
+        const int32_t first =
+            op->pool.pooling == PS_POOLING_LAST ? last : last - ref->rows[last].index;
+        const int32_t count = op->pool.pooling == PS_POOLING_MEAN ? last - first + 1 : 1;
+        float *out = memset(ref->results + (size_t)output * width, 0, width * sizeof *out);
+        for (int32_t row = first; row < first + count; row++) {
+            const float *x = normed_input(ref, op, &op->pool.norm, row);
+            for (int32_t i = 0; i < width; i++)
+                out[i] += x[i];
+        }
+        for (int32_t i = 0; i < width; i++)
+            out[i] /= (float)count;
     }
 }
 
 /* ---- Products ---- */
 
-static float linear(const ps_ref *ref, const ps_product_op *op, int32_t weight_index,
-                    const float *x)
+/* `bias` takes the place of the op's, since an expert's is only part of a vector. */
+static float linear(const ps_ref *ref, const ps_product_op *op, const float *bias,
+                    int32_t weight_index, const float *x)
 {
     const int32_t columns = ref->plan->weights[op->weight].columns;
     return op->gain * (ps_ref_dot(weight_row(ref, op->weight, weight_index), x, columns) +
-                       element_or_zero(ref, op->bias, weight_index));
+                       element_or_zero(bias, weight_index));
 }
 
 static int32_t count_results(const ps_ref *ref, const ps_product_op *op)
@@ -100,10 +164,16 @@ static int32_t count_results(const ps_ref *ref, const ps_product_op *op)
     return ref->plan->weights[op->weight].rows / (op->gated ? 2 : 1);
 }
 
-static float result(const ps_ref *ref, const ps_product_op *op, int32_t index, const float *x)
+static float result(const ps_ref *ref, const ps_product_op *op, const float *bias, int32_t index,
+                    const float *x)
 {
-    const float y = activate(op->activation, linear(ref, op, index, x));
-    return op->gated ? y * linear(ref, op, count_results(ref, op) + index, x) : y;
+    const float y = activate(op->activation, op->limit, linear(ref, op, bias, index, x));
+    if (!op->gated)
+        return y;
+    const float value = linear(ref, op, bias, count_results(ref, op) + index, x);
+    if (op->activation != PS_ACTIVATION_CLAMPED_SWIGLU)
+        return y * value;
+    return y * (1 + (fabsf(value) > op->limit ? copysignf(op->limit, value) : value));
 }
 
 static void product(ps_ref *ref, const ps_op *op)
@@ -119,11 +189,13 @@ static void product(ps_ref *ref, const ps_op *op)
         ps_ref_normalise(ref, &options->norm, x, weight->columns);
     }
     const int32_t n_results = count_results(ref, options);
+    const float *bias = vector_row(ref, options->bias, 0, weight->rows);
     for (int32_t i = 0; i < n_results; i++)
         for (int32_t row = 0; row < n_rows; row++) {
-            const float y = result(ref, options, i, ref->normed + (size_t)row * weight->columns);
+            const float y =
+                result(ref, options, bias, i, ref->normed + (size_t)row * weight->columns);
             float *out = is_logits
-                             ? ref->logits + (size_t)row * n_results
+                             ? ref->results + (size_t)row * n_results
                              : ps_ref_buffer_row(ref, op->output, row) + options->output_column;
             out[i] = options->accumulate ? out[i] + y : y;
         }
@@ -135,22 +207,23 @@ static void add_expert(const ps_ref *ref, const ps_experts_op *op, ps_pick pick,
                        float *out)
 {
     const ps_product_op up = {.weight = op->up + pick.expert,
-                              .bias = PS_NONE,
                               .activation = op->activation,
                               .gated = ref->plan->weights[op->up].gated,
-                              .gain = 1};
-    const ps_product_op down = {
-        .weight = op->down + pick.expert, .bias = PS_NONE, .gain = pick.weight};
+                              .gain = 1,
+                              .limit = op->limit};
+    const ps_product_op down = {.weight = op->down + pick.expert, .gain = pick.weight};
+    const ps_weight *weights = ref->plan->weights;
+    const float *up_bias = vector_row(ref, op->up_bias, pick.expert, weights[op->up].rows);
+    const float *down_bias = vector_row(ref, op->down_bias, pick.expert, weights[op->down].rows);
     for (int32_t i = 0; i < count_results(ref, &up); i++)
-        ref->mixed[i] = result(ref, &up, i, x);
+        ref->mixed[i] = result(ref, &up, up_bias, i, x);
     for (int32_t i = 0; i < count_results(ref, &down); i++)
-        out[i] += result(ref, &down, i, ref->mixed);
+        out[i] += result(ref, &down, down_bias, i, ref->mixed);
 }
 
 static void experts(ps_ref *ref, const ps_op *op)
 {
     const ps_experts_op *mixture = &op->experts;
-    const int32_t width = ref->plan->buffers[op->input].width;
     uint32_t *counts = ref->expert_counts;
     for (const ps_op *earlier = ref->plan->ops; earlier < op; earlier++)
         counts += earlier->kind == PS_OP_EXPERTS ? earlier->experts.rule.n_experts : 0;
@@ -161,121 +234,10 @@ static void experts(ps_ref *ref, const ps_op *op)
             fminf(ref->least_margin, ps_choose_experts(ref->plan, mixture, logits, picks));
         for (int32_t i = 0; i < mixture->rule.n_chosen; i++)
             counts[picks[i].expert]++;
-        memcpy(ref->normed, ps_ref_buffer_row(ref, op->input, row), width * sizeof(float));
-        ps_ref_normalise(ref, &mixture->norm, ref->normed, width);
+        const float *x = normed_input(ref, op, &mixture->norm, row);
         for (int32_t i = 0; i < ps_rule_picks(&mixture->rule); i++)
-            add_expert(ref, mixture, picks[i], ref->normed,
-                       ps_ref_buffer_row(ref, op->output, row));
+            add_expert(ref, mixture, picks[i], x, ps_ref_buffer_row(ref, op->output, row));
     }
-}
-
-/* ---- Attention ---- */
-
-size_t ps_ref_entry_floats(const ps_op *op)
-{
-    if (op->kind == PS_OP_ATTENTION)
-        return 2 * (size_t)op->attention.n_kv_heads * op->attention.head_size;
-    if (op->kind == PS_OP_LATENT)
-        return op->latent.latent_size + op->latent.rope_size;
-    return op->kind == PS_OP_INDEXER ? op->indexer.head_size + 1 : 0;
-}
-
-float *ps_ref_cache_entry(const ps_ref *ref, const ps_op *op, const ps_span *span, int32_t position)
-{
-    const size_t page = span->pages[position / PS_PAGE_TOKENS];
-    return ref->caches[op - ref->plan->ops] +
-           (page * PS_PAGE_TOKENS + position % PS_PAGE_TOKENS) * ps_ref_entry_floats(op);
-}
-
-void ps_ref_turn(const ps_ref *ref, ps_rope rope, int32_t position, float *x)
-{
-    const ps_vector *frequencies = &ref->plan->vectors[rope.frequencies];
-    for (int32_t i = 0; i < frequencies->size; i++) {
-        const float angle = (float)position * frequencies->values[i];
-        const float cosine = cosf(angle) * rope.gain, sine = sinf(angle) * rope.gain;
-        const int32_t first = rope.adjacent ? 2 * i : i;
-        const int32_t second = first + (rope.adjacent ? 1 : frequencies->size);
-        const float a = x[first], b = x[second];
-        x[first] = a * cosine - b * sine;
-        x[second] = b * cosine + a * sine;
-    }
-}
-
-static void turn(const ps_ref *ref, const ps_attention_op *op, int32_t position, float *head)
-{
-    if (op->rope != PS_NONE)
-        ps_ref_turn(ref, (ps_rope){op->rope, op->rope_gain, false}, position, head);
-}
-
-void ps_ref_round_head(ps_cache_type type, float *head, int32_t size)
-{
-    for (int32_t first = 0; type == PS_CACHE_Q8 && first < size; first += PS_CACHE_GROUP) {
-        const int32_t end = PS_MIN(first + PS_CACHE_GROUP, size);
-        float largest = 0;
-        for (int32_t i = first; i < end; i++)
-            largest = fmaxf(largest, fabsf(head[i]));
-        const float scale = ps_f16_to_float(ps_float_to_f16(largest * (1.f / PS_CACHE_MAX_CODE)));
-        const float factor = scale > 0 ? PS_CACHE_MAX_CODE / largest : 0;
-        for (int32_t i = first; i < end; i++)
-            head[i] = rintf(head[i] * factor) * scale;
-    }
-}
-
-static void store_keys_and_values(ps_ref *ref, const ps_op *op, int32_t row)
-{
-    const ps_attention_op *heads = &op->attention;
-    const ps_ref_row *at = &ref->rows[row];
-    float *entry = ps_ref_cache_entry(ref, op, at->span, at->position);
-    memcpy(entry, ps_ref_buffer_row(ref, op->input, row) + heads->n_heads * heads->head_size,
-           2 * heads->n_kv_heads * heads->head_size * sizeof *entry);
-    for (int32_t head = 0; head < heads->n_kv_heads; head++) {
-        float *key = entry + head * heads->head_size;
-        ps_ref_normalise(ref, &heads->key_norm, key, heads->head_size);
-        turn(ref, heads, at->position, key);
-        ps_ref_round_head(heads->key_type, key, heads->head_size);
-        ps_ref_round_head(heads->value_type, key + heads->n_kv_heads * heads->head_size,
-                          heads->head_size);
-    }
-}
-
-static void attend(ps_ref *ref, const ps_op *op, int32_t row, int32_t head)
-{
-    const ps_attention_op *heads = &op->attention;
-    const ps_ref_row *at = &ref->rows[row];
-    const int32_t size = heads->head_size;
-    float query[PS_MAX_HEAD_SIZE];
-    memcpy(query, ps_ref_buffer_row(ref, op->input, row) + head * size, size * sizeof *query);
-    ps_ref_normalise(ref, &heads->query_norm, query, size);
-    turn(ref, heads, at->position, query);
-
-    const int32_t key_offset = head / (heads->n_heads / heads->n_kv_heads) * size;
-    const int32_t value_offset = heads->n_kv_heads * size + key_offset;
-    const int32_t first = heads->window ? PS_MAX(at->position - heads->window + 1, 0) : 0;
-    float max = -INFINITY, total = 0, sums[PS_MAX_HEAD_SIZE] = {0};
-    for (int32_t seen = first; seen <= at->position; seen++) {
-        const float *key = ps_ref_cache_entry(ref, op, at->span, seen) + key_offset;
-        ref->scores[seen] = ps_ref_dot(query, key, size) * heads->scale;
-        max = PS_MAX(max, ref->scores[seen]);
-    }
-    for (int32_t seen = first; seen <= at->position; seen++) {
-        const float *value = ps_ref_cache_entry(ref, op, at->span, seen) + value_offset;
-        const float share = expf(ref->scores[seen] - max);
-        total += share;
-        for (int32_t i = 0; i < size; i++)
-            sums[i] += share * value[i];
-    }
-    float *out = ps_ref_buffer_row(ref, op->output, row) + head * size;
-    for (int32_t i = 0; i < size; i++)
-        out[i] = sums[i] / total;
-}
-
-static void attention(ps_ref *ref, const ps_op *op)
-{
-    for (int32_t row = 0; row < ref->n_rows; row++)
-        store_keys_and_values(ref, op, row);
-    for (int32_t head = 0; head < op->attention.n_heads; head++)
-        for (int32_t row = 0; row < ref->n_rows; row++)
-            attend(ref, op, row, head);
 }
 
 /* ---- Hidden states ---- */
@@ -329,7 +291,7 @@ static void sample(ps_ref *ref)
     for (int32_t output = 0; output < ref->n_outputs; output++) {
         const ps_ref_row *row = &ref->rows[ref->output_rows[output]];
         const ps_span *span = row->span;
-        ps_sample_output(ref->logits + (size_t)output * vocab_size, vocab_size, span,
+        ps_sample_output(ref->results + (size_t)output * vocab_size, vocab_size, span,
                          row->index - (span->n_rows - span->n_outputs), ps_ref_drawn(ref, span),
                          ref->sampler_scratch, &ref->sampled[output]);
         if (row->index == span->n_rows - 1)
@@ -348,7 +310,7 @@ void ps_ref_run(ps_ref *ref, const ps_op *op, unsigned stages)
         product(ref, op);
         break;
     case PS_OP_ATTENTION:
-        attention(ref, op);
+        ps_ref_attend(ref, op);
         break;
     case PS_OP_MIXER:
         ps_ref_mix(ref, op);
@@ -361,6 +323,15 @@ void ps_ref_run(ps_ref *ref, const ps_op *op, unsigned stages)
         break;
     case PS_OP_INDEXER:
         ps_ref_index(ref, op, stages);
+        break;
+    case PS_OP_NORM:
+        norm(ref, op);
+        break;
+    case PS_OP_GATE:
+        gate(ref, op);
+        break;
+    case PS_OP_POOL:
+        pool(ref, op);
         break;
     case PS_OP_KEEP:
         keep(ref, op);

@@ -25,7 +25,9 @@ static size_t free_bytes(const ps_backend *backend)
 
 static size_t cache_floats(const ps_op *op, const ps_limits *limits)
 {
-    return (size_t)limits->n_pages * PS_PAGE_TOKENS * ps_ref_entry_floats(op);
+    const size_t n_pages =
+        ps_op_has_window_pages(op, limits) ? limits->n_window_pages : limits->n_pages;
+    return n_pages * PS_PAGE_TOKENS * ps_ref_entry_floats(op);
 }
 
 /* One more state than the limits ask for takes in the tentative rows. */
@@ -60,7 +62,7 @@ static ps_footprint footprint(const ps_backend *backend, const ps_plan *plan,
     const size_t scratch = limits->max_rows * (row_width + choice + kept) +
                            limits->max_sequences * (choice + PS_KEPT_POSITIONS * kept) +
                            3 * (size_t)limits->max_positions +
-                           (size_t)limits->max_outputs * plan->vocab_size;
+                           limits->max_outputs * ps_plan_result_width(plan);
     return (ps_footprint){weights * sizeof(float), cache * sizeof(float),
                           scratch * sizeof(float) + ps_sample_scratch_bytes(plan->vocab_size)};
 }
@@ -82,7 +84,7 @@ static bool allocate(ps_ref *ref)
               ALLOCATE(ref, ref->expert_counts, ps_plan_routed_experts(plan)) &&
               ALLOCATE(ref, ref->normed, max_rows * widest_buffer(plan)) &&
               ALLOCATE(ref, ref->scores, limits->max_positions) &&
-              ALLOCATE(ref, ref->logits, max_outputs * plan->vocab_size) &&
+              ALLOCATE(ref, ref->results, max_outputs * ps_plan_result_width(plan)) &&
               ALLOCATE(ref, ref->sampler_scratch, ps_sample_scratch_bytes(plan->vocab_size)) &&
               ALLOCATE(ref, ref->tokens, max_rows) &&
               ALLOCATE(ref, ref->drawn, n_slots * PS_DRAWN_POSITIONS) &&
@@ -183,6 +185,24 @@ static const char *mtp_fault(const ps_ref *ref, const ps_span *span)
     return NULL;
 }
 
+static const char *page_fault(const ps_ref *ref, const ps_span *span)
+{
+    const ps_limits *limits = &ref->limits;
+    const int32_t n_pages = PS_CEIL_DIV(span->first_position + span->n_rows, PS_PAGE_TOKENS);
+    for (int32_t i = span->first_position / PS_PAGE_TOKENS; i < n_pages; i++)
+        if (span->pages[i] < 0 || span->pages[i] >= limits->n_pages)
+            return "a page is out of range";
+    bool has_windows = false;
+    const ps_part part = ps_plan_part(ref->plan, ref->step->drafts);
+    for (const ps_op *op = part.begin; op < part.end; op++)
+        has_windows |= ps_op_has_window_pages(op, limits);
+    for (int32_t i = 0; has_windows && i < n_pages; i++)
+        if (!span->window_pages || span->window_pages[i] < 0 ||
+            span->window_pages[i] >= limits->n_window_pages)
+            return "a window page is out of range";
+    return NULL;
+}
+
 /* NULL when the span can follow the rows that the step has so far. */
 static const char *span_fault(const ps_ref *ref, const ps_span *span)
 {
@@ -192,7 +212,7 @@ static const char *span_fault(const ps_ref *ref, const ps_span *span)
         return "its slot is out of range";
     if (span->n_rows < 1 || ref->n_rows + span->n_rows > limits->max_rows)
         return "it has no rows or too many";
-    if (span->n_outputs < 0 || span->n_outputs > span->n_rows ||
+    if (span->n_outputs < 0 || span->n_outputs > (ps_plan_pool(ref->plan) ? 1 : span->n_rows) ||
         ref->n_outputs + span->n_outputs > limits->max_outputs)
         return "it has too many outputs";
     if (span->first_position < 0 || end > PS_MIN(limits->max_positions, ref->plan->max_positions))
@@ -205,9 +225,8 @@ static const char *span_fault(const ps_ref *ref, const ps_span *span)
     for (int32_t i = 0; i < span->n_rows; i++)
         if (span->tokens[i] < PS_TOKEN_DRAWN || span->tokens[i] >= ref->plan->vocab_size)
             return "a token is out of range";
-    for (int32_t i = span->first_position / PS_PAGE_TOKENS; i * PS_PAGE_TOKENS < end; i++)
-        if (span->pages[i] < 0 || span->pages[i] >= limits->n_pages)
-            return "a page is out of range";
+    if (span->first_position > 0 && ps_plan_needs_whole_prompts(ref->plan))
+        return "it is not a whole prompt";
     const ps_span_drafts *drafts = &span->drafts;
     if (drafts->n_drafts < 0 || drafts->n_drafts > limits->max_drafts ||
         drafts->place != PS_PLACE_EXACT ||
@@ -215,6 +234,7 @@ static const char *span_fault(const ps_ref *ref, const ps_span *span)
          (span->n_rows != drafts->n_drafts + 1 || span->n_outputs != span->n_rows)))
         return "its drafts are out of range";
     const char *fault = ps_plan_row_lag(ref->plan, ref->step->drafts) ? mtp_fault(ref, span) : NULL;
+    fault = fault ? fault : page_fault(ref, span);
     fault = fault ? fault : state_fault(ref, span);
     return fault ? fault : draw_fault(span, ref->plan->vocab_size);
 }
@@ -253,7 +273,7 @@ static ps_status submit(ps_backend *backend, const ps_step *step, ps_error *erro
             ps_ref_run(ref, op, stages);
     }
     if (!step->drafts || ref->n_outputs > 0)
-        ref->n_logits = ref->n_outputs;
+        ref->n_logits = ps_plan_pool(ref->plan) ? 0 : ref->n_outputs;
     if (!step->drafts) {
         ref->n_sampled = ref->n_outputs;
         ref->is_pending = true;
@@ -264,10 +284,21 @@ static ps_status submit(ps_backend *backend, const ps_step *step, ps_error *erro
 static ps_status collect(ps_backend *backend, ps_sampled *sampled, ps_error *error)
 {
     ps_ref *ref = (ps_ref *)backend;
-    if (!ref->is_pending)
+    if (!ref->is_pending || ps_plan_pool(ref->plan))
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "there is no step to collect");
     for (int32_t i = 0; i < ref->n_sampled; i++)
         sampled[i] = ref->sampled[i];
+    ref->is_pending = false;
+    return PS_OK;
+}
+
+static ps_status read_pooled(ps_backend *backend, float *rows, ps_error *error)
+{
+    ps_ref *ref = (ps_ref *)backend;
+    if (!ref->is_pending || !ps_plan_pool(ref->plan))
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "there is no pooled step to read");
+    for (size_t i = 0; i < ref->n_sampled * ps_plan_result_width(ref->plan); i++)
+        rows[i] = ref->results[i];
     ref->is_pending = false;
     return PS_OK;
 }
@@ -278,7 +309,7 @@ static ps_status read_logits(ps_backend *backend, int32_t output, float *logits,
     if (output < 0 || output >= ref->n_logits)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "the last step has no output %d", output);
     const size_t vocab_size = ref->plan->vocab_size;
-    memcpy(logits, ref->logits + output * vocab_size, vocab_size * sizeof *logits);
+    memcpy(logits, ref->results + output * vocab_size, vocab_size * sizeof *logits);
     return PS_OK;
 }
 
@@ -286,10 +317,10 @@ static ps_status write_logits(ps_backend *backend, int32_t output, const float *
                               ps_error *error)
 {
     const ps_ref *ref = (ps_ref *)backend;
-    if (output < 0 || output >= ref->limits.max_outputs)
+    if (output < 0 || output >= ref->limits.max_outputs || ps_plan_pool(ref->plan))
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "no step can have an output %d", output);
     const size_t vocab_size = ref->plan->vocab_size;
-    memcpy(ref->logits + output * vocab_size, logits, vocab_size * sizeof *logits);
+    memcpy(ref->results + output * vocab_size, logits, vocab_size * sizeof *logits);
     return PS_OK;
 }
 
@@ -333,6 +364,7 @@ ps_status ps_ref_open(const ps_settings *settings, ps_backend **backend, ps_erro
         .collect = collect,
         .read_logits = read_logits,
         .write_logits = write_logits,
+        .read_pooled = read_pooled,
         .measure_bandwidth = measure_bandwidth,
         .read_expert_counts = read_expert_counts,
     };

@@ -3,6 +3,8 @@
 #ifndef PS_BACKENDS_REF_REF_H
 #define PS_BACKENDS_REF_REF_H
 
+#include <math.h>
+
 #include "backends/backend.h"
 
 /* One row of the step. */
@@ -25,13 +27,13 @@ typedef struct {
 
     float **weights; /* for each weight: [rows, columns], dequantised */
     float **buffers; /* for each buffer: [max_rows, width] */
-    float **caches;  /* for each op with pages: [n_pages, PS_PAGE_TOKENS, ps_ref_entry_floats] */
+    float **caches;  /* for each op with pages: [its pages, PS_PAGE_TOKENS, ps_ref_entry_floats] */
     float **states;  /* for each mixer op: [slots + snapshots, S | ring] */
     float *mixed;    /* [2, widest buffer]: one row's values between the stages of an op */
     uint32_t *expert_counts;
-    float *normed; /* [max_rows, widest buffer]: a product's input */
-    float *scores; /* [max_positions] */
-    float *logits; /* [max_outputs, vocab_size] */
+    float *normed;  /* [max_rows, widest buffer]: a product's input */
+    float *scores;  /* [max_positions] */
+    float *results; /* for each output: its logits, or its pooled row */
     uint8_t *sampler_scratch;
     int32_t *drawn; /* [max_sequences, PS_DRAWN_POSITIONS] */
 
@@ -78,6 +80,11 @@ static inline int32_t *ps_ref_slot_choice(const ps_ref *ref, const ps_span *span
     return ref->slot_choices + span->slot * ref->choice_size;
 }
 
+static inline float ps_ref_sigmoid(float x)
+{
+    return 1 / (1 + expf(-x));
+}
+
 /* What an op caches of a position: [keys | values], [latent | rope part] or [codes | scale]. */
 size_t ps_ref_entry_floats(const ps_op *op);
 float *ps_ref_cache_entry(const ps_ref *ref, const ps_op *op, const ps_span *span,
@@ -92,6 +99,7 @@ void ps_ref_round_head(ps_cache_type type, float *head, int32_t size);
 /* Runs some stages of one op of the plan over the step's rows. Only latent attention and the
  * indexer may lack any. */
 void ps_ref_run(ps_ref *ref, const ps_op *op, unsigned stages);
+void ps_ref_attend(ps_ref *ref, const ps_op *op);
 void ps_ref_attend_latents(ps_ref *ref, const ps_op *op, unsigned stages);
 void ps_ref_index(ps_ref *ref, const ps_op *op, unsigned stages);
 void ps_ref_mix(ps_ref *ref, const ps_op *op);

@@ -27,9 +27,13 @@ static ps_unit unit_of(const ps_action *action)
         return PS_UNIT_PRODUCTS;
     case PS_OP_SAMPLE:
         return PS_UNIT_SAMPLER;
+    case PS_OP_NORM:
+        return PS_UNIT_NORM_ROPE;
     case PS_OP_EMBED:
+    case PS_OP_GATE:
     case PS_OP_KEEP:
     case PS_OP_RECALL:
+    case PS_OP_POOL:
         break;
     }
     return PS_UNIT_OTHER;
