@@ -4,13 +4,15 @@
 #include "base/file.h"
 #include "text/tokenizer/pipeline.h"
 
-static ps_status check_special_ids(const ps_buffer *list, int32_t size, ps_error *error)
+static ps_status check_frame(const ps_frame *frame, int32_t size, ps_error *error)
 {
-    const int32_t *ids = (const int32_t *)list->data;
-    for (size_t i = 0; i < list->size / sizeof *ids; i++)
-        if (ids[i] >= size)
-            return PS_FAIL(error, PS_ERROR_FORMAT,
-                           "the special token id %d is beyond the %d tokens", ids[i], size);
+    for (size_t gap = 0; gap < PS_COUNT(frame->gaps); gap++) {
+        const int32_t *ids = (const int32_t *)frame->gaps[gap].data;
+        for (size_t i = 0; i < frame->gaps[gap].size / sizeof *ids; i++)
+            if (ids[i] >= size)
+                return PS_FAIL(error, PS_ERROR_FORMAT,
+                               "the special token id %d is beyond the %d tokens", ids[i], size);
+    }
     return PS_OK;
 }
 
@@ -25,11 +27,15 @@ static ps_status prepare(ps_tokenizer *tokenizer, ps_error *error)
     tokenizer->size = tokenizer->vocabulary.size;
     for (int32_t i = 0; i < tokenizer->added.spellings.size; i++)
         tokenizer->size = PS_MAX(tokenizer->size, tokenizer->added.tokens[i].id + 1);
-    PS_TRY(check_special_ids(&tokenizer->ids_before, tokenizer->size, error));
-    PS_TRY(check_special_ids(&tokenizer->ids_after, tokenizer->size, error));
+    PS_TRY(check_frame(&tokenizer->single, tokenizer->size, error));
+    PS_TRY(check_frame(&tokenizer->pair, tokenizer->size, error));
     PS_TRY(ps_added_prepare(tokenizer, error));
-    return tokenizer->model == PS_TOKENIZER_BPE ? ps_bpe_prepare(tokenizer, error)
-                                                : ps_unigram_prepare(tokenizer, error);
+    if (tokenizer->model == PS_TOKENIZER_BPE)
+        return ps_bpe_prepare(tokenizer, error);
+    if (tokenizer->model == PS_TOKENIZER_UNIGRAM)
+        return ps_unigram_prepare(tokenizer, error);
+    ps_wordpiece_prepare(tokenizer);
+    return PS_OK;
 }
 
 ps_status ps_tokenizer_load(const char *folder, ps_tokenizer **tokenizer, ps_error *error)
@@ -62,8 +68,10 @@ void ps_tokenizer_destroy(ps_tokenizer *tokenizer)
         ps_pattern_free(&tokenizer->pretokenizers[i].pattern);
     }
     ps_added_free(&tokenizer->added);
-    ps_buffer_free(&tokenizer->ids_before);
-    ps_buffer_free(&tokenizer->ids_after);
+    for (size_t i = 0; i < PS_COUNT(tokenizer->pair.gaps); i++) {
+        ps_buffer_free(&tokenizer->single.gaps[i]);
+        ps_buffer_free(&tokenizer->pair.gaps[i]);
+    }
     ps_vocabulary_free(&tokenizer->vocabulary);
     free(tokenizer->bpe.merges);
     free(tokenizer->bpe.slots);
@@ -121,10 +129,10 @@ ps_status ps_tokenizer_encode(const ps_tokenizer *tokenizer, const char *text, s
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "the text is not valid UTF-8 at byte %zu", valid);
     ps_encoding encoding = {.tokenizer = tokenizer, .error = error};
     if (add_special)
-        ps_slice_append(&encoding.ids, ps_slice_of_buffer(&tokenizer->ids_before));
+        ps_slice_append(&encoding.ids, ps_slice_of_buffer(&tokenizer->single.gaps[0]));
     ps_status status = ps_added_encode(&encoding, whole);
     if (add_special)
-        ps_slice_append(&encoding.ids, ps_slice_of_buffer(&tokenizer->ids_after));
+        ps_slice_append(&encoding.ids, ps_slice_of_buffer(&tokenizer->single.gaps[1]));
     free_workspace(&encoding);
     if (status == PS_OK && encoding.ids.failed)
         status = PS_FAIL_MEMORY(error);
@@ -135,4 +143,73 @@ ps_status ps_tokenizer_encode(const ps_tokenizer *tokenizer, const char *text, s
     *ids = (int32_t *)encoding.ids.data;
     *n_ids = encoding.ids.size / sizeof **ids;
     return PS_OK;
+}
+
+/* The `longest_first` of tokenizers: two texts that are both too long get half of the room each,
+ * and the longer one the odd token. */
+static void share_room(size_t *lengths, size_t room)
+{
+    if (lengths[0] + lengths[1] <= room)
+        return;
+    const bool longer = lengths[0] <= lengths[1];
+    lengths[!longer] = PS_MIN(lengths[!longer], room / 2);
+    lengths[longer] = room - lengths[!longer];
+}
+
+static ps_status put_in_frame(const ps_frame *frame, int32_t *const *ids, size_t *lengths,
+                              size_t max_ids, ps_segments *segments, ps_error *error)
+{
+    const size_t id_bytes = sizeof **ids, n_whole = lengths[0] + lengths[1];
+    const size_t n_special =
+        (frame->gaps[0].size + frame->gaps[1].size + frame->gaps[2].size) / id_bytes;
+    if (max_ids && max_ids < n_special)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "a length of %zu has no room for the tokenizer's %zu special tokens",
+                       max_ids, n_special);
+    if (max_ids)
+        share_room(lengths, max_ids - n_special);
+    ps_buffer all = {0};
+    for (size_t i = 0; i < PS_COUNT(frame->gaps); i++) {
+        ps_slice_append(&all, ps_slice_of_buffer(&frame->gaps[i]));
+        if (i < 2 && lengths[i])
+            ps_buffer_append(&all, ids[i], lengths[i] * id_bytes);
+    }
+    if (all.failed) {
+        ps_buffer_free(&all);
+        return PS_FAIL_MEMORY(error);
+    }
+    *segments = (ps_segments){
+        .ids = (int32_t *)all.data,
+        .n_ids = all.size / id_bytes,
+        .second_at = frame->gaps[0].size / id_bytes + lengths[0] + frame->n_closing,
+        .n_dropped = n_whole - lengths[0] - lengths[1],
+    };
+    return PS_OK;
+}
+
+ps_status ps_tokenizer_encode_segments(const ps_tokenizer *tokenizer, const char *first,
+                                       size_t first_size, const char *second, size_t second_size,
+                                       size_t max_ids, ps_segments *segments, ps_error *error)
+{
+    *segments = (ps_segments){0};
+    const ps_frame *frame = second ? &tokenizer->pair : &tokenizer->single;
+    if (frame->is_unusual)
+        return PS_FAIL(error, PS_ERROR_UNSUPPORTED,
+                       "the tokenizer's template for %s is not supported: the texts must come in "
+                       "order, and the type ids may only go from 0 to 1 between them",
+                       second ? "a pair of texts" : "a text");
+    int32_t *ids[2] = {0};
+    size_t lengths[2] = {0};
+    ps_status status =
+        ps_tokenizer_encode(tokenizer, first, first_size, false, &ids[0], &lengths[0], error);
+    if (status == PS_OK && second)
+        status =
+            ps_tokenizer_encode(tokenizer, second, second_size, false, &ids[1], &lengths[1], error);
+    if (status == PS_OK)
+        status = put_in_frame(frame, ids, lengths, max_ids, segments, error);
+    if (!second || frame->is_one_segment)
+        segments->second_at = segments->n_ids;
+    free(ids[0]);
+    free(ids[1]);
+    return status;
 }

@@ -25,6 +25,20 @@ void ps_tokenizer_token_bytes(const ps_tokenizer *tokenizer, int32_t id, ps_buff
 ps_status ps_tokenizer_encode(const ps_tokenizer *tokenizer, const char *text, size_t size,
                               bool add_special, int32_t **ids, size_t *n_ids, ps_error *error);
 
+/* A text, or a pair of texts, with the post-processor's tokens. */
+typedef struct {
+    int32_t *ids; /* [n_ids]; free() them */
+    size_t n_ids;
+    size_t second_at; /* the type id is 0 before this position and 1 from it on; n_ids if all 0 */
+    size_t n_dropped; /* tokens of the texts that were cut off */
+} ps_segments;
+
+/* `second` is NULL for a single text. Unless `max_ids` is 0, the texts lose their ends, the longer
+ * one first, until all fits; the post-processor's tokens stay. */
+ps_status ps_tokenizer_encode_segments(const ps_tokenizer *tokenizer, const char *first,
+                                       size_t first_size, const char *second, size_t second_size,
+                                       size_t max_ids, ps_segments *segments, ps_error *error);
+
 /* Turns one sequence's ids into text as they arrive. */
 typedef struct ps_detokenizer ps_detokenizer;
 

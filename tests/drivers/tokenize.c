@@ -4,6 +4,8 @@
  *   {"load": FOLDER}                                             the tokenizer's size
  *   {"find": TOKEN}                                              its id
  *   {"encode": TEXT, "add_special": B}                           the ids
+ *   {"segments": TEXT, "second": TEXT, "max_ids": N}             [ids, second_at, n_dropped]
+ *   {"bytes": ID}                                                what grammars see of the token
  *   {"decode": IDS, "continues_text": B, "skip_special": B}      the text of each id, then the rest
  */
 #include <stdio.h>
@@ -18,27 +20,71 @@ static bool flag(const json_object *request, const char *key)
     return json_object_get_boolean(ps_json_get(request, key));
 }
 
+/* NULL for an absent member. It has no terminator, so that the sanitizers see overreads. */
+static char *read_hex(const json_object *request, const char *key, size_t *size)
+{
+    const char *hex = ps_json_get_string(request, key);
+    *size = hex ? strlen(hex) / 2 : 0;
+    char *text = hex ? malloc(PS_MAX(*size, 1)) : NULL;
+    for (size_t i = 0; text && i < *size; i++)
+        text[i] = (char)strtol((char[]){hex[2 * i], hex[2 * i + 1], '\0'}, NULL, 16);
+    return text;
+}
+
+static void print_ids(const int32_t *ids, size_t n_ids)
+{
+    printf("[");
+    for (size_t i = 0; i < n_ids; i++)
+        printf("%s%d", i ? "," : "", ids[i]);
+    printf("]");
+}
+
 static ps_status encode(const ps_tokenizer *tokenizer, const json_object *request, ps_error *error)
 {
-    const char *hex = ps_json_get_string(request, "encode");
-    const size_t size = strlen(hex) / 2;
-    char *text = malloc(PS_MAX(size, 1)); /* no terminator, so that the sanitizers see overreads */
+    size_t size, n_ids;
+    char *text = read_hex(request, "encode", &size);
     if (!text)
         return PS_FAIL_MEMORY(error);
-    for (size_t i = 0; i < size; i++)
-        text[i] = (char)strtol((char[]){hex[2 * i], hex[2 * i + 1], '\0'}, NULL, 16);
     int32_t *ids;
-    size_t n_ids;
     const ps_status status = ps_tokenizer_encode(tokenizer, text, size,
                                                  flag(request, "add_special"), &ids, &n_ids, error);
     free(text);
     PS_TRY(status);
-    printf("[");
-    for (size_t i = 0; i < n_ids; i++)
-        printf("%s%d", i ? "," : "", ids[i]);
-    puts("]");
+    print_ids(ids, n_ids);
+    puts("");
     free(ids);
     return PS_OK;
+}
+
+static ps_status encode_segments(const ps_tokenizer *tokenizer, const json_object *request,
+                                 ps_error *error)
+{
+    size_t first_size, second_size;
+    char *first = read_hex(request, "segments", &first_size);
+    char *second = read_hex(request, "second", &second_size);
+    const size_t max_ids = json_object_get_int(ps_json_get(request, "max_ids"));
+    ps_segments segments;
+    const ps_status status = ps_tokenizer_encode_segments(tokenizer, first, first_size, second,
+                                                          second_size, max_ids, &segments, error);
+    free(first);
+    free(second);
+    PS_TRY(status);
+    printf("[");
+    print_ids(segments.ids, segments.n_ids);
+    printf(",%zu,%zu]\n", segments.second_at, segments.n_dropped);
+    free(segments.ids);
+    return PS_OK;
+}
+
+static void print_bytes(const ps_tokenizer *tokenizer, int32_t id)
+{
+    ps_buffer bytes = {0};
+    ps_tokenizer_token_bytes(tokenizer, id, &bytes);
+    printf("\"");
+    for (size_t i = 0; i < bytes.size; i++)
+        printf("%02x", (unsigned char)bytes.data[i]);
+    puts("\"");
+    ps_buffer_free(&bytes);
 }
 
 static ps_status decode(const ps_tokenizer *tokenizer, const json_object *request, ps_error *error)
@@ -77,6 +123,12 @@ static ps_status answer(ps_tokenizer **tokenizer, const json_object *request, ps
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "no tokenizer is loaded");
     if (ps_json_get(request, "encode"))
         return encode(*tokenizer, request, error);
+    if (ps_json_get(request, "segments"))
+        return encode_segments(*tokenizer, request, error);
+    if (ps_json_get(request, "bytes")) {
+        print_bytes(*tokenizer, json_object_get_int(ps_json_get(request, "bytes")));
+        return PS_OK;
+    }
     if (ps_json_get(request, "decode"))
         return decode(*tokenizer, request, error);
     printf("%d\n", ps_tokenizer_find(*tokenizer, ps_json_get_string(request, "find")));

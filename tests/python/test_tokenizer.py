@@ -21,6 +21,9 @@ PUBLISHED = [
     "openai-community/gpt2",
     "google-t5/t5-small",
     "FacebookAI/xlm-roberta-base",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "google-bert/bert-base-cased",
+    "google-bert/bert-base-multilingual-cased",
 ]
 
 
@@ -100,7 +103,10 @@ def trained(name):
 @pytest.mark.parametrize("repository", PUBLISHED)
 def test_published_tokenizer(repository):
     path = hf_hub_download(repository, "tokenizer.json")
-    check_both_ways({"load": str(Path(path).parent)}, Tokenizer.from_file(path))
+    oracle = Tokenizer.from_file(path)
+    oracle.no_padding()
+    oracle.no_truncation()
+    check_both_ways({"load": str(Path(path).parent)}, oracle)
 
 
 @pytest.mark.parametrize("name", PIPELINES)
@@ -149,6 +155,56 @@ def test_roberta_processing_and_no_decoder(tmp_path):
     check_both_ways(save(tmp_path, oracle), oracle)
 
 
+def template(pair, single="<s> $A </s>"):
+    return processors.TemplateProcessing(single, pair, [("<s>", 9), ("</s>", 7)])
+
+
+FRAMES = {
+    "none": None,
+    "bert": processors.BertProcessing(("</s>", 7), ("<s>", 9)),
+    "roberta": processors.RobertaProcessing(("</s>", 7), ("<s>", 9)),
+    "two types": template("<s> $A </s> $B:1 </s>:1"),
+    "one type": template("<s> $A </s> </s> $B </s>"),
+    "opened twice": template("<s> $A </s> <s>:1 $B:1", single="<s> $A"),
+}
+
+
+@pytest.mark.parametrize("name", FRAMES)
+def test_pairs_and_truncation(name, tmp_path):
+    oracle = Tokenizer.from_str(trained("wordpiece"))
+    oracle.post_processor = FRAMES[name]
+    load = save(tmp_path, oracle)
+    rng = random.Random(6)
+    requests, expected = [], []
+    for _ in range(400):
+        texts = [
+            " ".join(rng.choices("abt,", k=rng.randrange(12))) for _ in rng.choice(["1", "12"])
+        ]
+        limit = rng.choice([0, *range(4, 24)])
+        oracle.no_truncation()
+        n_whole = len(oracle.encode(*texts))
+        if limit:
+            oracle.enable_truncation(limit, strategy="longest_first")
+        cut = oracle.encode(*texts)
+        assert cut.type_ids == sorted(cut.type_ids)
+        expected.append([cut.ids, cut.type_ids.count(0), n_whole - len(cut)])
+        hexes = (text.encode().hex() for text in texts)
+        requests.append(dict(zip(["segments", "second"], hexes, strict=False), max_ids=limit))
+    for request, reply, wanted in zip(requests, ask([load, *requests])[1:], expected, strict=True):
+        assert reply == wanted, request
+
+
+@pytest.mark.parametrize("pair", ["$B $A:1", "$A:1 $B:0", "$A $B:1 <s>:2", "$A $B </s>:1"])
+def test_pair_that_cannot_be_framed(pair, tmp_path):
+    oracle = Tokenizer.from_str(trained("wordpiece"))
+    oracle.post_processor = template(pair)
+    requests = [{"segments": "61", "second": "61"}, {"segments": "61", "max_ids": 1}]
+    _, unusual, short, single = ask([save(tmp_path, oracle), *requests, {"segments": "61"}])
+    assert "template for a pair of texts is not supported" in unusual["error"]
+    assert "no room for the tokenizer's 2 special tokens" in short["error"]
+    assert single == [oracle.encode("a").ids, 3, 0]
+
+
 # The blocks in which Unicode 15 and 16 assign or change characters, among others.
 CHANGING_CHARACTERS = "".join(
     chr(code)
@@ -195,6 +251,16 @@ def test_character_classes_have_the_oracles_unicode_version(tmp_path):
     check_normalized(tmp_path, norm.Sequence(steps), CHANGING_CHARACTERS)
 
 
+def test_bert_classes_have_the_oracles_unicode_version(tmp_path):
+    edges = [0x3400, 0x4DC0, 0x4E00, 0xA000, 0xF900, 0xFB00, 0x12FF2, 0x20000, 0x2A6E0]
+    edges += [0x2A700, 0x2B820, 0x2B920, 0x2CEB0, 0x2F800, 0x2FA20, 0xE0001, 0xE0100, 0xFFFFE]
+    text = CHANGING_CHARACTERS + "".join(chr(code - 1) + chr(code) for code in edges)
+    check_normalized(tmp_path, norm.BertNormalizer(strip_accents=True, lowercase=False), text)
+    texts = ["a".join(text[at : at + 500]) for at in range(0, len(text), 500)]
+    oracle = piece_revealer(pre.BertPreTokenizer(), texts)
+    check_ids(save(tmp_path, oracle), oracle, texts)
+
+
 @pytest.mark.parametrize("form", [norm.NFC(), norm.NFKD()], ids=str)
 def test_normal_forms_have_the_oracles_unicode_version(form, tmp_path):
     # U+0334 sorts before nearly every other mark, and so shows which characters count as marks.
@@ -205,7 +271,7 @@ def test_normal_forms_have_the_oracles_unicode_version(form, tmp_path):
     check_normalized(tmp_path, form, "\n".join(lines))
 
 
-@pytest.mark.parametrize("name", ["qwen", "llama2", "unigram"])
+@pytest.mark.parametrize("name", ["qwen", "llama2", "unigram", "wordpiece"])
 def test_long_runs(name, tmp_path):
     texts = ["water" * 4000, " " * 20000 + "x", "\n " * 5000, "a" + "\u0301\u0323" * 5000]
     check_ids(save(tmp_path, trained(name)), Tokenizer.from_str(trained(name)), texts)
@@ -268,11 +334,11 @@ def sequence(key, *steps):
 
 TENFOLD = {"type": "Replace", "pattern": {"String": "a"}, "content": "a" * 10}
 REFUSALS = [
-    ("normalizer", {"type": "BertNormalizer"}, "normalizer: BertNormalizer: this type is not"),
+    ("normalizer", {"type": "Nmt"}, "normalizer: Nmt: this type is not"),
     ("pre_tokenizer", {"type": "UnicodeScripts"}, "pre_tokenizer: UnicodeScripts: this type"),
     ("post_processor", {"type": "Novel"}, "post_processor: Novel: this type is not supported"),
     ("decoder", {"type": "CTC"}, "decoder: CTC: this type is not supported"),
-    ("model.type", "WordPiece", '"WordPiece" is not supported'),
+    ("model.type", "WordLevel", '"WordLevel" is not supported'),
     ("model.type", "Unigram", "wrong form"),
     ("model.dropout", 0.1, '"dropout" is not supported'),
     ("model.end_of_word_suffix", "</w>", '"end_of_word_suffix" is not supported'),
@@ -336,7 +402,7 @@ def places(node):
             yield from places(node[key])
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3", "llama2", "unigram"])
+@pytest.mark.parametrize("name", ["deepseek-v3", "llama2", "unigram", "wordpiece"])
 def test_damaged_file_loads_or_is_refused(name, tmp_path):
     rng = random.Random(5)
     file = json.loads(trained(name))

@@ -147,6 +147,19 @@ def unigram(normalizer, scheme, byte_fallback):
     return add_tokens(tokenizer)
 
 
+def wordpiece(normalizer, prefix="##", cleanup=True, **options):
+    model = models.WordPiece(unk_token="[UNK]", continuing_subword_prefix=prefix, **options)
+    tokenizer = Tokenizer(model)
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece(prefix, cleanup)
+    trainer = trainers.WordPieceTrainer(
+        special_tokens=["[UNK]"], continuing_subword_prefix=prefix, show_progress=False
+    )
+    train(tokenizer, trainer)
+    tokenizer.add_tokens(["do not", "n't", "' x"])
+    return add_tokens(tokenizer)
+
+
 def metaspace_first():
     return pre.Metaspace(prepend_scheme="first", split=False)
 
@@ -175,4 +188,8 @@ PIPELINES = {
         norm.Sequence([norm.Replace(Regex(r"\s{2,}"), "_"), norm.NFKC()]), "first", False
     ),
     "unigram-bytes": lambda: unigram(None, "never", True),
+    "wordpiece": lambda: wordpiece(norm.BertNormalizer()),
+    "wordpiece-plain": lambda: wordpiece(
+        norm.BertNormalizer(False, False, False, True), "@@", False, max_input_chars_per_word=6
+    ),
 }

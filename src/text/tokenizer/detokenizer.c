@@ -55,6 +55,16 @@ static void replace(const ps_decoder *step, decoder_state *state, ps_slice token
     state->has_started = true;
 }
 
+static void space_between(const ps_decoder *step, decoder_state *state, ps_slice token)
+{
+    if (state->has_started && step->from.data && ps_slice_starts_with(token, step->from))
+        token = ps_slice_cut(token, step->from.size, token.size);
+    else if (state->has_started)
+        ps_buffer_append_text(&state->output, " ");
+    ps_slice_append(&state->output, token);
+    state->has_started = true;
+}
+
 static void strip(const ps_decoder *step, decoder_state *state, ps_slice token)
 {
     for (; !state->has_started && state->n_stripped < step->count &&
@@ -135,9 +145,7 @@ static void run_from(ps_detokenizer *detokenizer, size_t index, ps_slice token, 
         replace(step, state, token);
         break;
     case PS_DECODE_SPACE_BETWEEN:
-        ps_buffer_append_text(&state->output, state->has_started ? " " : "");
-        ps_slice_append(&state->output, token);
-        state->has_started = true;
+        space_between(step, state, token);
         break;
     case PS_DECODE_BYTE_FALLBACK:
         if (hold_byte_token(state, token))

@@ -2,6 +2,7 @@
 #include <endian.h>
 #include <utf8proc.h>
 
+#include "text/tokenizer/bert_text.h"
 #include "text/tokenizer/pipeline.h"
 
 /* NFKC makes at most 11 bytes of one, but a chain of replacements has no bound of its own. */
@@ -157,6 +158,12 @@ static ps_status run_step(const ps_normalizer *step, ps_piece *piece, size_t lim
         return replace(step, piece, limit, out, error);
     case PS_NORMALIZE_CHARACTER_MAP:
         map_characters(step, piece->text, limit, out);
+        break;
+    case PS_NORMALIZE_CLEAN:
+        ps_bert_clean(piece->text, out);
+        break;
+    case PS_NORMALIZE_SPACE_IDEOGRAPHS:
+        ps_bert_space_ideographs(piece->text, out);
         break;
     }
     return PS_OK;

@@ -133,10 +133,25 @@ static ps_status find_regex(ps_matcher *matcher, size_t from, ps_error *error)
     return PS_OK;
 }
 
+static void find_character(ps_matcher *matcher)
+{
+    matcher->found = false;
+    while (!matcher->found && matcher->end < matcher->subject.size) {
+        matcher->start = matcher->end;
+        matcher->found = matcher->pattern->has(ps_utf8_next(matcher->subject, &matcher->end));
+    }
+    if (!matcher->found)
+        matcher->start = matcher->end;
+}
+
 ps_status ps_matcher_next(ps_matcher *matcher, ps_error *error)
 {
     const ps_slice text = matcher->subject, literal = matcher->pattern->literal;
     size_t from = matcher->end;
+    if (matcher->pattern->has) {
+        find_character(matcher);
+        return PS_OK;
+    }
     if (!matcher->pattern->regex) {
         const char *at = memmem(text.data + from, text.size - from, literal.data, literal.size);
         matcher->found = at != NULL;

@@ -10,9 +10,11 @@
 /* The members of a character class that holds Unicode's word characters. */
 #define PS_WORD_CLASS "\\p{Alphabetic}\\p{M}\\p{Nd}\\p{Pc}\\x{200C}\\x{200D}"
 
-/* A regular expression, or else a literal that is borrowed and not empty. Immutable. */
+/* A regular expression, any one character of a class, or else a literal that is borrowed and not
+ * empty. Immutable. */
 typedef struct {
     pcre2_code *regex;
+    bool (*has)(int32_t code);
     ps_slice literal;
 } ps_pattern;
 

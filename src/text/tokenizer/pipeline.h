@@ -1,8 +1,8 @@
 /* A tokenizer as plain data, and the stages that run it. A reader of a file format (read_json.c)
  * fills in the data; the stages know nothing of files.
  *
- *   text -> added tokens -> normalizers -> normalized added tokens -> pre-tokenizers -> model ->
- * ids ids -> decoders -> text
+ *   text -> added tokens -> normalizers -> normalized added tokens -> pre-tokenizers -> model
+ *   ids -> decoders -> text
  */
 #ifndef PS_TEXT_TOKENIZER_PIPELINE_H
 #define PS_TEXT_TOKENIZER_PIPELINE_H
@@ -21,6 +21,8 @@ typedef struct {
         PS_NORMALIZE_PREPEND,
         PS_NORMALIZE_REPLACE,
         PS_NORMALIZE_CHARACTER_MAP,
+        PS_NORMALIZE_CLEAN, /* BERT's, as is the next */
+        PS_NORMALIZE_SPACE_IDEOGRAPHS,
     } kind;
     bool compose, compatible; /* FORM */
     bool left, right;         /* STRIP */
@@ -56,7 +58,7 @@ typedef struct {
 typedef struct {
     enum {
         PS_DECODE_REPLACE,       /* in each token, `from` becomes `to` */
-        PS_DECODE_SPACE_BETWEEN, /* a space before every token but the first */
+        PS_DECODE_SPACE_BETWEEN, /* a space before later tokens, or they lose a leading `from` */
         PS_DECODE_BYTE_FALLBACK, /* a run of <0xNN> tokens becomes text */
         PS_DECODE_BYTE_LEVEL,    /* characters become the bytes that they stand for */
         PS_DECODE_STRIP,         /* the whole text loses up to `count` leading `from` */
@@ -90,6 +92,20 @@ typedef struct {
 } ps_unigram;
 
 typedef struct {
+    ps_slice first_prefix, inner_prefix; /* of the tokens that start a word, and of the others */
+    size_t max_word_characters;
+    size_t max_token_bytes; /* made by ps_wordpiece_prepare */
+} ps_wordpiece;
+
+/* The special tokens around one text, or around and between two. */
+typedef struct {
+    ps_buffer gaps[3];   /* int32_t: before the first text, after it, and after the second */
+    size_t n_closing;    /* how many of gaps[1] still have the first text's type id */
+    bool is_one_segment; /* the second text has that type id too */
+    bool is_unusual;     /* the file's form is one that this can't express */
+} ps_frame;
+
+typedef struct {
     int32_t id;
     bool special, normalized, single_word, strip_left, strip_right;
 } ps_added_token;
@@ -113,12 +129,13 @@ struct ps_tokenizer {
     ps_pretokenizer pretokenizers[PS_TOKENIZER_MAX_STEPS];
     ps_decoder decoders[PS_TOKENIZER_MAX_STEPS];
     size_t n_normalizers, n_pretokenizers, n_decoders;
-    ps_buffer ids_before, ids_after; /* int32_t: the special tokens around a text */
+    ps_frame single, pair;
 
-    enum { PS_TOKENIZER_BPE, PS_TOKENIZER_UNIGRAM } model;
+    enum { PS_TOKENIZER_BPE, PS_TOKENIZER_UNIGRAM, PS_TOKENIZER_WORDPIECE } model;
     ps_vocabulary vocabulary;
     ps_bpe bpe;
     ps_unigram unigram;
+    ps_wordpiece wordpiece;
     int32_t unknown_id; /* or -1 */
     bool drop_unknown;  /* without an unknown_id, skip such characters rather than fail */
     bool byte_fallback;
@@ -190,5 +207,9 @@ ps_status ps_bpe_encode(ps_encoding *encoding, ps_slice text);
 /* unigram.c */
 ps_status ps_unigram_prepare(ps_tokenizer *tokenizer, ps_error *error);
 ps_status ps_unigram_encode(ps_encoding *encoding, ps_slice text);
+
+/* wordpiece.c */
+void ps_wordpiece_prepare(ps_tokenizer *tokenizer);
+ps_status ps_wordpiece_encode(ps_encoding *encoding, ps_slice text);
 
 #endif

@@ -87,8 +87,14 @@ static ps_status run_model(ps_encoding *encoding, ps_slice text)
 {
     if (text.size >= INT32_MAX) /* the models count bytes in 32 bits */
         return PS_FAIL(encoding->error, PS_ERROR_ARGUMENT, "the text has a word of 2 GiB or more");
-    return encoding->tokenizer->model == PS_TOKENIZER_BPE ? ps_bpe_encode(encoding, text)
-                                                          : ps_unigram_encode(encoding, text);
+    switch (encoding->tokenizer->model) {
+    case PS_TOKENIZER_BPE:
+        return ps_bpe_encode(encoding, text);
+    case PS_TOKENIZER_UNIGRAM:
+        return ps_unigram_encode(encoding, text);
+    default:
+        return ps_wordpiece_encode(encoding, text);
+    }
 }
 
 static ps_status run_from(ps_encoding *encoding, size_t step_index, ps_piece piece)

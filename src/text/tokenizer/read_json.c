@@ -153,6 +153,25 @@ static ps_status read_unigram_options(ps_tokenizer *tokenizer, const json_object
     return PS_OK;
 }
 
+static ps_status read_wordpiece_options(ps_tokenizer *tokenizer, const json_object *model,
+                                        ps_error *error)
+{
+    tokenizer->model = PS_TOKENIZER_WORDPIECE;
+    ps_slice unknown, prefix;
+    PS_TRY(ps_tokenizer_read_text(model, "unk_token", &unknown, error));
+    PS_TRY(ps_tokenizer_read_text(model, "continuing_subword_prefix", &prefix, error));
+    const double limit = ps_json_get_real(model, "max_input_chars_per_word");
+    if (!(limit >= 0))
+        return PS_FAIL(error, PS_ERROR_FORMAT, "\"max_input_chars_per_word\" must be a count");
+    tokenizer->unknown_id = ps_vocabulary_find(&tokenizer->vocabulary, unknown);
+    tokenizer->wordpiece = (ps_wordpiece){
+        .first_prefix = ps_slice_of(""),
+        .inner_prefix = {ps_arena_copy(&tokenizer->arena, prefix.data, prefix.size), prefix.size},
+        .max_word_characters = (size_t)PS_MIN(limit, INT32_MAX),
+    };
+    return tokenizer->wordpiece.inner_prefix.data ? PS_OK : PS_FAIL_MEMORY(error);
+}
+
 static ps_status read_model_options(file_reader *reader, ps_error *error)
 {
     ps_tokenizer *tokenizer = reader->tokenizer;
@@ -161,16 +180,18 @@ static ps_status read_model_options(file_reader *reader, ps_error *error)
         type = "WordPiece";
     if (!type)
         type = reader->has_scores ? "Unigram" : "BPE";
-    const bool is_bpe = !strcmp(type, "BPE");
-    if (!is_bpe && strcmp(type, "Unigram") != 0)
+    const bool is_bpe = !strcmp(type, "BPE"), is_unigram = !strcmp(type, "Unigram");
+    if (!is_bpe && !is_unigram && strcmp(type, "WordPiece") != 0)
         return PS_FAIL(error, PS_ERROR_UNSUPPORTED, "the type \"%s\" is not supported", type);
     if (!tokenizer->vocabulary.count)
         return PS_FAIL(error, PS_ERROR_FORMAT, "\"vocab\" is missing or empty");
-    if (is_bpe == reader->has_scores)
+    if (is_unigram != reader->has_scores)
         return PS_FAIL(error, PS_ERROR_FORMAT, "\"vocab\" has the wrong form for %s", type);
     if (is_bpe && !reader->has_merges)
         return PS_FAIL(error, PS_ERROR_FORMAT, "\"merges\" is missing");
     tokenizer->unknown_id = -1;
+    if (!is_bpe && !is_unigram)
+        return read_wordpiece_options(tokenizer, reader->model, error);
     PS_TRY(
         ps_tokenizer_read_flag(reader->model, "byte_fallback", &tokenizer->byte_fallback, error));
     return is_bpe ? read_bpe_options(tokenizer, reader->model, error)

@@ -2,8 +2,9 @@
 
 #include <openssl/evp.h>
 
-#define GPT2_PATTERN                                                                               \
-    "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
+#include "text/tokenizer/bert_text.h"
+#include "text/tokenizer/steps.h"
+
 /* Unlike its patterns, the Digits step of tokenizers knows the numbers of Unicode 17. */
 #define DIGIT_PATTERN "[\\p{N}\\x{11DE0}-\\x{11DE9}\\x{16FF4}-\\x{16FF6}]"
 
@@ -112,16 +113,6 @@ static ps_status read_metaspace(step_reader *reader, const json_object *step, ps
     return keep_character(reader, step, "replacement", mark);
 }
 
-/* Counts one more step of a stage. */
-static ps_status take_place(step_reader *reader, size_t *n_steps)
-{
-    if (*n_steps == PS_TOKENIZER_MAX_STEPS)
-        return PS_FAIL(reader->error, PS_ERROR_FORMAT, "more steps than the limit of %d",
-                       PS_TOKENIZER_MAX_STEPS);
-    ++*n_steps;
-    return PS_OK;
-}
-
 static ps_status read_character_map(step_reader *reader, const json_object *json,
                                     ps_normalizer *step)
 {
@@ -137,11 +128,9 @@ static ps_status read_character_map(step_reader *reader, const json_object *json
     return ps_normalizer_set_map(step, (ps_slice){(const char *)map, size}, reader->error);
 }
 
-static ps_status read_normalizer(step_reader *reader, const json_object *json, const char *type)
+static ps_status read_normalizer_step(step_reader *reader, const json_object *json,
+                                      const char *type, ps_normalizer *step)
 {
-    ps_tokenizer *tokenizer = reader->tokenizer;
-    PS_TRY(take_place(reader, &tokenizer->n_normalizers));
-    ps_normalizer *step = &tokenizer->normalizers[tokenizer->n_normalizers - 1];
     if (equals(type, "NFC") || equals(type, "NFD") || equals(type, "NFKC") ||
         equals(type, "NFKD")) {
         step->kind = PS_NORMALIZE_FORM;
@@ -164,32 +153,44 @@ static ps_status read_normalizer(step_reader *reader, const json_object *json, c
     }
     if (equals(type, "Replace")) {
         step->kind = PS_NORMALIZE_REPLACE;
-        PS_TRY(read_pattern(reader, json, &step->pattern));
-        return keep_text(reader, json, "content", &step->content);
+        PS_TRY(keep_text(reader, json, "content", &step->content));
+        return read_pattern(reader, json, &step->pattern);
     }
     if (equals(type, "Precompiled"))
         return read_character_map(reader, json, step);
     return unsupported(reader, "this type");
 }
 
-/* The step's pattern is the tokenizer's from here on, whatever the result. */
+static ps_status read_bert_normalizer(step_reader *reader, const json_object *json)
+{
+    ps_error *error = reader->error;
+    ps_bert_normalizer options = {.clean = true, .space_ideographs = true, .lowercase = true};
+    PS_TRY(ps_tokenizer_read_flag(json, "clean_text", &options.clean, error));
+    PS_TRY(ps_tokenizer_read_flag(json, "handle_chinese_chars", &options.space_ideographs, error));
+    PS_TRY(ps_tokenizer_read_flag(json, "lowercase", &options.lowercase, error));
+    options.strip_accents = options.lowercase;
+    PS_TRY(ps_tokenizer_read_flag(json, "strip_accents", &options.strip_accents, error));
+    return ps_steps_add_bert_normalizer(reader->tokenizer, options, error);
+}
+
+static ps_status read_normalizer(step_reader *reader, const json_object *json, const char *type)
+{
+    if (equals(type, "BertNormalizer"))
+        return read_bert_normalizer(reader, json);
+    ps_normalizer step = {0};
+    PS_TRY(read_normalizer_step(reader, json, type, &step));
+    return ps_steps_add_normalizer(reader->tokenizer, step, reader->error);
+}
+
 static ps_status add_pretokenizer(step_reader *reader, ps_pretokenizer step)
 {
-    ps_tokenizer *tokenizer = reader->tokenizer;
-    const ps_status status = take_place(reader, &tokenizer->n_pretokenizers);
-    if (status == PS_OK)
-        tokenizer->pretokenizers[tokenizer->n_pretokenizers - 1] = step;
-    else
-        ps_pattern_free(&step.pattern);
-    return status;
+    return ps_steps_add_pretokenizer(reader->tokenizer, step, reader->error);
 }
 
 static ps_status add_split(step_reader *reader, const char *expression, ps_split_behavior behavior,
                            bool invert)
 {
-    ps_pretokenizer step = {.kind = PS_PRETOKENIZE_SPLIT, .behavior = behavior, .invert = invert};
-    PS_TRY(ps_pattern_compile(&step.pattern, ps_slice_of(expression), reader->error));
-    return add_pretokenizer(reader, step);
+    return ps_steps_add_split(reader->tokenizer, expression, behavior, invert, reader->error);
 }
 
 static ps_status read_behavior(step_reader *reader, const json_object *json,
@@ -221,7 +222,7 @@ static ps_status add_byte_level(step_reader *reader, const json_object *json)
     if (add_prefix_space)
         PS_TRY(add_pretokenizer(reader, prefix));
     if (use_regex)
-        PS_TRY(add_split(reader, GPT2_PATTERN, PS_SPLIT_ISOLATED, false));
+        PS_TRY(add_split(reader, PS_GPT2_PATTERN, PS_SPLIT_ISOLATED, false));
     return add_pretokenizer(reader, (ps_pretokenizer){.kind = PS_PRETOKENIZE_BYTE_LEVEL});
 }
 
@@ -244,6 +245,8 @@ static ps_status read_pretokenizer(step_reader *reader, const json_object *json,
         return add_byte_level(reader, json);
     if (equals(type, "Metaspace"))
         return add_metaspace(reader, json);
+    if (equals(type, "BertPreTokenizer"))
+        return ps_steps_add_bert_pretokenizer(reader->tokenizer, reader->error);
     if (equals(type, "WhitespaceSplit"))
         return add_split(reader, "\\s+", PS_SPLIT_REMOVED, false);
     if (equals(type, "Whitespace"))
@@ -257,55 +260,15 @@ static ps_status read_pretokenizer(step_reader *reader, const json_object *json,
     }
     ps_pretokenizer step = {.kind = PS_PRETOKENIZE_SPLIT};
     PS_TRY(read_behavior(reader, json, &step.behavior));
-    if (equals(type, "Punctuation"))
-        return add_split(reader, "[\\p{P}$+<=>^`|~]", step.behavior, false);
+    if (equals(type, "Punctuation")) {
+        step.pattern.has = ps_bert_is_punctuation;
+        return add_pretokenizer(reader, step);
+    }
     if (!equals(type, "Split"))
         return unsupported(reader, "this type");
     PS_TRY(ps_tokenizer_read_flag(json, "invert", &step.invert, reader->error));
     PS_TRY(read_pattern(reader, json, &step.pattern));
     return add_pretokenizer(reader, step);
-}
-
-static json_object *item_at(const json_object *array, size_t index)
-{
-    return index < ps_json_length(array) ? json_object_array_get_idx(array, index) : NULL;
-}
-
-static ps_status append_special_id(step_reader *reader, const json_object *value, ps_buffer *ids)
-{
-    enum { MAX_SPECIAL_IDS = 1024 };
-    const int32_t id = json_object_get_int(value);
-    if (!json_object_is_type(value, json_type_int) || id < 0 || id >= PS_VOCABULARY_MAX_SIZE)
-        return PS_FAIL(reader->error, PS_ERROR_FORMAT, "a special token has no valid id");
-    if (ids->size / sizeof id == MAX_SPECIAL_IDS)
-        return PS_FAIL(reader->error, PS_ERROR_FORMAT, "more special tokens than the limit of %d",
-                       MAX_SPECIAL_IDS);
-    ps_buffer_append(ids, &id, sizeof id);
-    return ids->failed ? PS_FAIL_MEMORY(reader->error) : PS_OK;
-}
-
-static ps_status read_template(step_reader *reader, const json_object *json)
-{
-    const json_object *single = ps_json_get(json, "single");
-    size_t n_texts = 0;
-    for (size_t i = 0; i < ps_json_length(single); i++) {
-        if (ps_json_get(item_at(single, i), "Sequence")) {
-            n_texts++;
-            continue;
-        }
-        ps_slice name;
-        PS_TRY(ps_tokenizer_read_text(ps_json_get(item_at(single, i), "SpecialToken"), "id", &name,
-                                      reader->error));
-        const json_object *ids =
-            ps_json_get(ps_json_get(ps_json_get(json, "special_tokens"), name.data), "ids");
-        if (!json_object_is_type(ids, json_type_array))
-            return PS_FAIL(reader->error, PS_ERROR_FORMAT, "\"special_tokens\" lacks \"%.*s\"",
-                           PS_SLICE_SHOWN(name));
-        ps_buffer *side = n_texts ? &reader->tokenizer->ids_after : &reader->tokenizer->ids_before;
-        for (size_t j = 0; j < ps_json_length(ids); j++)
-            PS_TRY(append_special_id(reader, item_at(ids, j), side));
-    }
-    return n_texts == 1 ? PS_OK : expected(reader->error, "single", "a list with one Sequence");
 }
 
 static ps_status read_post_processor(step_reader *reader, const json_object *json, const char *type)
@@ -315,13 +278,7 @@ static ps_status read_post_processor(step_reader *reader, const json_object *jso
     if (reader->has_template)
         return unsupported(reader, "a second step that adds tokens");
     reader->has_template = true;
-    if (equals(type, "TemplateProcessing"))
-        return read_template(reader, json);
-    if (!equals(type, "RobertaProcessing") && !equals(type, "BertProcessing"))
-        return unsupported(reader, "this type");
-    ps_tokenizer *tokenizer = reader->tokenizer;
-    PS_TRY(append_special_id(reader, item_at(ps_json_get(json, "cls"), 1), &tokenizer->ids_before));
-    return append_special_id(reader, item_at(ps_json_get(json, "sep"), 1), &tokenizer->ids_after);
+    return ps_tokenizer_read_frames(reader->tokenizer, json, type, reader->error);
 }
 
 static ps_status read_replace_decoder(step_reader *reader, const json_object *json,
@@ -347,15 +304,9 @@ static ps_status read_strip_decoder(step_reader *reader, const json_object *json
     return keep_character(reader, json, "content", &step->from);
 }
 
-static ps_status read_decoder(step_reader *reader, const json_object *json, const char *type)
+static ps_status read_decoder_step(step_reader *reader, const json_object *json, const char *type,
+                                   ps_decoder *step)
 {
-    if (equals(type, "Fuse")) {
-        reader->is_fused = true;
-        return PS_OK;
-    }
-    ps_tokenizer *tokenizer = reader->tokenizer;
-    PS_TRY(take_place(reader, &tokenizer->n_decoders));
-    ps_decoder *step = &tokenizer->decoders[tokenizer->n_decoders - 1];
     if (equals(type, "Strip")) {
         step->kind = PS_DECODE_STRIP;
         return read_strip_decoder(reader, json, step);
@@ -371,6 +322,10 @@ static ps_status read_decoder(step_reader *reader, const json_object *json, cons
         step->kind = PS_DECODE_BYTE_FALLBACK;
         return PS_OK;
     }
+    if (equals(type, "WordPiece")) {
+        step->kind = PS_DECODE_SPACE_BETWEEN;
+        return keep_text(reader, json, "prefix", &step->from);
+    }
     step->kind = PS_DECODE_REPLACE;
     if (equals(type, "Replace"))
         return read_replace_decoder(reader, json, step);
@@ -381,6 +336,21 @@ static ps_status read_decoder(step_reader *reader, const json_object *json, cons
     step->to = ps_slice_of(" ");
     step->drop_in_first = prepend != PS_PREPEND_NEVER;
     return PS_OK;
+}
+
+static ps_status read_decoder(step_reader *reader, const json_object *json, const char *type)
+{
+    if (equals(type, "Fuse")) {
+        reader->is_fused = true;
+        return PS_OK;
+    }
+    ps_decoder step = {0};
+    PS_TRY(read_decoder_step(reader, json, type, &step));
+    PS_TRY(ps_steps_add_decoder(reader->tokenizer, step, reader->error));
+    bool cleans_up = equals(type, "WordPiece");
+    if (cleans_up)
+        PS_TRY(ps_tokenizer_read_flag(json, "cleanup", &cleans_up, reader->error));
+    return cleans_up ? ps_steps_add_cleanup(reader->tokenizer, reader->error) : PS_OK;
 }
 
 typedef struct {
@@ -402,7 +372,7 @@ static ps_status read_stage(step_reader *reader, const stage *kind, const json_o
     if (!json_object_is_type(list, json_type_array))
         return expected(reader->error, kind->list_key, "a list");
     for (size_t i = 0; i < ps_json_length(list); i++)
-        PS_TRY(read_stage(reader, kind, item_at(list, i)));
+        PS_TRY(read_stage(reader, kind, json_object_array_get_idx(list, i)));
     return PS_OK;
 }
 
@@ -450,7 +420,8 @@ ps_status ps_tokenizer_read_steps(ps_tokenizer *tokenizer, const json_object *ro
         return expected(error, "added_tokens", "a list");
     int32_t next_id = tokenizer->vocabulary.count;
     for (size_t i = 0; i < ps_json_length(added); i++)
-        if (read_added_token(tokenizer, item_at(added, i), &next_id, error) != PS_OK)
+        if (read_added_token(tokenizer, json_object_array_get_idx(added, i), &next_id, error) !=
+            PS_OK)
             return ps_error_prefix(error, "added_tokens[%zu]", i);
     return PS_OK;
 }

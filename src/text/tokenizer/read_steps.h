@@ -10,6 +10,10 @@
 ps_status ps_tokenizer_read_steps(ps_tokenizer *tokenizer, const json_object *root,
                                   ps_error *error);
 
+/* read_frames.c: a post-processor of this type. */
+ps_status ps_tokenizer_read_frames(ps_tokenizer *tokenizer, const json_object *processor,
+                                   const char *type, ps_error *error);
+
 /* Leaves `flag` as it is when the member is absent or null. */
 ps_status ps_tokenizer_read_flag(const json_object *object, const char *key, bool *flag,
                                  ps_error *error);

@@ -58,7 +58,7 @@ static const int32_t stand_ins[][N_COLUMNS] = {
 /* Normalisation in tokenizers knows Unicode 9, so it leaves alone these later characters, which
  * would otherwise be reordered, composed or decomposed. U+11A7 is older: no form changes it, but
  * utf8proc 2.8 drops it after a Hangul syllable. */
-static const int32_t never_normalized[][LAST + 1] = {
+static const ps_unicode_range never_normalized[] = {
     {0x7FD, 0x7FD},     {0x898, 0x89F},     {0x8CA, 0x8D3},     {0x9FE, 0x9FE},
     {0xC3C, 0xC3C},     {0xD3B, 0xD3C},     {0xEBA, 0xEBA},     {0x11A7, 0x11A7},
     {0x1715, 0x1715},   {0x1ABF, 0x1ACE},   {0x1DF6, 0x1DFA},   {0x32FF, 0x32FF},
@@ -132,7 +132,7 @@ size_t ps_utf8_append_repaired(ps_buffer *text, ps_slice bytes)
     }
 }
 
-static bool is_space(int32_t code)
+bool ps_unicode_is_space(int32_t code)
 {
     const utf8proc_category_t category = utf8proc_category(code);
     return (code >= '\t' && code <= '\r') || code == 0x85 || category == UTF8PROC_CATEGORY_ZS ||
@@ -141,7 +141,7 @@ static bool is_space(int32_t code)
 
 size_t ps_unicode_skip_space(ps_slice text, size_t start)
 {
-    for (size_t next = start; next < text.size && is_space(ps_utf8_next(text, &next));)
+    for (size_t next = start; next < text.size && ps_unicode_is_space(ps_utf8_next(text, &next));)
         start = next;
     return start;
 }
@@ -163,6 +163,12 @@ static int compare_with_range(const void *key, const void *row)
     return (code > range[LAST]) - (code < range[FIRST]);
 }
 
+bool ps_unicode_in_ranges(int32_t code, const ps_unicode_range *ranges, size_t n_ranges)
+{
+    return code >= ranges[0][FIRST] &&
+           bsearch(&code, ranges, n_ranges, sizeof *ranges, compare_with_range);
+}
+
 int32_t ps_unicode_stand_in(int32_t code)
 {
     if (code < stand_ins[0][FIRST])
@@ -174,10 +180,8 @@ int32_t ps_unicode_stand_in(int32_t code)
 
 static bool is_never_normalized(int32_t code)
 {
-    return code >= never_normalized[0][FIRST] &&
-           (ps_unicode_stand_in(code) != code ||
-            bsearch(&code, never_normalized, PS_COUNT(never_normalized), sizeof *never_normalized,
-                    compare_with_range));
+    return ps_unicode_stand_in(code) != code ||
+           ps_unicode_in_ranges(code, never_normalized, PS_COUNT(never_normalized));
 }
 
 static int combining_class(int32_t code)

@@ -74,6 +74,12 @@ size_t ps_utf8_append_repaired(ps_buffer *text, ps_slice bytes);
  * becomes a space, and a byte that isn't UTF-8 a question mark. */
 void ps_utf8_copy_line(char *line, size_t size, const char *bytes);
 
+/* A first and a last code point. */
+typedef int32_t ps_unicode_range[2];
+/* The ranges are in order. */
+bool ps_unicode_in_ranges(int32_t code, const ps_unicode_range *ranges, size_t n_ranges);
+
+bool ps_unicode_is_space(int32_t code);
 /* Where the white space that starts at `start` ends, and where that which ends `text` starts. */
 size_t ps_unicode_skip_space(ps_slice text, size_t start);
 size_t ps_unicode_trim_space(ps_slice text);
