@@ -1,6 +1,7 @@
 /* penstock quantize: writes a model in MLX's affine format, and prints its folder. */
 #include "models/quantize.h"
 #include "cli/cli.h"
+#include "format/gguf.h"
 #include "format/hub.h"
 #include "format/weight.h"
 
@@ -28,6 +29,10 @@ ps_status ps_cli_quantize(const ps_settings *settings, ps_error *error)
     PS_TRY(ps_weight_check_affine(settings->bits, settings->group_size, error));
     ps_path folder;
     PS_TRY(ps_hub_resolve(settings, settings->model, &folder, error));
+    if (ps_path_is_gguf(folder.text))
+        return PS_FAIL(error, PS_ERROR_UNSUPPORTED,
+                       "%s: quantize reads safetensors checkpoints; a GGUF file runs as it is",
+                       folder.text);
     catch_signals();
     PS_TRY(ps_quantize(settings, folder.text, &stop_requested, error));
     puts(settings->output);

@@ -1,9 +1,10 @@
-/* GGUF files, versions 2 and 3: their names and their metadata. Wherever a model has a `folder`,
+/* GGUF files, versions 2 and 3: their names, metadata and tensors. Wherever a model has a `folder`,
  * that may be the path of such a file, or of the first part of a split one. */
 #ifndef PS_FORMAT_GGUF_H
 #define PS_FORMAT_GGUF_H
 
 #include "base/file.h"
+#include "format/checkpoint.h"
 #include "format/config.h"
 
 /* ---- Names ---- */
@@ -57,5 +58,11 @@ ps_status ps_gguf_numbers(const ps_gguf *gguf, const char *key, ps_gguf_list *li
 /* Each may be called `count` times on a list of its kind. Copy the list to walk it again. */
 ps_gguf_string ps_gguf_next_string(ps_gguf_list *list);
 double ps_gguf_next_number(ps_gguf_list *list);
+
+/* ---- Tensors ---- */
+
+/* Those of all parts, under the file's own names and with the outermost axis first. Call it once.
+ */
+ps_status ps_gguf_open_tensors(ps_gguf *gguf, ps_checkpoint **checkpoint, ps_error *error);
 
 #endif

@@ -7,19 +7,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/file.h"
 #include "format/remote.h"
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read as they are stored");
-
-enum { MAX_HEADER_BYTES = 100000000, MAX_SHARDS = 4096 };
-
-typedef struct {
-    const char *name, *path;
-    int file;
-} shard;
+enum { MAX_HEADER_BYTES = 100000000 };
 
 /* Where the shards are. */
 typedef struct {
@@ -27,91 +19,7 @@ typedef struct {
     ps_remote_model *remote; /* or NULL */
 } location;
 
-struct ps_checkpoint {
-    ps_arena strings;
-    shard *shards;
-    size_t n_shards, shards_capacity;
-    ps_tensor *tensors;
-    size_t n_tensors, tensors_capacity;
-};
-
-/* ---- Reading ---- */
-
-static ps_status refuse_truncated(const char *path, ps_error *error)
-{
-    return PS_FAIL(error, PS_ERROR_FORMAT, "%s: the file is truncated", path);
-}
-
-ps_status ps_file_read_at(int file, uint64_t offset, size_t size, void *bytes, ps_error *error)
-{
-    for (size_t done = 0; done < size;) {
-        const ssize_t count =
-            pread(file, (char *)bytes + done, size - done, (off_t)(offset + done));
-        if (count == 0)
-            return PS_FAIL(error, PS_ERROR_FORMAT, "the file is truncated");
-        if (count < 0 && errno != EINTR)
-            return PS_FAIL(error, PS_ERROR_FILE, "%s", strerror(errno));
-        done += count > 0 ? (size_t)count : 0;
-    }
-    return PS_OK;
-}
-
-static ps_status read_at(int file, const char *path, uint64_t offset, size_t size, void *bytes,
-                         ps_error *error)
-{
-    const ps_status status = ps_file_read_at(file, offset, size, bytes, error);
-    if (status != PS_OK)
-        ps_error_prefix(error, "%s", path);
-    return status;
-}
-
-ps_status ps_tensor_read(const ps_tensor *tensor, uint64_t first_byte, size_t size, void *bytes,
-                         ps_error *error)
-{
-    return read_at(tensor->file, tensor->path, tensor->offset + first_byte, size, bytes, error);
-}
-
-const char *ps_float_type_dtype(ps_float_type type)
-{
-    return type == PS_F32 ? "F32" : type == PS_F16 ? "F16" : "BF16";
-}
-
-bool ps_tensor_float_type(const ps_tensor *tensor, ps_float_type *type)
-{
-    for (ps_float_type candidate = PS_F32; candidate <= PS_BF16; candidate++)
-        if (strcmp(tensor->dtype, ps_float_type_dtype(candidate)) == 0) {
-            *type = candidate;
-            return true;
-        }
-    return false;
-}
-
-ps_status ps_tensor_read_floats(const ps_tensor *tensor, uint64_t first, size_t count,
-                                float *floats, ps_error *error)
-{
-    ps_float_type type = PS_F32;
-    ps_tensor_float_type(tensor, &type);
-    if (type == PS_F32)
-        return ps_tensor_read(tensor, first * 4, count * 4, floats, error);
-    uint16_t halves[8192];
-    for (size_t done = 0; done < count; done += PS_COUNT(halves)) {
-        const size_t n = PS_MIN(count - done, PS_COUNT(halves));
-        PS_TRY(ps_tensor_read(tensor, (first + done) * 2, n * 2, halves, error));
-        ps_floats_widen(type, halves, n, floats + done);
-    }
-    return PS_OK;
-}
-
 /* ---- One file's header ---- */
-
-uint64_t ps_dtype_bytes(const char *dtype)
-{
-    if (strcmp(dtype, "F8_E4M3") == 0 || strcmp(dtype, "F8_E8M0") == 0)
-        return 1;
-    if (strcmp(dtype, "F32") == 0 || strcmp(dtype, "U32") == 0)
-        return 4;
-    return strcmp(dtype, "F16") == 0 || strcmp(dtype, "BF16") == 0 ? 2 : 0;
-}
 
 static bool read_sizes(json_object *list, size_t count, int64_t *sizes)
 {
@@ -146,7 +54,7 @@ static bool parse_entry(json_object *entry, ps_tensor *tensor)
     return size == tensor->size || ps_dtype_bytes(tensor->dtype) == 0;
 }
 
-static ps_status add_tensor(ps_checkpoint *checkpoint, const shard *source, uint64_t data_start,
+static ps_status add_tensor(ps_checkpoint *checkpoint, const ps_shard *source, uint64_t data_start,
                             const char *name, json_object *entry, ps_error *error)
 {
     ps_tensor tensor = {.path = source->path, .file = source->file};
@@ -155,29 +63,15 @@ static ps_status add_tensor(ps_checkpoint *checkpoint, const shard *source, uint
                        "%s: tensor %s has no valid type, shape and offsets: %.200s", source->path,
                        name, ps_json_text(entry));
     tensor.offset += data_start;
-    tensor.name = ps_arena_copy(&checkpoint->strings, name, strlen(name));
-    tensor.dtype = ps_arena_copy(&checkpoint->strings, tensor.dtype, strlen(tensor.dtype));
-    if (!tensor.name || !tensor.dtype ||
-        !ps_array_reserve(&checkpoint->tensors, &checkpoint->tensors_capacity,
-                          checkpoint->n_tensors + 1, sizeof tensor))
-        return PS_FAIL_MEMORY(error);
-    checkpoint->tensors[checkpoint->n_tensors++] = tensor;
-    return PS_OK;
-}
-
-static int compare_spans(const void *left, const void *right)
-{
-    const ps_tensor *a = left, *b = right;
-    if (a->offset != b->offset)
-        return a->offset < b->offset ? -1 : 1;
-    return (a->size > b->size) - (a->size < b->size);
+    tensor.name = name;
+    return ps_checkpoint_add(checkpoint, tensor, error);
 }
 
 /* The tensors must cover the data exactly. */
 static ps_status check_spans(ps_tensor *tensors, size_t count, uint64_t data_start,
                              uint64_t file_size, ps_error *error)
 {
-    qsort(tensors, count, sizeof *tensors, compare_spans);
+    ps_tensors_sort_by_offset(tensors, count);
     uint64_t end = data_start;
     for (size_t i = 0; i < count; i++) {
         if (tensors[i].offset != end)
@@ -194,7 +88,7 @@ static ps_status check_spans(ps_tensor *tensors, size_t count, uint64_t data_sta
 }
 
 /* Bytes near the start of a shard, and the size of the whole. */
-static ps_status read_start(location from, const shard *source, size_t offset, size_t size,
+static ps_status read_start(location from, const ps_shard *source, size_t offset, size_t size,
                             void *bytes, uint64_t *file_size, ps_error *error)
 {
     if (from.remote) {
@@ -202,7 +96,7 @@ static ps_status read_start(location from, const shard *source, size_t offset, s
         PS_TRY(from.remote->read_start(from.remote, source->name, offset + size, &start, file_size,
                                        error));
         if (*file_size < offset + size)
-            return refuse_truncated(source->path, error);
+            return PS_FAIL(error, PS_ERROR_FORMAT, "%s: the file is truncated", source->path);
         memcpy(bytes, start + offset, size);
         return PS_OK;
     }
@@ -210,10 +104,11 @@ static ps_status read_start(location from, const shard *source, size_t offset, s
     if (fstat(source->file, &facts) != 0)
         return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", source->path, strerror(errno));
     *file_size = (uint64_t)facts.st_size;
-    return read_at(source->file, source->path, offset, size, bytes, error);
+    const ps_tensor whole = {.path = source->path, .file = source->file};
+    return ps_tensor_read(&whole, offset, size, bytes, error);
 }
 
-static ps_status read_header(location from, const shard *source, json_object **header,
+static ps_status read_header(location from, const ps_shard *source, json_object **header,
                              uint64_t *data_start, uint64_t *file_size, ps_error *error)
 {
     uint64_t size;
@@ -234,7 +129,7 @@ static ps_status read_header(location from, const shard *source, json_object **h
     return status;
 }
 
-static ps_status add_tensors(ps_checkpoint *checkpoint, const shard *source, json_object *header,
+static ps_status add_tensors(ps_checkpoint *checkpoint, const ps_shard *source, json_object *header,
                              uint64_t data_start, uint64_t file_size, ps_error *error)
 {
     if (!json_object_is_type(header, json_type_object))
@@ -280,20 +175,13 @@ static ps_status add_shard(ps_checkpoint *checkpoint, location from, const char 
     for (size_t i = 0; i < checkpoint->n_shards; i++)
         if (strcmp(checkpoint->shards[i].name, name) == 0)
             return PS_OK;
-    if (checkpoint->n_shards == MAX_SHARDS)
-        return PS_FAIL(error, PS_ERROR_FORMAT, "%s: more than %d shards", from.folder, MAX_SHARDS);
     const ps_path path = ps_path_join(from.folder, name);
-    shard source = {ps_arena_copy(&checkpoint->strings, name, strlen(name)),
-                    ps_arena_copy(&checkpoint->strings, path.text, strlen(path.text)), -1};
-    if (!source.name || !source.path ||
-        !ps_array_reserve(&checkpoint->shards, &checkpoint->shards_capacity,
-                          checkpoint->n_shards + 1, sizeof source))
-        return PS_FAIL_MEMORY(error);
+    ps_shard source = {name, path.text, -1};
     if (!from.remote)
         source.file = open(path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not hang */
     if (!from.remote && source.file < 0)
         return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path.text, strerror(errno));
-    checkpoint->shards[checkpoint->n_shards++] = source;
+    PS_TRY(ps_checkpoint_add_shard(checkpoint, &source, error));
 
     const size_t first = checkpoint->n_tensors;
     json_object *header = NULL;
@@ -329,8 +217,7 @@ static ps_status add_indexed_shards(ps_checkpoint *checkpoint, location from, js
 /* Says what the folder holds in place of weights that Penstock reads. */
 static ps_status explain_absence(const char *folder, ps_error *error)
 {
-    static const char *const other_formats[] = {".gguf", ".bin", ".pth", ".pt",
-                                                ".npz",  ".h5",  ".onnx"};
+    static const char *const other_formats[] = {".bin", ".pth", ".pt", ".npz", ".h5", ".onnx"};
     ps_error_set(error, PS_ERROR_FILE, "%s: has neither model.safetensors nor %s", folder,
                  INDEX_NAME);
     DIR *listing = opendir(folder);
@@ -372,11 +259,6 @@ static ps_status add_remote(ps_checkpoint *checkpoint, location from, ps_error *
                  : add_shard(checkpoint, from, "model.safetensors", NULL, error);
 }
 
-static int compare_names(const void *left, const void *right)
-{
-    return strcmp(((const ps_tensor *)left)->name, ((const ps_tensor *)right)->name);
-}
-
 static ps_status open_checkpoint(location from, ps_checkpoint **checkpoint, ps_error *error)
 {
     *checkpoint = NULL;
@@ -388,11 +270,12 @@ static ps_status open_checkpoint(location from, ps_checkpoint **checkpoint, ps_e
     if (status == PS_OK && opened->n_tensors == 0)
         status = PS_FAIL(error, PS_ERROR_FORMAT, "%s/%s: names no tensor of its shards",
                          from.folder, INDEX_NAME);
+    if (status == PS_OK)
+        status = ps_checkpoint_sort(opened, error);
     if (status != PS_OK) {
         ps_checkpoint_destroy(opened);
         return status;
     }
-    qsort(opened->tensors, opened->n_tensors, sizeof *opened->tensors, compare_names);
     *checkpoint = opened;
     return PS_OK;
 }
@@ -406,34 +289,4 @@ ps_status ps_checkpoint_open_remote(ps_remote_model *remote, ps_checkpoint **che
                                     ps_error *error)
 {
     return open_checkpoint((location){remote->name, remote}, checkpoint, error);
-}
-
-void ps_checkpoint_destroy(ps_checkpoint *checkpoint)
-{
-    if (!checkpoint)
-        return;
-    for (size_t i = 0; i < checkpoint->n_shards; i++)
-        if (checkpoint->shards[i].file >= 0)
-            close(checkpoint->shards[i].file);
-    free(checkpoint->shards);
-    free(checkpoint->tensors);
-    ps_arena_free(&checkpoint->strings);
-    free(checkpoint);
-}
-
-bool ps_checkpoint_has_values(const ps_checkpoint *checkpoint)
-{
-    return checkpoint->shards[0].file >= 0;
-}
-
-const ps_tensor *ps_checkpoint_tensors(const ps_checkpoint *checkpoint, size_t *count)
-{
-    *count = checkpoint->n_tensors;
-    return checkpoint->tensors;
-}
-
-const ps_tensor *ps_checkpoint_find(const ps_checkpoint *checkpoint, const char *name)
-{
-    const ps_tensor key = {.name = name};
-    return bsearch(&key, checkpoint->tensors, checkpoint->n_tensors, sizeof key, compare_names);
 }

@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "format/remote.h"
 #include "models/family.h"
+#include "models/gguf/translation.h"
 
 struct ps_model {
     ps_checkpoint *checkpoint; /* NULL for random weights */
@@ -15,7 +16,8 @@ struct ps_model {
     size_t n_mlx_modules;
 };
 
-/* `source` has a config, and a folder or else a random format. */
+/* `source` has a config, and a folder or else a random format. The model may have its checkpoint
+ * already. */
 static ps_status build(ps_model *model, ps_tensor_source source, const ps_model_source *from)
 {
     ps_error *error = source.config->error;
@@ -25,11 +27,11 @@ static ps_status build(ps_model *model, ps_tensor_source source, const ps_model_
     if (!family || error->code != PS_OK)
         return error->code;
     size_t n_tensors = 0;
-    if (source.folder) {
+    if (source.folder && !model->checkpoint)
         PS_TRY(from->remote ? ps_checkpoint_open_remote(from->remote, &model->checkpoint, error)
                             : ps_checkpoint_open(source.folder, &model->checkpoint, error));
+    if (model->checkpoint)
         ps_checkpoint_tensors(model->checkpoint, &n_tensors);
-    }
     source.checkpoint = model->checkpoint;
     source.used = calloc(n_tensors + 1, sizeof *source.used);
     ps_builder builder = {
@@ -46,14 +48,20 @@ static ps_status build(ps_model *model, ps_tensor_source source, const ps_model_
     return status;
 }
 
-/* Releases the config's object. */
-static ps_status open_parsed(ps_config config, const ps_model_source *from, ps_model **model)
+/* Releases the config's object, and takes the checkpoint of a GGUF file. */
+static ps_status open_parsed(ps_config config, const ps_model_source *from, ps_checkpoint *of_gguf,
+                             ps_model **model)
 {
     ps_error *error = config.error;
     error->code = PS_OK;
-    const ps_tensor_source source = {&config, from->remote ? from->remote->name : from->folder,
+    const char *folder = from->remote ? from->remote->name : from->folder;
+    const ps_tensor_source source = {&config, of_gguf ? config.path : folder,
                                      .random_format = from->random_format};
     ps_model *opened = calloc(1, sizeof *opened);
+    if (opened)
+        opened->checkpoint = of_gguf;
+    else
+        ps_checkpoint_destroy(of_gguf);
     const ps_status status = opened ? build(opened, source, from) : PS_FAIL_MEMORY(error);
     json_object_put(config.object);
     if (status == PS_OK)
@@ -67,7 +75,8 @@ static ps_status read_folders_config(const char *folder, const char *path, json_
                                      ps_error *error)
 {
     if (!ps_path_exists(path)) {
-        /* A folder of GGUF files has no config either, and its format is the better cause. */
+        /* A folder of PyTorch's files may have no config either, and its format is the better
+         * cause. */
         ps_checkpoint *checkpoint;
         const ps_status status = ps_checkpoint_open(folder, &checkpoint, error);
         ps_checkpoint_destroy(checkpoint);
@@ -82,14 +91,14 @@ static ps_status open_checkpoint(const ps_model_source *source, ps_model **model
     const ps_path path = ps_path_join(source->folder, "config.json");
     ps_config config = {.path = path.text, .error = error};
     PS_TRY(read_folders_config(source->folder, path.text, &config.object, error));
-    return open_parsed(config, source, model);
+    return open_parsed(config, source, NULL, model);
 }
 
 static ps_status open_remote(const ps_model_source *source, ps_model **model, ps_error *error)
 {
     const ps_path path = ps_path_join(source->remote->name, "config.json");
     const ps_config config = {json_object_get(source->remote->config), path.text, .error = error};
-    return open_parsed(config, source, model);
+    return open_parsed(config, source, NULL, model);
 }
 
 static ps_status open_random(const ps_model_source *source, ps_model **model, ps_error *error)
@@ -99,12 +108,31 @@ static ps_status open_random(const ps_model_source *source, ps_model **model, ps
         PS_TRY(ps_weight_check_affine(format.bits, format.group_size, error));
     ps_config config = {.path = source->config_path, .error = error};
     PS_TRY(ps_json_read_file(config.path, &config.object, error));
-    return open_parsed(config, source, model);
+    return open_parsed(config, source, NULL, model);
+}
+
+static ps_status open_gguf(const ps_model_source *source, ps_model **model, ps_error *error)
+{
+    ps_translation translation;
+    ps_status status = ps_translation_open(source->folder, source->remote, &translation, error);
+    if (status == PS_OK) {
+        const ps_config config = {json_object_get(translation.config), translation.metadata.path,
+                                  .error = error};
+        status = open_parsed(config, source, translation.checkpoint, model);
+        translation.checkpoint = NULL;
+        if (status != PS_OK)
+            ps_translation_reword(&translation, error);
+    }
+    ps_translation_free(&translation);
+    return status;
 }
 
 ps_status ps_model_open_source(const ps_model_source *source, ps_model **model, ps_error *error)
 {
     *model = NULL;
+    if (source->remote ? source->remote->gguf != NULL
+                       : source->folder && ps_path_is_gguf(source->folder))
+        return open_gguf(source, model, error);
     if (source->remote)
         return open_remote(source, model, error);
     return source->folder ? open_checkpoint(source, model, error)
@@ -131,7 +159,7 @@ ps_status ps_model_open_random_text(const char *config_text, ps_weight_format fo
         PS_TRY(ps_weight_check_affine(format.bits, format.group_size, error));
     ps_config config = {.path = "config", .error = error};
     PS_TRY(ps_json_parse(config_text, strlen(config_text), &config.object, error));
-    return open_parsed(config, &(ps_model_source){.random_format = format}, model);
+    return open_parsed(config, &(ps_model_source){.random_format = format}, NULL, model);
 }
 
 /* Random layers add much the same vector to every row, and after a few of them all rows choose the

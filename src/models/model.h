@@ -15,15 +15,15 @@ typedef struct ps_model ps_model;
 /* Where a model comes from: the first of `remote`, `folder` and `config_path` that is set. */
 typedef struct {
     struct ps_remote_model *remote; /* its plan has every shape and format, but can't be loaded */
-    const char *folder;
-    const char *config_path; /* its shape, with weights in `random_format` */
+    const char *folder;             /* or a GGUF file */
+    const char *config_path;        /* its shape, with weights in `random_format` */
     ps_weight_format random_format;
     ps_rope_stretch stretch;
 } ps_model_source;
 
 /* Checks the config and every tensor's presence, type and shape. It loads no matrix. */
 ps_status ps_model_open_source(const ps_model_source *source, ps_model **model, ps_error *error);
-/* A folder, as its config has it. */
+/* A folder or a GGUF file, with the rope that it names. */
 ps_status ps_model_open(const char *folder, ps_model **model, ps_error *error);
 /* The shape in a config.json, with random weights of one format. As in MLX, a matrix whose width
  * the group size doesn't divide stays in floats. */

@@ -1,7 +1,7 @@
-/* Prints one line of JSON about the plan of a model folder, or of a config with random weights. */
+/* Prints one line of JSON about the plan of a model, or of a config with random weights. */
 #include <stdio.h>
 
-#include "base/file.h"
+#include "format/gguf.h"
 #include "models/model.h"
 
 static void print_plan(const ps_plan *plan)
@@ -19,13 +19,13 @@ static void print_plan(const ps_plan *plan)
 int main(int argc, char **argv)
 {
     if (argc != 2) {
-        fputs("usage: plan FOLDER | plan CONFIG\n", stderr);
+        fputs("usage: plan MODEL | plan CONFIG\n", stderr);
         return 2;
     }
     const ps_weight_format random_format = {4, 64, .type = PS_BF16};
     ps_model *model;
     ps_error error;
-    if ((ps_path_is_folder(argv[1])
+    if ((ps_path_is_folder(argv[1]) || ps_path_is_gguf(argv[1])
              ? ps_model_open(argv[1], &model, &error)
              : ps_model_open_random(argv[1], random_format, &model, &error)) != PS_OK) {
         fprintf(stderr, "%s\n", error.message);

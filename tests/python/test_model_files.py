@@ -242,10 +242,10 @@ def test_other_content_in_place_of_the_weights(folder, content, cause):
 def test_other_formats_are_named(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     assert_refused(run_plan(folder), "pytorch_model.bin", "not supported")
-    (folder / "pytorch_model.bin").rename(folder / "tiny.gguf")
+    (folder / "pytorch_model.bin").rename(folder / "tiny.onnx")
     (folder / "config.json").unlink()
-    assert_refused(run_plan(folder), "tiny.gguf", "not supported")
-    (folder / "tiny.gguf").unlink()
+    assert_refused(run_plan(folder), "tiny.onnx", "not supported")
+    (folder / "tiny.onnx").unlink()
     assert_refused(run_plan(folder), "config.json")
 
 

@@ -10,7 +10,6 @@
 #include <unistd.h>
 
 #include "format/remote.h"
-#include "format/safetensors.h"
 
 /* The types of values, as the file numbers them. */
 enum { U8, I8, U16, I16, U32, I32, F32, FLAG, STRING, LIST, U64, I64, F64, N_TYPES };
@@ -34,8 +33,8 @@ static ps_status read_up_to(ps_gguf *gguf, size_t size, ps_error *error)
     size = PS_MAX(size, PS_MAX(FIRST_READ_BYTES, gguf->n_read + gguf->n_read / 2));
     const char *fetched = NULL;
     if (gguf->remote)
-        PS_TRY(gguf->remote->read_start(gguf->remote, gguf->remote_name, size, &fetched,
-                                        &gguf->file_size, error));
+        PS_TRY(gguf->remote->read_start(gguf->remote, gguf->name, size, &fetched, &gguf->file_size,
+                                        error));
     size = PS_MIN(size, gguf->file_size);
     if (size <= gguf->n_read)
         return size == 0 ? PS_OK : PS_FAIL(error, PS_ERROR_FORMAT, "the file has shrunk");
@@ -340,7 +339,7 @@ ps_status ps_gguf_open_part(const char *name, ps_remote_model *remote, ps_gguf *
     snprintf(opened->path.text, PATH_MAX, "%s%s%s", remote ? remote->name : "", remote ? "/" : "",
              name);
     opened->remote = remote;
-    opened->remote_name = opened->path.text + strlen(opened->path.text) - strlen(name);
+    opened->name = opened->path.text + strlen(opened->path.text) - strlen(name);
     opened->file = -1;
     opened->metadata = json_object_new_object();
     opened->list_offsets = json_object_new_object();

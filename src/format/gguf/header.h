@@ -10,8 +10,8 @@ enum { PS_GGUF_MAX_HEADER_BYTES = 64 << 20 };
 struct ps_gguf {
     ps_path path;                   /* in messages */
     struct ps_remote_model *remote; /* or NULL */
-    const char *remote_name;        /* the end of `path` */
-    int file;                       /* negative if remote */
+    const char *name;               /* `path`, or if remote its end */
+    int file;                       /* negative if remote, and once a checkpoint has it */
     uint64_t file_size, n_tensors;
 
     uint8_t *bytes; /* the file's first `n_read` */
