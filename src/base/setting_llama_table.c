@@ -43,22 +43,22 @@
          SAME(setting))
 
 #define EVERY_LAYER "9999"
-#define NO_GGUF "Penstock reads safetensors checkpoints, and no GGUF"
 #define ONE_GPU "the model runs on one GPU, which CUDA_VISIBLE_DEVICES chooses"
 #define OWN_CACHE "all requests share one prefix cache, which --cache-tokens sizes"
 #define OWN_LOADING "Penstock chooses how to hold the weights"
 #define OWN_THREADS "--threads sets the threads that compute"
 #define NO_SHIFT "a reply ends when the context is full"
-#define ONLY_TEXT "the server only generates text from text"
 #define OWN_ROPE "this comes from the model's config.json"
 #define OWN_LOG "the server has one log, on standard error"
 
 const ps_llama_flag ps_llama_table[] = {
     /* The model */
     VALUE("-m, --model", ARG("MODEL"), SAME("model")),
-    VALUE("-hf, -hfr, --hf-repo", ARG("HF_REPO"), REFUSED("*:*", NO_GGUF), SAME("model")),
-    VALUE("-hff, --hf-file", ARG("HF_FILE"), REFUSED(ANY, NO_GGUF)),
-    VALUE("-mu, --model-url", ARG("MODEL_URL"), REFUSED(ANY, NO_GGUF)),
+    VALUE("-hf, -hfr, --hf-repo", ARG("HF_REPO"), SAME("model")),
+    VALUE("-hff, --hf-file", ARG("HF_FILE"),
+          REFUSED(ANY, "name the file as in -hf OWNER/NAME:QUANT")),
+    VALUE("-mu, --model-url", ARG("MODEL_URL"),
+          REFUSED(ANY, "download the file, and give it with -m")),
     VALUE("-hft, --hf-token", NULL, SAME("hub-token")),
     SWITCH("--offline", ARG("OFFLINE"), SAME("hub-offline")),
     VALUE("-a, --alias", ARG("ALIAS"), SAME("alias")),
@@ -131,7 +131,7 @@ const ps_llama_flag ps_llama_table[] = {
     VALUE("-sps, --slot-prompt-similarity", NULL, IGNORED(OWN_CACHE)),
     VALUE("-ctxcp, --ctx-checkpoints", ARG("CTX_CHECKPOINTS"),
           IGNORED("--state-cache-mib sizes the snapshots of a hybrid's state")),
-    SWITCH("--swa-full", ARG("SWA_FULL"), IGNORED(OWN_CACHE)),
+    SWITCH("--swa-full", ARG("SWA_FULL"), SAME("swa-full")),
     VALUE("--slot-save-path", NULL, REFUSED(ANY, "the cache can't be saved")),
     SWITCH("--context-shift, --no-context-shift", ARG("CONTEXT_SHIFT"), ONLY("off", NO_SHIFT)),
     VALUE("--keep", NULL, IGNORED(NO_SHIFT)),
@@ -156,10 +156,10 @@ const ps_llama_flag ps_llama_table[] = {
            SETS(ANY, "no-webui", "on")),
     SWITCH("--props", ARG("ENDPOINT_PROPS"), IGNORED("/props can only be read")),
     VALUE("--path", ARG("STATIC_PATH"), REFUSED(ANY, "the server serves no files")),
-    SWITCH("--embedding, --embeddings", ARG("EMBEDDINGS"), ONLY("off", ONLY_TEXT)),
-    SWITCH("--rerank, --reranking", ARG("RERANKING"), ONLY("off", ONLY_TEXT)),
-    VALUE("--pooling", ARG("POOLING"), REFUSED(ANY, ONLY_TEXT)),
-    VALUE("-mm, --mmproj", ARG("MMPROJ"), REFUSED(ANY, ONLY_TEXT)),
+    SWITCH("--embedding, --embeddings", ARG("EMBEDDINGS"), SAME("embeddings")),
+    SWITCH("--rerank, --reranking", ARG("RERANKING"), SETS("on", "pooling", "rank"), ACCEPTED(ANY)),
+    VALUE("--pooling", ARG("POOLING"), SAME("pooling")),
+    VALUE("-mm, --mmproj", ARG("MMPROJ"), REFUSED(ANY, "the server takes only text")),
     SWITCH("--no-mmproj", NULL, ACCEPTED(ANY)),
     SWITCH("-v, --verbose, --log-disable, --log-prefix, --log-timestamps", NULL, IGNORED(OWN_LOG)),
     VALUE("-lv, --verbosity, --log-verbosity, --log-file", NULL, IGNORED(OWN_LOG)),

@@ -5,7 +5,9 @@
     .name = (flag), .type = PS_SETTING_##kind, .offset = offsetof(ps_settings, member)
 
 #define ENGINE_COMMANDS "run, generate, serve, bench, profile"
-#define DEVICE_COMMANDS ENGINE_COMMANDS ", tune"
+#define POOLING_COMMANDS "embed, rerank"
+#define LOADING_COMMANDS ENGINE_COMMANDS ", " POOLING_COMMANDS
+#define DEVICE_COMMANDS LOADING_COMMANDS ", tune"
 #define TEXT_COMMANDS "run, generate, serve"
 #define DRAFT_COMMANDS TEXT_COMMANDS ", bench"
 
@@ -17,14 +19,15 @@
 #define SECONDS_ROW(flag, member, usual)                                                           \
     SERVER_ROW(flag, OPTIONAL_REAL, member), .max = LARGE, .default_value = (usual),               \
                                              .placeholder = "S"
-#define MEMORY_COMMANDS ENGINE_COMMANDS ", inspect"
+#define MEMORY_COMMANDS LOADING_COMMANDS ", inspect"
 #define LARGE 1000000
 
 const ps_setting ps_setting_table[] = {
     /* The model */
     {ROW("model", TEXT, model), .short_flag = 'm', .placeholder = "MODEL",
-     .commands = "run, generate, serve, bench, profile, quantize, download, rm, inspect",
-     .help = "A folder, or a hub name: OWNER/NAME or OWNER/NAME@REVISION"},
+     .commands = LOADING_COMMANDS ", quantize, download, rm, inspect",
+     .help =
+         "A folder, a GGUF file, or a hub name: OWNER/NAME, with :QUANT or @REVISION if wanted"},
     {ROW("config", TEXT, config), .placeholder = "FILE",
      .commands = "serve, bench, profile, inspect",
      .help = "A config.json whose shape gets random weights, in place of a model. A tokenizer and "
@@ -49,7 +52,8 @@ const ps_setting ps_setting_table[] = {
     {ROW("prompt", ANY_TEXT, prompt), .short_flag = 'p', .placeholder = "TEXT",
      .default_words = "standard input", .commands = "generate", .help = "The prompt"},
     {ROW("prompt-file", TEXT, prompt_file), .short_flag = 'f', .placeholder = "FILE",
-     .commands = "generate", .help = "A file that holds the prompt"},
+     .commands = "generate, " POOLING_COMMANDS,
+     .help = "A file that holds the prompt; for embed and rerank, a text on each line"},
     {ROW("system", ANY_TEXT, system_prompt), .placeholder = "TEXT", .commands = "run, generate",
      .help = "The system message"},
     {ROW("raw", BOOLEAN, raw), .commands = "generate", .help = "Skip the chat template"},
@@ -65,6 +69,37 @@ const ps_setting ps_setting_table[] = {
      .help = "With --json, list the N likeliest tokens at each place"},
     {ROW("prompt-logprobs", BOOLEAN, prompt_logprobs), .commands = "generate",
      .help = "With --json, give the log-probabilities of the prompt's tokens"},
+
+    /* Embedding and reranking */
+    {ROW("pooling", CHOICE, pooling.choice), .variable = "PENSTOCK_POOLING",
+     .choices = PS_POOL_WORDS, .default_value = "auto", .placeholder = "KIND",
+     .commands = "serve, bench, embed, inspect",
+     .help = "How a text's tokens become one vector; auto is the checkpoint's way, rank scores "
+             "with its classifier, and none generates"},
+    {ROW("embeddings", BOOLEAN, pooling.must_pool), .commands = "serve, bench, inspect",
+     .help = "Embed with a model that was made to generate, by its last token unless --pooling "
+             "says otherwise"},
+    {ROW("truncate", CHOICE, truncate), .variable = "PENSTOCK_TRUNCATE", .choices = "auto, off, on",
+     .default_value = "auto", .placeholder = "MODE", .commands = "serve, " POOLING_COMMANDS,
+     .help = "Whether a text that is too long to embed or rerank is cut, or else refused; auto "
+             "refuses only at the server's routes for embeddings"},
+    {ROW("text", KEY_LIST, texts), .short_flag = 'p', .placeholder = "TEXT",
+     .default_words = "the lines of standard input", .commands = "embed",
+     .help = "A text to embed. May be repeated"},
+    {ROW("query", TEXT, query), .short_flag = 'q', .placeholder = "TEXT", .commands = "rerank",
+     .help = "What the documents are scored against"},
+    {ROW("document", KEY_LIST, documents), .short_flag = 'd', .placeholder = "TEXT",
+     .default_words = "the lines of standard input", .commands = "rerank",
+     .help = "A text to score. May be repeated"},
+    {ROW("prompt-name", TEXT, prompt_name), .default_words = "the checkpoint's, if it has one",
+     .placeholder = "NAME", .commands = POOLING_COMMANDS,
+     .help = "Which of the checkpoint's prompts goes before each text, such as query"},
+    {ROW("dimensions", INTEGER, dimensions), .max = LARGE, .default_value = "0", .placeholder = "N",
+     .commands = "embed", .help = "Keep only the first N numbers of a vector; 0 keeps all"},
+    {ROW("no-normalize", BOOLEAN, no_normalize), .commands = "embed",
+     .help = "Leave vectors as the checkpoint gives them, and don't scale them to a length of 1"},
+    {ROW("top-n", INTEGER, top_n), .max = INT32_MAX, .default_value = "0", .placeholder = "N",
+     .commands = "rerank", .help = "List only the N best documents; 0 lists all"},
 
     /* The sampler, in the order of its stages */
     {ROW("logit-bias", BIAS_LIST, logit_biases), .short_flag = 'l', .min = -LARGE, .max = LARGE,
@@ -174,7 +209,7 @@ const ps_setting ps_setting_table[] = {
      .help = "The newest instructions that kernels may use"},
     {ROW("unfused", CHOICE_SET, unfused), .variable = "PENSTOCK_UNFUSED",
      .choices = "ssm, moe, norm_rope, graphs", .default_value = "none",
-     .placeholder = "UNIT[,UNIT]", .commands = ENGINE_COMMANDS,
+     .placeholder = "UNIT[,UNIT]", .commands = LOADING_COMMANDS,
      .help = "Units to run as separate launches, to measure what fusing them gains"},
     {ROW("speculate", CHOICE, speculate), .variable = "PENSTOCK_SPECULATE",
      .choices = "auto, mtp, draft, lookup, off", .default_value = "auto", .placeholder = "DRAFTER",
@@ -200,14 +235,16 @@ const ps_setting ps_setting_table[] = {
      .help = "CPU threads; 0 is one for each physical core"},
     {ROW("ctx-size", INTEGER, ctx_size), .short_flag = 'c', .variable = "PENSTOCK_CTX_SIZE",
      .max = 1 << 30, .default_value = "0", .placeholder = "N",
-     .commands = TEXT_COMMANDS ", inspect",
+     .commands = TEXT_COMMANDS ", " POOLING_COMMANDS ", inspect",
      .help = "Tokens of prompt and reply; 0 is the model's limit, or what fits"},
     {ROW("step-tokens", INTEGER, step_tokens), .variable = "PENSTOCK_STEP_TOKENS", .max = 1 << 16,
-     .default_value = "0", .placeholder = "N", .commands = ENGINE_COMMANDS ", inspect",
+     .default_value = "0", .placeholder = "N", .commands = MEMORY_COMMANDS,
      .help = "Tokens computed in one step; 0 lets the device choose"},
     {ROW("parallel", INTEGER, parallel), .variable = "PENSTOCK_PARALLEL", .max = 4096,
-     .default_value = "1", .flag_default = "0", .placeholder = "N", .commands = "serve, inspect",
-     .help = "Requests that run at once; 0 is 64, or as many as a hybrid's states leave room for"},
+     .default_value = "1", .flag_default = "0", .placeholder = "N",
+     .commands = "serve, " POOLING_COMMANDS ", inspect",
+     .help = "Requests that run at once; 0 is 64, or as many as a hybrid's states leave room for, "
+             "or as many texts to embed as fill a step"},
     {ROW("cache-tokens", INTEGER, cache_tokens), .variable = "PENSTOCK_CACHE_TOKENS",
      .max = 1 << 30, .default_value = "0", .placeholder = "N", .commands = "serve, inspect",
      .help = "Tokens in the KV cache, which all requests share; 0 suits the free memory"},
@@ -229,6 +266,10 @@ const ps_setting ps_setting_table[] = {
     {ROW("cache-type-v", CHOICE, value_type), .variable = "PENSTOCK_CACHE_TYPE_V",
      .choices = "f16, q8_0", .default_value = "f16", .placeholder = "TYPE",
      .commands = MEMORY_COMMANDS, .help = "How it holds values"},
+    {ROW("swa-full", BOOLEAN, swa_full), .variable = "PENSTOCK_SWA_FULL", .default_value = "off",
+     .commands = MEMORY_COMMANDS,
+     .help = "Keep the whole context's cache for layers with a sliding window too, so that a "
+             "prompt can reuse any prefix"},
     {ROW("gpu-layers", INTEGER, gpu_layers), .variable = "PENSTOCK_GPU_LAYERS", .min = -1,
      .max = INT32_MAX, .default_value = "-1", .placeholder = "N", .commands = MEMORY_COMMANDS,
      .help = "Run only the last N layers on the GPU, and the others on the CPU; -1 is as many as "
@@ -251,7 +292,7 @@ const ps_setting ps_setting_table[] = {
     {ROW("headroom-factor", OPTIONAL_REAL, headroom_factor), .variable = "PENSTOCK_HEADROOM_FACTOR",
      .min = 1, .max = INT64_MAX, .default_value = "1.2",
      .help = "The memory estimate is so many times the sum of its parts"},
-    {ROW("force", BOOLEAN, force), .commands = ENGINE_COMMANDS,
+    {ROW("force", BOOLEAN, force), .commands = LOADING_COMMANDS,
      .help = "Load a model even if the estimate says that it doesn't fit"},
 
     /* The server */
@@ -317,8 +358,8 @@ const ps_setting ps_setting_table[] = {
      .help = "Silence after which the server sends a stream's keep-alive event; 0 is never"},
 
     {ROW("json", BOOLEAN, json),
-     .commands =
-         "generate, bench, profile, profile report, profile import, tune, list, inspect, settings",
+     .commands = "generate, embed, rerank, bench, profile, profile report, profile import, tune, "
+                 "list, inspect, settings",
      .help = "Print the result as JSON"},
 
     /* The model hub, under the variables that Hugging Face's own tools read */

@@ -47,6 +47,23 @@ typedef enum {
     PS_REASONING_FORMAT_DEEPSEEK,
 } ps_reasoning_format;
 
+/* "auto" is the checkpoint's own. With "none" a model generates, and with "rank" it scores. */
+#define PS_POOL_WORDS "auto, none, mean, cls, last, rank"
+typedef enum {
+    PS_POOL_AUTO,
+    PS_POOL_NONE,
+    PS_POOL_MEAN,
+    PS_POOL_CLS,
+    PS_POOL_LAST,
+    PS_POOL_RANK,
+} ps_pooling_choice;
+
+/* Zeroed, it leaves the model as its checkpoint has it. */
+typedef struct {
+    int choice;     /* ps_pooling_choice */
+    bool must_pool; /* even a model that was made to generate */
+} ps_pooling_wish;
+
 enum { PS_SETTING_LIST_MAX = 16 };
 
 typedef struct {
@@ -109,6 +126,7 @@ struct ps_settings {
     int64_t group_size;
     int rope_scaling; /* ps_rope_scaling */
     ps_optional_real rope_scale;
+    ps_pooling_wish pooling;
 
     /* The engine */
     int device;           /* ps_device */
@@ -130,7 +148,7 @@ struct ps_settings {
     int64_t device_bytes;        /* the most to use; 0: all that is free */
     int64_t dequant_cache_bytes; /* the most; 0: none */
     ps_optional_real activation_factor, headroom_factor;
-    bool force;
+    bool swa_full, force;
 
     /* Speculation */
     int speculate; /* ps_speculate */
@@ -150,6 +168,13 @@ struct ps_settings {
     ps_optional_integer top_k, seed; /* the seed is a uint64_t's bits */
     int64_t top_logprobs;
     bool temperature_first, prompt_logprobs, ignore_eos, sampling_rejection;
+
+    /* Embedding and reranking */
+    int truncate; /* ps_switch */
+    const ps_text_list *texts, *documents;
+    const char *query, *prompt_name;
+    int64_t dimensions, top_n; /* 0: all */
+    bool no_normalize;
 
     /* The command line alone */
     const char *prompt, *prompt_file, *system_prompt, *output;
