@@ -58,13 +58,23 @@ static ps_status collect(ps_backend *backend, ps_sampled *sampled, ps_error *err
     return PS_OK;
 }
 
+static ps_status read_pooled(ps_backend *backend, float *rows, ps_error *error)
+{
+    (void)error;
+    const ps_cpu *cpu = (ps_cpu *)backend;
+    if (cpu->n_outputs > 0)
+        memcpy(rows, cpu->memory.results,
+               cpu->n_outputs * ps_plan_result_width(cpu->plan) * sizeof *rows);
+    return PS_OK;
+}
+
 static ps_status read_logits(ps_backend *backend, int32_t output, float *logits, ps_error *error)
 {
     const ps_cpu *cpu = (ps_cpu *)backend;
     if (output < 0 || output >= cpu->n_logits)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "the last step has no output %d", output);
     const size_t size = cpu->plan->vocab_size;
-    memcpy(logits, cpu->memory.logits + output * size, size * sizeof *logits);
+    memcpy(logits, cpu->memory.results + output * size, size * sizeof *logits);
     return PS_OK;
 }
 
@@ -72,10 +82,10 @@ static ps_status write_logits(ps_backend *backend, int32_t output, const float *
                               ps_error *error)
 {
     const ps_cpu *cpu = (ps_cpu *)backend;
-    if (output < 0 || output >= cpu->memory.max_outputs)
+    if (output < 0 || output >= cpu->memory.max_outputs || ps_plan_pool(cpu->plan))
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "no step can have an output %d", output);
     const size_t size = cpu->plan->vocab_size;
-    memcpy(cpu->memory.logits + output * size, logits, size * sizeof *logits);
+    memcpy(cpu->memory.results + output * size, logits, size * sizeof *logits);
     return PS_OK;
 }
 
@@ -153,6 +163,7 @@ static const ps_backend_ops cpu_ops = {
     .collect = collect,
     .read_logits = read_logits,
     .write_logits = write_logits,
+    .read_pooled = read_pooled,
     .measure_bandwidth = measure_bandwidth,
     .read_expert_counts = read_expert_counts,
     .fill_cache = ps_cpu_fill_cache,

@@ -49,18 +49,26 @@ typedef struct {
     size_t choice_size;
 } ps_cpu_latent_memory;
 
+/* The cache is the pages and then the window pages. A page has the part of each of its ops in turn.
+ * Sizes are in elements of 16 bits. */
+typedef struct {
+    size_t offset; /* of its part of page 0 */
+    size_t size, page_stride;
+    int32_t n_pages;
+    bool is_in_window_pages;
+} ps_cpu_page_part;
+
 /* Everything that loading allocates, but for the actions. All of it is inside the four regions. */
 typedef struct {
     ps_cpu_region weights, cache, states, scratch;
     ps_cpu_matrix *matrices; /* for each weight */
-    size_t page_elements;    /* of 16 bits; a page has the part of each op in turn */
-    size_t *part_offsets;    /* for each op: where that starts */
+    ps_cpu_page_part *parts; /* for each op */
     size_t state_floats;     /* a state has the part of each mixer in turn */
     int32_t n_slots;         /* states before the snapshots */
 
     ps_cpu_row *rows;          /* [max_rows] */
     int32_t *span_rows;        /* [max_sequences]: each span's first row */
-    int32_t *output_rows;      /* [max_outputs], indices of `rows` */
+    int32_t *output_rows;      /* [max_outputs]: the rows that give them */
     int32_t *output_spans;     /* [max_outputs] */
     float **buffers;           /* for each of the plan's */
     int32_t *selected;         /* [max_rows]: the rows of the running op */
@@ -73,7 +81,7 @@ typedef struct {
     ps_cpu_latent_memory latent;
     float **row_hidden;      /* [max_rows], for an MTP layer */
     float **slot_hidden;     /* [max_sequences, PS_KEPT_POSITIONS] */
-    float *logits;           /* [max_outputs, vocab_size] */
+    float *results;          /* for each output: its logits, or its pooled row */
     ps_sampled *sampled;     /* [max_outputs] */
     int32_t *drawn;          /* [max_sequences, PS_DRAWN_POSITIONS] */
     uint8_t *thread_scratch; /* [threads, thread_bytes] */
@@ -148,7 +156,7 @@ static inline ps_cpu_input_type ps_cpu_product_input_type(const ps_plan *plan, c
                                 op->product.precise || op->kind == PS_OP_LOGITS);
 }
 
-/* Leaves the results in the memory's `logits` and `sampled`. */
+/* Fills the memory's `results` and `sampled`. */
 void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step);
 void ps_cpu_run_stretch(ps_backend *backend, const ps_step *step, const ps_stretch *stretch,
                         const ps_host_rows *buffers);

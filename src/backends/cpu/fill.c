@@ -36,27 +36,35 @@ static void set_scales(const ps_op *op, int32_t lanes, uint16_t *part)
     }
 }
 
-static void fill_page(void *context, int32_t page, int32_t thread)
+static void fill_part(const ps_cpu *cpu, int32_t op, int32_t page)
 {
-    (void)thread;
-    const ps_cpu *cpu = context;
-    const ps_cpu_memory *memory = &cpu->memory;
-    const size_t first = page * memory->page_elements;
-    uint16_t *elements = (uint16_t *)memory->cache.base + first;
-    for (size_t i = 0; i < memory->page_elements; i += sizeof(uint64_t) / sizeof *elements) {
+    const ps_cpu_page_part *part = &cpu->memory.parts[op];
+    const size_t first = part->offset + page * part->page_stride;
+    uint16_t *elements = (uint16_t *)cpu->memory.cache.base + first;
+    for (size_t i = 0; i < part->size; i += sizeof(uint64_t) / sizeof *elements) {
         const uint64_t word = (ps_sample_mix(first + i) & KEPT_BITS) | SET_BITS;
         memcpy(elements + i, &word, sizeof word);
     }
+    set_scales(&cpu->plan->ops[op], cpu->kernels->lanes, elements);
+}
+
+/* The page of this number, and the window page. */
+static void fill_pages(void *context, int32_t page, int32_t thread)
+{
+    (void)thread;
+    const ps_cpu *cpu = context;
     for (int32_t op = 0; op < cpu->plan->n_ops; op++)
-        set_scales(&cpu->plan->ops[op], cpu->kernels->lanes, elements + memory->part_offsets[op]);
+        if (ps_op_has_pages(&cpu->plan->ops[op]) && page < cpu->memory.parts[op].n_pages)
+            fill_part(cpu, op, page);
 }
 
 ps_status ps_cpu_fill_cache(ps_backend *backend, ps_error *error)
 {
     (void)error;
     ps_cpu *cpu = (ps_cpu *)backend;
-    const size_t page_bytes = cpu->memory.page_elements * sizeof(uint16_t);
-    if (page_bytes)
-        ps_pool_run(cpu->pool, fill_page, cpu, (int32_t)(cpu->memory.cache.size / page_bytes));
+    int32_t n_pages = 0;
+    for (int32_t op = 0; op < cpu->plan->n_ops; op++)
+        n_pages = PS_MAX(n_pages, cpu->memory.parts[op].n_pages);
+    ps_pool_run(cpu->pool, fill_pages, cpu, n_pages);
     return PS_OK;
 }

@@ -30,6 +30,7 @@ typedef struct {
     const float *turns;                    /* [rows, cosines | sines] of the op's rope */
     uint16_t *cache;                       /* the op's part of page 0 */
     size_t page_stride;                    /* in elements */
+    bool has_window_pages;
 } ps_cpu_attention;
 
 /* Values are read a tile at a time. */
@@ -117,7 +118,7 @@ enum { PS_CPU_SCAN_ROWS = 16 };
 typedef struct {
     const ps_plan *plan;
     const ps_mixer_op *op;
-    const float *rows; /* [n_rows, x | B | C | dt], convolved */
+    const float *rows; /* like the ring's, convolved */
     size_t stride;
     int32_t n_rows;
     bool is_tentative;                /* S stays as it is */
@@ -157,10 +158,14 @@ typedef struct {
     /* Some channels of one position. `window` has its inputs, oldest first; NULL for zeros. */
     void (*convolve)(const ps_plan *plan, const ps_mixer_op *op, const float *const *window,
                      int32_t first, int32_t count, float *row);
+    /* Scales a delta net's key or query. */
+    void (*scale_to_length)(float length, int32_t size, float *values);
     /* `state` is the head's part of S. */
     void (*scan)(const ps_cpu_scan *scan, int32_t head, float *state);
     /* values *= silu(gates) */
     void (*gate)(const float *gates, int32_t count, float *values);
+    /* values[i] *= sigmoid(gates[i / run]) */
+    void (*gate_runs)(const float *gates, int32_t run, int32_t count, float *values);
     /* sums += factor * values */
     void (*add_scaled)(const float *values, float factor, int32_t count, float *sums);
     /* Brings memory into the core as fast as it can. The size is a multiple of 256 bytes. */

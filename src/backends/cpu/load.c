@@ -138,17 +138,24 @@ static size_t part_elements(const ps_op *op, int32_t lanes)
     return 0;
 }
 
-static void lay_out_pages(const ps_cpu *cpu, const ps_plan *plan, int32_t n_pages,
-                          ps_cpu_memory *memory)
+/* Adds the pages of one kind to the cache. */
+static void lay_out_pages(const ps_cpu *cpu, const ps_plan *plan, const ps_limits *limits,
+                          bool of_windows, ps_cpu_memory *memory)
 {
-    memory->page_elements = 0;
-    memory->part_offsets = take(&memory->scratch, plan->n_ops, sizeof(size_t));
-    for (int32_t i = 0; i < plan->n_ops; i++) {
-        if (memory->part_offsets)
-            memory->part_offsets[i] = memory->page_elements;
-        memory->page_elements += part_elements(&plan->ops[i], cpu->kernels->lanes);
+    ps_cpu_page_part part = {.offset = memory->cache.size / sizeof(uint16_t),
+                             .n_pages = of_windows ? limits->n_window_pages : limits->n_pages,
+                             .is_in_window_pages = of_windows};
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        if (ps_op_has_window_pages(op, limits) == of_windows)
+            part.page_stride += part_elements(op, cpu->kernels->lanes);
+    memory->cache.size += part.n_pages * part.page_stride * sizeof(uint16_t);
+    for (int32_t i = 0; memory->parts && i < plan->n_ops; i++) {
+        if (ps_op_has_window_pages(&plan->ops[i], limits) != of_windows)
+            continue;
+        part.size = part_elements(&plan->ops[i], cpu->kernels->lanes);
+        memory->parts[i] = part;
+        part.offset += part.size;
     }
-    memory->cache.size = n_pages * memory->page_elements * sizeof(uint16_t);
 }
 
 /* Also lays out an MTP layer's hidden states. Returns the working memory that a thread needs. */
@@ -223,15 +230,19 @@ static void lay_out_rows(const ps_plan *plan, size_t n_rows, ps_cpu_memory *memo
 static void lay_out(const ps_cpu *cpu, const ps_plan *plan, const ps_limits *limits,
                     ps_cpu_memory *memory)
 {
-    memory->weights.size = memory->scratch.size = 0;
-    lay_out_pages(cpu, plan, limits->n_pages, memory);
+    memory->weights.size = memory->cache.size = memory->scratch.size = 0;
+    memory->parts = take(&memory->scratch, plan->n_ops, sizeof *memory->parts);
+    lay_out_pages(cpu, plan, limits, false, memory);
+    lay_out_pages(cpu, plan, limits, true, memory);
 
     const size_t weight_bytes = lay_out_weights(cpu, plan, memory);
     const size_t sampler_bytes = ps_sample_scratch_bytes(plan->vocab_size);
     const size_t mixer_bytes = lay_out_mixers(cpu, plan, limits, memory);
     const size_t latent_bytes = lay_out_latents(cpu, plan, limits, memory);
-    const size_t thread_bytes =
+    size_t thread_bytes =
         PS_MAX(PS_MAX(weight_bytes, sampler_bytes), PS_MAX(mixer_bytes, latent_bytes));
+    for (int32_t i = 0; i < plan->n_buffers; i++) /* for a normed row */
+        thread_bytes = PS_MAX(thread_bytes, plan->buffers[i].width * sizeof(float));
     memory->thread_bytes = PS_ROUND_UP(thread_bytes, CACHE_LINE_BYTES);
     lay_out_routing(cpu, plan, limits->max_rows, memory);
     lay_out_rows(plan, limits->max_rows, memory);
@@ -244,7 +255,8 @@ static void lay_out(const ps_cpu *cpu, const ps_plan *plan, const ps_limits *lim
     memory->sampled = take(scratch, limits->max_outputs, sizeof(ps_sampled));
     memory->drawn = take(scratch, limits->max_sequences, PS_DRAWN_POSITIONS * sizeof(int32_t));
     memory->thread_scratch = take(scratch, cpu->n_threads, memory->thread_bytes);
-    memory->logits = take(scratch, limits->max_outputs, plan->vocab_size * sizeof(float));
+    memory->results =
+        take(scratch, limits->max_outputs, ps_plan_result_width(plan) * sizeof(float));
 }
 
 ps_footprint ps_cpu_footprint(const ps_backend *backend, const ps_plan *plan,

@@ -1,4 +1,4 @@
-/* Mamba-2's mixer. A task takes some heads of one group through the positions of one span, so no
+/* The mixers. A task takes some heads of one group through the positions of one span, so no
  * two tasks share any of S. They do share the ring, which is written only after they end. */
 #include <math.h>
 #include <string.h>
@@ -17,13 +17,14 @@ typedef struct {
     const ps_cpu_step *state;
     const ps_mixer_op *op;
     const ps_span *span;
-    int32_t span_index, first_head, end_head;
+    int32_t span_index;
+    int32_t first_head, end_head, head_stride;
 } share;
 
 static share whole_span(const ps_cpu_step *state, int32_t index)
 {
     const ps_mixer_op *op = &state->op->mixer;
-    return (share){state, op, &state->step->spans[index], index, 0, op->n_heads};
+    return (share){state, op, &state->step->spans[index], index, 0, op->n_heads, 1};
 }
 
 static int32_t tasks_per_group(const ps_cpu_step *state)
@@ -37,8 +38,12 @@ static share share_of(const ps_cpu_step *state, int32_t task)
     const int32_t n_groups = state->op->mixer.n_groups, n_parts = tasks_per_group(state);
     share part = whole_span(state, task / n_parts / n_groups);
     const int32_t group_size = part.op->n_heads / n_groups, group = task / n_parts % n_groups;
-    part.first_head = group * group_size + task % n_parts * state->heads_per_task;
-    part.end_head = PS_MIN(part.first_head + state->heads_per_task, (group + 1) * group_size);
+    const int32_t first = task % n_parts * state->heads_per_task;
+    part.head_stride = part.op->groups_cycle ? n_groups : 1;
+    part.first_head =
+        (part.op->groups_cycle ? group : group * group_size) + first * part.head_stride;
+    part.end_head =
+        part.first_head + PS_MIN(state->heads_per_task, group_size - first) * part.head_stride;
     return part;
 }
 
@@ -78,15 +83,17 @@ static float *head_at(const share *part, int32_t index, int32_t head)
            head * head_floats(part);
 }
 
-static size_t share_bytes(const share *part)
+static void clear_heads(const share *part, int32_t index)
 {
-    return (part->end_head - part->first_head) * head_floats(part) * sizeof(float);
+    for (int32_t head = part->first_head; head < part->end_head; head += part->head_stride)
+        memset(head_at(part, index, head), 0, head_floats(part) * sizeof(float));
 }
 
 static void copy_heads(const share *part, int32_t to, int32_t from)
 {
-    memcpy(head_at(part, to, part->first_head), head_at(part, from, part->first_head),
-           share_bytes(part));
+    for (int32_t head = part->first_head; head < part->end_head; head += part->head_stride)
+        memcpy(head_at(part, to, head), head_at(part, from, head),
+               head_floats(part) * sizeof(float));
 }
 
 static size_t row_stride(const share *part)
@@ -99,7 +106,7 @@ static float *ring_row(const share *part, int32_t index, int32_t position)
     return head_at(part, index, part->op->n_heads) + position % PS_RING_ROWS * row_stride(part);
 }
 
-/* [x | B | C | dt] as the product gave them, in this step or an earlier one. */
+/* A row of the ring, as the product gave it in this step or an earlier one. */
 static const float *input_at(const share *part, int32_t position)
 {
     if (position < part->span->first_position)
@@ -137,32 +144,48 @@ static void write_rings_task(void *context, int32_t index, int32_t thread)
     write_ring(&part, span->slot, PS_MAX(first_needed, span->first_position), end);
 }
 
-/* ---- The stages, over a run of positions. `rows` are [x | B | C | dt], convolved. ---- */
+/* ---- The stages, over a run of positions. `rows` are like the ring's, convolved. ---- */
 
-static void convolve(const share *part, int32_t first, int32_t end, bool has_b_and_c, float *rows)
+static void convolve_b_and_c(const share *part, const float *const *window, float *row)
 {
     const ps_cpu *cpu = part->state->cpu;
     const ps_mixer_op *op = part->op;
-    const int32_t size = op->state_size, group = part->first_head / (op->n_heads / op->n_groups);
-    const int32_t b_column = ps_mixer_inner_width(op) + group * size;
-    const int32_t step_column = ps_mixer_conv_width(op);
-    const float *step_bias = cpu->plan->vectors[op->step_bias].values;
+    const int32_t size = op->state_size;
+    const int32_t b_column = ps_mixer_inner_width(op) + ps_mixer_group(op, part->first_head) * size;
+    const int32_t c_column = b_column + op->n_groups * size;
+    cpu->kernels->convolve(cpu->plan, op, window, b_column, size, row);
+    cpu->kernels->convolve(cpu->plan, op, window, c_column, size, row);
+    if (op->kind == PS_MIXER_DELTA) {
+        cpu->kernels->scale_to_length(1, size, row + b_column);
+        cpu->kernels->scale_to_length(1 / sqrtf((float)size), size, row + c_column);
+    }
+}
+
+static void convolve_head(const share *part, const float *const *window, int32_t head, float *row)
+{
+    const ps_cpu *cpu = part->state->cpu;
+    const ps_mixer_op *op = part->op;
+    const float *given = window[EARLIER_ROWS];
+    const int32_t column = ps_mixer_conv_width(op) + head;
+    cpu->kernels->convolve(cpu->plan, op, window, head * op->head_size, op->head_size, row);
+    const float raw = given[column] + cpu->plan->vectors[op->step_bias].values[head];
+    const float step = raw > 20 ? raw : log1pf(expf(raw));
+    row[column] = PS_MIN(op->max_step, PS_MAX(op->min_step, step));
+    if (op->kind == PS_MIXER_DELTA)
+        row[column + op->n_heads] = 1 / (1 + expf(-given[column + op->n_heads]));
+}
+
+static void convolve(const share *part, int32_t first, int32_t end, bool has_b_and_c, float *rows)
+{
     for (int32_t position = first; position < end; position++, rows += row_stride(part)) {
         const float *window[PS_CONV_TAPS];
-        for (int32_t back = 0; back < PS_CONV_TAPS; back++)
+        window[EARLIER_ROWS] = input_at(part, position);
+        for (int32_t back = 1; back < PS_CONV_TAPS; back++)
             window[EARLIER_ROWS - back] = back <= position ? input_at(part, position - back) : NULL;
-        cpu->kernels->convolve(cpu->plan, op, window, part->first_head * op->head_size,
-                               (part->end_head - part->first_head) * op->head_size, rows);
-        if (has_b_and_c) {
-            cpu->kernels->convolve(cpu->plan, op, window, b_column, size, rows);
-            cpu->kernels->convolve(cpu->plan, op, window, b_column + op->n_groups * size, size,
-                                   rows);
-        }
-        for (int32_t head = part->first_head; head < part->end_head; head++) {
-            const float raw = window[EARLIER_ROWS][step_column + head] + step_bias[head];
-            const float step = raw > 20 ? raw : log1pf(expf(raw));
-            rows[step_column + head] = PS_MIN(op->max_step, PS_MAX(op->min_step, step));
-        }
+        if (has_b_and_c)
+            convolve_b_and_c(part, window, rows);
+        for (int32_t head = part->first_head; head < part->end_head; head += part->head_stride)
+            convolve_head(part, window, head, rows);
     }
 }
 
@@ -176,19 +199,23 @@ static void scan(const share *part, int32_t first, int32_t end, const float *row
         end - first, .is_tentative = end > end_position(span) - span->state.n_tentative};
     for (int32_t position = PS_MAX(first, span->first_position); position < end; position++)
         job.outputs[position - first] = cpu->memory.outputs[row_at(part, position)];
-    for (int32_t head = part->first_head; head < part->end_head; head++)
+    for (int32_t head = part->first_head; head < part->end_head; head += part->head_stride)
         cpu->kernels->scan(&job, head, head_at(part, span->slot, head));
 }
 
 static void gate(const share *part, int32_t first, int32_t end)
 {
     const ps_cpu *cpu = part->state->cpu;
-    const int32_t column = part->first_head * part->op->head_size;
-    const int32_t count = part->end_head * part->op->head_size - column;
+    const ps_mixer_op *op = part->op;
+    const int32_t size = op->head_size;
     for (int32_t position = PS_MAX(first, part->span->first_position); position < end; position++) {
         const int32_t row = row_at(part, position);
-        cpu->kernels->gate(cpu->memory.inputs[row] + column, count,
-                           cpu->memory.outputs[row] + column);
+        for (int32_t head = part->first_head; head < part->end_head; head += part->head_stride) {
+            float *y = cpu->memory.outputs[row] + head * size;
+            if (op->head_norm.kind != PS_NORM_NONE)
+                cpu->kernels->norm(cpu->plan, &op->head_norm, y, size, y);
+            cpu->kernels->gate(cpu->memory.inputs[row] + head * size, size, y);
+        }
     }
 }
 
@@ -216,7 +243,7 @@ static void scan_span(const share *part, float *scratch)
 {
     const ps_span *span = part->span;
     if (first_scanned(span) == 0)
-        memset(head_at(part, span->slot, part->first_head), 0, share_bytes(part));
+        clear_heads(part, span->slot);
     else if (span->state.restores)
         copy_heads(part, span->slot, snapshot_state(part, span->state.restore_from));
     for (int32_t first = first_scanned(span), end; first < end_position(span); first = end) {

@@ -18,10 +18,16 @@ static int32_t *drawn_of(const ps_cpu_memory *memory, const ps_span *span)
     return memory->drawn + span->slot * PS_DRAWN_POSITIONS;
 }
 
+static bool pools_by(const ps_plan *plan, ps_pooling pooling)
+{
+    return ps_plan_pool(plan) && ps_plan_pool(plan)->pool.pooling == pooling;
+}
+
 static void list_rows(ps_cpu_step *state)
 {
     const ps_cpu_memory *memory = &state->cpu->memory;
     const int32_t lag = ps_plan_row_lag(state->cpu->plan, state->step->drafts);
+    const bool wants_first = pools_by(state->cpu->plan, PS_POOLING_FIRST);
     for (int32_t i = 0; i < state->step->n_spans; i++) {
         const ps_span *span = &state->step->spans[i];
         memory->span_rows[i] = state->n_rows;
@@ -31,7 +37,7 @@ static void list_rows(ps_cpu_step *state)
                 ps_sample_token(span->tokens[j], position, drawn_of(memory, span));
             if (j >= span->n_rows - span->n_outputs) {
                 memory->output_spans[state->n_outputs] = i;
-                memory->output_rows[state->n_outputs++] = state->n_rows;
+                memory->output_rows[state->n_outputs++] = state->n_rows - (wants_first ? j : 0);
             }
             memory->rows[state->n_rows++] = (ps_cpu_row){token, position - lag, j, span};
         }
@@ -47,26 +53,10 @@ static void select_rows(ps_cpu_step *state, bool outputs_only)
         const int32_t row = cpu->memory.selected[i] = outputs_only ? cpu->memory.output_rows[i] : i;
         cpu->memory.inputs[i] = ps_cpu_buffer_row(cpu, state->op->input, row);
         if (state->op->kind == PS_OP_LOGITS)
-            cpu->memory.outputs[i] = cpu->memory.logits + (size_t)i * cpu->plan->vocab_size;
+            cpu->memory.outputs[i] = cpu->memory.results + (size_t)i * cpu->plan->vocab_size;
         else if (state->op->output != PS_NONE)
             cpu->memory.outputs[i] = ps_cpu_buffer_row(cpu, state->op->output, row);
     }
-}
-
-static void embed_task(void *context, int32_t row, int32_t thread)
-{
-    (void)thread;
-    const ps_cpu_step *state = context;
-    const ps_cpu_memory *memory = &state->cpu->memory;
-    const ps_embed_op *op = &state->op->embed;
-    float *output = ps_cpu_buffer_row(state->cpu, state->op->output, row);
-    memset(output, 0, memory->matrices[op->table].columns * sizeof *output);
-    ps_cpu_matrix_add_row(&memory->matrices[op->table], memory->rows[row].token, output);
-    if (op->position_table != PS_NONE)
-        ps_cpu_matrix_add_row(&memory->matrices[op->position_table], memory->rows[row].position,
-                              output);
-    for (int32_t i = 0; i < memory->matrices[op->table].columns; i++)
-        output[i] *= op->gain;
 }
 
 static void prepare_task(void *context, int32_t row, int32_t thread)
@@ -197,7 +187,7 @@ static void sample_task(void *context, int32_t output, int32_t thread)
     const int32_t index = memory->output_spans[output];
     const ps_span *span = &state->step->spans[index];
     const int32_t row_in_span = memory->output_rows[output] - memory->span_rows[index];
-    ps_sample_output(memory->logits + (size_t)output * vocab_size, vocab_size, span,
+    ps_sample_output(memory->results + (size_t)output * vocab_size, vocab_size, span,
                      row_in_span - (span->n_rows - span->n_outputs), drawn_of(memory, span),
                      ps_cpu_thread_scratch(state->cpu, thread), &memory->sampled[output]);
 }
@@ -218,6 +208,8 @@ static void run_sample(ps_cpu_step *state)
 static const ps_op *last_op_for_all_rows(const ps_plan *plan, bool of_drafter)
 {
     const ps_op *op = ps_plan_part(plan, of_drafter).end - 1;
+    if (pools_by(plan, PS_POOLING_MEAN))
+        return op;
     while (!ps_op_has_pages(op) && op->kind != PS_OP_MIXER && op->kind != PS_OP_EMBED &&
            (op->kind != PS_OP_KEEP || of_drafter))
         op--;
@@ -240,13 +232,15 @@ static void run_action(ps_cpu_step *state, const ps_action *action)
 {
     const ps_cpu *cpu = state->cpu;
     if (ps_op_has_pages(action->op)) {
+        const ps_cpu_page_part *part = &cpu->memory.parts[action->op - cpu->plan->ops];
         state->attention.op = action->op;
-        state->attention.cache = (uint16_t *)cpu->memory.cache.base +
-                                 cpu->memory.part_offsets[action->op - cpu->plan->ops];
+        state->attention.cache = (uint16_t *)cpu->memory.cache.base + part->offset;
+        state->attention.page_stride = part->page_stride;
+        state->attention.has_window_pages = part->is_in_window_pages;
     }
     switch (action->op->kind) {
     case PS_OP_EMBED:
-        ps_pool_run(cpu->pool, embed_task, state, state->n_rows);
+        ps_cpu_run_embed(state);
         break;
     case PS_OP_PRODUCT:
     case PS_OP_LOGITS:
@@ -266,6 +260,15 @@ static void run_action(ps_cpu_step *state, const ps_action *action)
         break;
     case PS_OP_INDEXER:
         ps_cpu_run_indexer(state, action->stages);
+        break;
+    case PS_OP_NORM:
+        ps_cpu_run_norm(state);
+        break;
+    case PS_OP_GATE:
+        ps_cpu_run_gate(state);
+        break;
+    case PS_OP_POOL:
+        ps_cpu_run_pool(state);
         break;
     case PS_OP_KEEP:
         ps_cpu_run_keep(state);
@@ -289,8 +292,7 @@ static ps_cpu_step start_step(const ps_cpu *cpu, const ps_step *step)
                       .rows = memory->rows,
                       .inputs = memory->inputs,
                       .outputs = memory->outputs,
-                      .turns = memory->turns,
-                      .page_stride = memory->page_elements},
+                      .turns = memory->turns},
         .turns = {.frequencies = PS_NONE},
     };
     list_rows(&state);
@@ -320,7 +322,7 @@ void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step)
     if (!step->drafts)
         cpu->n_outputs = state.n_outputs;
     if (!step->drafts || state.n_outputs > 0)
-        cpu->n_logits = state.n_outputs;
+        cpu->n_logits = ps_plan_pool(cpu->plan) ? 0 : state.n_outputs;
 }
 
 static void copy_rows(ps_host_rows to, ps_host_rows from, int32_t n_rows, int32_t width)

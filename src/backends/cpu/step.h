@@ -33,6 +33,10 @@ void ps_cpu_update_turns(ps_cpu_step *state, ps_rope rope);
 /* As many as still give every thread a task. */
 int32_t ps_cpu_queries_per_task(const ps_cpu_step *state, int32_t n_heads);
 
+void ps_cpu_run_embed(ps_cpu_step *state);
+void ps_cpu_run_norm(ps_cpu_step *state);
+void ps_cpu_run_gate(ps_cpu_step *state);
+void ps_cpu_run_pool(ps_cpu_step *state);
 void ps_cpu_run_latent(ps_cpu_step *state, unsigned stages);
 void ps_cpu_run_indexer(ps_cpu_step *state, unsigned stages);
 void ps_cpu_run_keep(ps_cpu_step *state);

@@ -59,6 +59,12 @@ KERNEL void load_head(const ps_cpu_attention *attention, const ps_norm *norm, in
         turn(attention, (ps_rope){op->rope, op->rope_gain, false}, row, to);
 }
 
+INLINE const int32_t *row_pages(const ps_cpu_attention *attention, int32_t row)
+{
+    const ps_span *span = attention->rows[row].span;
+    return attention->has_window_pages ? span->window_pages : span->pages;
+}
+
 /* The op's part of the page that holds a position. */
 INLINE uint16_t *page_part(const ps_cpu_attention *layer, const int32_t *pages, int32_t position)
 {
@@ -85,7 +91,7 @@ KERNEL void store(const ps_cpu_attention *attention, int32_t row, int32_t kv_hea
     const ps_attention_op *op = &attention->op->attention;
     const int32_t size = op->head_size, position = attention->rows[row].position;
     const int32_t slot = position % PS_PAGE_TOKENS;
-    uint16_t *keys = page_keys(attention, attention->rows[row].span->pages, position, kv_head);
+    uint16_t *keys = page_keys(attention, row_pages(attention, row), position, kv_head);
     float key[PS_MAX_HEAD_SIZE];
     load_head(attention, &op->key_norm, row, op->n_heads + kv_head, key);
     if (op->key_type == PS_CACHE_Q8) {
@@ -259,14 +265,18 @@ KERNEL void add_chunk_values(attention_state *state, int32_t n_queries)
 KERNEL void begin_query(attention_state *state, int32_t query, int32_t row, int32_t head)
 {
     const ps_attention_op *op = &state->attention->op->attention;
-    const int32_t size = op->head_size, end = state->attention->rows[row].position + 1;
+    const ps_cpu_row *at = &state->attention->rows[row];
+    const int32_t size = op->head_size,
+                  end = op->bidirectional ? at->span->n_rows : at->position + 1;
     float *values = state->queries[query];
     load_head(state->attention, &op->query_norm, row, head, values);
     for (int32_t i = 0; i < size; i += LANES)
         v_store(values + i, v_load_some(values + i, size - i) * op->scale);
     memset(state->sums[query], 0, PS_ROUND_UP(size, BLOCK_SIDE) * sizeof(float));
-    state->largest[query] = -INFINITY;
-    state->mass[query] = 0;
+    const bool has_sink = op->sinks != PS_NONE;
+    state->largest[query] =
+        has_sink ? state->attention->plan->vectors[op->sinks].values[head] : -INFINITY;
+    state->mass[query] = has_sink ? 1 : 0;
     state->seen[query] = (range){op->window ? PS_MAX(0, end - op->window) : 0, end};
 }
 
@@ -279,7 +289,7 @@ KERNEL void attend(const ps_cpu_attention *attention, ps_cpu_queries queries)
     if (queries.count < 1)
         return;
     state.attention = attention;
-    state.pages = attention->rows[queries.first / group].span->pages;
+    state.pages = row_pages(attention, queries.first / group);
     state.kv_head = queries.kv_head;
     for (int32_t i = 0; i < queries.count; i++) {
         const int32_t row = (queries.first + i) / group;

@@ -13,7 +13,8 @@
         .attend = attend, .store_latent = store_latent, .attend_latents = attend_latents,          \
         .store_index = store_index, .score_index = score_index,                                    \
         .select_positions = select_positions, .norm = norm_row, .convolve = convolve,              \
-        .scan = scan, .gate = gate, .add_scaled = add_scaled, .stream = stream,                    \
+        .scale_to_length = scale_to_length, .scan = scan, .gate = gate, .gate_runs = gate_runs,    \
+        .add_scaled = add_scaled, .stream = stream,                                                \
     }
 
 #endif
