@@ -18,6 +18,9 @@ bool ps_gguf_has_extension(const char *name);
 int32_t ps_gguf_name_parts(const char *name, int32_t *part);
 /* The name or path of another part, counted from 1. A name without parts stays as it is. */
 ps_path ps_gguf_part_name(const char *name, int32_t part);
+/* The model that an existing path stands for. Any part of a split file gives the first. A folder
+ * without safetensors gives its one GGUF model, if it has any. Any other folder gives itself. */
+ps_status ps_gguf_locate(const char *path, ps_path *model, ps_error *error);
 
 /* ---- Metadata ---- */
 
@@ -30,6 +33,8 @@ ps_status ps_gguf_open(const char *path, ps_gguf **gguf, ps_error *error);
 /* The same for the remote model's `gguf`. It borrows `remote`. */
 ps_status ps_gguf_open_remote(struct ps_remote_model *remote, ps_gguf **gguf, ps_error *error);
 void ps_gguf_destroy(ps_gguf *gguf);
+/* What the file is, if one of the things that lie beside models: "a LoRA adapter". Else NULL. */
+const char *ps_gguf_other_kind(const ps_gguf *gguf);
 
 /* The metadata as one flat object under the file's own keys, "tokenizer.ggml.bos_token_id" and so
  * on, for config.h's readers. It lasts as long as `gguf`, and this clears the error's code. A long
@@ -61,8 +66,7 @@ double ps_gguf_next_number(ps_gguf_list *list);
 
 /* ---- Tensors ---- */
 
-/* Those of all parts, under the file's own names and with the outermost axis first. Call it once.
- */
+/* Those of all parts, under the file's own names and with the outermost axis first. Only once. */
 ps_status ps_gguf_open_tensors(ps_gguf *gguf, ps_checkpoint **checkpoint, ps_error *error);
 
 #endif

@@ -195,7 +195,14 @@ static ps_status add_shard(ps_checkpoint *checkpoint, location from, const char 
     return status;
 }
 
+static const char SINGLE_NAME[] = "model.safetensors";
 static const char INDEX_NAME[] = "model.safetensors.index.json";
+
+bool ps_folder_has_safetensors(const char *folder)
+{
+    return ps_path_exists(ps_path_join(folder, SINGLE_NAME).text) ||
+           ps_path_exists(ps_path_join(folder, INDEX_NAME).text);
+}
 
 static ps_status add_indexed_shards(ps_checkpoint *checkpoint, location from, json_object *index,
                                     ps_error *error)
@@ -239,9 +246,9 @@ static ps_status add_folder(ps_checkpoint *checkpoint, const char *folder, ps_er
 {
     const location from = {.folder = folder};
     /* As in transformers, the single file comes before an index. */
-    const ps_path single = ps_path_join(folder, "model.safetensors");
+    const ps_path single = ps_path_join(folder, SINGLE_NAME);
     if (ps_path_exists(single.text))
-        return add_shard(checkpoint, from, "model.safetensors", NULL, error);
+        return add_shard(checkpoint, from, SINGLE_NAME, NULL, error);
     json_object *index;
     PS_TRY(ps_json_read_optional(folder, INDEX_NAME, &index, error));
     if (!index)
@@ -256,7 +263,7 @@ static ps_status add_remote(ps_checkpoint *checkpoint, location from, ps_error *
 {
     json_object *index = from.remote->index;
     return index ? add_indexed_shards(checkpoint, from, ps_json_get(index, "weight_map"), error)
-                 : add_shard(checkpoint, from, "model.safetensors", NULL, error);
+                 : add_shard(checkpoint, from, SINGLE_NAME, NULL, error);
 }
 
 static ps_status open_checkpoint(location from, ps_checkpoint **checkpoint, ps_error *error)

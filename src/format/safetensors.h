@@ -11,6 +11,7 @@
 struct ps_remote_model;
 
 ps_status ps_checkpoint_open(const char *folder, ps_checkpoint **checkpoint, ps_error *error);
+bool ps_folder_has_safetensors(const char *folder);
 /* From the shards' headers alone, so no tensor can be read. It keeps nothing of `remote`. */
 ps_status ps_checkpoint_open_remote(struct ps_remote_model *remote, ps_checkpoint **checkpoint,
                                     ps_error *error);

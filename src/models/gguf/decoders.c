@@ -22,6 +22,17 @@ static void describe_dense(ps_translation *model)
     ps_translate_presence(model, "mlp_bias", ".ffn_down.bias");
 }
 
+/* Here the key is "mscale_all_dim" itself, and "mscale" is 1. */
+static void describe_mistral3(ps_translation *model)
+{
+    describe_dense(model);
+    json_object *scaling = ps_json_get(model->config, "rope_scaling");
+    ps_json_set_real(scaling, "mscale", 1);
+    ps_json_set_real(
+        scaling, "mscale_all_dim",
+        ps_config_real(&model->metadata, "rope.scaling.yarn_log_multiplier", 0, 0, 10));
+}
+
 /* The file doesn't have Mistral's window. */
 static void describe_llama(ps_translation *model)
 {
@@ -148,8 +159,8 @@ static void describe_gpt_oss(ps_translation *model)
     };
     ps_translate_keys(model, keys);
     json_object *scaling = ps_translate_head_rope(model);
-    if (!ps_json_get(scaling,
-                     "truncate")) /* as in the releases; most files are older than the key */
+    /* As in the releases. Most files are older than the key. */
+    if (!ps_json_get(scaling, "truncate"))
         json_object_object_add(scaling, "truncate", json_object_new_boolean(false));
     set_window(model);
     ps_translate_layers(model, "layer_types", is_windowed_in_gpt_oss, "sliding_attention",
@@ -180,8 +191,6 @@ static const ps_tensor_rename BERT[] = {
     {"position_embd", "embeddings.position_embeddings"},
     {"token_types", "embeddings.token_type_embeddings"},
     {"token_embd_norm", "embeddings.LayerNorm"},
-    {"cls", "classifier.dense"},
-    {"cls.output", "classifier.out_proj"},
     {".attn_q", "attention.self.query"},
     {".attn_k", "attention.self.key"},
     {".attn_v", "attention.self.value"},
@@ -205,10 +214,14 @@ static void describe_bert(ps_translation *model)
 
 const ps_gguf_architecture ps_gguf_decoders[] = {
     {"llama", "llama", describe_llama, .renames = MIXTRAL, .pairs_rows = true},
-    {"mistral3", "llama", describe_dense, .pairs_rows = true},
+    {"mistral3", "llama", describe_mistral3, .pairs_rows = true},
     {"qwen2", "qwen2", .describe = describe_dense},
     {"qwen3", "qwen3", .describe = describe_dense},
     {"qwen3moe", "qwen3_moe", .describe = describe_qwen3_moe},
+    /* A text has the same position in each section of these three's rope. */
+    {"qwen2vl", "qwen2", .describe = describe_dense},
+    {"qwen3vl", "qwen3", .describe = describe_dense},
+    {"qwen3vlmoe", "qwen3_moe", .describe = describe_qwen3_moe},
     {"gpt2", "gpt2", describe_gpt2, .renames = GPT2, .layer_prefix = "model.h.#."},
     {"gemma3", "gemma3_text", describe_gemma3, .renames = GEMMA3},
     {"gpt-oss", "gpt_oss", describe_gpt_oss, .renames = GPT_OSS},

@@ -100,8 +100,7 @@ static const ps_tensor_rename NEMOTRON[] = {
     {0},
 };
 
-/* Its queries and keys have their rows paired alike, and without rope their order is of no account.
- */
+/* Its queries and keys have their rows paired alike, which without rope changes nothing. */
 static void describe_nemotron(ps_translation *model)
 {
     static const ps_key_rename keys[] = {

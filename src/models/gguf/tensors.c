@@ -9,6 +9,8 @@ static const ps_tensor_rename LLAMA_RENAMES[] = {
     {"token_embd", "model.embed_tokens"},
     {"output_norm", "model.norm"},
     {"output", "lm_head"},
+    {"cls", "classifier.dense"},
+    {"cls.output", "classifier.out_proj"},
     {".attn_norm", "input_layernorm"},
     {".attn_q", "self_attn.q_proj"},
     {".attn_k", "self_attn.k_proj"},
@@ -127,8 +129,7 @@ static bool is_one_of(const char *name, const char *const *names)
     return *names != NULL;
 }
 
-/* The converter gives some vectors a second axis, and llama-quantize leaves out a first one of 1.
- */
+/* The converter gives some vectors a second axis, and llama-quantize drops a first one of 1. */
 static void reshape(ps_tensor *tensor, const char *module)
 {
     static const char *const vectors[] = {".ssm_a", ".ssm_d", ".ssm_norm", NULL};

@@ -7,23 +7,11 @@
 
 /* ---- Opening ---- */
 
-/* Repositories keep these beside the models. */
-static void refuse_other_kinds(const ps_config *file)
+static void refuse_other_kinds(const ps_gguf *gguf, const ps_config *file)
 {
-    static const struct {
-        const char *type, *architecture, *what;
-    } kinds[] = {
-        {"adapter", "", "a LoRA adapter; merge it into its model first"},
-        {"mmproj", "clip", "a projector for images or sound (mmproj); name the text model's file"},
-        {"imatrix", "", "an importance matrix, not a model"},
-    };
-    const char *type = ps_config_text(file, "general.type", "model");
-    const char *architecture = ps_config_text(file, "general.architecture", "?");
-    for (size_t i = 0; i < PS_COUNT(kinds) && file->error->code == PS_OK; i++)
-        if (strcmp(type, kinds[i].type) == 0 ||
-            (*architecture && strcmp(architecture, kinds[i].architecture) == 0))
-            ps_error_set(file->error, PS_ERROR_UNSUPPORTED, "%s: the file is %s", file->path,
-                         kinds[i].what);
+    const char *kind = ps_gguf_other_kind(gguf);
+    if (kind)
+        ps_error_set(file->error, PS_ERROR_UNSUPPORTED, "%s: the file is %s", file->path, kind);
     if (ps_config_integer(file, "split.no", 0, 0, INT32_MAX) > 0)
         ps_config_fail(file, PS_ERROR_FORMAT, "split.no",
                        "a split model is opened by its first part, which has 0");
@@ -72,7 +60,7 @@ ps_status ps_translation_open(const char *path, struct ps_remote_model *remote,
     PS_TRY(remote ? ps_gguf_open_remote(remote, &model->gguf, error)
                   : ps_gguf_open(path, &model->gguf, error));
     const ps_config file = ps_gguf_config(model->gguf, error);
-    refuse_other_kinds(&file);
+    refuse_other_kinds(model->gguf, &file);
     model->architecture = find_architecture(&file);
     if (!model->architecture || error->code != PS_OK)
         return error->code;
