@@ -10,7 +10,7 @@ void ps_config_fail(const ps_config *config, ps_status code, const char *key, co
 {
     if (config->error->code != PS_OK)
         return;
-    char text[256];
+    char text[384];
     va_list arguments;
     va_start(arguments, reason);
     vsnprintf(text, sizeof text, reason, arguments);
@@ -45,7 +45,7 @@ static json_object *typed_member(const ps_config *config, const char *key, json_
 ps_config ps_config_child(const ps_config *config, const char *key)
 {
     json_object *object = typed_member(config, key, json_type_object, "an object");
-    return (ps_config){object, config->path, key, config->error};
+    return (ps_config){object, config->path, key, config->error, NULL};
 }
 
 static double number_or_nan(json_object *value)
@@ -55,11 +55,21 @@ static double number_or_nan(json_object *value)
     return is_number ? json_object_get_double(value) : NAN;
 }
 
+static double number_at(const ps_config *config, const char *key, double fallback)
+{
+    json_object *value = ps_json_get(config->object, key);
+    if (value)
+        return number_or_nan(value);
+    for (const ps_config_default *entry = config->defaults; entry && entry->key; entry++)
+        if (strcmp(entry->key, key) == 0)
+            return entry->value;
+    return fallback;
+}
+
 int32_t ps_config_integer(const ps_config *config, const char *key, int32_t fallback, int32_t min,
                           int32_t max)
 {
-    json_object *value = ps_json_get(config->object, key);
-    const double number = value ? number_or_nan(value) : fallback;
+    const double number = number_at(config, key, fallback);
     if (number >= min && number <= max && number == floor(number))
         return (int32_t)number;
     ps_config_fail(config, PS_ERROR_FORMAT, key, "must be an integer from %d to %d", min, max);
@@ -69,8 +79,7 @@ int32_t ps_config_integer(const ps_config *config, const char *key, int32_t fall
 double ps_config_real(const ps_config *config, const char *key, double fallback, double min,
                       double max)
 {
-    json_object *value = ps_json_get(config->object, key);
-    const double number = value ? number_or_nan(value) : fallback;
+    const double number = number_at(config, key, fallback);
     if (number >= min && number <= max)
         return number;
     ps_config_fail(config, PS_ERROR_FORMAT, key, "must be a number from %g to %g", min, max);
@@ -114,31 +123,37 @@ static ps_config quantization_object(const ps_config *config)
                                                                          : "quantization_config");
 }
 
-static ps_weight_format read_affine(const ps_config *settings, ps_weight_format format)
+static const ps_weight_format MLX_DEFAULT = {.bits = 4, .group_size = 64};
+static const ps_weight_format MXFP4 = {4, 32, PS_BF16, PS_LEVELS_E2M1, false};
+
+static bool has_method(const ps_config *settings, const char *method)
 {
-    if (strcmp(ps_config_text(settings, "mode", "affine"), "affine") != 0)
-        ps_config_refuse(settings, "mode");
-    format.bits = ps_config_integer(settings, "bits", format.bits, 1, 64);
-    format.group_size = ps_config_integer(settings, "group_size", format.group_size, 1, INT32_MAX);
-    if (!ps_weight_bits_are_valid(format.bits))
-        ps_config_refuse(settings, "bits");
-    if (!ps_weight_group_is_valid(format.group_size))
-        ps_config_refuse(settings, "group_size");
-    return format;
+    return strcmp(ps_config_text(settings, "quant_method", ""), method) == 0;
 }
 
-static const ps_weight_format MLX_DEFAULT = {.bits = 4, .group_size = 64};
-
-static bool is_fp8(const ps_config *settings)
+/* Without a "mode" it is affine, even as an override in a model that isn't. */
+static ps_weight_format read_format(const ps_config *settings, ps_weight_format fallback)
 {
-    return strcmp(ps_config_text(settings, "quant_method", ""), "fp8") == 0;
+    const char *mode = ps_config_text(settings, "mode", "affine");
+    const bool is_mxfp4 = strcmp(mode, "mxfp4") == 0 || has_method(settings, "mxfp4");
+    if (!is_mxfp4 && strcmp(mode, "affine") != 0)
+        ps_config_refuse(settings, "mode");
+    fallback = is_mxfp4 ? MXFP4 : fallback;
+    const int32_t bits = ps_config_integer(settings, "bits", fallback.bits, 1, 64);
+    const int32_t group_size =
+        ps_config_integer(settings, "group_size", fallback.group_size, 1, INT32_MAX);
+    if (is_mxfp4 ? bits != MXFP4.bits : !ps_weight_bits_are_valid(bits))
+        ps_config_refuse(settings, "bits");
+    if (is_mxfp4 ? group_size != MXFP4.group_size : !ps_weight_group_is_valid(group_size))
+        ps_config_refuse(settings, "group_size");
+    return is_mxfp4 ? MXFP4 : (ps_weight_format){.bits = bits, .group_size = group_size};
 }
 
 /* Activations keep their precision, so "scale_fmt" changes nothing here. */
 ps_block_shape ps_config_fp8_blocks(const ps_config *config)
 {
     const ps_config settings = quantization_object(config);
-    if (!is_fp8(&settings))
+    if (!has_method(&settings, "fp8"))
         return (ps_block_shape){0};
     if (strcmp(ps_config_text(&settings, "fmt", "e4m3"), "e4m3") != 0)
         ps_config_refuse(&settings, "fmt");
@@ -159,22 +174,22 @@ void ps_config_check_quantization(const ps_config *config)
     const ps_config settings = quantization_object(config);
     if (ps_config_fp8_blocks(config).rows)
         return;
-    if (ps_config_has(&settings, "quant_method"))
+    if (ps_config_has(&settings, "quant_method") && !has_method(&settings, "mxfp4"))
         ps_config_refuse(&settings, "quant_method");
     if (ps_config_has(&settings, "load_in_4bit") || ps_config_has(&settings, "load_in_8bit"))
         ps_config_fail(config, PS_ERROR_UNSUPPORTED, settings.name,
                        "bitsandbytes is not implemented");
-    read_affine(&settings, MLX_DEFAULT);
+    read_format(&settings, MLX_DEFAULT);
 }
 
 ps_weight_format ps_config_quantization(const ps_config *config, const char *module)
 {
     const ps_config settings = quantization_object(config);
-    if (!settings.object || is_fp8(&settings))
+    if (!settings.object || has_method(&settings, "fp8"))
         return (ps_weight_format){0};
-    const ps_weight_format format = read_affine(&settings, MLX_DEFAULT);
+    const ps_weight_format format = read_format(&settings, MLX_DEFAULT);
     if (!json_object_is_type(ps_json_get(settings.object, module), json_type_object))
         return format;
     const ps_config override = ps_config_child(&settings, module);
-    return read_affine(&override, format);
+    return read_format(&override, format);
 }

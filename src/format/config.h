@@ -11,12 +11,19 @@
 /* In place of a default: the key must be there. */
 enum { PS_REQUIRED = -1 };
 
+typedef struct {
+    const char *key;
+    double value;
+} ps_config_default;
+
 /* A view of one object of the file. It borrows everything. */
 typedef struct {
     json_object *object; /* NULL reads as an empty object */
     const char *path;
     const char *name; /* the object's key, or NULL for the whole file */
     ps_error *error;  /* its code is PS_OK until something fails */
+    /* NULL, or numbers for absent keys, which beat a reader's fallback. A NULL key ends them. */
+    const ps_config_default *defaults;
 } ps_config;
 
 bool ps_config_has(const ps_config *config, const char *key);
@@ -39,9 +46,10 @@ void ps_config_fail(const ps_config *config, ps_status code, const char *key, co
 /* Fails, saying that the key's value isn't implemented. */
 void ps_config_refuse(const ps_config *config, const char *key);
 
-/* Refuses every kind of quantisation but MLX's affine one and block FP8. */
+/* Refuses every kind of quantisation but MLX's affine one, MXFP4 and block FP8. */
 void ps_config_check_quantization(const ps_config *config);
-/* The bits and group size that the config gives a module; 0 bits when it announces none. */
+/* The format that the config gives a module; 0 bits when it announces none. The type of an affine
+ * one is left to its tensors. */
 ps_weight_format ps_config_quantization(const ps_config *config, const char *module);
 /* The blocks of an FP8 checkpoint; 0 rows when the config announces none. */
 ps_block_shape ps_config_fp8_blocks(const ps_config *config);

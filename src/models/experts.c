@@ -40,6 +40,21 @@ ps_expert_rule ps_family_sigmoid_rule(const ps_config *config, ps_sigmoid_defaul
     return rule;
 }
 
+bool ps_family_qwen_is_sparse(const ps_config *config, int32_t layer)
+{
+    json_object *dense = ps_json_get(config->object, "mlp_only_layers");
+    bool is_valid = !dense || json_object_is_type(dense, json_type_array), is_listed = false;
+    for (size_t i = 0; i < ps_json_length(dense); i++) {
+        json_object *entry = json_object_array_get_idx(dense, i);
+        is_valid &= json_object_is_type(entry, json_type_int);
+        is_listed |= json_object_get_int(entry) == layer;
+    }
+    if (!is_valid)
+        ps_config_fail(config, PS_ERROR_FORMAT, "mlp_only_layers", "must list layers by number");
+    const int32_t step = ps_config_integer(config, "decoder_sparse_step", 1, 1, INT32_MAX);
+    return !is_listed && (layer + 1) % step == 0;
+}
+
 /* The tensors of one MLP, or of several that are stacked. */
 typedef struct {
     ps_weight_part gate, up, down;
@@ -69,6 +84,46 @@ static mlp_parts find_mlp(ps_builder *builder, const char *prefix, const ps_mlp_
     return parts;
 }
 
+/* Qwen3-VL's releases have [in, out], unlike its text family. One of the two stacks shows it. */
+static bool is_transposed(const ps_builder *builder, const ps_mixture *mixture, int32_t width)
+{
+    const ps_tensor *up = ps_builder_tensor(builder, mixture->fused.up);
+    const ps_tensor *down = ps_builder_tensor(builder, mixture->fused.down);
+    return mixture->fused.transposed || (up && down && up->rank == 3 && down->rank == 3 &&
+                                         up->shape[1] == width && down->shape[1] == mixture->width);
+}
+
+static mlp_parts find_fused(ps_builder *builder, const ps_mixture *mixture, int32_t width)
+{
+    const int32_t inner = mixture->width, n_experts = mixture->rule.n_experts;
+    const bool transposed = is_transposed(builder, mixture, width);
+    const ps_stored_shape up = {2 * inner, width, n_experts, transposed, .bare = true};
+    const ps_stored_shape down = {width, inner, n_experts, transposed, .bare = true};
+    mlp_parts parts = {.gated = true, .up_pitch = 2 * inner};
+    parts.gate = parts.up = find(builder, "", mixture->fused.up, up);
+    parts.down = find(builder, "", mixture->fused.down, down);
+    if (!mixture->fused.interleaved) {
+        parts.up.first_row = inner;
+        return parts;
+    }
+    ps_source_walk(&builder->source, &parts.gate, ps_walk_runs(0, 1, 2));
+    ps_source_walk(&builder->source, &parts.up, ps_walk_runs(1, 1, 2));
+    parts.up_pitch = inner;
+    return parts;
+}
+
+typedef enum { LAYOUT_PUBLISHED, LAYOUT_MLX, LAYOUT_FUSED } layout;
+
+static layout layout_of(const ps_builder *builder, const ps_mixture *mixture)
+{
+    if (ps_builder_has_module(builder, mixture->mlx.up))
+        return LAYOUT_MLX;
+    if (!mixture->published.up)
+        return builder->source.checkpoint ? LAYOUT_FUSED : LAYOUT_MLX;
+    const bool is_fused = mixture->fused.up && ps_builder_tensor(builder, mixture->fused.up);
+    return is_fused ? LAYOUT_FUSED : LAYOUT_PUBLISHED;
+}
+
 static ps_weight_part some_rows(ps_weight_part part, int32_t first, int32_t n_rows)
 {
     part.first_row += first;
@@ -89,12 +144,14 @@ static ps_weight up_weight(const mlp_parts *parts, int32_t first, int32_t n_rows
 static void find_routed(ps_builder *builder, const ps_mixture *mixture, int32_t width,
                         ps_weight *ups, ps_weight *downs)
 {
-    const bool is_mlx = ps_builder_has_module(builder, mixture->mlx.up);
-    const bool is_stacked = is_mlx || !mixture->each;
-    const ps_mlp_modules *names = is_mlx ? &mixture->mlx : &mixture->published;
+    const layout stored = layout_of(builder, mixture);
+    const bool is_stacked = stored != LAYOUT_PUBLISHED || !mixture->each;
+    const ps_mlp_modules *names = stored == LAYOUT_MLX ? &mixture->mlx : &mixture->published;
     const int32_t n_experts = mixture->rule.n_experts, inner = mixture->width;
     mlp_parts parts = {0};
-    if (is_stacked)
+    if (stored == LAYOUT_FUSED)
+        parts = find_fused(builder, mixture, width);
+    else if (is_stacked)
         parts = find_mlp(builder, "", names, n_experts, inner, width);
     for (int32_t expert = 0; expert < n_experts; expert++) {
         if (!is_stacked) {
@@ -127,7 +184,8 @@ static int32_t find_shared(ps_builder *builder, const ps_mixture *mixture, int32
         return 0;
     mlp_parts parts = find_mlp(builder, "", &shared->modules, 0, shared->width, width);
     if (!ps_weight_formats_equal(up_weight(&parts, 0, inner, width).format, ups[0].format) ||
-        !ps_weight_formats_equal(parts.down.format, downs[0].format))
+        !ps_weight_formats_equal(parts.down.format, downs[0].format) ||
+        !ps_format_divides(parts.down.format, inner))
         return 0;
     parts.down.stored_columns = count > 1 ? shared->width : 0;
     for (int32_t i = 0; i < count; i++, parts.down.first_column += inner) {
@@ -167,35 +225,80 @@ static void add_experts(ps_builder *builder, const ps_mixture *mixture, int32_t 
     ps_arena_free(&memory);
 }
 
+static void add_biases(ps_builder *builder, const ps_mixture *mixture, int32_t width,
+                       ps_experts_op *op)
+{
+    const int32_t inner = mixture->width, n_experts = mixture->rule.n_experts;
+    const bool is_fused = layout_of(builder, mixture) == LAYOUT_FUSED;
+    const char *joint = is_fused ? "_" : ".";
+    const ps_mlp_modules fused = {mixture->fused.up, mixture->fused.up, mixture->fused.down, false};
+    const ps_mlp_modules *names = is_fused ? &fused : &mixture->mlx;
+    const ps_name gate = ps_family_name("%s%sbias", names->gate, joint);
+    const ps_name up = ps_family_name("%s%sbias", names->up, joint);
+    const ps_name down = ps_family_name("%s%sbias", names->down, joint);
+    ps_module halves[] = {{gate.text, .rows = inner}, {up.text, .rows = inner}};
+    for (int32_t i = 0; i < 2 && is_fused; i++) {
+        halves[i].stored_rows = 2 * inner;
+        halves[i].walk =
+            mixture->fused.interleaved ? ps_walk_runs(i, 1, 2) : ps_walk_runs(i * inner, inner, 0);
+    }
+    op->up_bias = ps_builder_stacked_biases(builder, halves, 2, n_experts);
+    op->down_bias =
+        ps_builder_stacked_biases(builder, &(ps_module){down.text, .rows = width}, 1, n_experts);
+}
+
+/* The shared MLP's gate is the logit after the experts'. */
+static void add_router(ps_builder *builder, const ps_block *block, const ps_mixture *mixture,
+                       int32_t logits)
+{
+    const int32_t n_experts = mixture->rule.n_experts;
+    ps_mlx_module module = {
+        .weight = builder->plan->n_weights, .n_rows = n_experts, .precision = mixture->mlx_router};
+    ps_builder_mlx_module(builder, mixture->router, module);
+    ps_builder_product(builder, (ps_product){"router", block->residual, logits, block->norm,
+                                             .modules = {{mixture->router, .rows = n_experts},
+                                                         {mixture->shared_gate, .rows = 1}},
+                                             .has_bias = mixture->has_bias, .is_router = true});
+    if (!mixture->shared_gate || ps_builder_failed(builder))
+        return;
+    module.weight = builder->plan->n_weights - 1;
+    module.first_row = builder->plan->weights[module.weight].rows - 1;
+    module.n_rows = 1;
+    ps_builder_mlx_module(builder, mixture->shared_gate, module);
+}
+
 void ps_family_mixture(ps_builder *builder, const ps_block *block, const ps_mixture *mixture)
 {
     if (ps_builder_failed(builder))
         return;
     const int32_t n_experts = mixture->rule.n_experts;
+    const bool is_gated = mixture->shared_gate != NULL;
     ps_experts_op op = {.norm = block->norm,
-                        .logits = ps_builder_buffer(builder, "router", n_experts),
+                        .logits = ps_builder_buffer(builder, "router", n_experts + is_gated),
                         .rule = mixture->rule,
                         .score_bias = PS_NONE,
                         .up_bias = PS_NONE,
                         .down_bias = PS_NONE,
-                        .activation = mixture->activation};
+                        .activation = mixture->activation,
+                        .limit = mixture->limit};
     op.rule.gain *= block->gain;
     op.rule.shared_gain = block->gain;
     if (mixture->score_bias)
         op.score_bias =
             ps_builder_vector(builder, mixture->score_bias, n_experts, (ps_random_range){0, 0.01f});
-    const ps_mlx_module router = {
-        .weight = builder->plan->n_weights, .n_rows = n_experts, .precision = mixture->mlx_router};
-    ps_builder_mlx_module(builder, mixture->router, router);
-    ps_builder_product(builder,
-                       (ps_product){"router", block->residual, op.logits, block->norm,
-                                    .modules = {{mixture->router, n_experts}}, .is_router = true});
+    add_router(builder, block, mixture, op.logits);
     add_experts(builder, mixture, block->width, &op);
+    op.rule.shared_is_gated = is_gated && op.rule.n_shared > 0;
+    if (mixture->has_bias)
+        add_biases(builder, mixture, block->width, &op);
 
     /* A shared MLP of its own must read the residual before the experts add to it. */
     const bool has_mlp = mixture->shared.width > 0 && op.rule.n_shared == 0;
     if (has_mlp)
         ps_family_mlp_up(builder, block, &mixture->shared);
+    if (has_mlp && is_gated)
+        ps_builder_gate(builder, (ps_gate_op){n_experts, mixture->shared.width}, op.logits,
+                        ps_builder_buffer(builder, "hidden", mixture->shared.width));
     ps_builder_experts(builder, op, block->residual);
     if (has_mlp)
         ps_family_mlp_down(builder, block, &mixture->shared);

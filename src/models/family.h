@@ -7,20 +7,28 @@
 /* Reads a config and emits its plan. families.c lists them by "model_type". */
 typedef void ps_family_fn(ps_builder *builder, const ps_config *config);
 
-ps_family_fn ps_deepseek_v3_build, ps_deepseek_v32_build, ps_glm_moe_dsa_build, ps_gpt2_build,
-    ps_granite_hybrid_build, ps_llama_build, ps_mistral_build, ps_mixtral_build,
-    ps_nemotron_h_build, ps_qwen2_build, ps_qwen3_build, ps_qwen3_moe_build;
+ps_family_fn ps_deepseek_v3_build, ps_deepseek_v32_build, ps_gemma3_build, ps_glm_moe_dsa_build,
+    ps_gpt2_build, ps_gpt_oss_build, ps_granite_hybrid_build, ps_llama_build, ps_mistral_build,
+    ps_mixtral_build, ps_nemotron_h_build, ps_phi3_build, ps_qwen2_build, ps_qwen3_build,
+    ps_qwen3_5_build, ps_qwen3_5_moe_build, ps_qwen3_moe_build, ps_qwen3_next_build;
 /* Encoders, which always pool. */
 ps_family_fn ps_bert_build, ps_roberta_build;
 
-/* The config's family, or NULL after an error. */
+/* What builds the config's model, or of a multimodal one the text part. NULL after an error. */
 ps_family_fn *ps_family_find(const ps_config *config);
+/* Of a whole config: whether the model has more than a text part, that part's keys, and its family.
+ */
+bool ps_family_is_multimodal(const ps_config *config);
+ps_config ps_family_text_config(const ps_config *config);
+const char *ps_family_model_type(const ps_config *config);
 
-/* A block of a layer: residual += gain * block(norm(residual)). */
+/* A block of a layer: residual += gain * block(norm(residual)), or with a post_norm that of the
+ * block's result. */
 typedef struct {
     int32_t residual, width;
     ps_norm norm;
     float gain;
+    ps_norm post_norm; /* only attention and an MLP take one */
 } ps_block;
 
 /* A module's name within the builder's scope. */
@@ -45,6 +53,9 @@ ps_block ps_family_block(ps_builder *builder, const char *norm, int32_t width, f
 typedef struct {
     const char *prefix;
     bool qkv_bias, output_bias, head_norms;
+    bool joined; /* qkv_proj stands for the first three */
+    bool gated;  /* q_proj gives each head's query and then the gates of its output */
+    bool sinks;  /* the tensor PREFIX.sinks */
 } ps_attention_modules;
 
 void ps_family_attention(ps_builder *builder, const ps_block *block, ps_attention_modules modules,
@@ -80,11 +91,21 @@ typedef struct {
     const char *each;
     ps_mlp_modules published;
     ps_mlp_modules mlx; /* stacked */
+    /* transformers' own layout, if checkpoints have it: two stacks without ".weight", the first
+     * with gates and values. Without a published layout it stands for that. */
+    struct {
+        const char *up, *down;
+        bool transposed;
+        bool interleaved; /* a gate, its value, the next gate */
+    } fused;
     ps_mlx_precision mlx_router;
     ps_expert_rule rule;
     int32_t width;
     ps_activation activation;
+    float limit;
+    bool has_bias; /* the router and the stacked experts, without shared ones */
     ps_mlp shared;
+    const char *shared_gate; /* a module of one row, whose sigmoid weighs `shared`, or NULL */
 } ps_mixture;
 
 typedef struct {
@@ -97,6 +118,8 @@ ps_expert_rule ps_family_softmax_rule(const ps_config *config, const char *count
                                       bool normalise);
 /* DeepSeek's sigmoid scores in groups, from "n_routed_experts" and its neighbours. */
 ps_expert_rule ps_family_sigmoid_rule(const ps_config *config, ps_sigmoid_defaults defaults);
+/* Qwen's layers with experts: all but those that the config excepts. */
+bool ps_family_qwen_is_sparse(const ps_config *config, int32_t layer);
 void ps_family_mixture(ps_builder *builder, const ps_block *block, const ps_mixture *mixture);
 
 /* ---- mamba.c ---- */
@@ -115,6 +138,8 @@ typedef struct {
 
 /* Its norm has one group. */
 ps_mamba ps_family_read_mamba(const ps_config *config, ps_mamba_keys keys, int32_t head_size);
+/* The mixer with its vectors: PREFIX.conv1d, dt_bias, A_log and, unless it is a delta net, D. */
+ps_mixer_op ps_family_mixer(ps_builder *builder, const char *prefix, const ps_mamba *mamba);
 /* The modules PREFIX.in_proj, conv1d, norm and out_proj. */
 void ps_family_mamba(ps_builder *builder, const ps_block *block, const char *prefix,
                      const ps_mamba *mamba);
@@ -142,7 +167,11 @@ void ps_family_latent(ps_builder *builder, const ps_block *block, const ps_laten
  * max_positions. */
 void ps_family_rope(ps_builder *builder, const ps_config *config, double default_theta,
                     ps_attention_op *attention);
-/* Likewise. YaRN also changes the scale. */
+/* For a family whose windowed layers have a rope of their own, which nothing stretches. The
+ * config's defaults must have "rope_theta" and "rope_local_base_freq". */
+void ps_family_rope_pair(ps_builder *builder, const ps_config *config, ps_attention_op *full,
+                         ps_attention_op *windowed);
+/* As ps_family_rope. YaRN also changes the scale. */
 void ps_family_latent_rope(ps_builder *builder, const ps_config *config, ps_latent_op *latent);
 /* Once the plan is built: refuses a stretch that found no rope. */
 void ps_family_check_stretched(const ps_builder *builder, const ps_config *config);
@@ -155,16 +184,44 @@ typedef struct {
     int32_t default_head_size;             /* 0: the width over the heads */
     double default_theta, default_epsilon; /* 0: 10000 and 1e-6 */
     bool qkv_bias, output_bias, mlp_bias;
-    bool head_norms;
+    bool head_norms, sinks;
+    bool joined;                    /* one matrix for q, k and v, and one for gates and values */
+    const char *activation_key;     /* NULL: "hidden_act" */
+    const char *default_activation; /* NULL: "silu" */
     /* The window, or 0, of the layers that "layer_types" marks or else of those from this one. */
     int32_t window, first_windowed_layer;
+    int32_t full_period; /* above 0 and without "layer_types", each such layer has no window */
     /* Takes the MLP's place, in the layers that `is_sparse` names or without it in all. */
     const ps_mixture *mixture;
     bool (*is_sparse)(const ps_config *config, int32_t layer);
 } ps_decoder_options;
 
 void ps_decoder_build(ps_builder *builder, const ps_config *config, ps_decoder_options options);
-/* "sliding_window": null means none, but a missing key means 4096. */
+
+/* The same in two steps, for a family whose layers are its own. */
+typedef struct {
+    const ps_config *config;
+    ps_decoder_options options;
+    int32_t vocab_size, width, n_layers;
+    float epsilon, embedding_gain;
+    bool tied;
+    ps_attention_op attention; /* without rope */
+    ps_mlp mlp;
+} ps_decoder;
+
+typedef void ps_layer_fn(ps_builder *builder, const ps_decoder *model, int32_t layer, void *user);
+
+ps_decoder ps_decoder_read(ps_builder *builder, const ps_config *config,
+                           ps_decoder_options options);
+/* The embedding, `add_layer` in the scope of each layer, and the head. */
+void ps_decoder_add(ps_builder *builder, const ps_decoder *model, ps_layer_fn *add_layer,
+                    void *user);
+ps_block ps_decoder_block(ps_builder *builder, const ps_decoder *model, const char *norm);
+/* Whether a layer has "full_attention" rather than the type `other`, which is NULL without one. */
+bool ps_decoder_is_full(const ps_decoder *model, int32_t layer, const char *other);
+/* The MLP or the experts. */
+void ps_decoder_feed_forward(ps_builder *builder, const ps_decoder *model, int32_t layer);
+/* "sliding_window": null means none, but a missing key means 4096 or the config's default. */
 int32_t ps_decoder_window(const ps_config *config);
 /* Qwen's window, which counts only under "use_sliding_window". */
 void ps_decoder_optional_window(const ps_config *config, ps_decoder_options *options);

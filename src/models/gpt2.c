@@ -76,7 +76,8 @@ void ps_gpt2_build(ps_builder *builder, const ps_config *config)
     const int32_t vocab_size = ps_config_integer(config, "vocab_size", 50257, 1, PS_MAX_VOCAB);
     const int32_t n_positions = ps_config_integer(config, "n_positions", 1024, 1, PS_MAX_VOCAB);
     const int32_t n_layers = ps_config_integer(config, "n_layer", 12, 1, PS_MAX_LAYERS);
-    gpt2 model = {.transposed = strcmp(prefix, "model.") != 0}; /* mlx-lm alone has [out, in] */
+    /* Only MLX and GGUF have [out, in]. */
+    gpt2 model = {.transposed = strcmp(prefix, "model.") != 0 && !builder->from_gguf};
     model.width = ps_config_integer(config, "n_embd", 768, 1, PS_MAX_WIDTH);
     model.mlp_width = ps_config_integer(config, "n_inner", 4 * model.width, 1, PS_MAX_WIDTH);
     model.epsilon = (float)ps_config_real(config, "layer_norm_epsilon", 1e-5, 0, 1);

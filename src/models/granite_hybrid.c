@@ -69,13 +69,13 @@ static ps_mixture read_mixture(const ps_config *config)
     };
     mixture.activation = mixture.shared.activation =
         ps_family_activation(config, "hidden_act", "silu");
-    mixture.shared.width =
-        ps_config_integer(config, "shared_intermediate_size", 1024, 1, PS_MAX_WIDTH);
     if (ps_config_integer(config, "num_local_experts", PS_REQUIRED, 0, PS_MAX_EXPERTS) > 0) {
         mixture.rule = ps_family_softmax_rule(config, "num_local_experts", true);
         mixture.width =
             ps_config_integer(config, "intermediate_size", PS_REQUIRED, 1, PS_MAX_WIDTH);
     }
+    mixture.shared.width = ps_config_integer(config, "shared_intermediate_size", 1024,
+                                             mixture.rule.n_experts == 0, PS_MAX_WIDTH);
     return mixture;
 }
 
@@ -109,10 +109,15 @@ static void add_layer(ps_builder *builder, const ps_config *config, const granit
 
     const ps_block second = ps_family_block(builder, "post_attention_layernorm", model->width,
                                             model->epsilon, model->gain);
-    if (model->mixture.rule.n_experts > 0)
-        ps_family_mixture(builder, &second, &model->mixture);
+    const ps_mlp_modules apart = {"shared_mlp.gate_proj", "shared_mlp.up_proj",
+                                  "shared_mlp.down_proj", false}; /* as in GGUF */
+    ps_mixture mixture = model->mixture;
+    if (ps_builder_has_module(builder, apart.up))
+        mixture.shared.modules = apart;
+    if (mixture.rule.n_experts > 0)
+        ps_family_mixture(builder, &second, &mixture);
     else
-        add_lone_mlp(builder, &second, model->mixture.shared);
+        add_lone_mlp(builder, &second, mixture.shared);
 }
 
 void ps_granite_hybrid_build(ps_builder *builder, const ps_config *config)

@@ -119,8 +119,9 @@ static int32_t add_latents(ps_builder *builder, const ps_block *block, const ps_
         .precise = true,
     };
     if (chooses) {
-        product.modules[1] = (ps_module){"self_attn.indexer.wk", indexer->head_size};
-        product.modules[2] = (ps_module){"self_attn.indexer.weights_proj", indexer->n_heads};
+        product.modules[1] = (ps_module){"self_attn.indexer.wk", .rows = indexer->head_size};
+        product.modules[2] =
+            (ps_module){"self_attn.indexer.weights_proj", .rows = indexer->n_heads};
     }
     ps_builder_product(builder, product);
     return product.output;
@@ -147,7 +148,7 @@ static ps_product begin_queries(ps_builder *builder, const ps_block *block, cons
         ps_builder_norm(builder, PS_NORM_RMS, "self_attn.q_a_layernorm", rank, block->norm.epsilon);
     queries.modules[0].name = "self_attn.q_b_proj";
     if (chooses)
-        queries.modules[1] = (ps_module){"self_attn.indexer.wq_b", index_width};
+        queries.modules[1] = (ps_module){"self_attn.indexer.wq_b", .rows = index_width};
     return queries;
 }
 

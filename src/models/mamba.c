@@ -56,7 +56,7 @@ static int32_t read_vector(ps_builder *builder, ps_name name, int32_t size, ps_r
 }
 
 /* Random values give heads that forget within a few tokens and heads that take hundreds. */
-static ps_mixer_op read_mixer(ps_builder *builder, const char *prefix, const ps_mamba *mamba)
+ps_mixer_op ps_family_mixer(ps_builder *builder, const char *prefix, const ps_mamba *mamba)
 {
     ps_mixer_op mixer = mamba->mixer;
     const int32_t n_heads = mixer.n_heads, channels = ps_mixer_conv_width(&mixer);
@@ -67,10 +67,13 @@ static ps_mixer_op read_mixer(ps_builder *builder, const char *prefix, const ps_
                                         (ps_random_range){0, 0.4f});
     mixer.step_bias = read_vector(builder, ps_family_name("%s.dt_bias", prefix), n_heads,
                                   (ps_random_range){-3.5f, 2});
-    mixer.skip =
-        read_vector(builder, ps_family_name("%s.D", prefix), n_heads, (ps_random_range){1, 0.4f});
+    mixer.skip = mixer.kind == PS_MIXER_DELTA ? PS_NONE
+                                              : read_vector(builder, ps_family_name("%s.D", prefix),
+                                                            n_heads, (ps_random_range){1, 0.4f});
     mixer.rate =
         read_vector(builder, ps_family_name("%s.A_log", prefix), n_heads, (ps_random_range){0, 1});
+    if (builder->from_gguf && builder->source.checkpoint)
+        return mixer; /* the file has the rates themselves */
     for (int32_t head = 0; head < n_heads && !ps_builder_failed(builder); head++) {
         float *rate = &builder->plan->vectors[mixer.rate].values[head];
         *rate = -expf(*rate);
@@ -84,7 +87,7 @@ void ps_family_mamba(ps_builder *builder, const ps_block *block, const char *pre
     const ps_name input = ps_family_name("%s.in_proj", prefix);
     const ps_name norm = ps_family_name("%s.norm", prefix);
     const ps_name output = ps_family_name("%s.out_proj", prefix);
-    const ps_mixer_op mixer = read_mixer(builder, prefix, mamba);
+    const ps_mixer_op mixer = ps_family_mixer(builder, prefix, mamba);
     const int32_t inner_width = ps_mixer_inner_width(&mixer);
     const int32_t input_width = inner_width + ps_mixer_conv_width(&mixer) + mixer.n_heads;
     const ps_product in = {

@@ -68,7 +68,8 @@ static void add_attention(ps_builder *builder, const ps_config *config, const ps
         (!builder->source.checkpoint || ps_builder_has_bias(builder, "mixer.q_proj"));
     if (ps_config_has(config, "sliding_window"))
         ps_config_refuse(config, "sliding_window");
-    ps_family_attention(builder, block, (ps_attention_modules){"mixer", has_bias, has_bias, false},
+    ps_family_attention(builder, block,
+                        (ps_attention_modules){"mixer", has_bias, .output_bias = has_bias},
                         ps_family_heads(config, block->width, size));
 }
 

@@ -72,7 +72,7 @@ ps_block ps_family_block(ps_builder *builder, const char *norm, int32_t width, f
 {
     const int32_t residual = ps_builder_buffer(builder, "residual", width);
     return (ps_block){residual, width, ps_builder_norm(builder, PS_NORM_RMS, norm, width, epsilon),
-                      gain};
+                      .gain = gain};
 }
 
 static ps_norm head_norm(ps_builder *builder, const ps_block *block, ps_name module, int32_t size)
@@ -80,41 +80,80 @@ static ps_norm head_norm(ps_builder *builder, const ps_block *block, ps_name mod
     return ps_builder_norm(builder, PS_NORM_RMS, module.text, size, block->norm.epsilon);
 }
 
+/* A block's last product, which adds to the residual. */
+static void end_block(ps_builder *builder, const ps_block *block, ps_product product)
+{
+    const bool is_normed = block->post_norm.kind != PS_NORM_NONE;
+    product.output =
+        is_normed ? ps_builder_buffer(builder, "block_output", block->width) : block->residual;
+    product.accumulate = !is_normed;
+    product.gain = block->gain;
+    ps_builder_product(builder, product);
+    if (is_normed)
+        ps_builder_norm_op(builder, (ps_norm_op){block->post_norm, true}, product.output,
+                           block->residual);
+}
+
+/* Returns the buffer, [queries | keys | values | gates]. */
+static int32_t add_qkv(ps_builder *builder, const ps_block *block, ps_attention_modules modules,
+                       const ps_attention_op *attention)
+{
+    const ps_name queries =
+        ps_family_name("%s.%s_proj", modules.prefix, modules.joined ? "qkv" : "q");
+    const ps_name keys = ps_family_name("%s.k_proj", modules.prefix);
+    const ps_name values = ps_family_name("%s.v_proj", modules.prefix);
+    const int32_t size = attention->head_size;
+    const int32_t query_width = attention->n_heads * size, kv_width = attention->n_kv_heads * size;
+    const int32_t width = (1 + modules.gated) * query_width + 2 * kv_width;
+    ps_product qkv = {
+        .role = "qkv",
+        .input = block->residual,
+        .output = ps_builder_buffer(builder, "qkv", width),
+        .norm = block->norm,
+        .modules = {{queries.text, .rows = modules.joined ? width : query_width}},
+        .has_bias = modules.qkv_bias,
+    };
+    if (!modules.joined) {
+        qkv.modules[1] = (ps_module){keys.text, .rows = kv_width};
+        qkv.modules[2] = (ps_module){values.text, .rows = kv_width};
+    }
+    if (modules.gated) {
+        qkv.modules[0] = (ps_module){queries.text, query_width, 2 * query_width,
+                                     ps_walk_runs(0, size, 2 * size)};
+        qkv.modules[3] = qkv.modules[0];
+        qkv.modules[3].walk.start = size;
+    }
+    ps_builder_product(builder, qkv);
+    return qkv.output;
+}
+
 void ps_family_attention(ps_builder *builder, const ps_block *block, ps_attention_modules modules,
                          ps_attention_op attention)
 {
     const char *prefix = modules.prefix;
-    const ps_name queries = ps_family_name("%s.q_proj", prefix);
-    const ps_name keys = ps_family_name("%s.k_proj", prefix);
-    const ps_name values = ps_family_name("%s.v_proj", prefix);
     const ps_name output = ps_family_name("%s.o_proj", prefix);
+    const ps_name sinks = ps_family_name("%s.sinks", prefix);
     const int32_t size = attention.head_size;
-    const int32_t query_width = attention.n_heads * size, kv_width = attention.n_kv_heads * size;
-    const ps_product qkv = {
-        .role = "qkv",
-        .input = block->residual,
-        .output = ps_builder_buffer(builder, "qkv", query_width + 2 * kv_width),
-        .norm = block->norm,
-        .modules = {{queries.text, query_width}, {keys.text, kv_width}, {values.text, kv_width}},
-        .has_bias = modules.qkv_bias,
-    };
-    ps_builder_product(builder, qkv);
-
+    const int32_t qkv = add_qkv(builder, block, modules, &attention);
     if (modules.head_norms) {
         attention.query_norm = head_norm(builder, block, ps_family_name("%s.q_norm", prefix), size);
         attention.key_norm = head_norm(builder, block, ps_family_name("%s.k_norm", prefix), size);
     }
+    if (modules.sinks)
+        attention.sinks =
+            ps_builder_vector(builder, sinks.text, attention.n_heads, (ps_random_range){1, 3});
     const ps_product out = {
         .role = "attention_out",
-        .input = ps_builder_buffer(builder, "attended", query_width),
-        .output = block->residual,
-        .modules = {{output.text, block->width}},
+        .input = ps_builder_buffer(builder, "attended", attention.n_heads * size),
+        .modules = {{output.text, .rows = block->width}},
         .has_bias = modules.output_bias,
-        .accumulate = true,
-        .gain = block->gain,
     };
-    ps_builder_attention(builder, attention, qkv.output, out.input);
-    ps_builder_product(builder, out);
+    ps_builder_attention(builder, attention, qkv, out.input);
+    if (modules.gated) {
+        const ps_gate_op gate = {(attention.n_heads + 2 * attention.n_kv_heads) * size, 1};
+        ps_builder_gate(builder, gate, qkv, out.input);
+    }
+    end_block(builder, block, out);
 }
 
 void ps_family_mlp_up(ps_builder *builder, const ps_block *block, const ps_mlp *mlp)
@@ -129,8 +168,9 @@ void ps_family_mlp_up(ps_builder *builder, const ps_block *block, const ps_mlp *
         .activation = mlp->activation,
         .gated = names->gate || names->joined,
     };
-    up.modules[0] = (ps_module){names->gate, mlp->width};
-    up.modules[names->gate != NULL] = (ps_module){names->up, (1 + names->joined) * mlp->width};
+    up.modules[0] = (ps_module){names->gate, .rows = mlp->width};
+    up.modules[names->gate != NULL] =
+        (ps_module){names->up, .rows = (1 + names->joined) * mlp->width};
     ps_builder_product(builder, up);
 }
 
@@ -139,13 +179,10 @@ void ps_family_mlp_down(ps_builder *builder, const ps_block *block, const ps_mlp
     const ps_product down = {
         .role = "mlp_down",
         .input = ps_builder_buffer(builder, "hidden", mlp->width),
-        .output = block->residual,
         .modules = {{mlp->modules.down, block->width}},
         .has_bias = mlp->has_bias,
-        .accumulate = true,
-        .gain = block->gain,
     };
-    ps_builder_product(builder, down);
+    end_block(builder, block, down);
 }
 
 void ps_family_mlp(ps_builder *builder, const ps_block *block, const ps_mlp *mlp)

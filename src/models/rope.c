@@ -8,10 +8,16 @@
 
 #define MIN_FACTOR 1e-3
 #define MAX_FACTOR 1e6
+#define MIN_THETA 1.001
+#define MAX_THETA 1e15
+#define MAX_DIVISOR 1e38 /* a huge one is how a file says that a pair stands still */
 
 typedef struct {
     const ps_config *config;
     ps_config parameters;
+    ps_config saved; /* as transformers writes them, even if "rope_scaling" takes their place */
+    const char *theta_key; /* at the config's top level */
+    int32_t context;       /* that the user asked for, or 0 */
     double theta;
     int32_t n_pairs;
     float frequencies[PS_MAX_HEAD_SIZE / 2];
@@ -114,20 +120,28 @@ static void scale_configs_yarn(rope *table)
         table->max_positions = PS_MAX(table->max_positions, stretched_positions(factor, original));
 }
 
+/* By the list at `key`, which has a number for each pair. */
+static void divide(rope *table, const char *key)
+{
+    float divisors[PS_MAX_HEAD_SIZE / 2];
+    ps_config_reals(&table->parameters, key, MIN_FACTOR, MAX_DIVISOR, table->n_pairs, divisors);
+    for (int32_t i = 0; i < table->n_pairs; i++)
+        slow_down(table, i, divisors[i], 1);
+}
+
 /* Past the original length every position turns by "long_factor" instead, which would make the
- * cached keys stale. The plan therefore ends there. */
+ * cached keys stale. So the plan ends there, unless the user asks for a longer context: then all
+ * sequences take the long factors, as in llama.cpp. */
 static void scale_longrope(rope *table)
 {
     const int32_t original = original_positions(table);
     const double factor = read_factor(table, "factor", (double)table->max_positions / original);
-    float factors[PS_MAX_HEAD_SIZE / 2];
-    ps_config_reals(&table->parameters, "short_factor", MIN_FACTOR, MAX_FACTOR, table->n_pairs,
-                    factors);
-    for (int32_t i = 0; i < table->n_pairs; i++)
-        slow_down(table, i, factors[i], 1);
+    const bool is_long = table->context > original;
+    divide(table, is_long ? "long_factor" : "short_factor");
     const double gain = factor <= 1 ? 1 : sqrt(1 + log(factor) / log(original));
     table->gain = read_factor(table, "attention_factor", gain);
-    table->max_positions = PS_MIN(table->max_positions, original);
+    if (!is_long)
+        table->max_positions = PS_MIN(table->max_positions, original);
 }
 
 static const char *kind_key(const rope *table)
@@ -135,10 +149,20 @@ static const char *kind_key(const rope *table)
     return ps_config_has(&table->parameters, "rope_type") ? "rope_type" : "type";
 }
 
+static const char *kind_of(const rope *table)
+{
+    const char *kind = ps_config_text(&table->parameters, kind_key(table), "default");
+    /* The first releases of Phi-3 have two other names for it. */
+    if (strcmp(kind, "su") == 0 ||
+        (strcmp(kind, "yarn") == 0 && ps_config_has(&table->parameters, "short_factor")))
+        return "longrope";
+    /* For text, all sections of a multimodal rope have the same position. */
+    return strcmp(kind, "mrope") == 0 || strcmp(kind, "divisors") == 0 ? "default" : kind;
+}
+
 static void scale_as_configured(rope *table)
 {
-    const char *key = kind_key(table);
-    const char *kind = ps_config_text(&table->parameters, key, "default");
+    const char *key = kind_key(table), *kind = kind_of(table);
     if (strcmp(kind, "linear") == 0)
         scale_linear(table, read_factor(table, "factor", PS_REQUIRED));
     else if (strcmp(kind, "llama3") == 0)
@@ -161,7 +185,7 @@ static void scale_as_configured(rope *table)
  * frequencies that the model was trained with: as in llama.cpp, a stretch goes on top of them. */
 static ps_rope_stretch configs_stretch(const rope *table)
 {
-    const char *kind = ps_config_text(&table->parameters, kind_key(table), "default");
+    const char *kind = kind_of(table);
     if (strcmp(kind, "linear") == 0)
         return (ps_rope_stretch){PS_ROPE_SCALING_LINEAR,
                                  .scale = read_factor(table, "factor", PS_REQUIRED)};
@@ -199,6 +223,8 @@ static void scale(rope *table, ps_rope_stretch asked)
         scale_as_configured(table);
         return;
     }
+    if (stretch.scale > 1)
+        table->context = 0; /* the stretch, and not longrope, reaches the longer context */
     if (own.kind == PS_ROPE_SCALING_NONE)
         scale_as_configured(table);
     const int32_t trained =
@@ -225,10 +251,13 @@ void ps_family_check_stretched(const ps_builder *builder, const ps_config *confi
 
 /* ---- A family's rope ---- */
 
-/* A key in the rope's own object beats one at the top level. */
+/* A key in the rope's own object beats one at the top level, which beats a saved one. */
 static const ps_config *holder_of(const rope *table, const char *key)
 {
-    return ps_config_has(&table->parameters, key) ? &table->parameters : table->config;
+    if (ps_config_has(&table->parameters, key))
+        return &table->parameters;
+    return !ps_config_has(table->config, key) && ps_config_has(&table->saved, key) ? &table->saved
+                                                                                   : table->config;
 }
 
 static void refuse_other_layouts(const rope *table)
@@ -243,37 +272,59 @@ static void refuse_other_layouts(const rope *table)
             ps_config_refuse(&table->parameters, by_layer_type[i]);
 }
 
-static rope find_parameters(const ps_builder *builder, const ps_config *config)
+/* `layer_type` is NULL unless the family has a rope for each. */
+static rope find_parameters(const ps_builder *builder, const ps_config *config,
+                            const char *layer_type)
 {
-    rope table = {config, ps_config_child(config, "rope_scaling"), .gain = 1, .score_gain = 1,
+    rope table = {config,
+                  ps_config_child(config, "rope_scaling"),
+                  ps_config_child(config, "rope_parameters"),
+                  "rope_theta",
+                  builder->stretch.context,
+                  .gain = 1,
+                  .score_gain = 1,
                   .max_positions = builder->plan->max_positions};
+    if (layer_type && ps_config_has(&table.saved, layer_type))
+        table.saved = ps_config_child(&table.saved, layer_type);
     if (!table.parameters.object || json_object_object_length(table.parameters.object) == 0)
-        table.parameters = ps_config_child(config, "rope_parameters");
+        table.parameters = table.saved;
     refuse_other_layouts(&table);
     return table;
 }
 
-/* Returns their vector, or PS_NONE without pairs. */
-static int32_t add_frequencies(ps_builder *builder, rope *table, double default_theta)
+static void find_frequencies(rope *table, double default_theta)
 {
     /* A "rope_scaling" added by hand to a config that has "rope_parameters" keeps its theta. */
-    const ps_config saved = ps_config_child(table->config, "rope_parameters");
-    const ps_config *holder = holder_of(table, "rope_theta");
-    holder = ps_config_has(holder, "rope_theta") ? holder : &saved;
-    table->theta = ps_config_real(holder, "rope_theta", default_theta, 1.001, 1e15);
+    const ps_config *holder = &table->parameters;
+    if (!ps_config_has(holder, "rope_theta") && !ps_config_has(table->config, table->theta_key))
+        holder = &table->saved;
+    table->theta =
+        ps_config_has(holder, "rope_theta")
+            ? ps_config_real(holder, "rope_theta", PS_REQUIRED, MIN_THETA, MAX_THETA)
+            : ps_config_real(table->config, table->theta_key, default_theta, MIN_THETA, MAX_THETA);
     for (int32_t i = 0; i < table->n_pairs; i++) /* in float32, to round as transformers does */
         table->frequencies[i] = 1 / powf((float)table->theta, (float)i / (float)table->n_pairs);
-    scale(table, builder->stretch);
+    /* GGUF's way to give frequencies such as llama3's. They go with any scaling. */
+    const char *kind = ps_config_text(&table->parameters, kind_key(table), "default");
+    if (strcmp(kind, "divisors") == 0 || ps_config_has(&table->parameters, "divisors"))
+        divide(table, "divisors");
+}
+
+/* Returns their vector, or PS_NONE without pairs. */
+static int32_t add_frequencies(ps_builder *builder, rope *table, double default_theta,
+                               ps_rope_stretch stretch)
+{
+    find_frequencies(table, default_theta);
+    scale(table, stretch);
     builder->has_rope = table->n_pairs > 0;
     builder->plan->max_positions = table->max_positions;
     return table->n_pairs ? ps_builder_constants(builder, table->frequencies, table->n_pairs)
                           : PS_NONE;
 }
 
-void ps_family_rope(ps_builder *builder, const ps_config *config, double default_theta,
-                    ps_attention_op *attention)
+static void add_rope(ps_builder *builder, rope table, double default_theta, ps_rope_stretch stretch,
+                     ps_attention_op *attention)
 {
-    rope table = find_parameters(builder, config);
     const char *key = "partial_rotary_factor";
     const double share = ps_config_real(holder_of(&table, key), key, 1, 0, 1);
     const int32_t n_turned = (int32_t)(attention->head_size * share);
@@ -281,20 +332,39 @@ void ps_family_rope(ps_builder *builder, const ps_config *config, double default
         ps_config_fail(holder_of(&table, key), PS_ERROR_UNSUPPORTED, share < 1 ? key : "head_dim",
                        "rope can't turn an odd number (%d) of a head's values", n_turned);
     table.n_pairs = n_turned / 2;
-    attention->rope = add_frequencies(builder, &table, default_theta);
+    attention->rope = add_frequencies(builder, &table, default_theta, stretch);
     attention->rope_gain = (float)table.gain;
+}
+
+void ps_family_rope(ps_builder *builder, const ps_config *config, double default_theta,
+                    ps_attention_op *attention)
+{
+    add_rope(builder, find_parameters(builder, config, NULL), default_theta, builder->stretch,
+             attention);
+}
+
+void ps_family_rope_pair(ps_builder *builder, const ps_config *config, ps_attention_op *full,
+                         ps_attention_op *windowed)
+{
+    const ps_config saved = ps_config_child(config, "rope_parameters");
+    rope local = {config, .theta_key = "rope_local_base_freq", .gain = 1,
+                  .max_positions = builder->plan->max_positions};
+    local.parameters = local.saved = ps_config_child(&saved, "sliding_attention");
+    const rope global = find_parameters(builder, config, "full_attention");
+    add_rope(builder, local, PS_REQUIRED, (ps_rope_stretch){0}, windowed);
+    add_rope(builder, global, PS_REQUIRED, builder->stretch, full);
 }
 
 void ps_family_latent_rope(ps_builder *builder, const ps_config *config, ps_latent_op *latent)
 {
-    rope table = find_parameters(builder, config);
+    rope table = find_parameters(builder, config, NULL);
     const char *key = "partial_rotary_factor";
     if (ps_config_real(holder_of(&table, key), key, 1, 0, 1) < 1)
         ps_config_refuse(holder_of(&table, key), key);
     if (latent->rope_size % 2)
         ps_config_fail(config, PS_ERROR_FORMAT, "qk_rope_head_dim", "must be even");
     table.n_pairs = latent->rope_size / 2;
-    latent->rope.frequencies = add_frequencies(builder, &table, 10000);
+    latent->rope.frequencies = add_frequencies(builder, &table, 10000, builder->stretch);
     latent->rope.gain = (float)table.gain;
     latent->rope.adjacent = ps_config_flag(config, "rope_interleave", true);
     latent->scale *= (float)table.score_gain;

@@ -7,7 +7,7 @@
 
 #include "base/memory.h"
 
-/* The largest real models need a tenth of this. */
+/* gpt-oss-120b's biases take 153 MiB, and the largest models have a tenth of these weights. */
 enum { MAX_VECTOR_BYTES = 256 << 20, MAX_WEIGHTS = 1 << 19 };
 
 typedef struct {
@@ -42,7 +42,18 @@ void ps_builder_scope(ps_builder *builder, int32_t layer, const char *format, ..
 
 bool ps_builder_has(const ps_builder *builder, const char *name)
 {
-    return builder->source.checkpoint && ps_checkpoint_find(builder->source.checkpoint, name);
+    return ps_source_find(&builder->source, name) != NULL;
+}
+
+void ps_builder_pass_over(ps_builder *builder, const char *prefix)
+{
+    ps_source_pass_over(&builder->source, prefix);
+}
+
+const ps_tensor *ps_builder_tensor(const ps_builder *builder, const char *name)
+{
+    const tensor_name whole = scoped(builder, name, "");
+    return ps_source_find(&builder->source, whole.text);
 }
 
 bool ps_builder_has_module(const ps_builder *builder, const char *module)
@@ -183,6 +194,33 @@ int32_t ps_builder_taps(ps_builder *builder, const char *name, int32_t channels,
     return index;
 }
 
+/* A tensor's leading axis, or 0 for none, and the distance at which its vectors are wanted. */
+typedef struct {
+    int32_t count, pitch;
+} stacking;
+
+/* Writes the module's rows of each vector in the tensor MODULE + SUFFIX. */
+static void gather(ps_builder *builder, const ps_module *module, const char *suffix, stacking stack,
+                   float centre, float *values)
+{
+    const tensor_name name = scoped(builder, module->name, suffix);
+    const int32_t size = PS_MAX(module->stored_rows, module->rows), count = PS_MAX(stack.count, 1);
+    const ps_random_range range = {centre, 0.4f};
+    float *stored = calloc((size_t)count * size, sizeof *stored);
+    if (!stored) {
+        (void)PS_FAIL_MEMORY(error_of(builder));
+        return;
+    }
+    if (stack.count)
+        ps_source_vectors(&builder->source, name.text, count, size, range, stored);
+    else
+        ps_source_vector(&builder->source, name.text, size, range, stored);
+    for (size_t i = 0; i < (size_t)count; i++)
+        for (int32_t row = 0; row < module->rows; row++)
+            values[i * stack.pitch + row] = stored[i * size + ps_walk_row(&module->walk, row)];
+    free(stored);
+}
+
 /* One vector that holds MODULE + SUFFIX of each module in turn, or zeros if it has no name. */
 static int32_t read_vector(ps_builder *builder, const ps_module *modules, int32_t n_modules,
                            const char *suffix, float centre)
@@ -191,13 +229,21 @@ static int32_t read_vector(ps_builder *builder, const ps_module *modules, int32_
     for (int32_t i = 0; i < n_modules; i++)
         size += modules[i].rows;
     float *values = add_vector(builder, size, &index);
-    for (int32_t i = 0; values && i < n_modules; values += modules[i++].rows) {
-        if (!modules[i].name)
-            continue;
-        const tensor_name name = scoped(builder, modules[i].name, suffix);
-        ps_source_vector(&builder->source, name.text, modules[i].rows,
-                         (ps_random_range){centre, 0.4f}, values);
-    }
+    for (int32_t i = 0; values && i < n_modules; values += modules[i++].rows)
+        if (modules[i].name)
+            gather(builder, &modules[i], suffix, (stacking){0, size}, centre, values);
+    return index;
+}
+
+int32_t ps_builder_stacked_biases(ps_builder *builder, const ps_module *tensors, int32_t n_tensors,
+                                  int32_t count)
+{
+    int32_t pitch = 0, index;
+    for (int32_t i = 0; i < n_tensors; i++)
+        pitch += tensors[i].rows;
+    float *values = add_vector(builder, count * pitch, &index);
+    for (int32_t i = 0; values && i < n_tensors; values += tensors[i++].rows)
+        gather(builder, &tensors[i], "", (stacking){count, pitch}, 0, values);
     return index;
 }
 
@@ -210,30 +256,38 @@ ps_weight_part ps_builder_part(ps_builder *builder, const char *module, ps_store
 static ps_weight_part find_part(ps_builder *builder, ps_module module, int32_t columns,
                                 bool transposed)
 {
-    const ps_stored_shape stored = {module.rows, columns, .transposed = transposed};
-    return ps_builder_part(builder, module.name, stored);
+    const ps_stored_shape stored = {PS_MAX(module.stored_rows, module.rows), columns,
+                                    .transposed = transposed};
+    ps_weight_part part = ps_builder_part(builder, module.name, stored);
+    ps_source_walk(&builder->source, &part, module.walk);
+    part.rows = module.rows;
+    return part;
 }
 
 int32_t ps_builder_matrix(ps_builder *builder, const char *module, int32_t rows, int32_t columns)
 {
-    const ps_weight_part part = find_part(builder, (ps_module){module, rows}, columns, false);
+    const ps_weight_part part =
+        find_part(builder, (ps_module){module, .rows = rows}, columns, false);
     return ps_builder_weight(builder, ps_builder_stack(&part, 1, columns));
 }
 
 ps_norm ps_builder_norm(ps_builder *builder, ps_norm_kind kind, const char *module, int32_t size,
                         float epsilon)
 {
-    const ps_module named = {module, size};
+    const ps_module named = {module, .rows = size};
     ps_norm norm = {kind, epsilon, read_vector(builder, &named, 1, ".weight", 1), PS_NONE, 1};
     if (kind == PS_NORM_LAYER)
         norm.bias = read_vector(builder, &named, 1, ".bias", 0);
+    else if (builder->source.checkpoint && builder->norm_offset != 0)
+        for (int32_t i = 0; i < size && !ps_builder_failed(builder); i++)
+            builder->plan->vectors[norm.weight].values[i] += builder->norm_offset;
     return norm;
 }
 
 ps_norm ps_builder_norm_pair(ps_builder *builder, const char *first, const char *second,
                              int32_t size, float epsilon)
 {
-    const ps_module halves[] = {{first, size}, {second, size}};
+    const ps_module halves[] = {{first, .rows = size}, {second, .rows = size}};
     return (ps_norm){PS_NORM_RMS, epsilon, read_vector(builder, halves, 2, ".weight", 1), PS_NONE,
                      2};
 }
@@ -306,12 +360,12 @@ void ps_builder_product(ps_builder *builder, ps_product product)
     if (ps_builder_failed(builder))
         return;
     const int32_t columns = builder->plan->buffers[product.input].width;
-    ps_weight_part parts[PS_WEIGHT_MAX_PARTS];
+    ps_weight_part parts[PS_PRODUCT_MAX_MODULES];
     int32_t n_parts = 0;
-    for (; n_parts < PS_WEIGHT_MAX_PARTS && product.modules[n_parts].name; n_parts++)
+    for (; n_parts < PS_PRODUCT_MAX_MODULES && product.modules[n_parts].name; n_parts++)
         parts[n_parts] = find_part(builder, product.modules[n_parts], columns, product.transposed);
-    if (product.is_router && !builder->source.checkpoint)
-        parts[0].format = ps_weight_float_format(parts[0].format);
+    for (int32_t i = 0; i < n_parts && product.is_router && !builder->source.checkpoint; i++)
+        parts[i].format = ps_weight_float_format(parts[i].format);
     for (int32_t i = 1; i < n_parts && product.first_bias_only; i++)
         product.modules[i].name = NULL;
 
@@ -323,7 +377,7 @@ void ps_builder_product(ps_builder *builder, ps_product product)
                         .gain = product.gain == 0 ? 1 : product.gain,
                         .precise = product.precise || product.is_router};
     for (int32_t begin = 0, end = 1; begin < n_parts; begin = end++) {
-        while (end < n_parts &&
+        while (end < n_parts && end - begin < PS_WEIGHT_MAX_PARTS &&
                (product.gated || ps_weight_formats_equal(parts[begin].format, parts[end].format)))
             end++;
         ps_weight weight = ps_builder_stack(parts + begin, end - begin, columns);
@@ -368,7 +422,7 @@ static int32_t head_weight(ps_builder *builder, int32_t table, bool tied)
     if (ps_builder_failed(builder) || (tied && !ps_builder_has(builder, "lm_head.weight")))
         return table;
     const ps_weight *embedding = &builder->plan->weights[table];
-    const ps_module module = {"lm_head", embedding->rows};
+    const ps_module module = {"lm_head", .rows = embedding->rows};
     const ps_weight_part part = find_part(builder, module, embedding->columns, false);
     const ps_weight head = ps_builder_stack(&part, 1, embedding->columns);
     if (ps_builder_failed(builder) || (tied && is_copy(builder, embedding, &head)))
@@ -406,14 +460,25 @@ void ps_builder_head(ps_builder *builder, int32_t input, ps_norm norm, int32_t t
                      float gain)
 {
     if (builder->pools) {
+        ps_builder_pass_over(builder, "lm_head.");
         ps_builder_pool(builder, input, norm, table);
         return;
     }
     ps_builder_scope(builder, PS_NONE, "%s", "");
-    const ps_product_op head = {or_none(norm), head_weight(builder, table, tied), .bias = PS_NONE,
-                                .gain = gain, .precise = true};
+    const ps_product_op head = {or_none(norm),
+                                head_weight(builder, table, tied || builder->ties_head),
+                                .bias = PS_NONE, .gain = gain, .precise = true};
     add_head(builder, input, head);
     end_target(builder, table);
+}
+
+void ps_builder_cap_logits(ps_builder *builder, float limit)
+{
+    if (ps_builder_failed(builder) || builder->pools)
+        return;
+    ps_product_op *head = &builder->plan->ops[builder->plan->n_ops - 2].product;
+    head->activation = PS_ACTIVATION_SOFTCAP;
+    head->limit = limit;
 }
 
 void ps_builder_mtp_head(ps_builder *builder, int32_t input, ps_norm norm, bool reuses_choices)

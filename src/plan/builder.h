@@ -35,7 +35,10 @@ typedef struct {
     ps_tensor_source source;
     ps_rope_stretch stretch;
     bool has_rope;
-    bool pools; /* the plan ends with `pooling` in place of a head */
+    bool from_gguf;    /* the tensors' values are as llama.cpp's conversion leaves them */
+    bool ties_head;    /* a multimodal model's outer config says so */
+    float norm_offset; /* added to a checkpoint's weights of the RMS norms that follow */
+    bool pools;        /* the plan ends with `pooling` in place of a head */
     ps_pooling pooling;
     ps_plan *plan;
     size_t ops_capacity, buffers_capacity, weights_capacity, vectors_capacity;
@@ -50,14 +53,19 @@ typedef struct {
 typedef struct {
     const char *name;
     int32_t rows;
+    /* Above 0 the tensors have so many rows, of which `walk` takes `rows`. */
+    int32_t stored_rows;
+    ps_row_walk walk;
 } ps_module;
+
+enum { PS_PRODUCT_MAX_MODULES = 6 };
 
 /* As ps_product_op, with modules in place of a weight and a bias. */
 typedef struct {
     const char *role;
     int32_t input, output;
     ps_norm norm;
-    ps_module modules[PS_WEIGHT_MAX_PARTS]; /* stacked; the first without a name ends the list */
+    ps_module modules[PS_PRODUCT_MAX_MODULES]; /* stacked; the first without a name ends them */
     bool has_bias;
     bool first_bias_only; /* the other modules have none */
     bool transposed;      /* floats are stored [columns, rows] */
@@ -70,12 +78,15 @@ typedef struct {
 
 /* The ops that follow belong to `layer`, or PS_NONE, and their tensors' names start so. */
 void ps_builder_scope(ps_builder *builder, int32_t layer, const char *format, ...) PS_PRINTF(3);
-/* Whether the checkpoint has a tensor of this whole name, or MODULE.weight or .bias in the scope.
- */
+/* The checkpoint's tensor of this name in the scope, or NULL. */
+const ps_tensor *ps_builder_tensor(const ps_builder *builder, const char *name);
+/* Whether it has a tensor of this whole name, or in the scope MODULE.weight or MODULE.bias. */
 bool ps_builder_has(const ps_builder *builder, const char *name);
 bool ps_builder_has_module(const ps_builder *builder, const char *module);
 bool ps_builder_has_bias(const ps_builder *builder, const char *module);
 bool ps_builder_failed(const ps_builder *builder);
+/* Lets the tensors whose whole names start so go unused. */
+void ps_builder_pass_over(ps_builder *builder, const char *prefix);
 
 /* Each returns an index in the plan. The same name and width give the same buffer. */
 int32_t ps_builder_buffer(ps_builder *builder, const char *name, int32_t width);
@@ -84,6 +95,10 @@ int32_t ps_builder_constants(ps_builder *builder, const float *values, int32_t s
 /* The tensor of this name, or zeros for NULL. */
 int32_t ps_builder_vector(ps_builder *builder, const char *name, int32_t size,
                           ps_random_range range);
+/* One vector from a tensor [count, stored_rows] of biases for each module: for each of the `count`,
+ * those of all modules in turn. The names are whole but for the scope. */
+int32_t ps_builder_stacked_biases(ps_builder *builder, const ps_module *tensors, int32_t n_tensors,
+                                  int32_t count);
 /* A depthwise convolution's weight, as a mixer takes it. */
 int32_t ps_builder_taps(ps_builder *builder, const char *name, int32_t channels, int32_t n_taps);
 
@@ -120,6 +135,8 @@ void ps_builder_pool(ps_builder *builder, int32_t input, ps_norm norm, int32_t t
  * draw. If the builder `pools`, that op instead. */
 void ps_builder_head(ps_builder *builder, int32_t input, ps_norm norm, int32_t table, bool tied,
                      float gain);
+/* After that: the logits become limit * tanh(logit / limit). */
+void ps_builder_cap_logits(ps_builder *builder, float limit);
 /* Ends an MTP layer, which is all that was added since, with the target's head. */
 void ps_builder_mtp_head(ps_builder *builder, int32_t input, ps_norm norm, bool reuses_choices);
 

@@ -32,6 +32,62 @@ static bool failed(const ps_tensor_source *source)
     return source->config->error->code != PS_OK;
 }
 
+/* ---- Names ---- */
+
+typedef struct {
+    char text[256];
+} stored_name;
+
+const char *ps_name_below(const char *name, const char *root)
+{
+    const size_t size = root ? strlen(root) : 0;
+    return root && strncmp(name, root, size) == 0 ? name + size : NULL;
+}
+
+ps_name_roots ps_checkpoint_roots(const ps_checkpoint *checkpoint)
+{
+    /* The last two are of a model that was saved without its head. */
+    static const ps_name_roots known[] = {{"model.", ""},
+                                          {"model.language_model.", ""},
+                                          {"model.text_model.", ""},
+                                          {"language_model.model.", "language_model."},
+                                          {"language_model.", ""},
+                                          {"", ""}};
+    for (size_t i = 0; checkpoint && i < PS_COUNT(known); i++) {
+        stored_name name;
+        snprintf(name.text, sizeof name.text, "%sembed_tokens.weight", known[i].model);
+        if (ps_checkpoint_find(checkpoint, name.text))
+            return known[i];
+    }
+    return (ps_name_roots){0};
+}
+
+/* NAME + SUFFIX as the checkpoint spells it. */
+static stored_name name_in(const ps_tensor_source *source, const char *name, const char *suffix)
+{
+    const ps_name_roots roots = source->roots;
+    const char *below = roots.model ? ps_name_below(name, "model.") : NULL;
+    const char *root = below ? roots.model : "";
+    if (roots.head && ps_name_below(name, "lm_head"))
+        root = roots.head;
+    stored_name stored;
+    snprintf(stored.text, sizeof stored.text, "%s%s%s", root, below ? below : name, suffix);
+    return stored;
+}
+
+static const ps_tensor *find(const ps_tensor_source *source, const char *name, const char *suffix)
+{
+    const stored_name stored = name_in(source, name, suffix);
+    return source->checkpoint ? ps_checkpoint_find(source->checkpoint, stored.text) : NULL;
+}
+
+const ps_tensor *ps_source_find(const ps_tensor_source *source, const char *name)
+{
+    return find(source, name, "");
+}
+
+/* ---- Tensors ---- */
+
 /* The tensor NAME + SUFFIX, marked as used, or NULL after an error. `reason` explains the shape. */
 static const ps_tensor *require(ps_tensor_source *source, const char *name, const char *suffix,
                                 const int64_t *shape, int32_t rank, const char *reason)
@@ -39,11 +95,10 @@ static const ps_tensor *require(ps_tensor_source *source, const char *name, cons
     if (failed(source))
         return NULL;
     ps_error *error = source->config->error;
-    char full_name[256];
-    snprintf(full_name, sizeof full_name, "%s%s", name, suffix);
-    const ps_tensor *tensor = ps_checkpoint_find(source->checkpoint, full_name);
+    const ps_tensor *tensor = find(source, name, suffix);
     if (!tensor) {
-        ps_error_set(error, PS_ERROR_FORMAT, "%s: tensor %s is missing", source->folder, full_name);
+        ps_error_set(error, PS_ERROR_FORMAT, "%s: tensor %s is missing", source->folder,
+                     name_in(source, name, suffix).text);
         return NULL;
     }
     if (tensor->rank != rank || memcmp(tensor->shape, shape, rank * sizeof *shape) != 0) {
@@ -83,22 +138,31 @@ static const ps_tensor *require_matrix(ps_tensor_source *source, const char *mod
     return require(source, module, suffix, shape + 3 - rank, rank, reason);
 }
 
+static void require_type(const ps_tensor_source *source, const ps_tensor *tensor, const char *dtype)
+{
+    if (tensor && strcmp(tensor->dtype, dtype) != 0)
+        refuse_type(source, tensor, dtype);
+}
+
 static void find_quantized(ps_tensor_source *source, const char *module, ps_stored_shape stored,
                            ps_weight_part *part)
 {
     const int32_t columns = stored.columns;
-    const ps_weight_format format = ps_config_quantization(source->config, module);
+    const stored_name name = name_in(source, module, "");
+    const char *scales_suffix = stored.bare ? "_scales" : ".scales";
+    const ps_weight_format format = ps_config_quantization(source->config, name.text);
+    const bool is_mxfp4 = format.levels == PS_LEVELS_E2M1;
     if (failed(source))
         return;
-    if (!format.bits) {
-        ps_config_fail(source->config, PS_ERROR_FORMAT, "quantization",
-                       "the weights have %s.scales", module);
+    if (!format.bits || (stored.bare && !is_mxfp4)) {
+        ps_config_fail(source->config, PS_ERROR_FORMAT, "quantization", "the weights have %s%s",
+                       name.text, scales_suffix);
         return;
     }
     if (columns % format.group_size) {
         ps_error_set(source->config->error, PS_ERROR_FORMAT,
                      "%s: groups of %d don't divide the %d columns of %s", source->config->path,
-                     format.group_size, columns, module);
+                     format.group_size, columns, name.text);
         return;
     }
     char reason[64];
@@ -107,13 +171,18 @@ static void find_quantized(ps_tensor_source *source, const char *module, ps_stor
     ps_stored_shape words = stored, groups = stored;
     words.columns = columns / 32 * format.bits;
     groups.columns = columns / format.group_size;
-    part->values = require_matrix(source, module, ".weight", words, reason);
-    if (part->values && strcmp(part->values->dtype, "U32") != 0)
-        refuse_type(source, part->values, "U32");
-    part->scales = require_matrix(source, module, ".scales", groups, reason);
+    const int64_t blocks[] = {stored.n_stacked, stored.rows, groups.columns, format.group_size / 2};
+    part->values = stored.bare ? require(source, module, "_blocks", blocks, 4, reason)
+                               : require_matrix(source, module, ".weight", words, reason);
+    require_type(source, part->values, stored.bare ? "U8" : "U32");
+    part->scales = require_matrix(source, module, scales_suffix, groups, reason);
+    part->format = format;
+    if (is_mxfp4) {
+        require_type(source, part->scales, "U8");
+        return;
+    }
     part->biases = require_matrix(source, module, ".biases", groups, reason);
     const ps_float_type scales = float_type_of(source, part->scales);
-    part->format = format;
     part->format.type = float_type_of(source, part->biases) == scales ? scales : PS_F32;
 }
 
@@ -152,16 +221,15 @@ ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module,
             part.format = ps_weight_float_format(part.format);
         return part;
     }
-    char scales[256];
-    snprintf(scales, sizeof scales, "%s.scales", module);
-    if (ps_checkpoint_find(source->checkpoint, scales)) {
+    if (find(source, module, stored.bare ? "_scales" : ".scales")) {
         find_quantized(source, module, stored, &part);
         return part;
     }
+    const char *suffix = stored.bare ? "" : ".weight";
     part.transposed_rows = stored.transposed ? stored.rows : 0;
     if (stored.transposed)
         stored = (ps_stored_shape){stored.columns, stored.rows, .n_stacked = stored.n_stacked};
-    part.values = require_matrix(source, module, ".weight", stored, "the config");
+    part.values = require_matrix(source, module, suffix, stored, "the config");
     if (part.values)
         part.walk = part.values->walk;
     if (part.values && part.values->blocks)
@@ -171,6 +239,17 @@ ps_weight_part ps_source_matrix(ps_tensor_source *source, const char *module,
     else
         part.format.type = float_type_of(source, part.values);
     return part;
+}
+
+void ps_source_walk(const ps_tensor_source *source, ps_weight_part *part, ps_row_walk walk)
+{
+    if (!walk.counts[0] || failed(source))
+        return;
+    if (part->walk.counts[0])
+        ps_error_set(source->config->error, PS_ERROR_UNSUPPORTED,
+                     "%s: tensor %s has its rows in an order that this family doesn't take",
+                     part->values->path, part->values->name);
+    part->walk = walk;
 }
 
 static void read_floats(ps_tensor_source *source, const ps_tensor *tensor, size_t count,
@@ -191,6 +270,17 @@ void ps_source_vector(ps_tensor_source *source, const char *name, int32_t size,
         ps_random_vector(source->next_seed++, range.centre, range.spread, size, values);
 }
 
+void ps_source_vectors(ps_tensor_source *source, const char *name, int32_t count, int32_t size,
+                       ps_random_range range, float *values)
+{
+    const int64_t shape[] = {count, size};
+    if (source->checkpoint)
+        read_floats(source, require(source, name, "", shape, 2, "the config"), (size_t)count * size,
+                    values);
+    else
+        ps_random_vector(source->next_seed++, range.centre, range.spread, count * size, values);
+}
+
 void ps_source_taps(ps_tensor_source *source, const char *name, int32_t channels, int32_t taps,
                     float *values)
 {
@@ -198,12 +288,15 @@ void ps_source_taps(ps_tensor_source *source, const char *name, int32_t channels
         ps_random_vector(source->next_seed++, 0, 0.8f, channels * taps, values);
         return;
     }
-    const ps_tensor *found = ps_checkpoint_find(source->checkpoint, name);
-    const bool is_mlx = found && found->rank == 3 && found->shape[2] == 1;
-    const int64_t shape[] = {channels, is_mlx ? taps : 1, is_mlx ? 1 : taps};
-    read_floats(source, require(source, name, "", shape, 3, "the config"), (size_t)channels * taps,
-                values);
+    const ps_tensor *found = find(source, name, "");
+    const int32_t rank = found && found->rank == 2 ? 2 : 3; /* GGUF leaves the axis out */
+    const bool taps_first = found && (rank == 2 || (found->rank == 3 && found->shape[2] == 1));
+    const int64_t shape[] = {channels, taps_first ? taps : 1, taps_first ? 1 : taps};
+    read_floats(source, require(source, name, "", shape, rank, "the config"),
+                (size_t)channels * taps, values);
 }
+
+/* ---- Tensors that go unused ---- */
 
 bool ps_source_is_derived(const char *name)
 {
@@ -213,6 +306,29 @@ bool ps_source_is_derived(const char *name)
             return true;
     }
     return false;
+}
+
+void ps_source_pass_over(ps_tensor_source *source, const char *prefix)
+{
+    if (!source->checkpoint)
+        return;
+    const stored_name stored = name_in(source, prefix, "");
+    size_t count;
+    const ps_tensor *tensors = ps_checkpoint_tensors(source->checkpoint, &count);
+    for (size_t i = 0; i < count; i++)
+        source->used[i] |= ps_name_below(tensors[i].name, stored.text) != NULL;
+}
+
+void ps_source_pass_over_towers(ps_tensor_source *source)
+{
+    if (!source->roots.model)
+        return;
+    const stored_name head = name_in(source, "lm_head.", "");
+    size_t count;
+    const ps_tensor *tensors = ps_checkpoint_tensors(source->checkpoint, &count);
+    for (size_t i = 0; i < count; i++)
+        source->used[i] |= !ps_name_below(tensors[i].name, source->roots.model) &&
+                           !ps_name_below(tensors[i].name, head.text);
 }
 
 void ps_source_check_all_used(const ps_tensor_source *source)

@@ -191,7 +191,7 @@ def mixtral_layer(config, _layer):
     return under("self_attn", attention(config)) | under("block_sparse_moe", block)
 
 
-def tensor_shapes(config):
+def tensor_shapes(config, layer_shapes=None):
     family, norm = config["model_type"], (config["hidden_size"],)
     table = (config["vocab_size"], config["hidden_size"])
     shapes = {} if config["tie_word_embeddings"] else {"lm_head.weight": table}
@@ -201,9 +201,10 @@ def tensor_shapes(config):
             shapes |= under(f"backbone.layers.{i}", layer)
         return shapes | {"backbone.embeddings.weight": table, "backbone.norm_f.weight": norm}
     layers = {"qwen3_moe": qwen3_moe_layer, "mixtral": mixtral_layer}
+    layer_shapes = layer_shapes or layers.get(family, granite_layer)
     norms = {"input_layernorm.weight": norm, "post_attention_layernorm.weight": norm}
     for i in range(config["num_hidden_layers"]):
-        shapes |= under(f"model.layers.{i}", norms | layers.get(family, granite_layer)(config, i))
+        shapes |= under(f"model.layers.{i}", norms | layer_shapes(config, i))
     return shapes | {"model.embed_tokens.weight": table, "model.norm.weight": norm}
 
 

@@ -54,6 +54,21 @@
 #define HALF_SPLIT ", \"rope_interleave\": false"
 #define MTP ", \"num_nextn_predict_layers\": 1"
 #define MTP_REUSING MTP ", \"index_share_for_mtp_iteration\": true"
+#define GEMMA(window, scalar)                                                                      \
+    WINDOW(window) ", \"sliding_window_pattern\": 2, \"query_pre_attn_scalar\": " #scalar
+#define SOFTCAP ", \"final_logit_softcapping\": 1.5"
+/* Random values seldom reach the released limit. */
+#define GPT_OSS(window, count, picks)                                                              \
+    WINDOW(window) EXPERTS(count, picks) YARN ", \"swiglu_limit\": 1.25"
+/* The first layer has the delta net, and the second attention. */
+#define DELTA(heads, size, groups, state, taps)                                                    \
+    ", \"full_attention_interval\": 2, \"linear_num_value_heads\": " #heads                        \
+    ", \"linear_value_head_dim\": " #size ", \"linear_num_key_heads\": " #groups                   \
+    ", \"linear_key_head_dim\": " #state ", \"linear_conv_kernel_dim\": " #taps
+#define CYCLING_GROUPS ", \"from_gguf\": true"
+#define GATED_SHARED(count, picks, width, shared_width)                                            \
+    ", \"num_experts\": " #count PICKS(picks)                                                      \
+        EXPERT_WIDTH(width) ", \"shared_expert_intermediate_size\": " #shared_width
 #define HYBRID "granitemoehybrid"
 #define SMOKE PS_MODELS_SMOKE
 #define BASIC PS_MODELS_BASIC
@@ -83,6 +98,11 @@ static const ps_test_model MODELS[] = {
     {"qwen3-moe-q4", BASIC, {4, 32, .type = PS_F16},   "qwen3_moe", 64, 32, 120, 2, 1, 16,
      EXPERTS(9, 3) EXPERT_WIDTH(96) ", \"mlp_only_layers\": [0]", false},
     {"mixtral-bf16", BASIC, {0, 0, .type = PS_BF16},   "mixtral", 40,  27,  90,  2, 1, 16, EXPERTS(4, 2), false},
+    {"gemma3-q4",    BASIC, {4, 32, .type = PS_BF16},  "gemma3_text", 64, 96, 101, 2, 1, 32, GEMMA(7, 24) SOFTCAP, false},
+    {"phi3-q8",      BASIC, {8, 32, .type = PS_F16},   "phi3",    64,  32,  70,  4, 2, 16, WINDOW(11), false},
+    {"gpt-oss-q4",   BASIC, {4, 32, .type = PS_BF16},  "gpt_oss", 64,  32,  90,  4, 2, 16, GPT_OSS(6, 5, 2), false},
+    {"qwen3-next-q4", BASIC, {4, 32, .type = PS_F16},  "qwen3_next", 64, 32, 90, 2, 1, 32,
+     DELTA(4, 16, 2, 24, 4) GATED_SHARED(6, 2, 32, 32), false},
 
     {"smollm-q4",    FULL,  {4, 64, .type = PS_BF16},  "llama",   576, 1536, 257, 9, 3, 64, TIED, false},
     {"smollm-bf16",  FULL,  {0, 0, .type = PS_BF16},   "llama",   576, 320, 1031, 9, 3, 64, TIED, false},
@@ -131,6 +151,23 @@ static const ps_test_model MODELS[] = {
      NEMOTRON("ME", 4, 33, 4, 64, 4) SIGMOID(16, 2, 116, 232), false},
     {"all-chosen",   FULL,  {2, 32, .type = PS_F16},   HYBRID,    64,  32,  64,  2, 1, 32,
      GRANITE("attention", 64) GRANITE_MAMBA(64, 1, 1, 1, 4) EXPERTS(30, 30), false},
+
+    /* Released heads and states on narrow rows, and then odd sizes. */
+    {"gemma3-real",  FULL,  {4, 64, .type = PS_BF16},  "gemma3_text", 192, 128, 515, 4, 1, 256, GEMMA(40, 256), false},
+    {"phi3-real",    FULL,  {4, 64, .type = PS_F16},   "phi3",    192, 128, 257, 2, 2, 96, NULL, false},
+    {"gpt-oss-real", FULL,  {4, 64, .type = PS_BF16},  "gpt_oss", 192, 192, 515, 16, 2, 64, GPT_OSS(32, 32, 4), false},
+    {"qwen3.5-real", FULL,  {4, 64, .type = PS_BF16},  "qwen3_5_moe_text", 128, 64, 515, 8, 1, 256,
+     DELTA(4, 128, 2, 128, 4) GATED_SHARED(256, 8, 64, 64), false},
+    {"qwen3.5-cycle", FULL, {8, 32, .type = PS_F16},   "qwen3_5_text", 96, 160, 257, 6, 1, 64,
+     DELTA(6, 128, 2, 128, 4) CYCLING_GROUPS TIED, false},
+    {"gpt-oss-mxfp4", FULL, {4, 32, PS_BF16, PS_LEVELS_E2M1, false}, "gpt_oss", 96, 160, 257, 4, 2, 64, GPT_OSS(9, 8, 4), false},
+    {"gemma3-odd",   FULL,  {0, 0, .type = PS_F32},    "gemma3_text", 45, 19, 150, 3, 1, 14, GEMMA(3, 9) SOFTCAP BIASES, false},
+    {"gpt-oss-odd",  FULL,  {0, 0, .type = PS_BF16},   "gpt_oss", 45,  19,  150, 6, 2, 10, GPT_OSS(1, 3, 3), false},
+    /* Its gated shared MLP stays apart from the experts, and the next one's becomes two of them. */
+    {"qwen3-next-odd", FULL, {0, 0, .type = PS_F32},   "qwen3_next", 45, 19, 150, 3, 1, 24,
+     DELTA(9, 7, 3, 13, 3) GATED_SHARED(5, 2, 19, 27) NORMALISE(false) BIASES, false},
+    {"qwen3.5-odd",  FULL,  {5, 32, .type = PS_F16},   "qwen3_5_moe_text", 96, 32, 150, 2, 2, 16,
+     DELTA(6, 80, 3, 33, 2) GATED_SHARED(7, 3, 32, 64) CYCLING_GROUPS, false},
 };
 
 /* The first layer is dense and the second has experts. The last two sizes are unused. */
