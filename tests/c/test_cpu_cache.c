@@ -44,9 +44,9 @@ static void attend_to(int side, float odd, float outputs[N_ROWS][HEAD_SIZE])
     for (int32_t i = 0; i < N_ROWS * 3 * HEAD_SIZE; i++)
         inputs[i % N_ROWS][i / N_ROWS] = i / N_ROWS % HEAD_SIZE < PS_CACHE_GROUP ? 0 : 127.f / 64;
     inputs[1][side * HEAD_SIZE + HEAD_SIZE - 1] = odd;
-    const ps_op op = {PS_OP_ATTENTION,
-                      .attention = {1, 1, HEAD_SIZE, .scale = 1, .rope = PS_NONE,
-                                    .key_type = PS_CACHE_Q8, .value_type = PS_CACHE_Q8}};
+    const ps_op op = {PS_OP_ATTENTION, .attention = {1, 1, HEAD_SIZE, .scale = 1, .rope = PS_NONE,
+                                                     .key_type = PS_CACHE_Q8,
+                                                     .value_type = PS_CACHE_Q8, .sinks = PS_NONE}};
     const ps_span span = {.pages = (int32_t[]){0}};
     const ps_cpu_attention attention = {
         .op = &op,

@@ -34,6 +34,14 @@ static void test_ref_conforms_with_latents(void **state)
             fail_msg("%s", error.message);
 }
 
+static void test_ref_conforms_with_pools(void **state)
+{
+    (void)state;
+    ps_error error;
+    if (ps_conformance_check_pooled_list(&SUITE, PS_MODELS_BASIC, &error) != PS_OK)
+        fail_msg("%s", error.message);
+}
+
 static void test_every_model_has_a_plan(void **state)
 {
     (void)state;
@@ -45,9 +53,11 @@ static void test_every_model_has_a_plan(void **state)
             fail_msg("%s: %s", model->name, error.message);
         const ps_plan *plan = &opened.plan;
         const bool is_hybrid = ps_plan_count(plan, PS_OP_MIXER) > 0;
-        assert_int_equal(is_hybrid, strstr("granitemoehybrid nemotron_h", model->family) != NULL);
+        const char *config = model->more_config ? model->more_config : "";
+        assert_int_equal(is_hybrid, strstr(config, "mamba_") || strstr(config, "linear_num_"));
         if (!is_hybrid) /* a router and its experts take the place of an MLP's two products */
-            assert_int_equal(plan->n_ops, 3 + 2 * (model->mixed_formats ? 7 : 5));
+            assert_int_equal(plan->n_ops - ps_plan_count(plan, PS_OP_NORM),
+                             3 + 2 * (model->mixed_formats ? 7 : 5));
         ps_test_plan_close(&opened);
     }
 }
@@ -68,6 +78,10 @@ typedef enum {
     LONG_SPAN_BIT,
     UNFUSED_BIT,
     MISCOUNTS,
+    KEEPS_OLD_WINDOW_PAGE,
+    WINDOW_PAGES_BIT,
+    ONE_SEGMENT,
+    POOLED_BATCH_BIT,
     N_FAULTS
 } fault;
 
@@ -75,7 +89,7 @@ static fault injected;
 static const ps_backend_ops *sound_ops;
 static bool is_unfused;
 
-enum { MAX_SLOTS = 9, MAX_POSITIONS = 41 };
+enum { MAX_SLOTS = 9, MAX_POSITIONS = 4 * PS_PAGE_TOKENS };
 
 /* Keeps each slot's tokens, as a GPU does, but misses a new request or the tokens it sampled. */
 static const int32_t *faulty_history(const ps_ref *ref, const ps_span *span)
@@ -121,6 +135,15 @@ static ps_status faulty_counts(ps_backend *backend, uint32_t *counts, ps_error *
     return PS_OK;
 }
 
+/* Whether the span's first entry has changed since its window passed that page. */
+static bool sees_other_first_page(const ps_span *span)
+{
+    static int32_t first_page;
+    if (span->first_position == 0 && span->window_pages)
+        first_page = span->window_pages[0];
+    return span->first_position > 2 * PS_PAGE_TOKENS && span->window_pages[0] != first_page;
+}
+
 static ps_status faulty_submit(ps_backend *backend, const ps_step *step, ps_error *error)
 {
     ps_ref *ref = (ps_ref *)backend;
@@ -130,6 +153,8 @@ static ps_status faulty_submit(ps_backend *backend, const ps_step *step, ps_erro
         spans[i] = step->spans[i];
         spans[i].draw.history = faulty_history(ref, &step->spans[i]);
         spans[i].state = faulty_state(&step->spans[i]);
+        if (injected == ONE_SEGMENT)
+            spans[i].second_segment = 0;
     }
     PS_TRY(sound_ops->submit(backend, &(ps_step){.spans = spans, .n_spans = step->n_spans}, error));
     if (injected == NOT_FINITE)
@@ -140,8 +165,15 @@ static ps_status faulty_submit(ps_backend *backend, const ps_step *step, ps_erro
         (injected == CUT_BIT && first->kind == PS_ROWS_PROMPT && first->first_position == 17) ||
         (injected == LONG_SPAN_BIT && first->kind == PS_ROWS_GENERATED &&
          first->n_rows > PS_SHORT_SPAN_ROWS) ||
+        (injected == KEEPS_OLD_WINDOW_PAGE && sees_other_first_page(first)) ||
+        (injected == POOLED_BATCH_BIT && step->n_spans > 1) ||
         (injected == UNFUSED_BIT && is_unfused))
         ref->results[3] = nextafterf(ref->results[3], 100);
+    for (int32_t i = 0; injected == WINDOW_PAGES_BIT && first->window_pages && i < ref->n_outputs;
+         i++) {
+        float *logit = &ref->results[i * ref->plan->vocab_size + 3];
+        *logit = nextafterf(*logit, 100);
+    }
     if (injected == WRONG_DRAW && first->sampling.top_p < 1)
         ref->sampled[0].token ^= 1;
     if (injected == STALE_TOKEN)
@@ -182,16 +214,25 @@ static void test_the_suite_finds_faults(void **state)
         [LONG_SPAN_BIT] = "in long generated spans",
         [UNFUSED_BIT] = "unfused",
         [MISCOUNTS] = "chose expert 7",
+        [KEEPS_OLD_WINDOW_PAGE] = "with recycled window pages",
+        [WINDOW_PAGES_BIT] = "unfused",
+        [ONE_SEGMENT] = "from ref's",
+        [POOLED_BATCH_BIT] = "pooled together",
     };
-    enum { DENSE = 0, HYBRID = 3 }; /* among the test models */
+    enum { DENSE = 0, WINDOWED = 2, HYBRID = 3 }; /* among the test models */
     ps_conformance suite = SUITE;
     suite.open = faulty_open;
     suite.tolerance = 1e-3f;
     for (injected = NOT_FINITE; injected < N_FAULTS; injected++) {
         ps_error error;
-        const ps_test_model *model =
-            ps_test_model_at(PS_MODELS_SMOKE, injected < KEEPS_REJECTED ? DENSE : HYBRID);
-        assert_int_equal(ps_conformance_check(&suite, model, &error), PS_ERROR_DEVICE);
+        const size_t index = injected < KEEPS_REJECTED          ? DENSE
+                             : injected < KEEPS_OLD_WINDOW_PAGE ? HYBRID
+                                                                : WINDOWED;
+        const ps_status status =
+            injected < ONE_SEGMENT
+                ? ps_conformance_check(&suite, ps_test_model_at(PS_MODELS_SMOKE, index), &error)
+                : ps_conformance_check_pooled_list(&suite, PS_MODELS_SMOKE, &error);
+        assert_int_equal(status, PS_ERROR_DEVICE);
         if (!strstr(error.message, reports[injected]))
             fail_msg("expected \"%s\" in: %s", reports[injected], error.message);
     }
@@ -202,6 +243,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_ref_conforms),
         cmocka_unit_test(test_ref_conforms_with_latents),
+        cmocka_unit_test(test_ref_conforms_with_pools),
         cmocka_unit_test(test_every_model_has_a_plan),
         cmocka_unit_test(test_the_suite_finds_faults),
     };

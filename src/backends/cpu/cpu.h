@@ -49,8 +49,8 @@ typedef struct {
     size_t choice_size;
 } ps_cpu_latent_memory;
 
-/* The cache is the pages and then the window pages. A page has the part of each of its ops in turn.
- * Sizes are in elements of 16 bits. */
+/* The cache is the pages and then the window pages. A page has the part of each of its ops in turn,
+ * after one for all bidirectional attention. Sizes are in elements of 16 bits. */
 typedef struct {
     size_t offset; /* of its part of page 0 */
     size_t size, page_stride;

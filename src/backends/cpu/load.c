@@ -138,6 +138,12 @@ static size_t part_elements(const ps_op *op, int32_t lanes)
     return 0;
 }
 
+/* It reads only what it has just stored, so all such ops share the start of a page. */
+static bool shares_part(const ps_op *op)
+{
+    return op->kind == PS_OP_ATTENTION && op->attention.bidirectional;
+}
+
 /* Adds the pages of one kind to the cache. */
 static void lay_out_pages(const ps_cpu *cpu, const ps_plan *plan, const ps_limits *limits,
                           bool of_windows, ps_cpu_memory *memory)
@@ -145,16 +151,28 @@ static void lay_out_pages(const ps_cpu *cpu, const ps_plan *plan, const ps_limit
     ps_cpu_page_part part = {.offset = memory->cache.size / sizeof(uint16_t),
                              .n_pages = of_windows ? limits->n_window_pages : limits->n_pages,
                              .is_in_window_pages = of_windows};
-    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
-        if (ps_op_has_window_pages(op, limits) == of_windows)
-            part.page_stride += part_elements(op, cpu->kernels->lanes);
+    size_t shared_size = 0;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (ps_op_has_window_pages(op, limits) != of_windows)
+            continue;
+        const size_t size = part_elements(op, cpu->kernels->lanes);
+        if (shares_part(op))
+            shared_size = PS_MAX(shared_size, size);
+        else
+            part.page_stride += size;
+    }
+    part.page_stride += shared_size;
+    size_t next_offset = part.offset + shared_size;
     memory->cache.size += part.n_pages * part.page_stride * sizeof(uint16_t);
     for (int32_t i = 0; memory->parts && i < plan->n_ops; i++) {
         if (ps_op_has_window_pages(&plan->ops[i], limits) != of_windows)
             continue;
         part.size = part_elements(&plan->ops[i], cpu->kernels->lanes);
         memory->parts[i] = part;
-        part.offset += part.size;
+        if (!shares_part(&plan->ops[i])) {
+            memory->parts[i].offset = next_offset;
+            next_offset += part.size;
+        }
     }
 }
 

@@ -15,9 +15,12 @@ enum { CHAINED_STEPS = 4 };
 
 static void run_alone(session *run, const char *stage, row_check check)
 {
-    run->stage = stage;
+    ps_session_begin(run, stage);
     run->check = check;
-    run->n_pages_taken = 0;
+    if (run->pooled) {
+        ps_session_pool_alone(run);
+        return;
+    }
     for (const text *source = run->texts; source < run->texts + N_TEXTS; source++) {
         ps_session_start(run, 0, source);
         ps_session_step(run, 0, source->n_prompt, source->n_prompt);
@@ -229,23 +232,38 @@ static bool has_long_reply(const session *run)
     return has_mixers(run) || ps_plan_routed_experts(run->plan) > 0;
 }
 
+static void fill_text(session *run, text *made, int32_t second_token)
+{
+    made->tokens = allocate(run, made->size, sizeof *made->tokens);
+    made->results = allocate(run, made->size * ps_plan_result_width(run->plan), sizeof(float));
+    if (!made->tokens)
+        return;
+    for (int32_t position = 0; position < made->size; position++)
+        made->tokens[position] = ps_session_random(run, run->plan->vocab_size);
+    made->tokens[1] = second_token;
+}
+
 static void make_texts(session *run)
 {
-    const int32_t prompts[N_TEXTS] = {PS_MAX(run->suite->prompt_rows, 3), 2, SHORT_PROMPT};
-    const int32_t n_generated = PS_MAX(run->suite->batch_sizes.count, 4);
+    const bool pools = ps_plan_pool(run->plan) != NULL;
+    const int32_t prompts[N_TEXTS] = {PS_MAX(run->suite->prompt_rows, 3), 2,
+                                      pools ? POOLED_PROMPT : SHORT_PROMPT};
+    const int32_t n_generated = pools ? 0 : PS_MAX(run->suite->batch_sizes.count, 4);
     for (int32_t i = 0; i < N_TEXTS; i++) {
         text *made = &run->texts[i];
         *made = (text){.n_prompt = prompts[i], .size = prompts[i] + n_generated};
         if (i == 2 && has_long_reply(run))
             made->size = PS_MAX(made->size, SHORT_PROMPT + LONG_REPLY);
-        made->tokens = allocate(run, made->size, sizeof *made->tokens);
-        made->logits = allocate(run, (size_t)made->size * run->plan->vocab_size, sizeof(float));
-        if (!made->tokens)
-            return;
-        for (int32_t position = 0; position < made->size; position++)
-            made->tokens[position] = ps_session_random(run, run->plan->vocab_size);
-        made->tokens[1] = i ? 0 : run->plan->vocab_size - 1;
+        made->second_segment = pools && i != 1 ? made->size / 3 : 0;
+        fill_text(run, made, i ? 0 : run->plan->vocab_size - 1);
     }
+    for (const ps_op *op = run->plan->ops; op < run->plan->ops + run->plan->n_ops; op++)
+        if (op->kind == PS_OP_ATTENTION)
+            run->window = PS_MAX(run->window, op->attention.window);
+    if (!pools)
+        run->sliding_text = ps_session_sliding_shape(run->window);
+    if (run->sliding_text.size > 0)
+        fill_text(run, &run->sliding_text, 0);
 }
 
 static ps_status prepare(session *run)
@@ -258,7 +276,15 @@ static ps_status prepare(session *run)
     limits->max_positions = PS_MAX(run->texts[0].size, run->texts[2].size);
     limits->max_rows = limits->max_outputs =
         PS_MAX(limits->max_positions + 5, limits->max_sequences);
-    limits->n_pages = PS_CEIL_DIV(limits->max_positions, PS_PAGE_TOKENS) + limits->max_sequences;
+    if (ps_plan_pool(run->plan)) {
+        limits->max_rows += MIN_SLOTS * POOLED_PROMPT;
+        limits->max_outputs = limits->max_sequences;
+        run->pooled =
+            allocate(run, limits->max_outputs * ps_plan_result_width(run->plan), sizeof(float));
+    }
+    limits->max_positions = PS_MAX(limits->max_positions, run->sliding_text.size);
+    const size_t table_size = PS_CEIL_DIV(limits->max_positions, PS_PAGE_TOKENS);
+    limits->n_pages = (int32_t)table_size + limits->max_sequences;
     limits->n_snapshots = N_SNAPSHOTS;
 
     run->slots = allocate(run, limits->max_sequences, sizeof *run->slots);
@@ -266,7 +292,9 @@ static ps_status prepare(session *run)
         run->slots[i].draft = allocate(run, limits->max_positions, sizeof(int32_t));
     run->spans = allocate(run, limits->max_sequences, sizeof *run->spans);
     run->sampled = allocate(run, limits->max_outputs, sizeof *run->sampled);
-    run->row = allocate(run, run->plan->vocab_size, sizeof *run->row);
+    run->row = allocate(run, ps_plan_result_width(run->plan), sizeof *run->row);
+    run->window_page = allocate(run, limits->n_pages + 1, sizeof(int32_t));
+    run->window_tables = allocate(run, limits->max_sequences * table_size, sizeof(int32_t));
     run->scratch = allocate(run, 1, ps_sample_scratch_bytes(run->plan->vocab_size));
     run->pool = allocate(run, limits->n_pages, sizeof *run->pool);
     for (int32_t i = 0; run->pool && i < limits->n_pages; i++)
@@ -358,6 +386,7 @@ static ps_status compare_with_ref(session *run)
     run_alone(run, "ref", RECORD);
     const uint32_t *expected = read_counts(run);
 
+    run->limits.n_window_pages = run->window ? run->limits.n_pages + 1 : 0;
     PS_TRY(load_backend(run, suite->open, suite->settings));
     run_alone(run, "alone", COMPARE);
     const uint32_t *found = read_counts(run);
@@ -379,16 +408,37 @@ static void run_ragged(session *run)
     }
 }
 
+/* Any window has the ordinary pages here, as it had on ref. */
 static ps_status check_unfused(session *run)
 {
     ps_settings settings = *run->suite->settings;
     settings.unfused = PS_UNFUSED_SSM | PS_UNFUSED_MOE | PS_UNFUSED_NORM_ROPE | PS_UNFUSED_GRAPHS;
+    run->limits.n_window_pages = 0;
     if (load_backend(run, run->suite->open, &settings) == PS_OK) {
-        run_ragged(run);
-        run_cut(run, run->texts[0].n_prompt);
+        if (run->pooled) {
+            ps_session_pool_ragged(run);
+        } else {
+            run_ragged(run);
+            run_cut(run, run->texts[0].n_prompt);
+        }
     }
     close_backend(run); /* it may have borrowed the settings */
     return ps_session_failed(run) ? ps_error_prefix(run->error, "unfused") : PS_OK;
+}
+
+static ps_status check_generation(session *run)
+{
+    for (int32_t i = 0; i < run->suite->cuts.count; i++)
+        run_cut(run, run->suite->cuts.values[i]);
+    run_ragged(run);
+    run_batches(run);
+    run_resumed(run);
+    if (run->sliding_text.size > 0)
+        ps_session_run_recycled(run);
+    if (run->backend->kinds_agree)
+        run_as_one_prompt(run);
+    PS_TRY(run->error->code);
+    return check_last_sampled(run);
 }
 
 static ps_status run_stages(session *run)
@@ -396,24 +446,30 @@ static ps_status run_stages(session *run)
     PS_TRY(prepare(run));
     PS_TRY(compare_with_ref(run));
     run->check = EQUAL;
-    for (int32_t i = 0; i < run->suite->cuts.count; i++)
-        run_cut(run, run->suite->cuts.values[i]);
-    run_ragged(run);
-    run_batches(run);
-    run_resumed(run);
-    if (run->backend->kinds_agree)
-        run_as_one_prompt(run);
-    PS_TRY(run->error->code);
-    PS_TRY(check_last_sampled(run));
+    PS_TRY(run->pooled ? ps_session_check_pooling(run) : check_generation(run));
     return check_unfused(run);
 }
 
-ps_status ps_conformance_check(const ps_conformance *suite, const ps_test_model *model,
-                               ps_error *error)
+static void end_with_pool(ps_plan *plan, ps_pooling pooling)
+{
+    if (!ps_plan_pool(plan)) {
+        plan->target.n_ops = --plan->n_ops;
+        ps_op *head = &plan->ops[plan->n_ops - 1];
+        *head = (ps_op){PS_OP_POOL,  "pool",  PS_NONE,
+                        head->input, PS_NONE, .pool = {.norm = head->product.norm}};
+    }
+    plan->ops[plan->n_ops - 1].pool.pooling = pooling;
+}
+
+/* `pooling` is NULL for the model's own plan. */
+static ps_status check_model(const ps_conformance *suite, const ps_test_model *model,
+                             const ps_pooling *pooling, ps_error *error)
 {
     ps_test_plan opened;
     session run = {.suite = suite, .plan = &opened.plan, .error = error, .least_margin = INFINITY};
     ps_status status = ps_test_plan_open(model, &opened, error);
+    if (status == PS_OK && pooling)
+        end_with_pool(&opened.plan, *pooling);
     if (status == PS_OK)
         status = ps_plan_set_cache_types(&opened.plan, suite->settings->key_type,
                                          suite->settings->value_type, error);
@@ -428,6 +484,18 @@ ps_status ps_conformance_check(const ps_conformance *suite, const ps_test_model 
         printf("%-12s worst error %.2e, least margin %.3f\n", model->name, run.worst_error,
                run.least_margin);
     return PS_OK;
+}
+
+ps_status ps_conformance_check(const ps_conformance *suite, const ps_test_model *model,
+                               ps_error *error)
+{
+    return check_model(suite, model, NULL, error);
+}
+
+ps_status ps_conformance_check_pooled(const ps_conformance *suite, const ps_test_model *model,
+                                      ps_pooling pooling, ps_error *error)
+{
+    return check_model(suite, model, &pooling, error);
 }
 
 ps_status ps_conformance_check_list(const ps_conformance *suite, ps_model_list list,

@@ -7,7 +7,10 @@
  *   - PS_TOKEN_DRAWN, with as many steps in flight as the back end takes;
  *   - with mixers, the same bits after drafts that are partly accepted, and from snapshots;
  *   - with experts, the same counts of their rows as ref's;
- *   - the same bits with every unit unfused.
+ *   - with a window, the same bits with window pages and without, whatever the pages before the
+ *     window are, and when the sequence uses those again;
+ *   - the same bits with every unit unfused;
+ *   - for a plan that pools, rows near ref's, with the same bits alone and in any batch.
  * It reports through ps_error, so it also runs on a machine without a test framework. */
 #ifndef PS_TESTS_CONFORMANCE_H
 #define PS_TESTS_CONFORMANCE_H
@@ -55,6 +58,13 @@ ps_status ps_conformance_check(const ps_conformance *suite, const ps_test_model 
                                ps_error *error);
 ps_status ps_conformance_check_list(const ps_conformance *suite, ps_model_list list,
                                     ps_error *error);
+
+/* The model is an encoder, or a decoder with a tied head, which gives way to the pool. */
+ps_status ps_conformance_check_pooled(const ps_conformance *suite, const ps_test_model *model,
+                                      ps_pooling pooling, ps_error *error);
+/* Encoders and decoders with each pooling. No weight of theirs has fewer than 8 bits. */
+ps_status ps_conformance_check_pooled_list(const ps_conformance *suite, ps_model_list list,
+                                           ps_error *error);
 
 /* A test model's plan, for tests of their own. */
 typedef struct {

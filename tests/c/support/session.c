@@ -51,19 +51,19 @@ static float relative_error(const float *found, const float *expected, int32_t s
     return (float)(worst / sqrt(squares / size));
 }
 
-static ps_status check_logits(session *run, float *stored)
+static ps_status check_result(session *run, float *stored)
 {
-    const size_t size = run->plan->vocab_size * sizeof(float);
-    const float distance = relative_error(run->row, stored, run->plan->vocab_size);
+    const size_t width = ps_plan_result_width(run->plan), size = width * sizeof(float);
+    const float distance = relative_error(run->row, stored, (int32_t)width);
     if (run->check == COMPARE) {
         if (!(distance <= run->suite->tolerance))
-            return PS_FAIL(run->error, PS_ERROR_DEVICE, "a logit is %g from ref's, above %g",
+            return PS_FAIL(run->error, PS_ERROR_DEVICE, "a result is %g from ref's, above %g",
                            distance, run->suite->tolerance);
         run->worst_error = fmaxf(run->worst_error, distance);
     }
     if (run->check == EQUAL && memcmp((const void *)run->row, (const void *)stored, size) != 0)
         return PS_FAIL(run->error, PS_ERROR_DEVICE,
-                       "the logits differ from those of the sequence alone, by %g", distance);
+                       "the results differ from those of the sequence alone, by %g", distance);
     memcpy(stored, run->row, size);
     return PS_OK;
 }
@@ -76,22 +76,34 @@ ps_status ps_session_check_draw(session *run, const ps_span *span, int32_t outpu
     return ps_draw_compare(span, found, &expected, run->error);
 }
 
+static ps_status check_output(session *run, const ps_span *span, int32_t position, int32_t output)
+{
+    const sequence *at = &run->slots[span->slot];
+    const size_t width = ps_plan_result_width(run->plan);
+    if (run->pooled)
+        memcpy(run->row, run->pooled + output * width, width * sizeof *run->row);
+    else
+        PS_TRY(run->backend->ops->read_logits(run->backend, output, run->row, run->error));
+    if (position < at->first_wrong)
+        PS_TRY(check_result(run, at->source->results + position * width));
+    const int32_t first_output = span->first_position + span->n_rows - span->n_outputs;
+    return run->pooled
+               ? PS_OK
+               : ps_session_check_draw(run, span, position - first_output, &run->sampled[output]);
+}
+
 static ps_status run_step(session *run)
 {
     ps_backend *backend = run->backend;
     PS_TRY(backend->ops->submit(backend, &(ps_step){.spans = run->spans, .n_spans = run->n_spans},
                                 run->error));
-    PS_TRY(backend->ops->collect(backend, run->sampled, run->error));
+    PS_TRY(run->pooled ? backend->ops->read_pooled(backend, run->pooled, run->error)
+                       : backend->ops->collect(backend, run->sampled, run->error));
     int32_t output = 0;
     for (const ps_span *span = run->spans; span < run->spans + run->n_spans; span++) {
         const int32_t end = span->first_position + span->n_rows;
         for (int32_t position = end - span->n_outputs; position < end; position++, output++) {
-            const sequence *at = &run->slots[span->slot];
-            float *stored = at->source->logits + (size_t)position * run->plan->vocab_size;
-            PS_TRY(backend->ops->read_logits(backend, output, run->row, run->error));
-            if ((position < at->first_wrong && check_logits(run, stored) != PS_OK) ||
-                ps_session_check_draw(run, span, position - (end - span->n_outputs),
-                                      &run->sampled[output]) != PS_OK)
+            if (check_output(run, span, position, output) != PS_OK)
                 return ps_error_prefix(
                     run->error,
                     "%s row at position %d of slot %d, in a step of %d rows in %d spans",
@@ -111,15 +123,23 @@ void ps_session_flush(session *run)
     run->n_spans = run->n_rows = 0;
 }
 
+static void shuffle(session *run, int32_t *pages, int32_t count)
+{
+    for (int32_t i = count - 1; i > 0; i--) {
+        const int32_t other = ps_session_random(run, i + 1), page = pages[i];
+        pages[i] = pages[other];
+        pages[other] = page;
+    }
+}
+
 void ps_session_begin(session *run, const char *stage)
 {
     run->stage = stage;
     run->n_pages_taken = 0;
-    for (int32_t i = run->limits.n_pages - 1; i > 0; i--) {
-        const int32_t other = ps_session_random(run, i + 1), page = run->pool[i];
-        run->pool[i] = run->pool[other];
-        run->pool[other] = page;
-    }
+    shuffle(run, run->pool, run->limits.n_pages);
+    for (int32_t i = 0; i < run->limits.n_window_pages; i++)
+        run->window_page[i] = i;
+    shuffle(run, run->window_page, run->limits.n_window_pages);
 }
 
 void ps_session_start(session *run, int32_t slot, const text *source)
@@ -141,6 +161,18 @@ void ps_session_resume(session *run, int32_t to, int32_t from, int32_t position,
                                 .draft = run->slots[to].draft};
 }
 
+/* Before the windows of the span's rows, each step names other pages. */
+static const int32_t *list_window_pages(session *run, const ps_span *span)
+{
+    int32_t *table = run->window_tables +
+                     (span - run->spans) * PS_CEIL_DIV(run->limits.max_positions, PS_PAGE_TOKENS);
+    const int32_t first = PS_MAX(span->first_position - run->window + 1, 0) / PS_PAGE_TOKENS;
+    for (int32_t i = 0; i * PS_PAGE_TOKENS < span->first_position + span->n_rows; i++)
+        table[i] = i < first ? ps_session_random(run, run->limits.n_window_pages)
+                             : run->window_page[span->pages[i]];
+    return table;
+}
+
 ps_span *ps_session_add(session *run, int32_t slot, int32_t n_rows, int32_t n_outputs)
 {
     if (run->n_rows + n_rows > run->limits.max_rows)
@@ -158,7 +190,10 @@ ps_span *ps_session_add(session *run, int32_t slot, int32_t n_rows, int32_t n_ou
         .sampling = next_sampling(run),
         .draw = {.request = at->request, .history = at->source->tokens},
         .state = at->next,
+        .second_segment = at->source->second_segment,
     };
+    if (run->limits.n_window_pages > 0)
+        span->window_pages = list_window_pages(run, span);
     at->next = (ps_span_state){0};
     at->first_wrong = INT32_MAX;
     if (ps_sample_can_reject(&span->sampling) && ps_session_random(run, 2))
