@@ -8,7 +8,7 @@
 #include <string.h>
 #include <sys/queue.h>
 
-#include "base/memory.h"
+#include "cache/windows.h"
 
 typedef struct cache_page {
     int32_t n_holders;
@@ -32,28 +32,36 @@ struct ps_cache {
     int32_t n_pages, n_free;
     ps_snapshots *snapshots;
     bool needs_snapshots;
+    ps_windows *windows;
+    bool needs_windows;
+    int32_t n_earlier_pages; /* of a window; 0 unless it needs_windows */
 
     /* Free pages, in the order in which they are handed out. Blank pages go before untouched ones
      * because a CPU's cache takes no memory until it is written. */
     struct page_queue blank; /* used before, with nothing worth keeping */
     int32_t first_untouched;
     struct page_queue idle; /* published; the least recently used is first */
+    int32_t most_idle;      /* beyond so many, they go before untouched ones */
 };
 
-ps_cache *ps_cache_create(int32_t n_pages, int32_t n_snapshots)
+ps_cache *ps_cache_create(const ps_limits *limits, int32_t window)
 {
+    const int32_t n_pages = limits->n_pages;
     ps_cache *cache = calloc(1, sizeof *cache);
     if (!cache)
         return NULL;
     cache->pages = calloc(n_pages, sizeof *cache->pages);
     cache->buckets = calloc(n_pages, sizeof *cache->buckets);
-    cache->snapshots = ps_snapshots_create(n_snapshots, n_pages);
-    if (!cache->pages || !cache->buckets || !cache->snapshots) {
+    cache->snapshots = ps_snapshots_create(limits->n_snapshots, n_pages);
+    cache->windows = ps_windows_create(limits->n_window_pages, n_pages);
+    if (!cache->pages || !cache->buckets || !cache->snapshots || !cache->windows) {
         ps_cache_destroy(cache);
         return NULL;
     }
-    cache->n_pages = cache->n_free = n_pages;
-    cache->needs_snapshots = n_snapshots > 0;
+    cache->n_pages = cache->n_free = cache->most_idle = n_pages;
+    cache->needs_snapshots = limits->n_snapshots > 0;
+    cache->needs_windows = limits->n_window_pages > 0;
+    cache->n_earlier_pages = cache->needs_windows ? ps_window_earlier_pages(window) : 0;
     TAILQ_INIT(&cache->blank);
     TAILQ_INIT(&cache->idle);
     return cache;
@@ -66,12 +74,23 @@ void ps_cache_destroy(ps_cache *cache)
     free(cache->pages);
     free(cache->buckets);
     ps_snapshots_destroy(cache->snapshots);
+    ps_windows_destroy(cache->windows);
     free(cache);
+}
+
+void ps_cache_limit_idle_pages(ps_cache *cache, int32_t n_pages)
+{
+    cache->most_idle = n_pages;
 }
 
 int32_t ps_cache_free_pages(const ps_cache *cache)
 {
     return cache->n_free;
+}
+
+int32_t ps_cache_free_window_pages(const ps_cache *cache)
+{
+    return ps_windows_count_free(cache->windows);
 }
 
 ps_snapshot_counts ps_cache_count_snapshots(const ps_cache *cache)
@@ -120,6 +139,7 @@ static void index_remove(ps_cache *cache, cache_page *page)
     const int32_t snapshot = ps_snapshots_find(cache->snapshots, (int32_t)(page - cache->pages));
     if (snapshot != PS_NO_SNAPSHOT)
         ps_snapshots_drop(cache->snapshots, snapshot);
+    ps_windows_detach(cache->windows, (int32_t)(page - cache->pages));
     LIST_REMOVE(page, bucket_link);
     page->published = false;
     if (page->parent)
@@ -144,10 +164,11 @@ static int32_t hold_published(ps_cache *cache, cache_page *page)
 
 static int32_t hold_free(ps_cache *cache)
 {
+    const int32_t n_untouched = cache->n_pages - cache->first_untouched;
     cache_page *page = TAILQ_FIRST(&cache->blank);
     if (page) {
         TAILQ_REMOVE(&cache->blank, page, free_link);
-    } else if (cache->first_untouched < cache->n_pages) {
+    } else if (n_untouched > 0 && cache->n_free - n_untouched < cache->most_idle) {
         page = &cache->pages[cache->first_untouched++];
     } else {
         page = TAILQ_FIRST(&cache->idle);
@@ -172,6 +193,89 @@ static void let_go(ps_cache *cache, cache_page *page)
     cache->n_free++;
 }
 
+/* ---- A table's window pages ---- */
+
+/* The first page that the rows of the page with `position` see. */
+static int32_t first_visible(const ps_cache *cache, int32_t position)
+{
+    return PS_MAX(position / PS_PAGE_TOKENS - cache->n_earlier_pages, 0);
+}
+
+int32_t ps_cache_window_room(const ps_cache *cache, const ps_page_table *table)
+{
+    const int64_t n_pages = (int64_t)table->window_end + ps_windows_count_free(cache->windows);
+    return cache->needs_windows ? (int32_t)PS_MIN(n_pages * PS_PAGE_TOKENS, INT32_MAX) : INT32_MAX;
+}
+
+void ps_cache_reserve_window(ps_cache *cache, ps_page_table *table, int32_t n_positions)
+{
+    while (cache->needs_windows && table->window_end < PS_CEIL_DIV(n_positions, PS_PAGE_TOKENS))
+        table->window_pages[table->window_end++] = ps_windows_take(cache->windows);
+}
+
+static void offer_window_page(ps_cache *cache, const ps_page_table *table, int32_t index)
+{
+    if (table->window_begin <= index && index < table->window_end)
+        ps_windows_attach(cache->windows, table->window_pages[index], table->pages[index]);
+}
+
+/* If the page had another's window page when it was published, it may have lost that since. */
+static void let_go_of_window_page(ps_cache *cache, const ps_page_table *table, int32_t index)
+{
+    if (index < table->n_published)
+        offer_window_page(cache, table, index);
+    ps_windows_let_go(cache->windows, table->window_pages[index]);
+}
+
+/* Of the published pages from `begin` to before `end`, keeps those that the branch needs. The last
+ * are overwritten first, which leaves the others of some use. */
+static void keep_for_branch(ps_cache *cache, const ps_page_table *table, ps_branch branch,
+                            int32_t begin, int32_t end)
+{
+    begin = PS_MAX(begin, first_visible(cache, branch.first));
+    end = PS_MIN(PS_MIN(end, table->n_published), branch.last / PS_PAGE_TOKENS);
+    while (end > begin)
+        ps_windows_keep(cache->windows, table->pages[--end]);
+}
+
+void ps_cache_slide_window(ps_cache *cache, ps_page_table *table, int32_t position)
+{
+    const int32_t begin = table->window_begin, first = first_visible(cache, position);
+    if (!cache->needs_windows || first <= begin)
+        return;
+    for (int32_t index = begin; index < PS_MIN(first, table->window_end); index++)
+        let_go_of_window_page(cache, table, index);
+    for (int i = 0; i < PS_BRANCHES; i++)
+        keep_for_branch(cache, table, table->branches[i], begin, first);
+    table->window_begin = first;
+    table->window_end = PS_MAX(table->window_end, first);
+}
+
+static void hold_matched_window(ps_cache *cache, ps_page_table *table)
+{
+    table->window_begin = first_visible(cache, table->n_committed);
+    table->window_end = table->n_pages;
+    for (int32_t index = table->window_begin; index < table->window_end; index++) {
+        table->window_pages[index] = ps_windows_find(cache->windows, table->pages[index]);
+        ps_windows_hold(cache->windows, table->window_pages[index]);
+    }
+}
+
+/* Where a sequence stops is a branch too, for a next turn or for itself after a pre-emption. The
+ * others are kept anew, since it may have passed them long ago. */
+static void release_window(ps_cache *cache, ps_page_table *table)
+{
+    const int32_t end = table->n_published * PS_PAGE_TOKENS;
+    for (int32_t index = table->window_begin; index < table->window_end; index++)
+        let_go_of_window_page(cache, table, index);
+    table->window_begin = table->window_end = 0;
+    keep_for_branch(cache, table, (ps_branch){end, end}, 0, INT32_MAX);
+    for (int i = 0; i < PS_BRANCHES; i++) {
+        keep_for_branch(cache, table, table->branches[i], 0, INT32_MAX);
+        table->branches[i] = (ps_branch){0};
+    }
+}
+
 /* ---- A sequence's table ---- */
 
 static void keep_leading_pages(ps_cache *cache, ps_page_table *table, int32_t n_pages)
@@ -192,14 +296,26 @@ static int32_t last_with_snapshot(const ps_cache *cache, const ps_page_table *ta
     return index;
 }
 
-static void cut_back_to_snapshot(ps_cache *cache, ps_page_table *table)
+/* The most leading pages after which a sequence could go on. */
+static int32_t count_usable(const ps_cache *cache, const ps_page_table *table)
 {
-    const int32_t last = last_with_snapshot(cache, table, table->n_pages);
-    keep_leading_pages(cache, table, last + 1);
-    if (last < 0)
-        return;
+    int32_t n_usable = 0, window_from = 0; /* no window page is missing from there on */
+    for (int32_t n_pages = 1; n_pages <= table->n_pages; n_pages++) {
+        const int32_t page = table->pages[n_pages - 1];
+        if (cache->needs_windows && ps_windows_find(cache->windows, page) == PS_NO_WINDOW_PAGE)
+            window_from = n_pages;
+        if (window_from <= first_visible(cache, n_pages * PS_PAGE_TOKENS) &&
+            (!cache->needs_snapshots ||
+             ps_snapshots_find(cache->snapshots, page) != PS_NO_SNAPSHOT))
+            n_usable = n_pages;
+    }
+    return n_usable;
+}
+
+static void begin_restoring(ps_cache *cache, ps_page_table *table)
+{
     table->restores = true;
-    table->restore_from = ps_snapshots_find(cache->snapshots, table->pages[last]);
+    table->restore_from = ps_snapshots_find(cache->snapshots, table->pages[table->n_pages - 1]);
     ps_snapshots_pin(cache->snapshots, table->restore_from);
 }
 
@@ -225,8 +341,11 @@ int32_t ps_cache_match(ps_cache *cache, ps_page_table *table, const int32_t *tok
         table->n_committed += PS_PAGE_TOKENS;
         fork = page->n_children > 0 ? table->n_committed : 0;
     }
-    if (cache->needs_snapshots)
-        cut_back_to_snapshot(cache, table);
+    keep_leading_pages(cache, table, count_usable(cache, table));
+    if (cache->needs_snapshots && table->n_pages > 0)
+        begin_restoring(cache, table);
+    if (cache->needs_windows)
+        hold_matched_window(cache, table);
     return fork;
 }
 
@@ -262,12 +381,15 @@ void ps_cache_publish(ps_cache *cache, ps_page_table *table, const int32_t *toke
         } else {
             index_add(cache, own, parent, page_tokens);
         }
+        offer_window_page(cache, table, table->n_published);
     }
 }
 
 void ps_cache_release(ps_cache *cache, ps_page_table *table)
 {
     end_restoring(cache, table);
+    if (cache->needs_windows)
+        release_window(cache, table);
     keep_leading_pages(cache, table, 0);
 }
 

@@ -11,6 +11,7 @@ static const struct {
     const char *key, *label;
 } GROUPS[PS_CACHE_GROUPS] = {
     [PS_GROUP_KV] = {"kv", "KV cache"},
+    [PS_GROUP_WINDOWS] = {"windows", "Sliding windows"},
     [PS_GROUP_LATENTS] = {"latents", "Latent cache"},
     [PS_GROUP_INDEX_KEYS] = {"index_keys", "Indexers' keys"},
     [PS_GROUP_STATES] = {"states", "States and snapshots"},
@@ -66,6 +67,8 @@ static void print_json(const ps_inspection *inspection)
     ps_json_set_integer(object, "ctx_size", limits->max_positions);
     ps_json_set_integer(object, "parallel", limits->max_sequences);
     ps_json_set_integer(object, "cache_tokens", (int64_t)limits->n_pages * PS_PAGE_TOKENS);
+    ps_json_set_integer(object, "window_cache_tokens",
+                        (int64_t)limits->n_window_pages * PS_PAGE_TOKENS);
     ps_json_set_integer(object, "model_ctx_size", inspection->model_context);
     ps_json_set_integer(object, "max_ctx_size", inspection->largest_context);
     ps_json_set_real(object, "max_tokens_per_second", inspection->tokens_per_second);

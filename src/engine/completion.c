@@ -30,6 +30,7 @@ static ps_span skipped_span(const ps_span *span)
                      .n_outputs = span->n_outputs,
                      .tokens = tokens,
                      .pages = tokens,
+                     .window_pages = tokens,
                      .draw.skipped = UINT8_MAX};
 }
 
@@ -83,9 +84,14 @@ bool ps_scheduler_take_redraw(ps_scheduler *scheduler, ps_step *redraw)
 
 static void commit_rows(ps_scheduler *scheduler, ps_sequence *sequence, int32_t n_rows)
 {
-    ps_cache_commit(scheduler->cache, &sequence->table, n_rows);
-    ps_cache_publish(scheduler->cache, &sequence->table, sequence->tokens,
-                     ps_schedule_shareable_tokens(scheduler, sequence));
+    ps_page_table *table = &sequence->table;
+    ps_cache_commit(scheduler->cache, table, n_rows);
+    const int32_t n_done = scheduler->speculator
+                               ? ps_speculator_rows_done(scheduler->speculator, sequence)
+                               : table->n_committed;
+    ps_cache_publish(scheduler->cache, table, sequence->tokens,
+                     PS_MIN(ps_schedule_shareable_tokens(scheduler, sequence), n_done));
+    ps_cache_slide_window(scheduler->cache, table, n_done);
 }
 
 /* All of the span's rows but its drafts. */
@@ -93,6 +99,8 @@ static void commit_span(ps_scheduler *scheduler, ps_sequence *sequence, ps_span 
 {
     const int32_t saved = span->state.save_position;
     commit_rows(scheduler, sequence, span->n_rows - span->drafts.n_drafts);
+    if (scheduler->limits.n_window_pages > 0 && span->kind == PS_ROWS_PROMPT)
+        scheduler->admission_paused = false;
     if (saved)
         ps_cache_publish_snapshot(scheduler->cache, &sequence->table, span->state.save_to, saved,
                                   ps_saving_kind(&sequence->save_points, saved));

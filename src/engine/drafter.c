@@ -8,6 +8,10 @@ static ps_status choose(const ps_settings *settings, const ps_plan *plan,
                         ps_speculation *speculation, ps_error *error)
 {
     ps_speculate drafter = (ps_speculate)settings->speculate;
+    if (ps_plan_pool(plan)) { /* it draws no token */
+        *speculation = (ps_speculation){.drafter = PS_SPECULATE_OFF};
+        return PS_OK;
+    }
     if (drafter == PS_SPECULATE_AUTO)
         drafter = settings->draft_model             ? PS_SPECULATE_DRAFT
                   : plan->drafter == PS_DRAFTER_MTP ? PS_SPECULATE_MTP
@@ -91,6 +95,10 @@ ps_status ps_drafter_open(ps_engine *engine, const ps_settings *settings, bool o
         return PS_OK;
     PS_TRY(open_draft_model(engine, settings, only_plan, error));
     ps_plan *other = ps_model_edit_plan(engine->draft_model);
+    if (ps_plan_pool(other))
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "--draft-model %s embeds or scores texts, and can't draft tokens",
+                       settings->draft_model);
     ps_plan_drop_drafter(other);
     return ps_plan_add_drafter(plan, other, error);
 }

@@ -30,14 +30,21 @@ static size_t cache_bytes(const ps_share *share, const ps_plan *plan, const ps_l
     return share->backend->ops->footprint(share->backend, plan, limits).cache;
 }
 
+static bool is_in_group(const ps_op *op, const ps_limits *limits, ps_cache_group group)
+{
+    static const ps_op_kind kinds[] = {[PS_GROUP_KV] = PS_OP_ATTENTION,
+                                       [PS_GROUP_WINDOWS] = PS_OP_ATTENTION,
+                                       [PS_GROUP_LATENTS] = PS_OP_LATENT,
+                                       [PS_GROUP_INDEX_KEYS] = PS_OP_INDEXER,
+                                       [PS_GROUP_STATES] = PS_OP_MIXER};
+    return op->kind == kinds[group] &&
+           ps_op_has_window_pages(op, limits) == (group == PS_GROUP_WINDOWS);
+}
+
 /* A group takes what the cache would shrink by without its ops. */
 ps_status ps_estimate_groups(const ps_share *share, const ps_limits *limits,
                              size_t bytes[PS_CACHE_GROUPS], ps_error *error)
 {
-    static const ps_op_kind kinds[] = {[PS_GROUP_KV] = PS_OP_ATTENTION,
-                                       [PS_GROUP_LATENTS] = PS_OP_LATENT,
-                                       [PS_GROUP_INDEX_KEYS] = PS_OP_INDEXER,
-                                       [PS_GROUP_STATES] = PS_OP_MIXER};
     const ps_plan *plan = share->plan;
     ps_limits without_copies = *limits;
     without_copies.copy_bytes = 0;
@@ -48,10 +55,10 @@ ps_status ps_estimate_groups(const ps_share *share, const ps_limits *limits,
     others.ops = calloc(plan->n_ops, sizeof *others.ops);
     if (!others.ops)
         return PS_FAIL_MEMORY(error);
-    for (size_t group = 0; group < PS_COUNT(kinds); group++) {
+    for (ps_cache_group group = 0; group < PS_GROUP_COPIES; group++) {
         others.n_ops = 0;
         for (int32_t i = 0; i < plan->n_ops; i++) {
-            if (plan->ops[i].kind != kinds[group])
+            if (!is_in_group(&plan->ops[i], limits, group))
                 others.ops[others.n_ops++] = plan->ops[i];
             if (i < plan->target.n_ops)
                 others.target.n_ops = others.n_ops;

@@ -31,6 +31,7 @@ typedef struct {
 
 typedef enum {
     PS_GROUP_KV,
+    PS_GROUP_WINDOWS, /* the pool of window pages */
     PS_GROUP_LATENTS,
     PS_GROUP_INDEX_KEYS,
     PS_GROUP_STATES,

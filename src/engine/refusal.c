@@ -2,17 +2,19 @@
 
 #include <stdio.h>
 
+#include "engine/window_sizes.h"
 #include "format/hub.h"
 
 /* The longest context, in whole pages, with which the share would load; 0 if none. */
 static int32_t context_that_loads(const ps_settings *settings, const ps_share *share,
                                   ps_limits limits)
 {
-    const int32_t context = limits.max_positions;
+    const int32_t context = limits.max_positions, n_window_pages = limits.n_window_pages;
     int32_t n_pages = 0;
     for (int32_t most = limits.n_pages; n_pages < most;) {
         limits.n_pages = most - (most - n_pages) / 2;
         limits.max_positions = PS_MIN(context, limits.n_pages * PS_PAGE_TOKENS);
+        limits.n_window_pages = ps_window_pages_or_none(n_window_pages, limits.n_pages);
         if (ps_estimate_share(settings, share, &limits).needed <= share->free_bytes)
             n_pages = limits.n_pages;
         else
@@ -33,8 +35,10 @@ static void advise(const ps_housing *housing, const ps_share *share, const ps_li
     if (context > 0)
         ps_buffer_printf(advice, "a %s of at most %d tokens, ",
                          settings->cache_tokens ? "cache" : "context (-c)", context);
-    if (is_16_bit && groups[PS_GROUP_KV] * 2 / 5 >= lacking)
+    if (is_16_bit && (groups[PS_GROUP_KV] + groups[PS_GROUP_WINDOWS]) * 2 / 5 >= lacking)
         ps_buffer_printf(advice, "-ctk q8_0 -ctv q8_0, ");
+    if (settings->swa_full && ps_plan_paged_window(housing->plan) > 0)
+        ps_buffer_printf(advice, "no --swa-full, ");
     if (limits->n_snapshots > 0)
         ps_buffer_printf(advice, "a smaller --state-cache-mib, ");
     if (limits->max_sequences > 1)

@@ -30,6 +30,14 @@ ps_save_points ps_saving_points(int32_t n_prompt, int32_t n_cached, int32_t fork
     return points;
 }
 
+void ps_saving_branches(const ps_save_points *points, int32_t n_cached,
+                        ps_branch branches[PS_BRANCHES])
+{
+    branches[0] = (ps_branch){n_cached, n_cached};
+    branches[1] = (ps_branch){PS_MAX(points->prompt_end - PS_QUESTION_TOKENS, 0), points->n_prompt};
+    branches[2] = (ps_branch){points->fork, points->fork};
+}
+
 int32_t ps_saving_rows(const ps_save_points *points, int32_t first, int32_t n_rows)
 {
     const bool holds_both = first < points->fork && points->prompt_end <= first + n_rows;

@@ -1,4 +1,5 @@
-/* The scheduler's own state: scheduler.c plans steps, and completion.c takes their results. */
+/* The scheduler's own state: admission.c starts and stops sequences, scheduler.c plans steps, and
+ * completion.c takes their results. */
 #ifndef PS_ENGINE_SCHEDULE_H
 #define PS_ENGINE_SCHEDULE_H
 
@@ -30,14 +31,14 @@ struct ps_scheduler {
     ps_speculator *speculator; /* NULL without speculation */
     bool has_state;
     bool pools, needs_whole_prompts;
-    bool
-        can_share; /* not for whole prompts, nor if pages would need snapshots and there are none */
+    bool can_share; /* not for whole prompts, nor where snapshots are needed and there are none */
     bool skips_prompts;
+    int32_t window; /* that window pages are for */
 
     /* In the order in which they started, and in which they will. */
     struct ps_sequence_queue running, waiting;
     /* One that waits found too few pages. Matching its prompt again at every step would be
-     * wasted until some sequence leaves. */
+     * wasted until some sequence leaves, or a prompt's rows let go of window pages. */
     bool admission_paused;
 
     int32_t *free_slots; /* a stack */
@@ -61,7 +62,13 @@ struct ps_scheduler {
 /* How many leading tokens may share pages with other sequences. Where the kinds of row differ, a
  * page with a generated row would give a later prompt other bits than it gets from a cold start. */
 int32_t ps_schedule_shareable_tokens(const ps_scheduler *scheduler, const ps_sequence *sequence);
+bool ps_schedule_saves_snapshots(const ps_scheduler *scheduler, const ps_sequence *sequence);
+/* Starts a waiting sequence if there is a slot, and room for all its known tokens, and the cache
+ * leaves no more than `most_rows` of them to compute. */
+bool ps_schedule_admit(ps_scheduler *scheduler, ps_sequence *sequence, int32_t most_rows);
 /* Takes a running sequence's slot and pages, and discards the rows that it has in flight. */
 void ps_schedule_stop(ps_scheduler *scheduler, ps_sequence *sequence);
+/* The sequence keeps its tokens, and later computes again the rows that the cache has lost. */
+void ps_schedule_preempt(ps_scheduler *scheduler, ps_sequence *sequence);
 
 #endif

@@ -1,14 +1,17 @@
 /* Sequences start in the order of their arrival, except that a short prompt may pass a long one.
  * Only one that started earlier pre-empts another. The oldest therefore always advances, since the
- * cache can hold any one sequence. */
+ * cache can hold any one sequence, and the pool of window pages any one window. */
 #include <assert.h>
 #include <stdlib.h>
 
 #include "base/system.h"
 #include "engine/schedule.h"
+#include "engine/window_sizes.h"
 
 /* How far into the queue a step looks for a short prompt. Each costs a match with the cache. */
 enum { QUEUE_LOOKAHEAD = 8 };
+/* Texts to embed share little but an instruction or a query, so the cache keeps only the latest. */
+enum { POOLED_IDLE_TOKENS = 4096 };
 
 static bool allocate_arrays(ps_scheduler *scheduler)
 {
@@ -46,7 +49,9 @@ ps_scheduler *ps_scheduler_create(const ps_limits *limits, const ps_backend *bac
         !scheduler->needs_whole_prompts && (!scheduler->has_state || limits->n_snapshots > 0);
     TAILQ_INIT(&scheduler->running);
     TAILQ_INIT(&scheduler->waiting);
-    scheduler->cache = ps_cache_create(limits->n_pages, limits->n_snapshots);
+    scheduler->window = ps_plan_paged_window(plan);
+    assert(!limits->n_window_pages || limits->n_window_pages >= ps_window_share(scheduler->window));
+    scheduler->cache = ps_cache_create(limits, scheduler->window);
     if (limits->max_drafts)
         scheduler->speculator =
             ps_speculator_create(speculation, plan, limits, backend->is_gpu, scheduler->cache);
@@ -55,6 +60,9 @@ ps_scheduler *ps_scheduler_create(const ps_limits *limits, const ps_backend *bac
         ps_scheduler_destroy(scheduler);
         return NULL;
     }
+    if (scheduler->pools)
+        ps_cache_limit_idle_pages(scheduler->cache,
+                                  (POOLED_IDLE_TOKENS + limits->max_rows) / PS_PAGE_TOKENS);
     for (int32_t slot = limits->max_sequences - 1; slot >= 0; slot--)
         scheduler->free_slots[scheduler->n_free_slots++] = slot;
     return scheduler;
@@ -95,6 +103,19 @@ int32_t ps_scheduler_free_pages(const ps_scheduler *scheduler)
     return ps_cache_free_pages(scheduler->cache);
 }
 
+int32_t ps_scheduler_free_window_pages(const ps_scheduler *scheduler)
+{
+    return ps_cache_free_window_pages(scheduler->cache);
+}
+
+double ps_scheduler_cache_usage(const ps_scheduler *scheduler)
+{
+    const ps_limits *limits = &scheduler->limits;
+    const double n_held = limits->n_pages - ps_scheduler_free_pages(scheduler);
+    const double n_in_windows = limits->n_window_pages - ps_scheduler_free_window_pages(scheduler);
+    return PS_MAX(n_held / limits->n_pages, n_in_windows / PS_MAX(limits->n_window_pages, 1));
+}
+
 ps_snapshot_counts ps_scheduler_snapshots(const ps_scheduler *scheduler)
 {
     return ps_cache_count_snapshots(scheduler->cache);
@@ -121,117 +142,6 @@ void ps_scheduler_skip_prompts(ps_scheduler *scheduler, bool skips)
     scheduler->skips_prompts = skips;
 }
 
-/* ---- Starting and stopping sequences ---- */
-
-int32_t ps_schedule_shareable_tokens(const ps_scheduler *scheduler, const ps_sequence *sequence)
-{
-    if (!sequence->use_prefix_cache || !scheduler->can_share)
-        return 0;
-    return scheduler->backend->kinds_agree ? sequence->n_known : sequence->n_prompt;
-}
-
-static bool saves_snapshots(const ps_scheduler *scheduler, const ps_sequence *sequence)
-{
-    return scheduler->limits.n_snapshots > 0 && scheduler->can_share && sequence->use_prefix_cache;
-}
-
-/* Starts a waiting sequence if there is a slot, and pages for all its known tokens, and the cache
- * leaves no more than `most_rows` of them to compute. */
-static bool admit(ps_scheduler *scheduler, ps_sequence *sequence, int32_t most_rows)
-{
-    if (scheduler->n_free_slots == 0 || scheduler->admission_paused)
-        return false;
-
-    const int32_t n_matchable = PS_MIN(ps_schedule_shareable_tokens(scheduler, sequence),
-                                       ps_sequence_first_output_row(sequence));
-    const int32_t fork =
-        ps_cache_match(scheduler->cache, &sequence->table, sequence->tokens, n_matchable);
-    const bool is_short = sequence->n_known - sequence->table.n_committed <= most_rows;
-    if (!is_short || !ps_cache_reserve(scheduler->cache, &sequence->table, sequence->n_known)) {
-        ps_cache_release(scheduler->cache, &sequence->table);
-        scheduler->admission_paused = is_short;
-        return false;
-    }
-    sequence->slot = scheduler->free_slots[--scheduler->n_free_slots];
-    scheduler->slots[sequence->slot] = sequence;
-    if (scheduler->skips_prompts)
-        ps_cache_commit(scheduler->cache, &sequence->table,
-                        sequence->n_known - 1 - sequence->table.n_committed);
-    sequence->n_scheduled = sequence->table.n_committed;
-    if (scheduler->speculator)
-        ps_speculator_admit(scheduler->speculator, sequence, scheduler->skips_prompts);
-    if (saves_snapshots(scheduler, sequence))
-        sequence->save_points = ps_saving_points(sequence->n_prompt, sequence->n_scheduled, fork);
-    if (!sequence->was_preempted)
-        sequence->n_cached = sequence->table.n_committed;
-    TAILQ_REMOVE(&scheduler->waiting, sequence, link);
-    TAILQ_INSERT_TAIL(&scheduler->running, sequence, link);
-    return true;
-}
-
-/* Gives up the results of the sequence's span, if the step has one. */
-static void disown_span(ps_scheduler *scheduler, ps_step_record *step, const ps_sequence *sequence)
-{
-    for (int32_t i = 0; i < step->n_spans; i++) {
-        if (step->owners[i] != sequence)
-            continue;
-        step->owners[i] = NULL;
-        if (step->spans[i].state.save_position)
-            ps_cache_discard_snapshot(scheduler->cache, step->spans[i].state.save_to);
-    }
-}
-
-void ps_schedule_stop(ps_scheduler *scheduler, ps_sequence *sequence)
-{
-    for (int i = 0; i < PS_MAX_STEPS_IN_FLIGHT; i++)
-        disown_span(scheduler, &scheduler->steps[i], sequence);
-    TAILQ_REMOVE(&scheduler->running, sequence, link);
-    ps_cache_release(scheduler->cache, &sequence->table);
-    scheduler->free_slots[scheduler->n_free_slots++] = sequence->slot;
-    scheduler->slots[sequence->slot] = NULL;
-    sequence->slot = PS_NO_SLOT;
-    scheduler->admission_paused = false;
-}
-
-/* The sequence keeps its tokens, and later computes again the rows that the cache has lost. */
-static void preempt(ps_scheduler *scheduler, ps_sequence *sequence)
-{
-    ps_schedule_stop(scheduler, sequence);
-    sequence->was_preempted = true;
-    scheduler->n_preemptions++;
-    if (scheduler->backend->kinds_agree)
-        sequence->n_prompt_rows = sequence->n_known; /* a step has room for more of that kind */
-    TAILQ_INSERT_HEAD(&scheduler->waiting, sequence, link);
-}
-
-void ps_scheduler_add(ps_scheduler *scheduler, ps_sequence *sequence)
-{
-    TAILQ_INSERT_TAIL(&scheduler->waiting, sequence, link);
-}
-
-static ps_sequence *find(const struct ps_sequence_queue *queue, ps_request_id id)
-{
-    ps_sequence *sequence;
-    TAILQ_FOREACH (sequence, queue, link)
-        if (sequence->id == id)
-            return sequence;
-    return NULL;
-}
-
-void ps_scheduler_cancel(ps_scheduler *scheduler, ps_request_id id)
-{
-    ps_sequence *running = find(&scheduler->running, id);
-    ps_sequence *waiting = find(&scheduler->waiting, id);
-    if (running) {
-        ps_schedule_stop(scheduler, running);
-        ps_sequence_destroy(running);
-    } else if (waiting) {
-        TAILQ_REMOVE(&scheduler->waiting, waiting, link);
-        ps_sequence_destroy(waiting);
-        scheduler->admission_paused = false;
-    }
-}
-
 /* ---- Planning a step ---- */
 
 /* With fewer snapshots than one for each prompt, one for each reply and one to save to, the
@@ -249,7 +159,7 @@ static void plan_state(ps_scheduler *scheduler, const ps_sequence *sequence, ps_
     span->state.n_accepted = sequence->drafting.n_tentative;
     span->state.restores = table->restores && span->first_position == table->n_committed;
     span->state.restore_from = span->state.restores ? table->restore_from : 0;
-    if (!saves_snapshots(scheduler, sequence) || span->drafts.place != PS_PLACE_EXACT)
+    if (!ps_schedule_saves_snapshots(scheduler, sequence) || span->drafts.place != PS_PLACE_EXACT)
         return;
     const int32_t position =
         ps_saving_position(&sequence->save_points, span, replies_may_save(scheduler));
@@ -278,6 +188,7 @@ static void add_span(ps_scheduler *scheduler, ps_step_record *step, ps_sequence 
         .tokens = sequence->tokens + first,
         .pages = sequence->table.pages,
         .drafts.place = drafting->n_in_flight ? PS_PLACE_MOVES_BACK : PS_PLACE_EXACT,
+        .window_pages = sequence->table.window_pages,
         .second_segment = sequence->second_segment,
     };
     ps_sequence_plan_outputs(sequence, span);
@@ -293,6 +204,7 @@ static void add_span(ps_scheduler *scheduler, ps_step_record *step, ps_sequence 
     step->n_rows += span->n_rows;
     step->n_outputs += span->n_outputs;
     sequence->n_scheduled += span->n_rows;
+    ps_cache_reserve_window(scheduler->cache, &sequence->table, sequence->n_scheduled);
 }
 
 /* Generated rows that the sequence could run now: one when it decodes, more when it replays. */
@@ -306,15 +218,34 @@ static int32_t generated_rows_ready(const ps_sequence *sequence)
     return sequence->n_scheduled + 1 < sequence->max_length;
 }
 
-/* Finds pages for `n_rows` more, at the cost of younger sequences. The youngest just waits. */
-static bool make_room(ps_scheduler *scheduler, ps_sequence *sequence, int32_t n_rows)
+static int32_t prompt_rows_left(const ps_sequence *sequence)
 {
-    while (!ps_cache_reserve(scheduler->cache, &sequence->table, sequence->n_scheduled + n_rows)) {
+    return sequence->n_prompt_rows - sequence->n_scheduled;
+}
+
+/* How many more rows it could get window pages for. */
+static int32_t window_rows(const ps_scheduler *scheduler, const ps_sequence *sequence)
+{
+    return ps_cache_window_room(scheduler->cache, &sequence->table) - sequence->n_scheduled;
+}
+
+/* Takes pages for one more row, at the cost of younger sequences, which must have no span in this
+ * step yet. The youngest just waits. So does one that lacks a window page while it has rows in
+ * flight, since they may free some. */
+static bool make_room(ps_scheduler *scheduler, ps_sequence *sequence)
+{
+    ps_page_table *table = &sequence->table;
+    const int32_t end = sequence->n_scheduled + 1;
+    if (window_rows(scheduler, sequence) < 1 && sequence->n_scheduled > table->n_committed)
+        return false;
+    while (window_rows(scheduler, sequence) < 1 ||
+           !ps_cache_reserve(scheduler->cache, table, end)) {
         ps_sequence *youngest = TAILQ_LAST(&scheduler->running, ps_sequence_queue);
         if (youngest == sequence)
             return false;
-        preempt(scheduler, youngest);
+        ps_schedule_preempt(scheduler, youngest);
     }
+    ps_cache_reserve_window(scheduler->cache, table, end);
     return true;
 }
 
@@ -325,7 +256,7 @@ static int32_t room_for_drafts(const ps_scheduler *scheduler, const ps_sequence 
     const int32_t end = sequence->n_scheduled + 1;
     int32_t most = PS_MIN(budget - 1, sequence->max_length - 1 - end);
     /* A snapshot holds no draft, so a page's last row must come first in its span. */
-    if (saves_snapshots(scheduler, sequence) && replies_may_save(scheduler))
+    if (ps_schedule_saves_snapshots(scheduler, sequence) && replies_may_save(scheduler))
         most = PS_MIN(most, PS_PAGE_TOKENS - 1 - end % PS_PAGE_TOKENS);
     return PS_MAX(most, 0);
 }
@@ -355,31 +286,32 @@ static void plan_generated_rows(ps_scheduler *scheduler, ps_step_record *step)
         ps_speculator_begin(scheduler->speculator, n_decoding);
     }
     TAILQ_FOREACH (sequence, &scheduler->running, link) {
-        const int32_t budget = scheduler->limits.max_outputs - step->n_rows;
-        const int32_t n_ready = generated_rows_ready(sequence), n_rows = PS_MIN(n_ready, budget);
-        if (n_rows <= 0 || !make_room(scheduler, sequence, n_rows))
+        /* A prompt's rows come later, but it must make its room while it still can. */
+        if (prompt_rows_left(sequence) > 0)
+            make_room(scheduler, sequence);
+        const int32_t n_ready = generated_rows_ready(sequence);
+        const int32_t outputs_left = scheduler->limits.max_outputs - step->n_rows;
+        if (n_ready <= 0 || outputs_left <= 0 || !make_room(scheduler, sequence))
             continue;
+        const int32_t budget = PS_MIN(outputs_left, window_rows(scheduler, sequence));
         if (scheduler->speculator && n_ready == 1)
             plan_decoding(scheduler, step, sequence, budget);
         else
-            add_span(scheduler, step, sequence, PS_ROWS_GENERATED, n_rows, 0);
+            add_span(scheduler, step, sequence, PS_ROWS_GENERATED, PS_MIN(n_ready, budget), 0);
     }
 }
 
-static int32_t prompt_rows_left(const ps_sequence *sequence)
-{
-    return sequence->n_prompt_rows - sequence->n_scheduled;
-}
-
-/* Fills the step up to `max_rows`. Prompt rows got their pages on admission. */
+/* Fills the step up to `max_rows`, as far as there are window pages. Prompt rows got their other
+ * pages on admission. */
 static void plan_prompt_chunk(ps_scheduler *scheduler, ps_step_record *step, ps_sequence *sequence,
                               int32_t max_rows)
 {
     const int32_t n_outputs = scheduler->limits.max_outputs - step->n_outputs;
     const int32_t budget =
         PS_MIN(max_rows - step->n_rows, ps_sequence_rows_for_outputs(sequence, n_outputs));
-    const int32_t n_rows = ps_saving_rows(&sequence->save_points, sequence->n_scheduled,
-                                          PS_MIN(prompt_rows_left(sequence), budget));
+    const int32_t n_ready = PS_MIN(prompt_rows_left(sequence), window_rows(scheduler, sequence));
+    const int32_t n_rows =
+        ps_saving_rows(&sequence->save_points, sequence->n_scheduled, PS_MIN(n_ready, budget));
     if (n_rows > 0 && sequence->last_prompt_step != scheduler->n_planned) {
         sequence->last_prompt_step = scheduler->n_planned;
         add_span(scheduler, step, sequence, PS_ROWS_PROMPT, n_rows, 0);
@@ -404,7 +336,7 @@ static void plan_short_prompts(ps_scheduler *scheduler, ps_step_record *step, in
     sequence = TAILQ_FIRST(&scheduler->waiting);
     for (int i = 0; sequence && i < QUEUE_LOOKAHEAD && has_room(scheduler, step, max_rows); i++) {
         next = TAILQ_NEXT(sequence, link);
-        if (admit(scheduler, sequence, most_rows))
+        if (ps_schedule_admit(scheduler, sequence, most_rows))
             plan_prompt_chunk(scheduler, step, sequence, max_rows);
         sequence = next;
     }
@@ -427,8 +359,8 @@ static void plan_prompt_rows(ps_scheduler *scheduler, ps_step_record *step)
     for (; sequence; sequence = TAILQ_NEXT(sequence, link))
         plan_prompt_chunk(scheduler, step, sequence, max_rows);
     while (has_room(scheduler, step, max_rows) && (sequence = TAILQ_FIRST(&scheduler->waiting)) &&
-           admit(scheduler, sequence,
-                 scheduler->needs_whole_prompts ? max_rows - step->n_rows : INT32_MAX))
+           ps_schedule_admit(scheduler, sequence,
+                             scheduler->needs_whole_prompts ? max_rows - step->n_rows : INT32_MAX))
         plan_prompt_chunk(scheduler, step, sequence, max_rows);
 }
 

@@ -21,7 +21,8 @@ typedef struct {
     int32_t output; /* its span's first, among the step's */
 } ps_advance;
 
-/* The cache must hold max_positions, and max_sequences <= max_outputs <= max_rows.
+/* The cache must hold max_positions, and max_sequences <= max_outputs <= max_rows. Window pages
+ * are none, or at least a ps_window_share.
  * Borrows the plan and the back end, and only reads its traits. NULL without memory. */
 ps_scheduler *ps_scheduler_create(const ps_limits *limits, const ps_backend *backend,
                                   const ps_plan *plan, const ps_speculation *speculation);
@@ -53,6 +54,9 @@ int32_t ps_scheduler_complete(ps_scheduler *scheduler, const ps_sampled *sampled
 bool ps_scheduler_busy(const ps_scheduler *scheduler);
 int32_t ps_scheduler_steps_in_flight(const ps_scheduler *scheduler);
 int32_t ps_scheduler_free_pages(const ps_scheduler *scheduler);
+int32_t ps_scheduler_free_window_pages(const ps_scheduler *scheduler);
+/* The share that sequences hold, of whichever pool of pages is fuller. */
+double ps_scheduler_cache_usage(const ps_scheduler *scheduler);
 ps_snapshot_counts ps_scheduler_snapshots(const ps_scheduler *scheduler);
 /* The sequence that runs in the slot, or NULL. */
 const ps_sequence *ps_scheduler_slot(const ps_scheduler *scheduler, int32_t slot);

@@ -48,6 +48,7 @@ static ps_sequence *create_bare(const ps_request *request, ps_request_id id, int
     if (!sequence)
         return NULL;
     const int32_t n_prompt = (int32_t)request->n_prompt, max_length = n_prompt + max_tokens;
+    const int32_t n_pages = PS_CEIL_DIV(max_length, PS_PAGE_TOKENS);
     *sequence = (ps_sequence){
         .id = id,
         .user = request->user,
@@ -58,10 +59,11 @@ static ps_sequence *create_bare(const ps_request *request, ps_request_id id, int
         .tokens = malloc(max_length * sizeof(int32_t)),
         .n_known = n_prompt,
         .slot = PS_NO_SLOT,
-        .table.pages = malloc(PS_CEIL_DIV(max_length, PS_PAGE_TOKENS) * sizeof(int32_t)),
+        .table.pages = malloc(n_pages * sizeof(int32_t)),
+        .table.window_pages = calloc(n_pages, sizeof(int32_t)),
         .n_prompt_rows = n_prompt,
     };
-    if (!sequence->tokens || !sequence->table.pages) {
+    if (!sequence->tokens || !sequence->table.pages || !sequence->table.window_pages) {
         ps_sequence_destroy(sequence);
         return NULL;
     }
@@ -120,6 +122,7 @@ void ps_sequence_destroy(ps_sequence *sequence)
     free(sequence->mask);
     free(sequence->tokens);
     free(sequence->table.pages);
+    free(sequence->table.window_pages);
     free(sequence);
 }
 

@@ -3,6 +3,8 @@
 #include <math.h>
 
 #include "engine/refusal.h"
+#include "engine/saving.h"
+#include "engine/window_sizes.h"
 
 enum {
     /* Rows of logits that a step has room for, so that scoring a prompt is not one row a step. */
@@ -20,8 +22,9 @@ enum {
     MAX_POOLED_SLOTS = 1024,
     /* Snapshots that let a chat roll on: of its prompt, of its reply, and one to save to. */
     FEW_SNAPSHOTS = 3,
-    /* A server's snapshots if they fit: this many for each slot, and for at least this many. */
-    SERVER_SNAPSHOTS = 4,
+    /* A server's snapshots or kept windows if they fit: this many for each slot, and for at least
+     * this many. */
+    SERVER_BRANCHES = 4,
     SERVER_CHATS = 16,
     /* The host keeps books on each snapshot, and on pages even if no op gives them any content. */
     MAX_SNAPSHOTS = 1 << 20,
@@ -35,7 +38,9 @@ typedef struct {
     int64_t wanted_context;
     bool has_state, has_snapshots; /* a draft model's state goes into none */
     bool needs_whole_prompts;
+    int32_t window; /* that may have pages of its own, or 0 */
     int32_t n_slots, n_snapshots, n_pages;
+    int32_t n_spare_window_pages; /* beyond those of running sequences */
     size_t copy_bytes;
     size_t host_budget; /* of RAM beside a GPU */
 } sizing;
@@ -49,6 +54,24 @@ int32_t ps_sizing_step_rows(const ps_settings *settings, const ps_backend *backe
 {
     const int64_t rows = settings->step_tokens ? settings->step_tokens : backend->step_rows;
     return (int32_t)PS_MAX(rows, settings->parallel);
+}
+
+static bool windows_slide(const sizing *sizes)
+{
+    return sizes->window > 0 && ps_window_share(sizes->window) < pages_for(sizes->wanted_context);
+}
+
+/* The first context comes with one window and a step's rows, and each further page with a window
+ * page until every slot has a window. So short requests find as much room as in one pool. */
+static int32_t window_pages(const sizing *sizes, int32_t max_rows)
+{
+    if (!windows_slide(sizes))
+        return 0;
+    const int64_t share = ps_window_share(sizes->window);
+    const int64_t further = PS_MAX(sizes->n_pages - pages_for(sizes->wanted_context), 0);
+    const int64_t running = PS_MIN(share + further, share * sizes->n_slots);
+    return ps_window_pages_or_none(running + pages_for(max_rows) + sizes->n_spare_window_pages,
+                                   sizes->n_pages);
 }
 
 static ps_limits limits_of(const sizing *sizes)
@@ -66,7 +89,8 @@ static ps_limits limits_of(const sizing *sizes)
                        .n_pages = sizes->n_pages,
                        .n_snapshots = sizes->n_snapshots,
                        .max_drafts = sizes->housing->max_drafts,
-                       .copy_bytes = sizes->copy_bytes};
+                       .copy_bytes = sizes->copy_bytes,
+                       .n_window_pages = window_pages(sizes, max_rows)};
 }
 
 static ps_estimate estimate_of(const sizing *sizes, const ps_share *share)
@@ -81,10 +105,10 @@ static size_t total_bytes(const sizing *sizes)
     return estimate_of(sizes, &sizes->housing->device).needed;
 }
 
-static size_t cache_bytes(const sizing *sizes)
+static size_t cache_bytes(const ps_housing *housing, const ps_limits *limits)
 {
-    return estimate_of(sizes, &sizes->housing->device).cache +
-           estimate_of(sizes, &sizes->housing->host).cache;
+    return ps_estimate_share(housing->settings, &housing->device, limits).cache +
+           ps_estimate_share(housing->settings, &housing->host, limits).cache;
 }
 
 static bool is_gpu(const sizing *sizes)
@@ -92,13 +116,27 @@ static bool is_gpu(const sizing *sizes)
     return sizes->housing->device.backend->is_gpu;
 }
 
+/* Of one more of `count`, a member of `limits`. */
+static size_t bytes_of_each(const sizing *sizes, ps_limits *limits, int32_t *count)
+{
+    enum { N_MORE = 64 }; /* so that a back end's rounding hardly counts */
+    const size_t before = cache_bytes(sizes->housing, limits);
+    *count += N_MORE;
+    return (cache_bytes(sizes->housing, limits) - before) / N_MORE;
+}
+
 /* Of one slot's state, or one snapshot. */
 static size_t state_bytes(const sizing *sizes)
 {
-    enum { N_MORE = 64 }; /* so that a back end's rounding hardly counts */
-    sizing larger = *sizes;
-    larger.n_snapshots += N_MORE;
-    return (cache_bytes(&larger) - cache_bytes(sizes)) / N_MORE;
+    ps_limits limits = limits_of(sizes);
+    return bytes_of_each(sizes, &limits, &limits.n_snapshots);
+}
+
+static size_t window_page_bytes(const sizing *sizes)
+{
+    ps_limits limits = limits_of(sizes);
+    limits.n_window_pages = 1;
+    return bytes_of_each(sizes, &limits, &limits.n_window_pages);
 }
 
 static size_t all_state_bytes(const sizing *sizes)
@@ -121,23 +159,53 @@ static void grow(sizing *sizes, int32_t *count, int32_t most, size_t budget)
     *count = fewest;
 }
 
-/* Of what the least sizes leave, slots and snapshots may each take a quarter on a GPU, and an
- * eighth of RAM, which is other programs' too. The first few snapshots may take more. */
+/* A quarter on a GPU, and an eighth of RAM, which is other programs' too. */
+static size_t spare_share(const sizing *sizes, size_t spare)
+{
+    return spare / (is_gpu(sizes) ? 4 : 8);
+}
+
+/* How many places a later prompt should be able to go on from. */
+static int32_t wanted_branches(const sizing *sizes)
+{
+    return sizes->settings->is_serving ? SERVER_BRANCHES * PS_MAX(sizes->n_slots, SERVER_CHATS)
+                                       : 2 * sizes->n_slots + 2;
+}
+
+/* Slots and snapshots may each take a share of what the least sizes leave. The first few snapshots
+ * may take more. */
 static void grow_states(sizing *sizes, size_t budget)
 {
     const ps_settings *settings = sizes->settings;
     const size_t spare = budget - PS_MIN(budget, total_bytes(sizes));
-    const size_t share = spare / (is_gpu(sizes) ? 4 : 8);
+    const size_t share = spare_share(sizes, spare);
     if (!settings->parallel)
         grow(sizes, &sizes->n_slots, USUAL_SLOTS, total_bytes(sizes) + share);
     if (settings->state_cache_mib.is_set || !sizes->has_snapshots)
         return;
-    const int32_t wanted = settings->is_serving
-                               ? SERVER_SNAPSHOTS * PS_MAX(sizes->n_slots, SERVER_CHATS)
-                               : 2 * sizes->n_slots + 2;
     const size_t used = total_bytes(sizes);
     grow(sizes, &sizes->n_snapshots, FEW_SNAPSHOTS, used + spare / 2);
-    grow(sizes, &sizes->n_snapshots, wanted, used + share);
+    grow(sizes, &sizes->n_snapshots, wanted_branches(sizes), used + share);
+}
+
+/* The same for spare window pages. They hold a GPU's second step, and the windows before the places
+ * where prompts branch. The first of those is what a chat's next turn needs, and may take more. */
+static void grow_spare_windows(sizing *sizes, size_t budget)
+{
+    const ps_settings *settings = sizes->settings;
+    const size_t page_bytes = PS_MAX(window_page_bytes(sizes), 1);
+    const size_t n_free = (budget - PS_MIN(budget, total_bytes(sizes))) / page_bytes;
+    const size_t n_ahead = (size_t)(sizes->housing->device.backend->steps_in_flight - 1) *
+                           pages_for(limits_of(sizes).max_rows);
+    const size_t each = ps_window_share(sizes->window) + pages_for(PS_QUESTION_TOKENS);
+    const size_t first = PS_MIN(n_ahead + each, n_free / 2);
+    const size_t all = PS_MIN(n_ahead + each * wanted_branches(sizes), spare_share(sizes, n_free));
+    const size_t wanted =
+        settings->state_cache_mib.is_set
+            ? n_ahead + ((size_t)settings->state_cache_mib.value << 20) / page_bytes
+            : PS_MAX(first, all);
+    grow(sizes, &sizes->n_spare_window_pages, (int32_t)PS_MIN(PS_MIN(wanted, n_free), MAX_PAGES),
+         budget);
 }
 
 /* A server's prefix cache fills up in time, and RAM is other programs' too. Of what the weights and
@@ -156,6 +224,16 @@ static void grow_pages_of_cpu_server(sizing *sizes, int32_t most, size_t budget)
     grow(sizes, &sizes->n_pages, PS_MIN(wanted, most), PS_MIN(fixed + spare / 4, budget));
 }
 
+static bool pages_have_content(const sizing *sizes)
+{
+    const ps_plan *plan = sizes->housing->plan;
+    const ps_limits limits = {.n_window_pages = windows_slide(sizes)};
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        if (ps_op_has_pages(op) && !ps_op_has_window_pages(op, &limits))
+            return true;
+    return false;
+}
+
 static int32_t most_pages(const sizing *sizes)
 {
     const ps_plan *plan = sizes->housing->plan;
@@ -171,9 +249,7 @@ static int32_t most_pages(const sizing *sizes)
     const int64_t n_contexts =
         PS_MAX(sizes->n_slots, sizes->settings->is_serving ? SERVER_CONTEXTS : 1);
     const int32_t most = pages_for(PS_ROUND_UP(sizes->wanted_context, PS_PAGE_TOKENS) * n_contexts);
-    const bool has_content =
-        ps_plan_count(plan, PS_OP_ATTENTION) + ps_plan_count(plan, PS_OP_LATENT) > 0;
-    return has_content ? most : PS_MIN(most, MAX_EMPTY_PAGES);
+    return pages_have_content(sizes) ? most : PS_MIN(most, MAX_EMPTY_PAGES);
 }
 
 /* Dequantised copies take nothing from the first context, and come before further ones. */
@@ -227,6 +303,7 @@ static sizing least_sizes(const ps_housing *housing, int32_t default_context)
                     .has_state = ps_plan_count(plan, PS_OP_MIXER) > 0,
                     .has_snapshots = ps_part_count(ps_plan_part(plan, false), PS_OP_MIXER) > 0,
                     .needs_whole_prompts = ps_plan_needs_whole_prompts(plan),
+                    .window = settings->swa_full ? 0 : ps_plan_paged_window(plan),
                     .n_slots = (int32_t)settings->parallel,
                     .n_pages = pages_for(n_tokens)};
     sizes.has_snapshots &= !sizes.needs_whole_prompts;
@@ -307,16 +384,19 @@ static void grow_to_useful_context(sizing *sizes)
     grow(sizes, &sizes->n_pages, PS_MIN(wanted, most_pages(sizes)), budget);
 }
 
-/* A hybrid that is past its headroom already still needs snapshots for a chat. */
+/* A model that is past its headroom already still needs snapshots or kept windows for a chat. */
 static void grow_all(sizing *sizes)
 {
     grow_to_useful_context(sizes);
     const ps_estimate device = estimate_of(sizes, &sizes->housing->device);
     const size_t budget = roomy_budget(sizes->settings, &device);
+    const size_t chat_budget = device.total <= device.free ? budget : halfway_budget(&device);
     if (sizes->has_state) {
-        grow_states(sizes, device.total <= device.free ? budget : halfway_budget(&device));
+        grow_states(sizes, chat_budget);
         log_states(sizes);
     }
+    if (windows_slide(sizes))
+        grow_spare_windows(sizes, chat_budget);
     const ps_estimate host = estimate_of(sizes, &sizes->housing->host);
     sizes->host_budget = PS_MIN(sizes->host_budget, roomy_budget(sizes->settings, &host));
     grow_caches(sizes, budget);
@@ -335,6 +415,9 @@ ps_status ps_sizing_choose(const ps_housing *housing, ps_limits *limits, ps_erro
     *limits = limits_of(&sizes);
     ps_warn_unless_roomy(housing, limits);
 
+    if (settings->is_serving && limits->n_window_pages > 0)
+        ps_log(settings, "windows: layers that see %d tokens have a cache of %lld", sizes.window,
+               (long long)limits->n_window_pages * PS_PAGE_TOKENS);
     if (settings->ctx_size > sizes.wanted_context)
         ps_log(settings, "context: the model's limit of %d tokens; -c %lld only sizes the cache",
                model_context, (long long)settings->ctx_size);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "backends/sampling.h"
+#include "engine/window_sizes.h"
 
 enum { READING, FIRST_DRAFT, KEEP_UP = FIRST_DRAFT + PS_MAX_DRAFTS };
 _Static_assert(KEEP_UP + 1 == PS_MAX_DRAFTER_STEPS, "each pass is one of the drafter's steps");
@@ -17,7 +18,8 @@ struct ps_speculator {
     const ps_plan *plan;
     ps_limits limits;
     ps_cache *cache;
-    bool drafter_has_state;
+    bool drafter_has_state, drafter_has_window_pages;
+    bool keeps_up; /* the drafter is never behind by more than a first pass holds */
 
     ps_record record;
     ps_depth depth;
@@ -40,12 +42,16 @@ ps_speculator *ps_speculator_create(const ps_speculation *speculation, const ps_
     ps_speculator *speculator = malloc(sizeof *speculator);
     if (!speculator)
         return NULL;
+    const bool has_window_pages =
+        limits->n_window_pages > 0 && ps_part_window(ps_plan_part(plan, true)) > 0;
     *speculator = (ps_speculator){
         .options = *speculation,
         .plan = plan,
         .limits = *limits,
         .cache = cache,
         .drafter_has_state = ps_part_count(ps_plan_part(plan, true), PS_OP_MIXER) > 0,
+        .drafter_has_window_pages = has_window_pages,
+        .keeps_up = plan->drafter == PS_DRAFTER_MTP || has_window_pages,
         .record = ps_record_prior(plan->drafter ? by_place : by_match),
         .depth = ps_depth_start(is_gpu, drafter_share(plan)),
     };
@@ -86,6 +92,7 @@ static ps_span *add_rows(pass *to, const ps_sequence *sequence, ps_row_kind kind
                       .n_rows = end - first,
                       .tokens = sequence->tokens + first,
                       .pages = sequence->table.pages,
+                      .window_pages = sequence->table.window_pages,
                       .sampling = sequence->sampling,
                       .draw = sequence->draw};
     span->draw.n_top = 0;
@@ -130,8 +137,15 @@ void ps_speculator_admit(ps_speculator *speculator, ps_sequence *sequence, bool 
     /* The hidden state before the first row is gone, so an MTP layer starts one row later. */
     drafting->n_read = sequence->n_scheduled + ps_plan_row_lag(speculator->plan, true);
     drafting->last_page = PS_NONE;
-    if (speculator->plan->drafter == PS_DRAFTER_MODEL && !is_read)
+    if (speculator->plan->drafter && !speculator->keeps_up && !is_read)
         resume_reading(speculator, sequence);
+}
+
+int32_t ps_speculator_rows_done(const ps_speculator *speculator, const ps_sequence *sequence)
+{
+    const int32_t n_committed = sequence->table.n_committed;
+    return speculator->drafter_has_window_pages ? PS_MIN(sequence->drafting.n_read, n_committed)
+                                                : n_committed;
 }
 
 /* Rows that the first pass would have, with the target's row at `position`. */
@@ -195,7 +209,8 @@ static void offer_model(ps_speculator *speculator, ps_sequence *sequence, ps_dep
 {
     ps_drafting *drafting = &sequence->drafting;
     if (speculator->plan->drafter == PS_DRAFTER_MODEL) {
-        check_pages(speculator, sequence);
+        if (!speculator->keeps_up)
+            check_pages(speculator, sequence);
         const int32_t room = speculator->plan->drafter_positions - sequence->n_scheduled;
         const int32_t n_due = rows_due(sequence, sequence->n_scheduled);
         offer->most = PS_MAX(PS_MIN(offer->most, room), 0);
@@ -280,15 +295,17 @@ static void plan_drafts(ps_speculator *speculator, ps_sequence *sequence, const 
     }
 }
 
-/* An MTP layer runs for a sequence without drafts only before its hidden states would be lost.
- * Those of the others are then taken along, since the pass costs much the same. */
-static bool mtp_must_run(const ps_speculator *speculator, const ps_step *target,
-                         ps_sequence *const *owners)
+/* A drafter that keeps up runs for a sequence without drafts only before its hidden states or its
+ * window pages would be lost, or to let a page with a snapshot be published. The other sequences
+ * are then taken along, since the pass costs much the same. */
+static bool must_run(const ps_speculator *speculator, const ps_step *target,
+                     ps_sequence *const *owners)
 {
     for (int32_t i = 0; i < target->n_spans; i++) {
         const ps_span *span = &target->spans[i];
         if (decodes(owners[i], span) &&
             (span->drafts.n_drafts > 0 ||
+             (speculator->drafter_has_window_pages && span->state.save_position) ||
              !fits_first_pass(speculator, rows_due(owners[i], span->first_position + 1))))
             return true;
     }
@@ -298,24 +315,27 @@ static bool mtp_must_run(const ps_speculator *speculator, const ps_step *target,
 static void plan_keep_up(ps_speculator *speculator, ps_sequence *sequence, const ps_span *target,
                          int32_t first_row)
 {
-    const int32_t first = target->first_position + 1;
+    const int32_t first = target->first_position + ps_plan_row_lag(speculator->plan, true);
     const int32_t end = PS_MIN(first + target->n_rows, sequence->n_known);
     if (first >= end)
         return;
     ps_span *span = add_rows(&speculator->passes[KEEP_UP], sequence, target->kind, first, end);
-    span->drafts = (ps_span_drafts){.recalls_rows = true, .first_kept_row = first_row};
+    if (speculator->plan->drafter == PS_DRAFTER_MTP)
+        span->drafts = (ps_span_drafts){.recalls_rows = true, .first_kept_row = first_row};
     advance_drafter(sequence, end);
 }
 
 static void plan_passes(ps_speculator *speculator, const ps_step *target,
                         ps_sequence *const *owners)
 {
-    const bool is_mtp = speculator->plan->drafter == PS_DRAFTER_MTP;
-    const bool takes_all = is_mtp && mtp_must_run(speculator, target, owners);
+    const bool takes_all = speculator->keeps_up && must_run(speculator, target, owners);
     for (int32_t i = 0, row = 0; i < target->n_spans; row += target->spans[i++].n_rows) {
         const ps_span *span = &target->spans[i];
-        if (!decodes(owners[i], span)) {
-            if (is_mtp)
+        if (speculator->drafter_has_window_pages &&
+            span->first_position >= speculator->plan->drafter_positions) {
+            advance_drafter(owners[i], span->first_position + span->n_rows); /* it drafts no more */
+        } else if (!decodes(owners[i], span)) {
+            if (speculator->keeps_up)
                 plan_keep_up(speculator, owners[i], span, row);
         } else if (span->drafts.n_drafts > 0 ||
                    (takes_all && rows_due(owners[i], span->first_position) > 0)) {

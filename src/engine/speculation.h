@@ -5,7 +5,8 @@
  *   further   one step for each further draft. The next first step does these rows again, with
  *             the tokens that stood and the target's own hidden states
  *   (the target's step)
- *   keep-up   an MTP layer takes the rows whose next tokens are known, such as a prompt's
+ *   keep-up   an MTP layer takes the rows whose next tokens are known, such as a prompt's. So does
+ *             a draft model with window pages, which would be gone if it fell behind
  *
  * Nothing here can change a sequence's tokens: at worst its drafts are poor. */
 #ifndef PS_ENGINE_SPECULATION_H
@@ -44,6 +45,9 @@ const ps_draft_counts *ps_speculator_counts(const ps_speculator *speculator);
 /* The sequence has got a slot and its cached pages. With `is_read`, they count as read by the
  * drafter too. */
 void ps_speculator_admit(ps_speculator *speculator, ps_sequence *sequence, bool is_read);
+
+/* The committed rows, but for the last few if a drafter with window pages has yet to run them. */
+int32_t ps_speculator_rows_done(const ps_speculator *speculator, const ps_sequence *sequence);
 
 /* Planning a round takes these four in turn, the middle two for each sequence that decodes. */
 void ps_speculator_begin(ps_speculator *speculator, int32_t n_decoding);

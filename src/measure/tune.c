@@ -48,6 +48,7 @@ static ps_status submit_draws(const workload *work, const ps_compare_run *run, i
                                .n_outputs = 1,
                                .tokens = &zero,
                                .pages = &zero,
+                               .window_pages = &zero,
                                .sampling = work->sampling,
                                .draw = {.route = run->route}};
         spans[row].sampling.seed = ps_sample_stream(run->number, row, step);

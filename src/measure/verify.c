@@ -15,20 +15,23 @@ static ps_span *make_spans(const ps_engine *engine, const ps_bench_test *test, u
     const int32_t n_pages = PS_CEIL_DIV(test->depth + n_rows, PS_PAGE_TOKENS);
     ps_span *spans = ps_arena_alloc(memory, test->batch, sizeof *spans);
     for (int32_t slot = 0; spans && slot < test->batch; slot++) {
-        int32_t *tokens = ps_arena_alloc(memory, n_rows + n_pages, sizeof *tokens);
+        int32_t *tokens = ps_arena_alloc(memory, n_rows + 2 * n_pages, sizeof *tokens);
         if (!tokens)
             return NULL;
-        int32_t *pages = tokens + n_rows;
+        int32_t *pages = tokens + n_rows, *window_pages = pages + n_pages;
         for (int32_t i = 0; i < n_rows; i++)
             tokens[i] = (int32_t)(ps_sample_stream(seed, slot, i) % engine->plan->vocab_size);
-        for (int32_t i = 0; i < n_pages; i++)
+        for (int32_t i = 0; i < n_pages; i++) {
             pages[i] = i * test->batch + slot;
+            window_pages[i] = pages[i] % PS_MAX(engine->limits.n_window_pages, 1);
+        }
         spans[slot] = (ps_span){.slot = slot,
                                 .first_position = test->depth,
                                 .n_rows = n_rows,
                                 .n_outputs = n_rows,
                                 .tokens = tokens,
                                 .pages = pages,
+                                .window_pages = window_pages,
                                 .sampling = ps_sampling_neutral(),
                                 .state.n_tentative = n_rows - 1,
                                 .drafts.n_drafts = n_rows - 1};

@@ -99,13 +99,9 @@ static inline ps_request forking_request(const ps_engine *engine, int32_t *promp
     return request;
 }
 
-/* The crowded engine has too few pages, and too few snapshots. */
-static inline void check_hybrid_crowd(backend_opener *open, ps_kernels kernels)
+/* A quiet hybrid is offered the prefix cache, and must find nothing there without snapshots. */
+static inline void check_forking_crowd(ps_engine *quiet, ps_engine *crowded)
 {
-    ps_engine *quiet = load_on(open, kernels, TINY_HYBRID, SETTINGS("state-cache-mib", "0"));
-    ps_engine *crowded = load_on(open, kernels, TINY_HYBRID,
-                                 SETTINGS("parallel", "3", "step-tokens", "83", "ctx-size", "224",
-                                          "cache-tokens", "384", "state-cache-mib", "1"));
     int32_t prompt[MAX_HYBRID_PROMPT];
     reply together[N_REQUESTS];
     for (int i = 0; i < N_REQUESTS; i++)
@@ -118,14 +114,41 @@ static inline void check_hybrid_crowd(backend_opener *open, ps_kernels kernels)
 
     int32_t n_hits = 0;
     for (int i = 0; i < N_REQUESTS; i++) {
-        const reply alone = run_alone(quiet, forking_request(quiet, prompt, i));
+        ps_request request = forking_request(quiet, prompt, i);
+        request.use_prefix_cache = ps_plan_count(quiet->plan, PS_OP_MIXER) > 0;
+        const reply alone = run_alone(quiet, request);
         assert_true(alone.n_tokens == N_TOKENS && alone.n_cached == 0);
         assert_reply(&together[i], &alone);
         n_hits += together[i].n_cached > 0;
     }
     assert_true(n_hits > 0);
+}
+
+/* The crowded engine has too few pages, and too few snapshots. */
+static inline void check_hybrid_crowd(backend_opener *open, ps_kernels kernels)
+{
+    ps_engine *quiet = load_on(open, kernels, TINY_HYBRID, SETTINGS("state-cache-mib", "0"));
+    ps_engine *crowded = load_on(open, kernels, TINY_HYBRID,
+                                 SETTINGS("parallel", "3", "step-tokens", "83", "ctx-size", "224",
+                                          "cache-tokens", "384", "state-cache-mib", "1"));
+    check_forking_crowd(quiet, crowded);
     assert_true(ps_scheduler_preemptions(crowded->scheduler) > 0);
     assert_true(ps_scheduler_snapshots(crowded->scheduler).n_evicted > 0);
+    ps_engine_destroy(quiet);
+    ps_engine_destroy(crowded);
+}
+
+/* Only the crowded engine has window pages, and it uses each several times. */
+static inline void check_windowed_crowd(backend_opener *open, ps_kernels kernels)
+{
+    ps_engine *quiet =
+        load_on(open, kernels, TINY_WINDOWED, SETTINGS("swa-full", "on", "ctx-size", "224"));
+    ps_engine *crowded = load_on(open, kernels, TINY_WINDOWED,
+                                 SETTINGS("parallel", "3", "step-tokens", "50", "ctx-size", "224",
+                                          "cache-tokens", "640", "state-cache-mib", "0"));
+    assert_int_equal(quiet->limits.n_window_pages, 0);
+    assert_in_range(crowded->limits.n_window_pages, 14, 16);
+    check_forking_crowd(quiet, crowded);
     ps_engine_destroy(quiet);
     ps_engine_destroy(crowded);
 }

@@ -39,7 +39,7 @@ static inline ps_settings *settings_from(const char *const *pairs)
 
 #define SETTINGS(...) settings_from((const char *const[]){__VA_ARGS__, NULL})
 
-typedef enum { TINY_DENSE, TINY_HYBRID, TINY_MIXERS_ONLY, TINY_SPARSE } tiny_kind;
+typedef enum { TINY_DENSE, TINY_HYBRID, TINY_MIXERS_ONLY, TINY_SPARSE, TINY_WINDOWED } tiny_kind;
 
 /* A mixer's state takes about a third of a MiB. */
 #define TINY_GRANITE(second_layer)                                                                 \
@@ -56,6 +56,11 @@ typedef enum { TINY_DENSE, TINY_HYBRID, TINY_MIXERS_ONLY, TINY_SPARSE } tiny_kin
     " \"n_group\": 1, \"topk_group\": 1, \"n_shared_experts\": 1, \"moe_intermediate_size\": 64,"  \
     " \"num_nextn_predict_layers\": 1"
 
+/* Its second layer sees 40 positions. */
+#define TINY_QWEN2                                                                                 \
+    "\"model_type\": \"qwen2\", \"use_sliding_window\": true, \"sliding_window\": 40,"             \
+    " \"max_window_layers\": 1"
+
 typedef struct {
     char path[sizeof P_tmpdir "/penstock-config-XXXXXX"];
 } tiny_config;
@@ -66,7 +71,8 @@ static inline tiny_config write_tiny_config(tiny_kind kind, int32_t n_positions)
     static const char *const families[] = {[TINY_DENSE] = "\"model_type\": \"llama\"",
                                            [TINY_HYBRID] = TINY_GRANITE("attention"),
                                            [TINY_MIXERS_ONLY] = TINY_GRANITE("mamba"),
-                                           [TINY_SPARSE] = TINY_GLM};
+                                           [TINY_SPARSE] = TINY_GLM,
+                                           [TINY_WINDOWED] = TINY_QWEN2};
     tiny_config config = {P_tmpdir "/penstock-config-XXXXXX"};
     const int file = mkstemp(config.path);
     dprintf(file,
@@ -203,6 +209,8 @@ static inline void finish_all(ps_engine *engine)
         step(engine);
     }
     assert_int_equal(ps_scheduler_free_pages(engine->scheduler), engine->limits.n_pages);
+    assert_int_equal(ps_scheduler_free_window_pages(engine->scheduler),
+                     engine->limits.n_window_pages);
     assert_int_equal(ps_scheduler_snapshots(engine->scheduler).n_in_use, 0);
 }
 

@@ -1,8 +1,9 @@
 /* A back end for testing the engine. It checks each step against the contract of plan/step.h. Like
  * a real model's, a position's cache entry depends on all entries before it, read through the page
  * table, so a wrong page, token or kind of row changes every later token. For a plan with
- * mixers, each span must also find the state of just the positions before it. Its drafter knows the
- * model, and errs on purpose. Include cmocka first. */
+ * mixers, each span must also find the state of just the positions before it, and with window pages
+ * a copy of each entry in its window. Its drafter knows the model, and errs on purpose. Include
+ * cmocka first. */
 #ifndef PS_TESTS_MOCK_BACKEND_H
 #define PS_TESTS_MOCK_BACKEND_H
 
@@ -12,6 +13,7 @@
 #include "backends/backend.h"
 #include "backends/sampler.h"
 #include "backends/sampling.h"
+#include "engine/window_sizes.h"
 
 enum {
     MOCK_MAX_SLOTS = 64,
@@ -71,7 +73,8 @@ typedef struct {
     ps_limits limits;
     const ps_plan *plan;
     int32_t vocab_size;
-    mock_cell *cache; /* [n_pages, PS_PAGE_TOKENS] */
+    mock_cell *cache;        /* [n_pages, PS_PAGE_TOKENS] */
+    mock_cell *window_cache; /* [n_window_pages, PS_PAGE_TOKENS]; NULL without that pool */
     uint64_t *states; /* [max_sequences + n_snapshots] sums of entries; NULL without mixers */
     mock_slot slots[MOCK_MAX_SLOTS];
     uint64_t kept_rows[MOCK_MAX_ROWS];
@@ -114,6 +117,31 @@ static inline mock_cell *mock_cell_at(const mock_backend *mock, const ps_span *s
     const int32_t page = span->pages[position / PS_PAGE_TOKENS];
     assert_in_range(page, 0, mock->limits.n_pages - 1);
     return &mock->cache[page * PS_PAGE_TOKENS + position % PS_PAGE_TOKENS];
+}
+
+static inline mock_cell *mock_window_cell_at(const mock_backend *mock, const ps_span *span,
+                                             int32_t position)
+{
+    const int32_t page = span->window_pages[position / PS_PAGE_TOKENS];
+    assert_true(page >= 0 && page < mock->limits.n_window_pages);
+    return &mock->window_cache[page * PS_PAGE_TOKENS + position % PS_PAGE_TOKENS];
+}
+
+/* The first position that the span reads from window pages; INT32_MAX if its part has none. */
+static inline int32_t mock_window_start(const mock_backend *mock, const ps_span *span,
+                                        bool of_drafter)
+{
+    const int32_t window = ps_part_window(ps_plan_part(mock->plan, of_drafter));
+    return mock->window_cache && window ? PS_MAX(span->first_position - window + 1, 0) : INT32_MAX;
+}
+
+/* Once all spans of the step have written, as on a device that runs them side by side. */
+static inline void mock_check_window(const mock_backend *mock, const ps_span *span)
+{
+    const int32_t end = span->first_position + span->n_rows;
+    for (int32_t position = mock_window_start(mock, span, false); position < end; position++)
+        assert_int_equal(mock_window_cell_at(mock, span, position)->entry,
+                         mock_cell_at(mock, span, position)->entry);
 }
 
 static inline uint64_t *mock_snapshot(const mock_backend *mock, int32_t index)
@@ -206,6 +234,8 @@ static inline void mock_run_span(mock_backend *mock, const ps_span *span, int32_
         mock_cell *cell = mock_cell_at(mock, span, position);
         cell->token = token;
         cell->entry = mock_entry(history, token, span->kind, mock->base.kinds_agree);
+        if (mock->window_cache)
+            mock_window_cell_at(mock, span, position)->entry = cell->entry;
         mock->slots[span->slot].kept[position % PS_KEPT_POSITIONS] = cell->entry;
         mock->kept_rows[(first_row + row) % MOCK_MAX_ROWS] = cell->entry;
         history += cell->entry;
@@ -252,14 +282,20 @@ static inline void mock_read_rows(mock_backend *mock, const ps_span *span)
 {
     mock_slot *slot = &mock->slots[span->slot];
     const int32_t first = span->first_position;
+    const int32_t window_start = mock_window_start(mock, span, true);
     bool is_misread = false;
     for (int32_t position = 0; !span->state.n_tentative && position < first; position++) {
         const mock_cell *cell = mock_cell_at(mock, span, position);
         is_misread |= cell->read_token != cell->token;
+        if (position >= window_start)
+            is_misread |= mock_window_cell_at(mock, span, position)->read_token != cell->token;
     }
     mock->n_misread += is_misread;
-    for (int32_t row = 0; row < span->n_rows; row++)
+    for (int32_t row = 0; row < span->n_rows; row++) {
         mock_cell_at(mock, span, first + row)->read_token = mock_token(mock, span, row);
+        if (first >= window_start)
+            mock_window_cell_at(mock, span, first + row)->read_token = mock_token(mock, span, row);
+    }
     if (ps_part_count(ps_plan_part(mock->plan, true), PS_OP_MIXER)) {
         assert_true(first == 0 || first == slot->drafter_state);
         slot->drafter_state = first + span->n_rows - span->state.n_tentative;
@@ -415,9 +451,10 @@ static inline ps_status mock_submit(ps_backend *backend, const ps_step *step, ps
     assert_true(!step->masks_follow || mock->n_steps > mock->n_collected);
     const ps_token_set *masks[MOCK_MAX_OUTPUTS] = {0};
     const int32_t turn = mock->n_steps % 2;
+    ps_span placed[MOCK_MAX_SLOTS];
     mock->n_outputs[turn] = 0;
     for (int32_t i = 0, row = 0; i < step->n_spans; row += step->spans[i++].n_rows) {
-        const ps_span span = mock_place(mock, step->spans[i]);
+        const ps_span span = placed[i] = mock_place(mock, step->spans[i]);
         mock_run_span(mock, &span, row, &mock->draws[mock->n_outputs[turn]]);
         for (int32_t output = 0; output < span.n_outputs; output++)
             masks[mock->n_outputs[turn]++] = span.draw.mask;
@@ -427,6 +464,8 @@ static inline ps_status mock_submit(ps_backend *backend, const ps_step *step, ps
             span.kind == PS_ROWS_GENERATED && span.n_rows > 1 + span.drafts.n_drafts;
         mock->last_sampling = span.sampling;
     }
+    for (int32_t i = 0; i < step->n_spans; i++)
+        mock_check_window(mock, &placed[i]);
     mock->n_steps++;
     mock->awaits_masks = true;
     return step->masks_follow ? PS_OK : mock_finish(backend, masks, error);
@@ -451,6 +490,11 @@ static inline ps_status mock_load(ps_backend *backend, const ps_plan *plan, cons
     mock->plan = plan;
     mock->vocab_size = plan->vocab_size;
     mock->cache = calloc((size_t)limits->n_pages * PS_PAGE_TOKENS, sizeof *mock->cache);
+    if (limits->n_window_pages) {
+        mock->window_cache =
+            calloc((size_t)limits->n_window_pages * PS_PAGE_TOKENS, sizeof *mock->window_cache);
+        assert_non_null(mock->window_cache);
+    }
     if (ps_part_count(ps_plan_part(plan, false), PS_OP_MIXER)) {
         mock->states = calloc(limits->max_sequences + limits->n_snapshots, sizeof *mock->states);
         assert_non_null(mock->states);
@@ -467,7 +511,12 @@ static inline ps_footprint mock_footprint(const ps_backend *backend, const ps_pl
                                           const ps_limits *limits)
 {
     (void)backend;
-    const size_t n_pages = ps_plan_count(plan, PS_OP_ATTENTION) ? limits->n_pages : 0;
+    size_t pages[2] = {0}; /* of attention without a window, and with one */
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        if (op->kind == PS_OP_ATTENTION)
+            pages[op->attention.window > 0] =
+                ps_op_has_window_pages(op, limits) ? limits->n_window_pages : limits->n_pages;
+    const size_t n_pages = pages[0] + pages[1];
     const size_t n_states =
         ps_plan_count(plan, PS_OP_MIXER) ? limits->max_sequences + limits->n_snapshots : 0;
     return (ps_footprint){MOCK_WEIGHT_BYTES,
@@ -477,6 +526,7 @@ static inline ps_footprint mock_footprint(const ps_backend *backend, const ps_pl
 static inline void mock_destroy(ps_backend *backend)
 {
     free(((mock_backend *)backend)->cache);
+    free(((mock_backend *)backend)->window_cache);
     free(((mock_backend *)backend)->states);
     free(backend);
 }

@@ -12,14 +12,19 @@ enum { PAGE = PS_PAGE_TOKENS, MAX_PAGES = 8 };
 
 typedef struct {
     int32_t tokens[MAX_PAGES * PAGE], n_tokens;
-    int32_t pages[MAX_PAGES];
+    int32_t pages[MAX_PAGES], window_pages[MAX_PAGES];
     ps_page_table table;
 } sequence;
+
+static ps_cache *create(int32_t n_pages, int32_t n_snapshots)
+{
+    return ps_cache_create(&(ps_limits){.n_pages = n_pages, .n_snapshots = n_snapshots}, 0);
+}
 
 /* Each letter stands for one page of tokens. */
 static void spell(sequence *s, const char *letters)
 {
-    *s = (sequence){.table.pages = s->pages};
+    *s = (sequence){.table = {.pages = s->pages, .window_pages = s->window_pages}};
     for (; *letters; letters++)
         for (int i = 0; i < PAGE; i++)
             s->tokens[s->n_tokens++] = (unsigned char)*letters;
@@ -54,7 +59,7 @@ static int32_t matched_pages(ps_cache *cache, const char *letters)
 static void a_page_matches_only_after_its_own_prefix(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(8, 0);
+    ps_cache *cache = create(8, 0);
     leave_in_cache(cache, "abc");
     leave_in_cache(cache, "x");
     assert_int_equal(matched_pages(cache, "abcd"), 3);
@@ -67,7 +72,7 @@ static void a_page_matches_only_after_its_own_prefix(void **state)
 static void a_shared_bucket_is_not_a_hit(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(1, 0); /* and so one bucket */
+    ps_cache *cache = create(1, 0); /* and so one bucket */
     leave_in_cache(cache, "a");
     assert_int_equal(matched_pages(cache, "b"), 0);
     assert_int_equal(matched_pages(cache, "aa"), 1);
@@ -77,7 +82,7 @@ static void a_shared_bucket_is_not_a_hit(void **state)
 static void only_whole_committed_pages_are_published(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(4, 0);
+    ps_cache *cache = create(4, 0);
     sequence s;
     spell(&s, "abc");
     assert_true(ps_cache_reserve(cache, &s.table, 3 * PAGE));
@@ -93,7 +98,7 @@ static void only_whole_committed_pages_are_published(void **state)
 static void eviction_takes_the_end_of_the_least_recently_used(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(4, 0);
+    ps_cache *cache = create(4, 0);
     leave_in_cache(cache, "ab");
     leave_in_cache(cache, "cd");
     assert_int_equal(matched_pages(cache, "ab"), 2);
@@ -106,7 +111,7 @@ static void eviction_takes_the_end_of_the_least_recently_used(void **state)
 static void blank_pages_go_before_untouched_and_cached_ones(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(8, 0);
+    ps_cache *cache = create(8, 0);
     leave_in_cache(cache, "a");
     sequence s;
     spell(&s, "");
@@ -120,10 +125,25 @@ static void blank_pages_go_before_untouched_and_cached_ones(void **state)
     ps_cache_destroy(cache);
 }
 
+static void idle_pages_beyond_their_limit_go_before_untouched_ones(void **state)
+{
+    (void)state;
+    ps_cache *cache = create(8, 0);
+    ps_cache_limit_idle_pages(cache, 2);
+    leave_in_cache(cache, "a");
+    leave_in_cache(cache, "b");
+    leave_in_cache(cache, "c");
+    assert_int_equal(matched_pages(cache, "a"), 0);
+    assert_int_equal(matched_pages(cache, "b"), 1);
+    leave_in_cache(cache, "12345678");
+    assert_int_equal(matched_pages(cache, "12345678"), 8);
+    ps_cache_destroy(cache);
+}
+
 static void a_refused_reservation_changes_nothing(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(2, 0);
+    ps_cache *cache = create(2, 0);
     leave_in_cache(cache, "ab");
     sequence s;
     spell(&s, "");
@@ -136,7 +156,7 @@ static void a_refused_reservation_changes_nothing(void **state)
 static void a_prefix_computed_twice_is_kept_once(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(6, 0);
+    ps_cache *cache = create(6, 0);
     sequence first, second;
     spell(&first, "abc");
     spell(&second, "abd");
@@ -156,7 +176,7 @@ static void a_prefix_computed_twice_is_kept_once(void **state)
 static void withdrawing_spares_what_others_hold_or_continue(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(8, 0);
+    ps_cache *cache = create(8, 0);
     sequence failed, other;
     leave_in_cache(cache, "ax");
     spell(&failed, "abc");
@@ -193,7 +213,7 @@ static int32_t leave_snapshot(ps_cache *cache, const char *letters, ps_snapshot_
 static void a_match_ends_at_a_snapshot_and_names_the_fork(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(8, 2);
+    ps_cache *cache = create(8, 2);
     leave_in_cache(cache, "abcde");
     assert_int_equal(matched_pages(cache, "abcde"), 0);
     const int32_t early = leave_snapshot(cache, "ab", PS_SNAPSHOT_LASTING);
@@ -214,7 +234,7 @@ static void a_match_ends_at_a_snapshot_and_names_the_fork(void **state)
 static void a_snapshot_is_pinned_until_its_restorers_commit_or_leave(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(8, 1);
+    ps_cache *cache = create(8, 1);
     const int32_t snapshot = leave_snapshot(cache, "a", PS_SNAPSHOT_ROLLING);
     sequence both[2];
     for (int i = 0; i < 2; i++) {
@@ -236,7 +256,7 @@ static void a_snapshot_is_pinned_until_its_restorers_commit_or_leave(void **stat
 static void superseded_snapshots_go_first_and_then_the_least_recently_used(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(8, 4);
+    ps_cache *cache = create(8, 4);
     const int32_t used = leave_snapshot(cache, "x", PS_SNAPSHOT_LASTING);
     const int32_t unused = leave_snapshot(cache, "y", PS_SNAPSHOT_LASTING);
     const int32_t waypoint = leave_snapshot(cache, "a", PS_SNAPSHOT_WAYPOINT);
@@ -255,7 +275,7 @@ static void superseded_snapshots_go_first_and_then_the_least_recently_used(void 
 static void a_page_has_one_snapshot_and_takes_it_along(void **state)
 {
     (void)state;
-    ps_cache *cache = ps_cache_create(3, 4);
+    ps_cache *cache = create(3, 4);
     leave_snapshot(cache, "a", PS_SNAPSHOT_LASTING);
     leave_snapshot(cache, "a", PS_SNAPSHOT_ROLLING);
     leave_snapshot(cache, "ab", PS_SNAPSHOT_LASTING);
@@ -268,6 +288,67 @@ static void a_page_has_one_snapshot_and_takes_it_along(void **state)
     ps_cache_destroy(cache);
 }
 
+/* ---- Window pages ---- */
+
+/* A page's first row sees the two pages before it. */
+static ps_cache *create_with_windows(int32_t n_window_pages)
+{
+    return ps_cache_create(&(ps_limits){.n_pages = 32, .n_window_pages = n_window_pages},
+                           2 * PAGE + 1);
+}
+
+/* Computes a page at a time, with a branch after `n_before_branch` of them. */
+static void slide_through(ps_cache *cache, const char *letters, int32_t n_before_branch)
+{
+    sequence s;
+    spell(&s, letters);
+    s.table.branches[0] = (ps_branch){n_before_branch * PAGE, n_before_branch * PAGE};
+    assert_true(ps_cache_reserve(cache, &s.table, s.n_tokens));
+    for (int32_t end = PAGE; end <= s.n_tokens; end += PAGE) {
+        assert_true(ps_cache_window_room(cache, &s.table) >= end);
+        ps_cache_reserve_window(cache, &s.table, end);
+        ps_cache_commit(cache, &s.table, PAGE);
+        ps_cache_publish(cache, &s.table, s.tokens, end);
+        ps_cache_slide_window(cache, &s.table, end);
+        assert_in_range(s.table.window_end - s.table.window_begin, 1, 2);
+    }
+    ps_cache_release(cache, &s.table);
+}
+
+static void a_match_ends_where_a_whole_window_is_left(void **state)
+{
+    (void)state;
+    ps_cache *cache = create_with_windows(4);
+    slide_through(cache, "abcdefgh", 0);
+    assert_int_equal(matched_pages(cache, "abcdefgh"), 8);
+    assert_int_equal(matched_pages(cache, "abcdefx"), 6);
+    assert_int_equal(matched_pages(cache, "abcdex"), 0);
+    assert_int_equal(ps_cache_free_window_pages(cache), 4);
+    ps_cache_destroy(cache);
+}
+
+static void the_windows_of_a_branch_and_of_an_end_outlast_those_that_were_passed(void **state)
+{
+    (void)state;
+    ps_cache *cache = create_with_windows(7);
+    slide_through(cache, "abcdefgh", 3);
+    slide_through(cache, "12345678", 0);
+    assert_int_equal(matched_pages(cache, "abcdefgx"), 3);
+    assert_int_equal(matched_pages(cache, "abcdefgh"), 8);
+    ps_cache_destroy(cache);
+}
+
+static void computing_a_prefix_again_gives_its_pages_their_windows_back(void **state)
+{
+    (void)state;
+    ps_cache *cache = create_with_windows(3);
+    slide_through(cache, "abcdefgh", 0);
+    assert_int_equal(matched_pages(cache, "abcd"), 0);
+    slide_through(cache, "abcd", 0);
+    assert_int_equal(matched_pages(cache, "abcdefgh"), 4);
+    ps_cache_destroy(cache);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -276,6 +357,7 @@ int main(void)
         cmocka_unit_test(only_whole_committed_pages_are_published),
         cmocka_unit_test(eviction_takes_the_end_of_the_least_recently_used),
         cmocka_unit_test(blank_pages_go_before_untouched_and_cached_ones),
+        cmocka_unit_test(idle_pages_beyond_their_limit_go_before_untouched_ones),
         cmocka_unit_test(a_refused_reservation_changes_nothing),
         cmocka_unit_test(a_prefix_computed_twice_is_kept_once),
         cmocka_unit_test(withdrawing_spares_what_others_hold_or_continue),
@@ -283,6 +365,9 @@ int main(void)
         cmocka_unit_test(a_snapshot_is_pinned_until_its_restorers_commit_or_leave),
         cmocka_unit_test(superseded_snapshots_go_first_and_then_the_least_recently_used),
         cmocka_unit_test(a_page_has_one_snapshot_and_takes_it_along),
+        cmocka_unit_test(a_match_ends_where_a_whole_window_is_left),
+        cmocka_unit_test(the_windows_of_a_branch_and_of_an_end_outlast_those_that_were_passed),
+        cmocka_unit_test(computing_a_prefix_again_gives_its_pages_their_windows_back),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -31,6 +31,13 @@ static void a_crowded_hybrid_changes_no_bit(void **state)
     check_hybrid_crowd(ps_cpu_open, PS_KERNELS_BEST);
 }
 
+static void window_pages_change_no_bit(void **state)
+{
+    (void)state;
+    check_windowed_crowd(ps_ref_open, PS_KERNELS_BEST);
+    check_windowed_crowd(ps_cpu_open, PS_KERNELS_BEST);
+}
+
 static void check_prefixes_of_a_hybrid(backend_opener *open, tiny_kind kind)
 {
     static const struct {
@@ -193,6 +200,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_crowded_cache_and_batch_change_no_bit),
         cmocka_unit_test(a_crowded_hybrid_changes_no_bit),
+        cmocka_unit_test(window_pages_change_no_bit),
         cmocka_unit_test(a_hybrid_goes_on_from_a_snapshot_as_from_a_cold_start),
         cmocka_unit_test(speculation_changes_no_bit),
         cmocka_unit_test(a_model_accepts_all_of_its_own_drafts),
