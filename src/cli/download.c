@@ -1,4 +1,4 @@
-/* penstock download: fetches a model, or its newer commit, and prints its folder. */
+/* penstock download: fetches a model, or its newer commit, and prints its folder or file. */
 #include "cli/cli.h"
 #include "format/hub.h"
 

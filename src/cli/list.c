@@ -4,15 +4,25 @@
 #include "cli/cli.h"
 #include "format/hub.h"
 
+static void print_words(json_object *words)
+{
+    for (size_t i = 0; i < ps_json_length(words); i++)
+        printf("%s%s", i ? ", " : "", json_object_get_string(json_object_array_get_idx(words, i)));
+}
+
 static void print_model(json_object *model, int name_width)
 {
     json_object *revisions = ps_json_get(model, "revisions");
+    json_object *quants = ps_json_get(model, "quants");
     const uint64_t size_bytes = json_object_get_int64(ps_json_get(model, "size_bytes"));
     printf("%-*s  %8s  ", name_width, ps_json_get_string(model, "name"),
            ps_hub_size_words(size_bytes).text);
-    for (size_t i = 0; i < ps_json_length(revisions); i++)
-        printf("%s%s", i ? ", " : "",
-               json_object_get_string(json_object_array_get_idx(revisions, i)));
+    print_words(revisions);
+    if (ps_json_length(quants)) {
+        printf(" (");
+        print_words(quants);
+        printf(")");
+    }
     puts(ps_json_length(revisions) ? "" : "(incomplete)");
 }
 

@@ -7,7 +7,7 @@
 #include "models/model.h"
 
 typedef struct {
-    const char *name; /* a folder or a hub name; under --config, a config's path */
+    const char *name; /* a folder, a file or a hub name; under --config, a config's path */
     bool is_draft;
     bool only_plan; /* it will never be loaded, so nothing is downloaded and `folder` may stay unset
                      */

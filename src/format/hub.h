@@ -1,4 +1,5 @@
-/* Models by name, in the Hugging Face cache. A name is OWNER/NAME or OWNER/NAME@REVISION. */
+/* Models by name, in the Hugging Face cache. A name is OWNER/NAME, then any :QUANT and @REVISION.
+ * Where a name stands for a GGUF file, a `folder` is the path of that file or its first part. */
 #ifndef PS_FORMAT_HUB_H
 #define PS_FORMAT_HUB_H
 
@@ -20,10 +21,10 @@ void ps_hub_remote_destroy(ps_remote_model *remote);
 ps_status ps_hub_download(const ps_settings *settings, const char *name, ps_path *folder,
                           ps_error *error);
 
-/* An array, in order of name, of {"name", "path", "size_bytes", "revisions"}, where the revisions
- * are those that are ready to load. The caller releases it, whatever the result. */
+/* An array, in order of name, of {"name", "path", "size_bytes", "revisions", "quants"}, where the
+ * last two are those that are ready to load. The caller releases it, whatever the result. */
 ps_status ps_hub_list(const ps_settings *settings, json_object **models, ps_error *error);
-/* Deletes every revision of the model from the cache. */
+/* Deletes every revision of the model, or of its QUANT, from the cache. */
 ps_status ps_hub_remove(const ps_settings *settings, const char *name, ps_error *error);
 
 typedef struct {

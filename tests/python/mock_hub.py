@@ -6,7 +6,7 @@ import re
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 PIECE = 1 << 16
 
@@ -16,7 +16,7 @@ def git_hash(content):
 
 
 def is_large(name):
-    return name.endswith(".safetensors")
+    return name.endswith((".safetensors", ".gguf"))
 
 
 def etag(name, content):
@@ -128,7 +128,7 @@ class MockHub:
 
     def answer(self, request):
         if match := re.fullmatch(r"/content/(\w+)/(.+)", request.path):
-            return self.content(match[1], match[2], request)
+            return self.content(match[1], unquote(match[2]), request)
         api = r"/api/models/([^/]+/[^/]+)/(revision|tree)/([^/]+)()"
         match = re.fullmatch(api, request.path) or re.fullmatch(
             r"/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)", request.path
@@ -155,7 +155,7 @@ class MockHub:
         if content is None:
             return Reply(404, {**headers, "X-Error-Code": "EntryNotFound"})
         headers["X-Linked-Etag"] = f'"{etag(name, content)}"'
-        headers["Location"] = f"/content/{commit}/{name}"
+        headers["Location"] = f"/content/{commit}/{quote(name)}"
         if is_large(name):
             headers["X-Linked-Size"] = len(content)
             headers["Location"] = self.storage_url + headers["Location"]

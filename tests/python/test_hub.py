@@ -146,6 +146,37 @@ def test_the_cache_is_the_one_huggingface_hub_writes(hub, user, tmp_path, files,
     assert model["size_bytes"] == pytest.approx(scan_cache_dir(theirs).size_on_disk, abs=40)
 
 
+def files_under(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+MODULES = [{"path": path} for path in ("", "1_Pooling", "2_Dense", "3_Normalize", "../up")]
+BESIDE_THE_WEIGHTS = {
+    "modules.json": json.dumps(MODULES).encode(),
+    "sentence_bert_config.json": b"1",
+    "config_sentence_transformers.json": b"2",
+    "1_Pooling/config.json": b"3",
+    "2_Dense/config.json": b"4",
+    "2_Dense/model.safetensors": b"5",
+    "chat_template.json": b"6",
+    "additional_chat_templates/tool_use.jinja": b"7",
+}
+
+
+def test_modules_and_templates_come_along(hub, user):
+    hub.publish(NAME, NEEDED | UNNEEDED | BESIDE_THE_WEIGHTS | {"2_Dense/pytorch_model.bin": b""})
+    snapshot = user.resolve()
+    assert files_under(snapshot) == NEEDED | BESIDE_THE_WEIGHTS
+    hub.requests.clear()
+    assert user.resolve() == snapshot and hub.requests == []
+
+    (snapshot / "2_Dense/config.json").unlink()
+    user.variables["HF_HUB_OFFLINE"] = "1"
+    assert user.resolve() == snapshot
+    del user.variables["HF_HUB_OFFLINE"]
+    assert files_under(user.resolve()) == NEEDED | BESIDE_THE_WEIGHTS
+
+
 def test_huggingface_hub_reuses_our_download(hub, user):
     snapshot = user.download()
     assert user.python_client(snapshot_download, local_files_only=True) == snapshot
@@ -376,7 +407,7 @@ def test_malformed_names_reach_neither_the_hub_nor_the_disk(hub, user, name):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"config.json": b"{}", "model.gguf": b""}, "has no model.safetensors"),
+        ({"config.json": b"{}", "pytorch_model.bin": b""}, "has no model.safetensors"),
         ({"config.json": b"{}", "model.safetensors": b""}, "has no tokenizer.json"),
         (sharded("../up.safetensors"), "not a plain file name"),
         (sharded() | {INDEX: b'{"weight_map": {"a": "gone"}}'}, "gone, which the hub doesn't have"),

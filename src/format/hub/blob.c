@@ -1,5 +1,6 @@
 #include "format/hub/blob.h"
 
+#include <ctype.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <openssl/evp.h>
@@ -22,8 +23,12 @@ typedef struct {
 ps_path ps_hub_url_path(const ps_hub_session *session, const char *name)
 {
     ps_path path;
-    snprintf(path.text, sizeof path.text, "%s/resolve/%s/%s", session->repository->name,
-             session->commit.text, name);
+    size_t size = snprintf(path.text, sizeof path.text, "%s/resolve/%s/", session->repository->name,
+                           session->commit.text);
+    for (const unsigned char *c = (const unsigned char *)name; *c && size < sizeof path.text; c++) {
+        const bool is_plain = (*c < 0x80 && isalnum(*c)) || strchr("/._-", *c);
+        size += snprintf(path.text + size, sizeof path.text - size, is_plain ? "%c" : "%%%02X", *c);
+    }
     return path;
 }
 
@@ -199,6 +204,15 @@ static ps_status download_blob(const ps_hub_session *session, const ps_hub_file 
     return status;
 }
 
+/* The way from the file's place in a snapshot to its blob. */
+static ps_path link_target(const ps_hub_file *file)
+{
+    ps_path target = hash_path("../../blobs", file, "");
+    for (const char *slash = strchr(file->name, '/'); slash; slash = strchr(slash + 1, '/'))
+        target = ps_path_join("..", target.text);
+    return target;
+}
+
 static ps_status fetch_under_lock(const ps_hub_session *session, const ps_hub_file *file,
                                   const char *link, ps_error *error)
 {
@@ -209,7 +223,7 @@ static ps_status fetch_under_lock(const ps_hub_session *session, const ps_hub_fi
     if (!is_whole(blob.text, file))
         PS_TRY(download_blob(session, file, blob.text, error));
     unlink(link);
-    if (symlink(hash_path("../../blobs", file, "").text, link) != 0 && !is_whole(link, file))
+    if (symlink(link_target(file).text, link) != 0 && !is_whole(link, file))
         return PS_FAIL(error, PS_ERROR_FILE, "can't make the link %s: %s", link, strerror(errno));
     return PS_OK;
 }

@@ -8,18 +8,6 @@
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
 
-const ps_hub_small_file ps_hub_small_files[] = {
-    {"config.json", true},
-    {"generation_config.json", false},
-    {"tokenizer.json", true},
-    {"tokenizer_config.json", false},
-    {"special_tokens_map.json", false},
-    {"chat_template.jinja", false},
-    {"additional_chat_templates/default.jinja", false},
-    {"additional_chat_templates/tool_use.jinja", false},
-    {0},
-};
-
 ps_size_words ps_hub_size_words(uint64_t bytes)
 {
     static const char *const units[] = {"kB", "MB", "GB", "TB", "PB", "EB"};
@@ -54,8 +42,7 @@ ps_status ps_hub_token_path(const ps_settings *settings, ps_path *path, ps_error
     return path_in_hub_home(settings, settings->hub_token_path, "token", path, error);
 }
 
-/* The number of parts between slashes, or 0 unless each is safe as a file name and in a URL. */
-static int count_safe_parts(const char *text)
+int ps_hub_count_safe_parts(const char *text)
 {
     for (int count = 1;; count++) {
         const size_t size = strspn(text, NAME_CHARACTERS);
@@ -67,9 +54,28 @@ static int count_safe_parts(const char *text)
     }
 }
 
-/* Fills in the name and the revision. */
-static bool parse_name(const char *text, ps_hub_repository *repository)
+/* Moves a :QUANT, before or after any @REVISION, out of `text`. */
+static bool take_quant(char *text, ps_hub_repository *repository)
 {
+    char *colon = strchr(text, ':');
+    repository->quant[0] = '\0';
+    if (!colon)
+        return true;
+    const size_t size = strcspn(colon + 1, "@");
+    if (size == 0 || size >= sizeof repository->quant)
+        return false;
+    snprintf(repository->quant, sizeof repository->quant, "%.*s", (int)size, colon + 1);
+    memmove(colon, colon + 1 + size, strlen(colon + 1 + size) + 1);
+    return true;
+}
+
+/* Fills in the name, the quant and the revision. */
+static bool parse_name(const char *whole, ps_hub_repository *repository)
+{
+    char text[sizeof repository->name + sizeof repository->quant + sizeof repository->revision];
+    if (snprintf(text, sizeof text, "%s", whole) >= (int)sizeof text ||
+        !take_quant(text, repository))
+        return false;
     size_t size = strcspn(text, "@");
     repository->has_revision = text[size] == '@';
     const char *revision = repository->has_revision ? text + size + 1 : "main";
@@ -79,9 +85,9 @@ static bool parse_name(const char *text, ps_hub_repository *repository)
     snprintf(repository->name, sizeof repository->name, "%.*s", (int)size, text);
     snprintf(repository->revision, sizeof repository->revision, "%s", revision);
     /* "--" stands for the slash in the folder's name, so the hub allows it in no name. */
-    return count_safe_parts(repository->name) == 2 && count_safe_parts(revision) > 0 &&
-           !strstr(repository->name, "--") && !strstr(repository->name, "-/") &&
-           !strstr(repository->name, "/-");
+    return ps_hub_count_safe_parts(repository->name) == 2 &&
+           ps_hub_count_safe_parts(revision) > 0 && !strstr(repository->name, "--") &&
+           !strstr(repository->name, "-/") && !strstr(repository->name, "/-");
 }
 
 bool ps_hub_is_name(const char *text)
@@ -100,7 +106,7 @@ ps_status ps_hub_locate(const ps_settings *settings, const char *text,
 {
     if (!parse_name(text, repository))
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
-                       "%.300s: not a hub name (OWNER/NAME or OWNER/NAME@REVISION)", text);
+                       "%.300s: not a hub name (OWNER/NAME, then any :QUANT and @REVISION)", text);
     PS_TRY(ps_hub_cache_folder(settings, &repository->cache, error));
     const int owner_size = (int)strcspn(repository->name, "/");
     char folder[2 * sizeof repository->name + sizeof PS_HUB_REPOSITORY_PREFIX];
@@ -152,95 +158,4 @@ ps_status ps_hub_write_ref(const ps_hub_repository *repository, const char *comm
     if (status != PS_OK)
         unlink(draft.text);
     return status;
-}
-
-static ps_status collect_shards(json_object *weight_map, json_object *shards, ps_error *error)
-{
-    if (!json_object_is_type(weight_map, json_type_object) ||
-        json_object_object_length(weight_map) == 0)
-        return PS_FAIL(error, PS_ERROR_FORMAT, PS_HUB_WEIGHTS_INDEX " has no weight_map");
-    json_object_iter entry;
-    json_object_object_foreachC(weight_map, entry)
-    {
-        const char *file = ps_json_get_string(weight_map, entry.key);
-        if (!file || count_safe_parts(file) != 1)
-            return PS_FAIL(error, PS_ERROR_FORMAT,
-                           PS_HUB_WEIGHTS_INDEX " names %s, which is not a plain file name",
-                           ps_json_text(entry.val));
-        if (json_object_object_add(shards, file, NULL) != 0)
-            return PS_FAIL_MEMORY(error);
-    }
-    return PS_OK;
-}
-
-ps_status ps_hub_name_shards(const json_object *index, json_object **shards, ps_error *error)
-{
-    *shards = json_object_new_object();
-    const ps_status status = *shards
-                                 ? collect_shards(ps_json_get(index, "weight_map"), *shards, error)
-                                 : PS_FAIL_MEMORY(error);
-    if (status != PS_OK)
-        json_object_put(*shards);
-    return status;
-}
-
-ps_status ps_hub_read_shards(const char *snapshot, json_object **shards, ps_error *error)
-{
-    json_object *index;
-    PS_TRY(ps_json_read_file(ps_path_join(snapshot, PS_HUB_WEIGHTS_INDEX).text, &index, error));
-    const ps_status status = ps_hub_name_shards(index, shards, error);
-    json_object_put(index);
-    return status;
-}
-
-static bool has_file(const char *folder, const char *name)
-{
-    return ps_disk_file_size(ps_path_join(folder, name).text) >= 0;
-}
-
-/* As in the loader, a single file comes before an index. */
-static bool has_weights(const char *snapshot)
-{
-    if (ps_path_exists(ps_path_join(snapshot, PS_HUB_WEIGHTS).text))
-        return has_file(snapshot, PS_HUB_WEIGHTS);
-    json_object *shards;
-    ps_error ignored;
-    if (ps_hub_read_shards(snapshot, &shards, &ignored) != PS_OK)
-        return false;
-    bool has_all = true;
-    json_object_iter shard;
-    json_object_object_foreachC(shards, shard)
-    {
-        has_all = has_all && has_file(snapshot, shard.key);
-    }
-    json_object_put(shards);
-    return has_all;
-}
-
-ps_snapshot_state ps_hub_snapshot_state(const ps_hub_repository *repository, const char *commit)
-{
-    const ps_path snapshot = ps_hub_path(repository, "snapshots", commit);
-    const ps_path absences = ps_hub_path(repository, ".no_exist", commit);
-    if (!has_weights(snapshot.text))
-        return PS_SNAPSHOT_INCOMPLETE;
-
-    char tree_name[NAME_MAX + 1];
-    snprintf(tree_name, sizeof tree_name, "%s.json", commit);
-    json_object *tree;
-    ps_error ignored;
-    ps_json_read_file(ps_hub_path(repository, "trees", tree_name).text, &tree, &ignored);
-    json_object *listed = ps_json_get(tree, "files");
-
-    ps_snapshot_state state = PS_SNAPSHOT_COMPLETE;
-    for (const ps_hub_small_file *file = ps_hub_small_files; file->name; file++) {
-        if (has_file(snapshot.text, file->name))
-            continue;
-        const bool is_broken_link = ps_path_exists(ps_path_join(snapshot.text, file->name).text);
-        if (file->required || is_broken_link || ps_json_get(listed, file->name))
-            state = PS_SNAPSHOT_INCOMPLETE;
-        else if (!listed && !has_file(absences.text, file->name))
-            state = PS_MIN(state, PS_SNAPSHOT_UNCONFIRMED);
-    }
-    json_object_put(tree);
-    return state;
 }

@@ -5,6 +5,7 @@
  *                      /snapshots/COMMIT/FILE   a relative link to its blob
  *                      /.no_exist/COMMIT/FILE   records that the commit has no such file
  *                      /trees/COMMIT.json       the commit's files; only read here
+ *                      /.listings/COMMIT.json   the same, which only Penstock writes and reads
  *   .locks/models--OWNER--NAME/HASH.lock
  */
 #ifndef PS_FORMAT_HUB_CACHE_H
@@ -13,13 +14,12 @@
 #include "format/hub.h"
 
 #define PS_HUB_REPOSITORY_PREFIX "models--"
-#define PS_HUB_WEIGHTS "model.safetensors"
-#define PS_HUB_WEIGHTS_INDEX "model.safetensors.index.json"
 
 enum { PS_HUB_SHA1_DIGITS = 40, PS_HUB_SHA256_DIGITS = 64 };
 
 typedef struct {
-    char name[200]; /* OWNER/NAME */
+    char name[200];  /* OWNER/NAME */
+    char quant[200]; /* or empty */
     char revision[200];
     bool has_revision; /* otherwise it is "main" */
     ps_path cache, folder, locks;
@@ -29,17 +29,11 @@ typedef struct {
     char text[PS_HUB_SHA1_DIGITS + 1];
 } ps_hub_commit;
 
-typedef struct {
-    const char *name;
-    bool required;
-} ps_hub_small_file;
-
-/* What the engine reads besides the weights. Ends with a row that has no name. */
-extern const ps_hub_small_file ps_hub_small_files[];
-
 ps_status ps_hub_cache_folder(const ps_settings *settings, ps_path *folder, ps_error *error);
 ps_status ps_hub_token_path(const ps_settings *settings, ps_path *path, ps_error *error);
 
+/* The number of parts between slashes, or 0 unless each is safe as a file name and in a URL. */
+int ps_hub_count_safe_parts(const char *text);
 bool ps_hub_is_name(const char *text);
 bool ps_hub_is_hash(const char *text, size_t n_digits);
 /* Checks the name and works out its paths. Creates nothing. */
@@ -53,20 +47,5 @@ bool ps_hub_read_ref(const ps_hub_repository *repository, const char *revision,
                      ps_hub_commit *commit);
 ps_status ps_hub_write_ref(const ps_hub_repository *repository, const char *commit,
                            ps_error *error);
-
-/* An object whose keys are the files that an index names. Release it after success. */
-ps_status ps_hub_name_shards(const json_object *index, json_object **shards, ps_error *error);
-/* The same for a snapshot's index. */
-ps_status ps_hub_read_shards(const char *snapshot, json_object **shards, ps_error *error);
-
-typedef enum {
-    PS_SNAPSHOT_INCOMPLETE,
-    /* Has every required file, and no record of whether the commit has more optional ones. Only
-     * other programs leave a snapshot like this. */
-    PS_SNAPSHOT_UNCONFIRMED,
-    PS_SNAPSHOT_COMPLETE,
-} ps_snapshot_state;
-
-ps_snapshot_state ps_hub_snapshot_state(const ps_hub_repository *repository, const char *commit);
 
 #endif

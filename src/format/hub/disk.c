@@ -12,6 +12,31 @@ int64_t ps_disk_file_size(const char *path)
     return stat(path, &status) == 0 && S_ISREG(status.st_mode) ? status.st_size : -1;
 }
 
+static int by_name(const FTSENT **a, const FTSENT **b)
+{
+    return strcmp((*a)->fts_name, (*b)->fts_name);
+}
+
+FTS *ps_disk_open_walk(const char *folder)
+{
+    char *roots[] = {(char *)folder, NULL};
+    return fts_open(roots, FTS_PHYSICAL | FTS_COMFOLLOW | FTS_NOCHDIR, by_name);
+}
+
+json_object *ps_disk_list_files(const char *folder)
+{
+    const ps_path root = ps_path_join(folder, ".");
+    json_object *files = json_object_new_object();
+    FTS *walk = files ? ps_disk_open_walk(root.text) : NULL;
+    if (!walk)
+        return files;
+    for (FTSENT *entry; (entry = fts_read(walk));)
+        if (ps_disk_file_size(entry->fts_path) >= 0)
+            json_object_object_add(files, entry->fts_path + strlen(root.text) + 1, NULL);
+    fts_close(walk);
+    return files;
+}
+
 ps_status ps_disk_make_parents(const char *path, ps_error *error)
 {
     for (const char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {

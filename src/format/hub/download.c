@@ -3,9 +3,12 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 
+#include "format/gguf.h"
 #include "format/hub/disk.h"
 #include "format/hub/listing.h"
+#include "format/hub/quants.h"
 #include "format/hub/remote.h"
+#include "format/hub/snapshot.h"
 
 static ps_status fetch_small_file(const ps_hub_session *session, const char *name, ps_error *error)
 {
@@ -17,7 +20,8 @@ static ps_status fetch_small_file(const ps_hub_session *session, const char *nam
 }
 
 /* Says how much will be downloaded, unless the disk can't hold it. */
-static ps_status announce(const ps_hub_session *session, uint64_t missing_bytes, ps_error *error)
+static ps_status announce(const ps_hub_session *session, const char *gguf, uint64_t missing_bytes,
+                          ps_error *error)
 {
     const ps_hub_repository *repository = session->repository;
     struct statvfs disk;
@@ -29,7 +33,8 @@ static ps_status announce(const ps_hub_session *session, uint64_t missing_bytes,
                        ps_hub_size_words(missing_bytes).text, repository->cache.text,
                        ps_hub_size_words(disk.f_bavail * disk.f_frsize).text);
     if (missing_bytes > 0)
-        ps_log(session->settings, "downloading %s (%s) to %s", repository->name,
+        ps_log(session->settings, "downloading %s%s%s (%s) to %s", repository->name,
+               gguf ? ":" : "", gguf ? ps_hub_quant_of(gguf).text : "",
                ps_hub_size_words(missing_bytes).text, repository->cache.text);
     return PS_OK;
 }
@@ -43,7 +48,8 @@ static ps_status fetch_weights(const ps_hub_session *session, ps_hub_file *files
             return ps_error_prefix(error, "%s", files[i].name);
         missing_bytes += ps_hub_missing_bytes(session, &files[i]);
     }
-    PS_TRY(announce(session, missing_bytes, error));
+    const char *gguf = ps_gguf_has_extension(files->name) ? files->name : NULL;
+    PS_TRY(announce(session, gguf, missing_bytes, error));
     for (size_t i = 0; i < n_files; i++)
         if (ps_hub_fetch(session, &files[i], error) != PS_OK)
             return ps_error_prefix(error, "%s", files[i].name);
@@ -71,25 +77,103 @@ static ps_status fetch_shards(const ps_hub_session *session, json_object *listin
     return status;
 }
 
-/* The weights come last, so that a snapshot that has them has everything. */
-static ps_status fetch_snapshot(const ps_hub_session *session, json_object *listing,
-                                ps_error *error)
+static ps_status fetch_if_listed(const ps_hub_session *session, json_object *listing,
+                                 const char *name, ps_error *error)
 {
-    PS_TRY(ps_hub_check_is_model(listing, error));
+    if (ps_hub_is_listed(listing, name))
+        return fetch_small_file(session, name, error);
     const ps_path absences = ps_hub_path(session->repository, ".no_exist", session->commit.text);
-    for (const ps_hub_small_file *file = ps_hub_small_files; file->name; file++) {
-        ps_error ignored; /* a read-only cache still serves; it only costs a question each time */
-        if (ps_hub_is_listed(listing, file->name))
-            PS_TRY(fetch_small_file(session, file->name, error));
-        else
-            ps_disk_write(ps_path_join(absences.text, file->name).text, "", &ignored);
+    ps_error ignored; /* a read-only cache still serves; it only costs a question each time */
+    ps_disk_write(ps_path_join(absences.text, name).text, "", &ignored);
+    return PS_OK;
+}
+
+/* Those of sentence-transformers, such as the pooling and a dense layer. */
+static ps_status fetch_modules(const ps_hub_session *session, json_object *listing, ps_error *error)
+{
+    json_object *files = ps_hub_module_files(session->snapshot.text);
+    if (!files)
+        return PS_FAIL_MEMORY(error);
+    ps_status status = PS_OK;
+    json_object_iter file;
+    json_object_object_foreachC(files, file)
+    {
+        if (status == PS_OK)
+            status = fetch_if_listed(session, listing, file.key, error);
     }
+    json_object_put(files);
+    return status;
+}
+
+/* The weights come last, so that a snapshot that has them has everything. */
+static ps_status fetch_checkpoint(const ps_hub_session *session, json_object *listing,
+                                  ps_error *error)
+{
+    for (const ps_hub_small_file *file = ps_hub_small_files; file->name; file++)
+        PS_TRY(fetch_if_listed(session, listing, file->name, error));
+    PS_TRY(fetch_modules(session, listing, error));
     if (!ps_hub_is_listed(listing, PS_HUB_WEIGHTS))
         return fetch_shards(session, listing, error);
     return fetch_weights(session, &(ps_hub_file){.name = PS_HUB_WEIGHTS}, 1, error);
 }
 
-/* Completes the snapshot of `revision`, then points the repository's own revision at it. */
+static ps_status fetch_gguf(const ps_hub_session *session, const char *first, ps_error *error)
+{
+    const int32_t n_parts = PS_MAX(ps_gguf_name_parts(first, NULL), 1);
+    ps_arena arena = {0};
+    ps_hub_file *files = ps_arena_alloc(&arena, n_parts, sizeof *files);
+    bool has_names = files;
+    for (int32_t i = 0; has_names && i < n_parts; i++) {
+        files[i].name = ps_arena_copy(&arena, ps_gguf_part_name(first, i + 1).text, strlen(first));
+        has_names = files[i].name;
+    }
+    const ps_status status =
+        has_names ? fetch_weights(session, files, n_parts, error) : PS_FAIL_MEMORY(error);
+    ps_arena_free(&arena);
+    return status;
+}
+
+/* With GGUF files, a repository holds several models under one revision. Before that moves to a new
+ * commit, the files of the others that haven't changed are linked there, and so stay in use. */
+static void keep_other_models(const ps_hub_session *session, json_object *listing, bool is_gguf)
+{
+    const ps_hub_repository *repository = session->repository;
+    ps_hub_commit old;
+    if (!ps_hub_read_ref(repository, repository->revision, &old) ||
+        !strcmp(old.text, session->commit.text))
+        return;
+    json_object *files = ps_disk_list_files(ps_hub_path(repository, "snapshots", old.text).text);
+    if (!files)
+        return;
+    json_object_iter kept;
+    json_object_object_foreachC(files, kept)
+    {
+        ps_hub_file file = {.name = kept.key};
+        ps_error ignored; /* the file is then fetched when it is next used */
+        if ((is_gguf || ps_gguf_has_extension(file.name)) && ps_hub_is_listed(listing, file.name) &&
+            ps_hub_describe(session, &file, &ignored) == PS_OK &&
+            ps_hub_missing_bytes(session, &file) == 0)
+            ps_hub_fetch(session, &file, &ignored);
+    }
+    json_object_put(files);
+}
+
+static ps_status fetch_model(const ps_hub_session *session, json_object *listing, ps_path *folder,
+                             ps_error *error)
+{
+    const char *gguf;
+    PS_TRY(ps_hub_choose(session->repository, listing, &gguf, error));
+    PS_TRY(gguf ? fetch_gguf(session, gguf, error) : fetch_checkpoint(session, listing, error));
+    if (gguf)
+        ps_hub_record_files(session->repository, session->commit.text, listing);
+    keep_other_models(session, listing, gguf);
+    PS_TRY(ps_hub_write_ref(session->repository, session->commit.text, error));
+    *folder = gguf ? ps_path_join(session->snapshot.text, gguf) : session->snapshot;
+    return PS_OK;
+}
+
+/* Completes the model in the snapshot of `revision`, then points the repository's own revision at
+ * that. */
 static ps_status download(const ps_settings *settings, const ps_hub_repository *repository,
                           const char *revision, ps_path *folder, bool *answered, ps_error *error)
 {
@@ -100,14 +184,25 @@ static ps_status download(const ps_settings *settings, const ps_hub_repository *
         status = ps_hub_request_listing(&session, revision, &listing, error);
     *answered = status == PS_OK;
     if (status == PS_OK)
-        status = fetch_snapshot(&session, listing, error);
-    if (status == PS_OK)
-        status = ps_hub_write_ref(repository, session.commit.text, error);
-    if (status == PS_OK)
-        *folder = session.snapshot;
+        status = fetch_model(&session, listing, folder, error);
     json_object_put(listing);
     ps_hub_client_destroy(session.client);
     return status;
+}
+
+/* Puts what the cache has before the reason why the hub couldn't be asked. */
+static ps_status fail_uncached(const ps_hub_repository *repository, const char *name,
+                               const char *commit, ps_error *error)
+{
+    if (!ps_path_exists(repository->folder.text))
+        return ps_error_prefix(error, "%s: no such %s or cached model", name,
+                               ps_gguf_has_extension(name) ? "file" : "folder");
+    json_object *files =
+        *commit ? ps_disk_list_files(ps_hub_path(repository, "snapshots", commit).text) : NULL;
+    const ps_path quants = files ? ps_hub_quant_words(files) : (ps_path){""};
+    json_object_put(files);
+    return ps_error_prefix(error, "%s: no complete copy in the cache%s%.200s", name,
+                           *quants.text ? ", which has " : "", quants.text);
 }
 
 /* With `remote`, that stands in for a download. */
@@ -116,31 +211,28 @@ static ps_status resolve_name(const ps_settings *settings, const char *name, ps_
 {
     ps_hub_repository repository;
     PS_TRY(ps_hub_locate(settings, name, &repository, error));
-    ps_hub_commit commit;
-    ps_snapshot_state state = PS_SNAPSHOT_INCOMPLETE;
-    if (ps_hub_read_ref(&repository, repository.revision, &commit)) {
-        state = ps_hub_snapshot_state(&repository, commit.text);
-        *folder = ps_hub_path(&repository, "snapshots", commit.text);
-    }
-    if (state == PS_SNAPSHOT_COMPLETE || (remote && state == PS_SNAPSHOT_UNCONFIRMED))
+    ps_hub_commit commit = {""};
+    ps_cached_model cached = {.state = PS_SNAPSHOT_INCOMPLETE};
+    if (ps_hub_read_ref(&repository, repository.revision, &commit))
+        cached = ps_hub_find_cached(&repository, commit.text);
+    *folder = cached.path;
+    const bool has_weights = cached.state == PS_SNAPSHOT_UNCONFIRMED;
+    if (cached.state == PS_SNAPSHOT_COMPLETE || (remote && has_weights))
         return PS_OK;
 
-    /* Weights that are here already are not replaced by a newer commit's. */
-    const bool has_weights = state == PS_SNAPSHOT_UNCONFIRMED;
+    /* Weights that are here already, of any QUANT, are not replaced by a newer commit's. */
+    const char *revision = has_weights || cached.is_offered ? commit.text : repository.revision;
     bool answered;
-    const char *revision = has_weights ? commit.text : repository.revision;
     const ps_status status =
-        remote ? ps_hub_remote_create(settings, &repository, name, remote, &answered, error)
-               : download(settings, &repository, revision, folder, &answered, error);
+        remote
+            ? ps_hub_remote_create(settings, &repository, revision, name, remote, &answered, error)
+            : download(settings, &repository, revision, folder, &answered, error);
     if (status == PS_OK)
         return PS_OK;
     if (answered)
         return ps_error_prefix(error, "%s", name);
     if (!has_weights)
-        return ps_error_prefix(error, "%s: %s", name,
-                               ps_path_exists(repository.folder.text)
-                                   ? "no complete copy in the cache"
-                                   : "no such folder or cached model");
+        return fail_uncached(&repository, name, commit.text, error);
     if (!settings->hub_offline)
         ps_log(settings, "using %s as it is cached: %s", name, error->message);
     return PS_OK;
@@ -152,17 +244,12 @@ static ps_status resolve(const ps_settings *settings, const char *model, ps_path
     struct stat status;
     if (!model)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "no model given");
-    if (stat(model, &status) == 0) {
-        if (!S_ISDIR(status.st_mode))
-            return PS_FAIL(error, PS_ERROR_FILE,
-                           "%s: is a file; a model is the folder that holds config.json", model);
-        snprintf(folder->text, sizeof folder->text, "%s", model);
-        return PS_OK;
-    }
+    if (stat(model, &status) == 0)
+        return ps_gguf_locate(model, folder, error);
     const int cause = errno;
     if (ps_hub_is_name(model))
         return resolve_name(settings, model, folder, remote, error);
-    if (cause != ENOENT)
+    if (cause != ENOENT || ps_gguf_has_extension(model))
         return PS_FAIL(error, PS_ERROR_FILE, "%.300s: %s", model, strerror(cause));
     return PS_FAIL(error, PS_ERROR_FILE, "%s: no such folder, and not a hub name (OWNER/NAME)",
                    model);

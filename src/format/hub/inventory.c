@@ -1,23 +1,12 @@
 /* Listing the cache's models, and deleting one. */
-#include <fts.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "format/hub/cache.h"
+#include "format/gguf.h"
 #include "format/hub/disk.h"
-
-static int by_name(const FTSENT **a, const FTSENT **b)
-{
-    return strcmp((*a)->fts_name, (*b)->fts_name);
-}
-
-/* Walks a folder in order of name, following no link inside it. NULL without memory. */
-static FTS *open_walk(const char *folder)
-{
-    char *roots[] = {(char *)folder, NULL};
-    return fts_open(roots, FTS_PHYSICAL | FTS_COMFOLLOW | FTS_NOCHDIR, by_name);
-}
+#include "format/hub/quants.h"
+#include "format/hub/snapshot.h"
 
 /* The next entry `depth` folders down, or NULL at the end. */
 static FTSENT *next_at_depth(FTS *walk, int depth)
@@ -45,7 +34,7 @@ static bool is_shared_blob(const FTSENT *entry)
 static int64_t size_on_disk(const ps_hub_repository *repository)
 {
     int64_t total_bytes = 0;
-    FTS *walk = open_walk(repository->folder.text);
+    FTS *walk = ps_disk_open_walk(repository->folder.text);
     for (FTSENT *entry; walk && (entry = fts_read(walk));)
         if (entry->fts_info == FTS_F || is_shared_blob(entry)) {
             const int64_t size = ps_disk_file_size(entry->fts_path);
@@ -61,7 +50,7 @@ static void add_revisions(const ps_hub_repository *repository, const char *commi
 {
     const size_t n_before = ps_json_length(revisions);
     const ps_path refs = ps_path_join(repository->folder.text, "refs");
-    FTS *walk = open_walk(refs.text);
+    FTS *walk = ps_disk_open_walk(refs.text);
     for (FTSENT *entry; walk && (entry = fts_read(walk));) {
         if (entry->fts_info != FTS_F || entry->fts_level == 0)
             continue;
@@ -75,23 +64,53 @@ static void add_revisions(const ps_hub_repository *repository, const char *commi
         json_object_array_add(revisions, json_object_new_string(commit));
 }
 
+/* Whether the snapshot has a GGUF model at all. */
+static bool add_quants(const char *snapshot, json_object *quants)
+{
+    json_object *files = ps_disk_list_files(snapshot);
+    const bool has_any = files && *ps_hub_quant_words(files).text;
+    if (has_any)
+        ps_hub_add_quants(files, quants);
+    json_object_put(files);
+    return has_any;
+}
+
+static void describe_snapshots(const ps_hub_repository *repository, json_object *revisions,
+                               json_object *quants)
+{
+    json_object *distinct = json_object_new_object();
+    if (!distinct)
+        return;
+    FTS *walk = ps_disk_open_walk(ps_path_join(repository->folder.text, "snapshots").text);
+    for (FTSENT *entry; (entry = next_at_depth(walk, 1));)
+        if (add_quants(entry->fts_path, distinct) ||
+            ps_hub_checkpoint_state(repository, entry->fts_name) != PS_SNAPSHOT_INCOMPLETE)
+            add_revisions(repository, entry->fts_name, revisions);
+    close_walk(walk);
+    json_object_iter quant;
+    json_object_object_foreachC(distinct, quant)
+    {
+        json_object_array_add(quants, json_object_new_string(quant.key));
+    }
+    json_object_put(distinct);
+}
+
 static json_object *describe_model(const ps_hub_repository *repository)
 {
-    json_object *model = json_object_new_object(), *revisions = json_object_new_array();
-    if (!model || !revisions) {
+    json_object *model = json_object_new_object();
+    json_object *revisions = json_object_new_array(), *quants = json_object_new_array();
+    if (!model || !revisions || !quants) {
         json_object_put(model);
         json_object_put(revisions);
+        json_object_put(quants);
         return NULL;
     }
+    describe_snapshots(repository, revisions, quants);
     json_object_object_add(model, "name", json_object_new_string(repository->name));
     json_object_object_add(model, "path", json_object_new_string(repository->folder.text));
     json_object_object_add(model, "size_bytes", json_object_new_int64(size_on_disk(repository)));
-    FTS *walk = open_walk(ps_path_join(repository->folder.text, "snapshots").text);
-    for (FTSENT *entry; (entry = next_at_depth(walk, 1));)
-        if (ps_hub_snapshot_state(repository, entry->fts_name) != PS_SNAPSHOT_INCOMPLETE)
-            add_revisions(repository, entry->fts_name, revisions);
-    close_walk(walk);
     json_object_object_add(model, "revisions", revisions);
+    json_object_object_add(model, "quants", quants);
     return model;
 }
 
@@ -120,7 +139,7 @@ ps_status ps_hub_list(const ps_settings *settings, json_object **models, ps_erro
     PS_TRY(ps_hub_cache_folder(settings, &cache, error));
     if (access(ps_path_join(cache.text, ".").text, R_OK) != 0)
         return errno == ENOENT ? PS_OK : PS_FAIL_ERRNO(error, cache.text);
-    FTS *walk = open_walk(cache.text);
+    FTS *walk = ps_disk_open_walk(cache.text);
     ps_status status = walk ? PS_OK : PS_FAIL_MEMORY(error);
     for (FTSENT *entry; status == PS_OK && (entry = next_at_depth(walk, 1));) {
         ps_hub_repository repository;
@@ -139,10 +158,10 @@ ps_status ps_hub_list(const ps_settings *settings, json_object **models, ps_erro
 /* Whether any repository in the cache, data sets included, still links to the store's file. */
 static bool is_in_use(const char *cache, const char *content)
 {
-    FTS *repositories = open_walk(cache);
+    FTS *repositories = ps_disk_open_walk(cache);
     bool in_use = !repositories;
     for (FTSENT *repository; !in_use && (repository = next_at_depth(repositories, 1));) {
-        FTS *blobs = open_walk(ps_path_join(repository->fts_path, "blobs").text);
+        FTS *blobs = ps_disk_open_walk(ps_path_join(repository->fts_path, "blobs").text);
         in_use = !blobs;
         ps_path target;
         for (FTSENT *blob; !in_use && (blob = next_at_depth(blobs, 1));)
@@ -174,23 +193,94 @@ static ps_status release_shared_blob(const ps_settings *settings, const char *ca
     return PS_OK;
 }
 
+static ps_status remove_repository(const ps_settings *settings, const ps_hub_repository *repository,
+                                   ps_error *error)
+{
+    ps_status status = PS_OK;
+    FTS *blobs = ps_disk_open_walk(ps_path_join(repository->folder.text, "blobs").text);
+    for (FTSENT *blob; status == PS_OK && (blob = next_at_depth(blobs, 1));)
+        if (blob->fts_info == FTS_SL)
+            status = release_shared_blob(settings, repository->cache.text, blob->fts_path, error);
+    close_walk(blobs);
+    PS_TRY(status);
+    return ps_disk_remove_tree(repository->folder.text, error);
+}
+
+/* ---- Removing one QUANT ---- */
+
+/* The name of the blob that a snapshot's link leads to. Empty for anything else. */
+static ps_path blob_of(const char *link)
+{
+    ps_path target = {""}, name = {""};
+    const char *area = readlink(link, target.text, sizeof target.text - 1) > 0
+                           ? strstr(target.text, "../blobs/")
+                           : NULL;
+    if (area && ps_hub_count_safe_parts(area + strlen("../blobs/")) == 1)
+        snprintf(name.text, sizeof name.text, "%s", area + strlen("../blobs/"));
+    return name;
+}
+
+/* Whether any snapshot links to the blob or, with NULL, has any file. */
+static bool is_linked(const ps_hub_repository *repository, const char *blob)
+{
+    FTS *walk = ps_disk_open_walk(ps_path_join(repository->folder.text, "snapshots").text);
+    bool found = !walk;
+    for (FTSENT *entry; !found && (entry = fts_read(walk));)
+        found = blob ? !strcmp(blob_of(entry->fts_path).text, blob)
+                     : ps_disk_file_size(entry->fts_path) >= 0;
+    close_walk(walk);
+    return found;
+}
+
+static ps_status remove_file(const ps_settings *settings, const ps_hub_repository *repository,
+                             const char *link, ps_error *error)
+{
+    const ps_path name = blob_of(link);
+    if (unlink(link) != 0)
+        return errno == ENOENT ? PS_OK : PS_FAIL_ERRNO(error, link);
+    if (!*name.text || is_linked(repository, name.text))
+        return PS_OK;
+    const ps_path blob = ps_hub_path(repository, "blobs", name.text);
+    PS_TRY(release_shared_blob(settings, repository->cache.text, blob.text, error));
+    return unlink(blob.text) == 0 || errno == ENOENT ? PS_OK : PS_FAIL_ERRNO(error, blob.text);
+}
+
+static ps_status remove_quant(const ps_settings *settings, const ps_hub_repository *repository,
+                              bool *found, ps_error *error)
+{
+    ps_status status = PS_OK;
+    FTS *walk = ps_disk_open_walk(ps_path_join(repository->folder.text, "snapshots").text);
+    for (FTSENT *entry; status == PS_OK && (entry = next_at_depth(walk, 1));) {
+        const ps_path path = ps_hub_find_cached(repository, entry->fts_name).path;
+        if (ps_disk_file_size(path.text) < 0)
+            continue;
+        *found = true;
+        /* The first part goes last, so that a second try finds what is left. */
+        for (int32_t part = PS_MAX(ps_gguf_name_parts(path.text, NULL), 1);
+             status == PS_OK && part > 0; part--)
+            status =
+                remove_file(settings, repository, ps_gguf_part_name(path.text, part).text, error);
+    }
+    close_walk(walk);
+    PS_TRY(status);
+    return *found && !is_linked(repository, NULL) ? remove_repository(settings, repository, error)
+                                                  : PS_OK;
+}
+
 ps_status ps_hub_remove(const ps_settings *settings, const char *name, ps_error *error)
 {
     ps_hub_repository repository;
     PS_TRY(ps_hub_locate(settings, name, &repository, error));
     if (repository.has_revision)
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
-                       "%s: a model is removed with all its revisions, so name it as %s", name,
-                       repository.name);
-    if (!ps_path_exists(repository.folder.text))
-        return PS_FAIL(error, PS_ERROR_FILE, "%s: not in the cache at %s", name,
-                       repository.cache.text);
-    ps_status status = PS_OK;
-    FTS *blobs = open_walk(ps_path_join(repository.folder.text, "blobs").text);
-    for (FTSENT *blob; status == PS_OK && (blob = next_at_depth(blobs, 1));)
-        if (blob->fts_info == FTS_SL)
-            status = release_shared_blob(settings, repository.cache.text, blob->fts_path, error);
-    close_walk(blobs);
-    PS_TRY(status);
-    return ps_disk_remove_tree(repository.folder.text, error);
+                       "%s: a model is removed with all its revisions, so name it as %s%s%s", name,
+                       repository.name, *repository.quant ? ":" : "", repository.quant);
+    bool found = false;
+    if (*repository.quant)
+        PS_TRY(remove_quant(settings, &repository, &found, error));
+    else if (ps_path_exists(repository.folder.text))
+        return remove_repository(settings, &repository, error);
+    return found ? PS_OK
+                 : PS_FAIL(error, PS_ERROR_FILE, "%s: not in the cache at %s", name,
+                           repository.cache.text);
 }

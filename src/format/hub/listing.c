@@ -4,8 +4,8 @@
 
 enum { MAX_LISTING_BYTES = 64 << 20 };
 
-ps_status ps_hub_request_listing(ps_hub_session *session, const char *revision,
-                                 json_object **listing, ps_error *error)
+static ps_status request(ps_hub_session *session, const char *revision, json_object **listing,
+                         ps_error *error)
 {
     ps_buffer path = {0}, text = {0};
     ps_buffer_printf(&path, "api/models/%s/revision/", session->repository->name);
@@ -30,37 +30,18 @@ ps_status ps_hub_request_listing(ps_hub_session *session, const char *revision,
     return PS_OK;
 }
 
-bool ps_hub_is_listed(json_object *listing, const char *name)
+ps_status ps_hub_request_listing(ps_hub_session *session, const char *revision, json_object **files,
+                                 ps_error *error)
 {
-    json_object *files = ps_json_get(listing, "siblings");
-    for (size_t i = 0; i < ps_json_length(files); i++) {
-        const char *listed = ps_json_get_string(json_object_array_get_idx(files, i), "rfilename");
-        if (listed && !strcmp(listed, name))
-            return true;
+    json_object *listing = NULL;
+    *files = json_object_new_object();
+    ps_status status = *files ? request(session, revision, &listing, error) : PS_FAIL_MEMORY(error);
+    json_object *siblings = ps_json_get(listing, "siblings");
+    for (size_t i = 0; status == PS_OK && i < ps_json_length(siblings); i++) {
+        const char *name = ps_json_get_string(json_object_array_get_idx(siblings, i), "rfilename");
+        if (name && json_object_object_add(*files, name, NULL) != 0)
+            status = PS_FAIL_MEMORY(error);
     }
-    return false;
-}
-
-ps_status ps_hub_check_is_model(json_object *listing, ps_error *error)
-{
-    if (!ps_hub_is_listed(listing, PS_HUB_WEIGHTS) &&
-        !ps_hub_is_listed(listing, PS_HUB_WEIGHTS_INDEX))
-        return PS_FAIL(error, PS_ERROR_UNSUPPORTED,
-                       "the model has no " PS_HUB_WEIGHTS " or " PS_HUB_WEIGHTS_INDEX);
-    for (const ps_hub_small_file *file = ps_hub_small_files; file->name; file++)
-        if (file->required && !ps_hub_is_listed(listing, file->name))
-            return PS_FAIL(error, PS_ERROR_UNSUPPORTED, "the model has no %s", file->name);
-    return PS_OK;
-}
-
-ps_status ps_hub_check_shards(json_object *listing, json_object *shards, ps_error *error)
-{
-    json_object_iter shard;
-    json_object_object_foreachC(shards, shard)
-    {
-        if (!ps_hub_is_listed(listing, shard.key))
-            return PS_FAIL(error, PS_ERROR_FORMAT,
-                           PS_HUB_WEIGHTS_INDEX " names %s, which the hub doesn't have", shard.key);
-    }
-    return PS_OK;
+    json_object_put(listing);
+    return status;
 }

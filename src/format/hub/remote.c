@@ -4,11 +4,13 @@
 #include <string.h>
 
 #include "format/hub/listing.h"
+#include "format/hub/snapshot.h"
 
 typedef struct {
     ps_remote_model model; /* first, so that each points to the other */
     ps_hub_repository repository;
     ps_hub_session session;
+    json_object *files; /* the commit's */
 
     /* The file that was read last */
     ps_path file;
@@ -40,8 +42,9 @@ static ps_status read_start(ps_remote_model *model, const char *file, size_t siz
     hub_model *remote = (hub_model *)model;
     size_t n_fetched = size;
     if (strcmp(file, remote->file.text) != 0) {
-        /* A model's shards have headers of much the same size, so this often saves a request. */
-        n_fetched = PS_MAX(size, remote->n_bytes_wanted + remote->n_bytes_wanted / 8);
+        /* A checkpoint's shards have headers of much the same size, so this saves a request. */
+        if (!model->gguf)
+            n_fetched = PS_MAX(size, remote->n_bytes_wanted + remote->n_bytes_wanted / 8);
         snprintf(remote->file.text, sizeof remote->file.text, "%s", file);
         ps_buffer_truncate(&remote->start, 0);
         remote->file_size = UINT64_MAX;
@@ -72,23 +75,22 @@ static ps_status fetch_object(const ps_hub_session *session, const char *name, j
     return status;
 }
 
-static ps_status fetch_config_and_index(hub_model *remote, json_object *listing, ps_error *error)
+static ps_status fetch_config_and_index(hub_model *remote, ps_error *error)
 {
-    PS_TRY(ps_hub_check_is_model(listing, error));
     PS_TRY(fetch_object(&remote->session, "config.json", &remote->model.config, error));
-    if (ps_hub_is_listed(listing, PS_HUB_WEIGHTS))
+    if (ps_hub_is_listed(remote->files, PS_HUB_WEIGHTS))
         return PS_OK;
     PS_TRY(fetch_object(&remote->session, PS_HUB_WEIGHTS_INDEX, &remote->model.index, error));
     json_object *shards;
     PS_TRY(ps_hub_name_shards(remote->model.index, &shards, error));
-    const ps_status status = ps_hub_check_shards(listing, shards, error);
+    const ps_status status = ps_hub_check_shards(remote->files, shards, error);
     json_object_put(shards);
     return status;
 }
 
 ps_status ps_hub_remote_create(const ps_settings *settings, const ps_hub_repository *repository,
-                               const char *name, ps_remote_model **remote, bool *answered,
-                               ps_error *error)
+                               const char *revision, const char *name, ps_remote_model **remote,
+                               bool *answered, ps_error *error)
 {
     *answered = false;
     hub_model *created = calloc(1, sizeof *created);
@@ -97,14 +99,14 @@ ps_status ps_hub_remote_create(const ps_settings *settings, const ps_hub_reposit
     created->model = (ps_remote_model){.name = name, .read_start = read_start};
     created->repository = *repository;
     created->session = (ps_hub_session){.settings = settings, .repository = &created->repository};
-    json_object *listing = NULL;
     ps_status status = ps_hub_client_create(settings, &created->session.client, error);
     if (status == PS_OK)
-        status = ps_hub_request_listing(&created->session, repository->revision, &listing, error);
+        status = ps_hub_request_listing(&created->session, revision, &created->files, error);
     *answered = status == PS_OK;
     if (status == PS_OK)
-        status = fetch_config_and_index(created, listing, error);
-    json_object_put(listing);
+        status = ps_hub_choose(repository, created->files, &created->model.gguf, error);
+    if (status == PS_OK && !created->model.gguf)
+        status = fetch_config_and_index(created, error);
     if (status == PS_OK)
         *remote = &created->model;
     else
@@ -119,6 +121,7 @@ void ps_hub_remote_destroy(ps_remote_model *remote)
     hub_model *whole = (hub_model *)remote;
     json_object_put(remote->config);
     json_object_put(remote->index);
+    json_object_put(whole->files);
     ps_hub_client_destroy(whole->session.client);
     ps_buffer_free(&whole->start);
     free(whole);

@@ -4,9 +4,9 @@
 
 #include "format/hub/cache.h"
 
-/* Fetches the config and any index. `answered` says whether the hub knew the revision. */
+/* Fetches a checkpoint's config and any index. `answered` says whether the hub knew `revision`. */
 ps_status ps_hub_remote_create(const ps_settings *settings, const ps_hub_repository *repository,
-                               const char *name, ps_remote_model **remote, bool *answered,
-                               ps_error *error);
+                               const char *revision, const char *name, ps_remote_model **remote,
+                               bool *answered, ps_error *error);
 
 #endif
