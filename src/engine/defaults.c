@@ -4,9 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/file.h"
-#include "base/json.h"
 #include "engine/request.h"
+#include "format/gguf.h"
 
 /* What the readers of each file share. */
 typedef struct {
@@ -52,6 +51,35 @@ static ps_status read_eos_ids(const defaults_reader *reader, json_object *file, 
         PS_TRY(add_stop_id(&reader->defaults->stop_ids, json_object_get_int(id), error));
     }
     return PS_OK;
+}
+
+/* A multimodal checkpoint may have them only in the part for its text model. */
+static ps_status read_config(const defaults_reader *reader, json_object *file, ps_error *error)
+{
+    PS_TRY(read_eos_ids(reader, file, error));
+    if (read_eos_ids(reader, ps_json_get(file, "text_config"), error) != PS_OK)
+        return ps_error_prefix(error, "text_config");
+    return PS_OK;
+}
+
+/* In gpt-oss's format, <|end|> closes one message of a reply, and these two close the reply. A
+ * checkpoint may lack one of them, and other models end their turn with <|end|>. */
+static ps_status settle_channel_tokens(const defaults_reader *reader, ps_error *error)
+{
+    const ps_tokenizer *tokenizer = reader->tokenizer;
+    const int32_t answer = ps_tokenizer_find(tokenizer, "<|return|>");
+    const int32_t call = ps_tokenizer_find(tokenizer, "<|call|>");
+    const int32_t message = ps_tokenizer_find(tokenizer, "<|end|>");
+    if (answer < 0 || call < 0 || ps_tokenizer_find(tokenizer, "<|channel|>") < 0)
+        return PS_OK;
+    ps_stop_ids *stop_ids = &reader->defaults->stop_ids;
+    size_t n_kept = 0;
+    for (size_t i = 0; i < stop_ids->count; i++)
+        if (stop_ids->ids[i] != message)
+            stop_ids->ids[n_kept++] = stop_ids->ids[i];
+    stop_ids->count = n_kept;
+    PS_TRY(add_stop_id(stop_ids, answer, error));
+    return add_stop_id(stop_ids, call, error);
 }
 
 /* The token's spelling stands alone, or is the "content" of an object. */
@@ -152,9 +180,8 @@ static ps_status read_repetition_penalty(json_object *file, ps_sampling *samplin
 }
 
 /* As in transformers, an id that the model doesn't have bans nothing. */
-static ps_status read_suppressed(const defaults_reader *reader, json_object *file, ps_error *error)
+static ps_status read_suppressed(const defaults_reader *reader, json_object *list, ps_error *error)
 {
-    json_object *list = ps_json_get(file, "suppress_tokens");
     if (!list)
         return PS_OK;
     ps_request *request = &reader->defaults->request;
@@ -182,7 +209,7 @@ static ps_status read_generation_config(const defaults_reader *reader, json_obje
 {
     ps_sampling *sampling = &reader->defaults->request.sampling;
     PS_TRY(read_eos_ids(reader, file, error));
-    PS_TRY(read_suppressed(reader, file, error));
+    PS_TRY(read_suppressed(reader, ps_json_get(file, "suppress_tokens"), error));
     PS_TRY(read_repetition_penalty(file, sampling, error));
     for (size_t i = 0; i < PS_COUNT(sampling_fields); i++)
         PS_TRY(read_field(file, &sampling_fields[i], sampling, error));
@@ -192,6 +219,31 @@ static ps_status read_generation_config(const defaults_reader *reader, json_obje
         sampling->typical_p = 1; /* which could else remove the likeliest token */
     }
     return ps_sampling_check(sampling, error);
+}
+
+#define KEY(key, member)                                                                           \
+    .name = "general.sampling." key, .sampling_offset = offsetof(ps_sampling, member)
+
+static ps_status read_gguf_sampling(const defaults_reader *reader, json_object *metadata,
+                                    ps_error *error)
+{
+    static const sampling_field fields[] = {
+        {KEY("temp", temperature)},
+        {KEY("top_k", top_k), .is_whole = true},
+        {KEY("top_p", top_p)},
+        {KEY("min_p", min_p)},
+        {KEY("xtc_probability", xtc_probability)},
+        {KEY("xtc_threshold", xtc_threshold)},
+        {KEY("penalty_repeat", repeat_penalty)},
+        {KEY("penalty_last_n", repeat_last_n), .is_whole = true},
+    };
+    ps_sampling *sampling = &reader->defaults->request.sampling;
+    for (size_t i = 0; i < PS_COUNT(fields); i++) {
+        PS_TRY(read_field(metadata, &fields[i], sampling, error));
+        if (ps_sampling_check(sampling, error) != PS_OK)
+            return ps_error_prefix(error, "%s", fields[i].name);
+    }
+    return read_suppressed(reader, ps_json_get(metadata, "tokenizer.ggml.suppress_tokens"), error);
 }
 
 /* ---- The settings ---- */
@@ -281,7 +333,7 @@ static ps_status read_folder(const defaults_reader *reader, const char *folder, 
         const char *name;
         file_reader *read;
     } files[] = {
-        {"config.json", read_eos_ids},
+        {"config.json", read_config},
         {"generation_config.json", read_generation_config},
         {"tokenizer_config.json", read_eos_token},
         {"special_tokens_map.json", read_eos_token},
@@ -291,6 +343,20 @@ static ps_status read_folder(const defaults_reader *reader, const char *folder, 
     return PS_OK;
 }
 
+static ps_status read_gguf(const defaults_reader *reader, const char *path, ps_error *error)
+{
+    size_t count = 0;
+    const int32_t *ids =
+        reader->tokenizer ? ps_tokenizer_stop_ids(reader->tokenizer, &count) : NULL;
+    for (size_t i = 0; i < count; i++)
+        PS_TRY(add_stop_id(&reader->defaults->stop_ids, ids[i], error));
+    ps_gguf *gguf;
+    PS_TRY(ps_gguf_open(path, &gguf, error));
+    const ps_status status = read_gguf_sampling(reader, ps_gguf_config(gguf, error).object, error);
+    ps_gguf_destroy(gguf);
+    return status == PS_OK ? PS_OK : ps_error_prefix(error, "%s", path);
+}
+
 ps_status ps_defaults_read(const ps_settings *settings, const char *folder,
                            const ps_tokenizer *tokenizer, int32_t vocab_size, ps_defaults *defaults,
                            ps_error *error)
@@ -298,9 +364,11 @@ ps_status ps_defaults_read(const ps_settings *settings, const char *folder,
     const defaults_reader reader = {tokenizer, vocab_size, defaults};
     defaults->request = usual_request();
     if (folder)
-        PS_TRY(read_folder(&reader, folder, error));
+        PS_TRY((ps_path_is_gguf(folder) ? read_gguf : read_folder)(&reader, folder, error));
     else if (settings->config)
-        PS_TRY(read_file(&reader, settings->config, read_eos_ids, error));
+        PS_TRY(read_file(&reader, settings->config, read_config, error));
+    if (folder && tokenizer)
+        PS_TRY(settle_channel_tokens(&reader, error));
     PS_TRY(apply_settings(settings, defaults, error));
     return ps_request_check_options(&defaults->request, vocab_size, error);
 }

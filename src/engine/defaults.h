@@ -18,8 +18,8 @@ typedef struct {
     ps_arena memory;    /* the request's biases and breakers */
 } ps_defaults;
 
-/* Reads a checkpoint's folder. With a NULL folder and tokenizer, reads only the "config" setting's
- * file, if any. The caller frees the defaults, whatever the result. */
+/* Reads a checkpoint's folder or GGUF file. With a NULL folder and tokenizer, reads only the
+ * "config" setting's file, if any. The caller frees the defaults, whatever the result. */
 ps_status ps_defaults_read(const ps_settings *settings, const char *folder,
                            const ps_tokenizer *tokenizer, int32_t vocab_size, ps_defaults *defaults,
                            ps_error *error);

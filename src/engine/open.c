@@ -41,7 +41,8 @@ static ps_status load_given_template(ps_engine *engine, const ps_settings *setti
 static ps_status load_text_files(ps_engine *engine, const ps_settings *settings, const char *folder,
                                  ps_error *error)
 {
-    PS_TRY(ps_tokenizer_load(folder, &engine->tokenizer, error));
+    if (ps_tokenizer_load(folder, &engine->tokenizer, error) != PS_OK)
+        return ps_tokenizer_is_left_out(folder) ? PS_OK : error->code;
     if (settings->chat_template || settings->chat_template_file)
         return load_given_template(engine, settings, folder, error);
     ps_error chat_error;
@@ -57,7 +58,7 @@ static ps_status open_model(ps_engine *engine, const ps_settings *settings, bool
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "give a model or a config, not both");
     if (!settings->model && !settings->config)
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
-                       "no model given: name a folder or a hub model with -m");
+                       "no model given: name a folder, a GGUF file or a hub model with -m");
     const ps_wanted_model wanted = {.name = settings->model ? settings->model : settings->config,
                                     .only_plan = only_plan};
     ps_path folder;

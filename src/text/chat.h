@@ -8,9 +8,10 @@
 /* Immutable once loaded: any number of threads may share one. */
 typedef struct ps_chat_template ps_chat_template;
 
-/* Reads chat_template.jinja, else the template in tokenizer_config.json, with the special tokens
- * that templates print. A model that has no template gives NULL and PS_OK. A template that
- * doesn't parse loads all the same, and rendering it reports the fault. */
+/* Reads chat_template.jinja, else the template in tokenizer_config.json or chat_template.json, or
+ * a GGUF file's own, with the special tokens that templates print. A model that has no template
+ * gives NULL and PS_OK. A template that doesn't parse loads all the same, and rendering it reports
+ * the fault. */
 ps_status ps_chat_template_load(const char *folder, ps_chat_template **chat, ps_error *error);
 /* The same with `source` in place of all the model's templates. One that doesn't parse is
  * PS_ERROR_ARGUMENT. */

@@ -1,7 +1,7 @@
 #include <malloc.h>
 #include <stdlib.h>
 
-#include "base/file.h"
+#include "format/gguf.h"
 #include "text/tokenizer/pipeline.h"
 
 static ps_status check_frame(const ps_frame *frame, int32_t size, ps_error *error)
@@ -38,19 +38,28 @@ static ps_status prepare(ps_tokenizer *tokenizer, ps_error *error)
     return PS_OK;
 }
 
+static ps_status read_json_file(ps_tokenizer *tokenizer, const char *path, ps_error *error)
+{
+    ps_buffer text = {0};
+    ps_status status = ps_file_read_text(path, &text, error);
+    if (status == PS_OK &&
+        ps_tokenizer_read_json(tokenizer, ps_slice_of_buffer(&text), error) != PS_OK)
+        status = ps_error_prefix(error, "%s", path);
+    ps_buffer_free(&text);
+    return status;
+}
+
 ps_status ps_tokenizer_load(const char *folder, ps_tokenizer **tokenizer, ps_error *error)
 {
     *tokenizer = calloc(1, sizeof **tokenizer);
     if (!*tokenizer)
         return PS_FAIL_MEMORY(error);
-    const ps_path path = ps_path_join(folder, "tokenizer.json");
-    ps_buffer text = {0};
-    ps_status status = ps_file_read_text(path.text, &text, error);
-    if (status == PS_OK &&
-        (ps_tokenizer_read_json(*tokenizer, ps_slice_of_buffer(&text), error) != PS_OK ||
-         prepare(*tokenizer, error) != PS_OK))
-        status = ps_error_prefix(error, "%s", path.text);
-    ps_buffer_free(&text);
+    const bool is_gguf = ps_path_is_gguf(folder);
+    const ps_path json = ps_path_join(folder, "tokenizer.json");
+    const char *path = is_gguf ? folder : json.text;
+    ps_status status = (is_gguf ? ps_tokenizer_read_gguf : read_json_file)(*tokenizer, path, error);
+    if (status == PS_OK && prepare(*tokenizer, error) != PS_OK)
+        status = ps_error_prefix(error, "%s", path);
     if (status != PS_OK) {
         ps_tokenizer_destroy(*tokenizer);
         *tokenizer = NULL;
@@ -75,7 +84,8 @@ void ps_tokenizer_destroy(ps_tokenizer *tokenizer)
     ps_vocabulary_free(&tokenizer->vocabulary);
     free(tokenizer->bpe.merges);
     free(tokenizer->bpe.slots);
-    free(tokenizer->unigram.scores);
+    free(tokenizer->scores);
+    ps_buffer_free(&tokenizer->stop_ids);
     ps_prefix_index_free(&tokenizer->unigram.index);
     ps_arena_free(&tokenizer->arena);
     free(tokenizer);
@@ -91,6 +101,12 @@ int32_t ps_tokenizer_find(const ps_tokenizer *tokenizer, const char *token)
     const int32_t index = ps_vocabulary_find(&tokenizer->added.spellings, ps_slice_of(token));
     return index >= 0 ? tokenizer->added.tokens[index].id
                       : ps_vocabulary_find(&tokenizer->vocabulary, ps_slice_of(token));
+}
+
+const int32_t *ps_tokenizer_stop_ids(const ps_tokenizer *tokenizer, size_t *count)
+{
+    *count = tokenizer->stop_ids.size / sizeof(int32_t);
+    return (const int32_t *)tokenizer->stop_ids.data;
 }
 
 bool ps_tokenizer_has_bytes(const ps_tokenizer *tokenizer, ps_slice text)

@@ -1,4 +1,4 @@
-/* Text to token ids and back, driven by a model's tokenizer.json. */
+/* Text to token ids and back, driven by a model's tokenizer.json or GGUF metadata. */
 #ifndef PS_TEXT_TOKENIZER_H
 #define PS_TEXT_TOKENIZER_H
 
@@ -7,13 +7,18 @@
 /* Immutable once loaded: any number of threads may share one. */
 typedef struct ps_tokenizer ps_tokenizer;
 
+/* `folder` may be a GGUF file. */
 ps_status ps_tokenizer_load(const char *folder, ps_tokenizer **tokenizer, ps_error *error);
 void ps_tokenizer_destroy(ps_tokenizer *tokenizer);
+/* Whether this is a GGUF file that says it has no tokenizer, as those made for benchmarks do. */
+bool ps_tokenizer_is_left_out(const char *folder);
 
 /* One more than the largest id. A model's vocab_size is often larger. */
 int32_t ps_tokenizer_size(const ps_tokenizer *tokenizer);
 /* The id of the token spelled exactly so, or -1. */
 int32_t ps_tokenizer_find(const ps_tokenizer *tokenizer, const char *token);
+/* The tokens that end a reply, as far as a GGUF file's vocabulary shows. Some may be repeated. */
+const int32_t *ps_tokenizer_stop_ids(const ps_tokenizer *tokenizer, size_t *count);
 /* Whether a reply's text leaves the token out. */
 bool ps_tokenizer_is_special(const ps_tokenizer *tokenizer, int32_t id);
 /* Appends the bytes that the token stands for in the middle of a text, which may be only part of a

@@ -5,6 +5,7 @@
  *   {"find": TOKEN}                                              its id
  *   {"encode": TEXT, "add_special": B}                           the ids
  *   {"segments": TEXT, "second": TEXT, "max_ids": N}             [ids, second_at, n_dropped]
+ *   {"defaults": FOLDER}                                         stop ids and some of the sampling
  *   {"bytes": ID}                                                what grammars see of the token
  *   {"decode": IDS, "continues_text": B, "skip_special": B}      the text of each id, then the rest
  */
@@ -13,7 +14,7 @@
 #include <string.h>
 
 #include "base/json.h"
-#include "text/tokenizer.h"
+#include "engine/defaults.h"
 
 static bool flag(const json_object *request, const char *key)
 {
@@ -111,6 +112,30 @@ static ps_status decode(const ps_tokenizer *tokenizer, const json_object *reques
     return PS_OK;
 }
 
+static ps_status print_defaults(const ps_tokenizer *tokenizer, const char *folder, ps_error *error)
+{
+    ps_settings *settings = ps_settings_create();
+    ps_defaults defaults = {0};
+    const ps_status status = settings
+                                 ? ps_defaults_read(settings, folder, tokenizer,
+                                                    ps_tokenizer_size(tokenizer), &defaults, error)
+                                 : PS_FAIL_MEMORY(error);
+    if (status == PS_OK) {
+        const ps_sampling *s = &defaults.request.sampling;
+        printf("{\"stop_ids\": ");
+        print_ids(defaults.stop_ids.ids, defaults.stop_ids.count);
+        printf(
+            ", \"temp\": %g, \"top_k\": %d, \"top_p\": %g, \"min_p\": %g, \"xtc_probability\": %g, "
+            "\"xtc_threshold\": %g, \"penalty_repeat\": %g, \"penalty_last_n\": %d, "
+            "\"n_banned\": %zu}\n",
+            s->temperature, s->top_k, s->top_p, s->min_p, s->xtc_probability, s->xtc_threshold,
+            s->repeat_penalty, s->repeat_last_n, defaults.request.n_biases);
+    }
+    ps_defaults_free(&defaults);
+    ps_settings_destroy(settings);
+    return status;
+}
+
 static ps_status answer(ps_tokenizer **tokenizer, const json_object *request, ps_error *error)
 {
     if (ps_json_get(request, "load")) {
@@ -125,6 +150,8 @@ static ps_status answer(ps_tokenizer **tokenizer, const json_object *request, ps
         return encode(*tokenizer, request, error);
     if (ps_json_get(request, "segments"))
         return encode_segments(*tokenizer, request, error);
+    if (ps_json_get(request, "defaults"))
+        return print_defaults(*tokenizer, ps_json_get_string(request, "defaults"), error);
     if (ps_json_get(request, "bytes")) {
         print_bytes(*tokenizer, json_object_get_int(ps_json_get(request, "bytes")));
         return PS_OK;

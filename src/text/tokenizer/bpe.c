@@ -59,8 +59,10 @@ typedef struct {
 } symbol;
 
 typedef struct {
+    const ps_tokenizer *tokenizer;
     const ps_bpe *bpe;
-    symbol *symbols;
+    ps_slice text;
+    symbol *symbols; /* when merging by score, one for each byte of the text */
     int32_t n_symbols;
     uint64_t *heap; /* candidates, as rank << 32 | left symbol; some are out of date */
     size_t heap_size;
@@ -106,13 +108,42 @@ static ps_status add_characters(ps_encoding *encoding, merger *word, ps_slice te
     return PS_OK;
 }
 
-/* The rank of the merge of the symbol at `left` with the next, or -1. */
-static int64_t rank_at(const merger *word, int32_t left)
+typedef struct {
+    int32_t merged; /* -1 for two symbols that don't merge */
+    uint32_t rank;
+} pairing;
+
+/* A float's bits, rearranged so that a higher score is a lower number. */
+static uint32_t rank_of_score(double score)
 {
+    const float single = score == 0 ? 0 : (float)score; /* without the sign of -0 */
+    uint32_t bits;
+    memcpy(&bits, &single, sizeof bits);
+    return bits >> 31 ? bits : bits ^ INT32_MAX;
+}
+
+/* Of the symbol at `left` and the next. */
+static pairing pair_at(const merger *word, int32_t left)
+{
+    const pairing none = {.merged = -1};
     if (left < 0 || word->symbols[left].id < 0 || word->symbols[left].next == word->n_symbols)
-        return -1;
-    const symbol *first = &word->symbols[left];
-    return (int64_t)*find_slot(word->bpe, first->id, word->symbols[first->next].id) - 1;
+        return none;
+    const symbol *first = &word->symbols[left], *second = &word->symbols[first->next];
+    if (word->bpe->merges_by_score) {
+        const int32_t id = ps_vocabulary_find(&word->tokenizer->vocabulary,
+                                              ps_slice_cut(word->text, left, second->next));
+        return id < 0 ? none : (pairing){id, rank_of_score(word->tokenizer->scores[id])};
+    }
+    const uint32_t slot = *find_slot(word->bpe, first->id, second->id);
+    return slot ? (pairing){word->bpe->merges[slot - 1].merged, slot - 1} : none;
+}
+
+/* Whether a candidate of this rank still stands for the pair that is now at its place. */
+static bool is_current(const merger *word, pairing pair, uint32_t rank)
+{
+    if (pair.merged < 0 || word->bpe->merges_by_score)
+        return pair.merged >= 0 && pair.rank == rank;
+    return pair.merged == word->bpe->merges[rank].merged;
 }
 
 /* Puts `candidate` in the heap's free place `at`, or above it. */
@@ -125,9 +156,9 @@ static void sift_up(uint64_t *heap, size_t at, uint64_t candidate)
 
 static void offer(merger *word, int32_t left)
 {
-    const int64_t rank = rank_at(word, left);
-    if (rank >= 0)
-        sift_up(word->heap, word->heap_size++, (uint64_t)rank << 32 | (uint32_t)left);
+    const pairing pair = pair_at(word, left);
+    if (pair.merged >= 0)
+        sift_up(word->heap, word->heap_size++, (uint64_t)pair.rank << 32 | (uint32_t)left);
 }
 
 static uint64_t take_best(merger *word)
@@ -146,17 +177,16 @@ static uint64_t take_best(merger *word)
 
 static void merge_all(merger *word)
 {
-    const ps_merge *merges = word->bpe->merges;
     for (int32_t left = 0; left < word->n_symbols; left++)
         offer(word, left);
     while (word->heap_size) {
         const uint64_t best = take_best(word);
         const int32_t left = (int32_t)(best & UINT32_MAX);
-        const int64_t rank = rank_at(word, left);
-        if (rank < 0 || merges[rank].merged != merges[best >> 32].merged)
+        const pairing pair = pair_at(word, left);
+        if (!is_current(word, pair, best >> 32))
             continue;
         symbol *first = &word->symbols[left], *second = &word->symbols[first->next];
-        first->id = merges[rank].merged;
+        first->id = pair.merged;
         first->next = second->next;
         second->id = -1;
         if (first->next < word->n_symbols)
@@ -164,6 +194,39 @@ static void merge_all(merger *word)
         offer(word, first->previous);
         offer(word, left);
     }
+}
+
+/* As in SentencePiece, a character without a token of its own may still become part of one. */
+static ps_status encode_by_score(ps_encoding *encoding, merger *word)
+{
+    enum { NO_TOKEN = INT32_MAX };
+    const ps_tokenizer *tokenizer = word->tokenizer;
+    int32_t previous = -1;
+    for (size_t end = 0; end < word->text.size;) {
+        const size_t start = end;
+        ps_utf8_next(word->text, &end);
+        const int32_t id =
+            ps_vocabulary_find(&tokenizer->vocabulary, ps_slice_cut(word->text, start, end));
+        word->symbols[start] = (symbol){id < 0 ? NO_TOKEN : id, previous, (int32_t)end};
+        for (size_t inside = start + 1; inside < end; inside++)
+            word->symbols[inside].id = -1;
+        previous = (int32_t)start;
+    }
+    word->n_symbols = (int32_t)word->text.size;
+    merge_all(word);
+    for (int32_t at = 0; at < word->n_symbols; at = word->symbols[at].next) {
+        const ps_slice text = ps_slice_cut(word->text, at, word->symbols[at].next);
+        if (word->symbols[at].id != NO_TOKEN)
+            ps_encoding_emit(encoding, word->symbols[at].id);
+        else if (ps_tokenizer_has_bytes(tokenizer, text))
+            for (size_t i = 0; i < text.size; i++)
+                ps_encoding_emit(encoding, tokenizer->byte_ids[(unsigned char)text.data[i]]);
+        else if (tokenizer->unknown_id >= 0)
+            ps_encoding_emit(encoding, tokenizer->unknown_id);
+        else
+            return ps_encoding_refuse(encoding, text);
+    }
+    return PS_OK;
 }
 
 ps_status ps_bpe_encode(ps_encoding *encoding, ps_slice text)
@@ -180,9 +243,13 @@ ps_status ps_bpe_encode(ps_encoding *encoding, ps_slice text)
     if (!ps_array_reserve(&encoding->scratch, &encoding->scratch_capacity,
                           heap_bytes + text.size * sizeof(symbol), 1))
         return PS_FAIL_MEMORY(encoding->error);
-    merger word = {.bpe = &tokenizer->bpe,
+    merger word = {.tokenizer = tokenizer,
+                   .bpe = &tokenizer->bpe,
+                   .text = text,
                    .heap = (uint64_t *)encoding->scratch,
                    .symbols = (symbol *)(encoding->scratch + heap_bytes)};
+    if (tokenizer->bpe.merges_by_score)
+        return encode_by_score(encoding, &word);
     PS_TRY(add_characters(encoding, &word, text));
     merge_all(&word);
     for (int32_t at = 0; at < word.n_symbols; at = word.symbols[at].next)

@@ -15,6 +15,7 @@ typedef struct {
 struct ps_detokenizer {
     const ps_tokenizer *tokenizer;
     bool skip_special;
+    bool is_plain_text;     /* the token that is being pushed */
     bool keeps_bytes;       /* passes on bytes that aren't valid UTF-8 as they are */
     decoder_state states[]; /* [n_decoders] */
 };
@@ -142,7 +143,10 @@ static void run_from(ps_detokenizer *detokenizer, size_t index, ps_slice token, 
     ps_buffer_truncate(&state->output, 0);
     switch (step->kind) {
     case PS_DECODE_REPLACE:
-        replace(step, state, token);
+        if (detokenizer->is_plain_text)
+            ps_slice_append(&state->output, token);
+        else
+            replace(step, state, token);
         break;
     case PS_DECODE_SPACE_BETWEEN:
         space_between(step, state, token);
@@ -154,7 +158,10 @@ static void run_from(ps_detokenizer *detokenizer, size_t index, ps_slice token, 
         ps_slice_append(&state->output, token);
         break;
     case PS_DECODE_BYTE_LEVEL:
-        hold_byte_level(state, token);
+        if (detokenizer->is_plain_text)
+            ps_slice_append(&state->held, token);
+        else
+            hold_byte_level(state, token);
         if (!detokenizer->keeps_bytes)
             pass_whole_characters(state);
         break;
@@ -196,8 +203,10 @@ void ps_detokenizer_push(ps_detokenizer *detokenizer, int32_t id, ps_buffer *tex
 {
     const ps_tokenizer *tokenizer = detokenizer->tokenizer;
     const ps_slice token = spelling(tokenizer, id);
-    if (token.data && !(detokenizer->skip_special && is_special(&tokenizer->added, token)))
-        run_from(detokenizer, 0, token, text);
+    if (!token.data || (detokenizer->skip_special && is_special(&tokenizer->added, token)))
+        return;
+    detokenizer->is_plain_text = tokenizer->added.are_plain_text && tokenizer->added.by_id[id];
+    run_from(detokenizer, 0, token, text);
 }
 
 void ps_detokenizer_finish(ps_detokenizer *detokenizer, ps_buffer *text)

@@ -83,26 +83,43 @@ static size_t children_offset(uint32_t unit)
     return (size_t)(unit >> 10) << (unit & UNIT_IS_FAR ? 8 : 0);
 }
 
-/* Appends the replacement for the shortest key that `text` starts with, if there is one. */
-static bool append_mapped(const ps_normalizer *step, ps_slice text, ps_buffer *out)
+/* Appends the replacement for a key that `text` starts with, the shortest unless the step takes
+ * the longest. Returns the key's size, or 0 if there is none. */
+static size_t append_mapped(const ps_normalizer *step, ps_slice text, ps_buffer *out)
 {
-    size_t node = children_offset(read_unit(step->trie, 0));
-    for (size_t i = 0; i < text.size && text.data[i]; i++) {
+    enum { MAX_KEY_BYTES = 256 }; /* a damaged trie may have a loop */
+    size_t node = children_offset(read_unit(step->trie, 0)), key_size = 0, start = 0;
+    for (size_t i = 0; i < PS_MIN(text.size, MAX_KEY_BYTES) && text.data[i]; i++) {
         const unsigned char byte = text.data[i];
         const uint32_t unit = read_unit(step->trie, node ^ byte);
         if ((unit & 0x800000FF) != byte)
-            return false;
+            break;
         node ^= byte ^ children_offset(unit);
-        if (unit & UNIT_HAS_VALUE) {
-            const size_t start = read_unit(step->trie, node) & 0x7FFFFFFF;
-            if (start >= step->content.size || ps_utf8_is_continuation(step->content.data[start]))
-                return false;
-            const char *replacement = step->content.data + start;
-            ps_buffer_append(out, replacement, strnlen(replacement, step->content.size - start));
-            return true;
-        }
+        const bool ends_character =
+            i + 1 == text.size || !ps_utf8_is_continuation(text.data[i + 1]);
+        if (!(unit & UNIT_HAS_VALUE) || !ends_character)
+            continue;
+        key_size = i + 1;
+        start = read_unit(step->trie, node) & 0x7FFFFFFF;
+        if (!step->takes_longest)
+            break;
     }
-    return false;
+    if (!key_size || start >= step->content.size ||
+        ps_utf8_is_continuation(step->content.data[start]))
+        return 0;
+    const char *replacement = step->content.data + start;
+    ps_buffer_append(out, replacement, strnlen(replacement, step->content.size - start));
+    return key_size;
+}
+
+static void map_longest(const ps_normalizer *step, ps_slice text, size_t limit, ps_buffer *out)
+{
+    for (size_t at = 0; at < text.size && out->size <= limit;) {
+        const size_t key_size = append_mapped(step, ps_slice_cut(text, at, text.size), out);
+        at += key_size;
+        if (!key_size)
+            ps_utf8_append(out, ps_utf8_next(text, &at));
+    }
 }
 
 static size_t grapheme_end(ps_slice text, size_t end)
@@ -119,7 +136,7 @@ static size_t grapheme_end(ps_slice text, size_t end)
 
 /* As in tokenizers, which differs from SentencePiece: a short grapheme is replaced as a whole,
  * and any other character by character. */
-static void map_characters(const ps_normalizer *step, ps_slice text, size_t limit, ps_buffer *out)
+static void map_graphemes(const ps_normalizer *step, ps_slice text, size_t limit, ps_buffer *out)
 {
     enum { SHORT_GRAPHEME_BYTES = 5 };
     for (size_t at = 0; at < text.size && out->size <= limit;) {
@@ -157,7 +174,7 @@ static ps_status run_step(const ps_normalizer *step, ps_piece *piece, size_t lim
     case PS_NORMALIZE_REPLACE:
         return replace(step, piece, limit, out, error);
     case PS_NORMALIZE_CHARACTER_MAP:
-        map_characters(step, piece->text, limit, out);
+        (step->takes_longest ? map_longest : map_graphemes)(step, piece->text, limit, out);
         break;
     case PS_NORMALIZE_CLEAN:
         ps_bert_clean(piece->text, out);

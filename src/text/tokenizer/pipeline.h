@@ -1,5 +1,5 @@
-/* A tokenizer as plain data, and the stages that run it. A reader of a file format (read_json.c)
- * fills in the data; the stages know nothing of files.
+/* A tokenizer as plain data, and the stages that run it. A reader of a file format (read_json.c,
+ * read_gguf.c) fills in the data; the stages know nothing of files.
  *
  *   text -> added tokens -> normalizers -> normalized added tokens -> pre-tokenizers -> model
  *   ids -> decoders -> text
@@ -29,6 +29,7 @@ typedef struct {
     ps_pattern pattern;       /* REPLACE */
     ps_slice content;         /* PREPEND, REPLACE; the replacements of CHARACTER_MAP */
     ps_slice trie;            /* CHARACTER_MAP */
+    bool takes_longest;       /* CHARACTER_MAP: as SentencePiece does, and not by graphemes */
 } ps_normalizer;
 
 /* What a split does with its pattern's matches. */
@@ -76,23 +77,22 @@ typedef struct {
     ps_merge *merges; /* [n_merges], the first to apply first */
     size_t n_merges, capacity;
     bool fuse_unknown;
-    bool ignore_merges; /* a piece that is a token is used whole */
+    bool ignore_merges;   /* a piece that is a token is used whole */
+    bool merges_by_score; /* no list: any two that spell a token merge, the best score first */
     /* Made by ps_bpe_prepare: */
     uint32_t *slots; /* [n_slots], a hash table of rank + 1 by pair */
     size_t n_slots;
     int32_t character_ids[PS_BYTE_LEVEL_CODES];
 } ps_bpe;
 
+/* Made by ps_unigram_prepare. */
 typedef struct {
-    double *scores; /* log-probabilities, by id */
-    size_t capacity;
-    /* Made by ps_unigram_prepare: */
     double unknown_score;
     ps_prefix_index index;
 } ps_unigram;
 
 typedef struct {
-    ps_slice first_prefix, inner_prefix; /* of the tokens that start a word, and of the others */
+    ps_slice prefix; /* of the tokens that don't start a word */
     size_t max_word_characters;
     size_t max_token_bytes; /* made by ps_wordpiece_prepare */
 } ps_wordpiece;
@@ -115,6 +115,7 @@ typedef struct {
     ps_added_token *tokens; /* [spellings.size] */
     size_t capacity;
     ps_vocabulary spellings;
+    bool are_plain_text; /* so that decoders mustn't take them for marks or bytes */
     /* Made by ps_added_prepare: */
     ps_vocabulary raw, normalized; /* what to look for before and after normalizing */
     ps_prefix_index raw_index, normalized_index;
@@ -130,9 +131,12 @@ struct ps_tokenizer {
     ps_decoder decoders[PS_TOKENIZER_MAX_STEPS];
     size_t n_normalizers, n_pretokenizers, n_decoders;
     ps_frame single, pair;
+    ps_buffer stop_ids; /* int32_t */
 
     enum { PS_TOKENIZER_BPE, PS_TOKENIZER_UNIGRAM, PS_TOKENIZER_WORDPIECE } model;
     ps_vocabulary vocabulary;
+    double *scores; /* by id, for Unigram and merges_by_score */
+    size_t scores_capacity;
     ps_bpe bpe;
     ps_unigram unigram;
     ps_wordpiece wordpiece;
@@ -180,6 +184,9 @@ ps_status ps_encoding_refuse(ps_encoding *encoding, ps_slice text);
 
 /* read_json.c. A zero byte follows the text. */
 ps_status ps_tokenizer_read_json(ps_tokenizer *tokenizer, ps_slice text, ps_error *error);
+
+/* read_gguf.c. Its messages name the file. */
+ps_status ps_tokenizer_read_gguf(ps_tokenizer *tokenizer, const char *path, ps_error *error);
 
 /* added.c. A spelling that is added again keeps its id and takes the new flags. */
 ps_status ps_added_add(ps_added_tokens *added, ps_slice spelling, ps_added_token token,

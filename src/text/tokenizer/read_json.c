@@ -33,15 +33,16 @@ static ps_status read_token_and_score(void *context)
 {
     file_reader *reader = context;
     ps_json_cursor *cursor = &reader->cursor;
-    ps_unigram *unigram = &reader->tokenizer->unigram;
-    const int32_t id = reader->tokenizer->vocabulary.size;
-    if (!ps_array_reserve(&unigram->scores, &unigram->capacity, id + 1, sizeof *unigram->scores))
+    ps_tokenizer *tokenizer = reader->tokenizer;
+    const int32_t id = tokenizer->vocabulary.size;
+    if (!ps_array_reserve(&tokenizer->scores, &tokenizer->scores_capacity, id + 1,
+                          sizeof *tokenizer->scores))
         return PS_FAIL_MEMORY(cursor->error);
     ps_buffer_truncate(&reader->string, 0);
     PS_TRY(ps_cursor_expect(cursor, '['));
     PS_TRY(ps_cursor_string(cursor, &reader->string));
     PS_TRY(ps_cursor_expect(cursor, ','));
-    PS_TRY(ps_cursor_number(cursor, &unigram->scores[id]));
+    PS_TRY(ps_cursor_number(cursor, &tokenizer->scores[id]));
     PS_TRY(ps_cursor_expect(cursor, ']'));
     return ps_vocabulary_add(&reader->tokenizer->vocabulary, ps_slice_of_buffer(&reader->string),
                              id, cursor->error);
@@ -165,11 +166,10 @@ static ps_status read_wordpiece_options(ps_tokenizer *tokenizer, const json_obje
         return PS_FAIL(error, PS_ERROR_FORMAT, "\"max_input_chars_per_word\" must be a count");
     tokenizer->unknown_id = ps_vocabulary_find(&tokenizer->vocabulary, unknown);
     tokenizer->wordpiece = (ps_wordpiece){
-        .first_prefix = ps_slice_of(""),
-        .inner_prefix = {ps_arena_copy(&tokenizer->arena, prefix.data, prefix.size), prefix.size},
+        .prefix = {ps_arena_copy(&tokenizer->arena, prefix.data, prefix.size), prefix.size},
         .max_word_characters = (size_t)PS_MIN(limit, INT32_MAX),
     };
-    return tokenizer->wordpiece.inner_prefix.data ? PS_OK : PS_FAIL_MEMORY(error);
+    return tokenizer->wordpiece.prefix.data ? PS_OK : PS_FAIL_MEMORY(error);
 }
 
 static ps_status read_model_options(file_reader *reader, ps_error *error)

@@ -5,9 +5,9 @@ ps_status ps_unigram_prepare(ps_tokenizer *tokenizer, ps_error *error)
 {
     const double unknown_penalty = 10; /* SentencePiece's */
     ps_unigram *unigram = &tokenizer->unigram;
-    double lowest = unigram->scores[0];
+    double lowest = tokenizer->scores[0];
     for (int32_t id = 1; id < tokenizer->vocabulary.size; id++)
-        lowest = PS_MIN(lowest, unigram->scores[id]);
+        lowest = PS_MIN(lowest, tokenizer->scores[id]);
     unigram->unknown_score = lowest - unknown_penalty;
     return ps_prefix_index_build(&unigram->index, &tokenizer->vocabulary, error);
 }
@@ -36,7 +36,7 @@ static ps_status find_paths(ps_encoding *encoding, ps_slice text, path *paths)
         bool is_known = false;
         ps_prefix_search search = {0};
         for (int32_t id; (id = ps_prefix_next(&unigram->index, rest, &search)) >= 0;) {
-            extend(&paths[start], search.size, id, unigram->scores[id]);
+            extend(&paths[start], search.size, id, tokenizer->scores[id]);
             is_known |= search.size == end - start;
         }
         if (!is_known)

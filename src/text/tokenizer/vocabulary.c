@@ -42,11 +42,14 @@ int32_t ps_vocabulary_find(const ps_vocabulary *vocabulary, ps_slice token)
 }
 
 /* Keeps the table at most half full. */
-static bool reserve_slot(ps_vocabulary *vocabulary)
+bool ps_vocabulary_reserve(ps_vocabulary *vocabulary, size_t count)
 {
-    const size_t n_old = vocabulary->n_slots, n_new = PS_MAX(2 * n_old, 64);
-    if ((size_t)vocabulary->count < n_old / 2)
+    const size_t n_old = vocabulary->n_slots;
+    if (count <= n_old / 2)
         return true;
+    size_t n_new = 64;
+    while (n_new / 2 < count)
+        n_new *= 2;
     int32_t *old = vocabulary->slots, *slots = calloc(n_new, sizeof *slots);
     if (!slots)
         return false;
@@ -72,7 +75,8 @@ ps_status ps_vocabulary_add(ps_vocabulary *vocabulary, ps_slice token, int64_t i
     ps_buffer_append(&vocabulary->bytes, "", 1);
     const size_t offset = vocabulary->bytes.size;
     ps_slice_append(&vocabulary->bytes, token);
-    if (vocabulary->bytes.failed || offset > INT32_MAX || !reserve_slot(vocabulary) ||
+    if (vocabulary->bytes.failed || offset > INT32_MAX ||
+        !ps_vocabulary_reserve(vocabulary, vocabulary->count + 1) ||
         !ps_array_reserve(&vocabulary->spans, &vocabulary->capacity, id + 1,
                           sizeof *vocabulary->spans))
         return PS_FAIL_MEMORY(error);

@@ -17,6 +17,8 @@ typedef struct {
     size_t n_slots;
 } ps_vocabulary;
 
+/* Makes room for `count` tokens in all. False without memory. */
+bool ps_vocabulary_reserve(ps_vocabulary *vocabulary, size_t count);
 /* Ids come in any order, each once. Of two ids with the same text, the later is found. */
 ps_status ps_vocabulary_add(ps_vocabulary *vocabulary, ps_slice token, int64_t id, ps_error *error);
 /* -1 when there is none. */

@@ -42,7 +42,7 @@ static bool spell(ps_encoding *encoding, ps_slice word)
     const ps_wordpiece *model = &encoding->tokenizer->wordpiece;
     const size_t n_earlier_bytes = encoding->ids.size;
     for (size_t at = 0, size; at < word.size; at += size) {
-        const int32_t id = find_longest(encoding, at ? model->inner_prefix : model->first_prefix,
+        const int32_t id = find_longest(encoding, at ? model->prefix : ps_slice_of(""),
                                         ps_slice_cut(word, at, word.size), &size);
         if (id < 0) {
             ps_buffer_truncate(&encoding->ids, n_earlier_bytes);
@@ -57,9 +57,8 @@ ps_status ps_wordpiece_encode(ps_encoding *encoding, ps_slice text)
 {
     const ps_tokenizer *tokenizer = encoding->tokenizer;
     const ps_wordpiece *model = &tokenizer->wordpiece;
-    const size_t prefix_bytes = PS_MAX(model->first_prefix.size, model->inner_prefix.size);
     if (!ps_array_reserve(&encoding->scratch, &encoding->scratch_capacity,
-                          prefix_bytes + model->max_token_bytes + 1, 1))
+                          model->prefix.size + model->max_token_bytes + 1, 1))
         return PS_FAIL_MEMORY(encoding->error);
     if (count_characters(text) <= model->max_word_characters && spell(encoding, text))
         return PS_OK;
