@@ -19,6 +19,7 @@ typedef struct ps_gguf_architecture {
     const ps_tensor_rename *renames; /* these come before Llama's */
     const char *layer_prefix;        /* NULL: "model.layers.#." */
     bool pairs_rows;                 /* the two halves of each query and key head alternate */
+    bool gates_attention;            /* as Qwen3-Next does */
     bool has_mtp;                    /* its family runs an MTP layer */
     bool is_encoder;
 } ps_gguf_architecture;

@@ -51,11 +51,6 @@ static void describe_qwen3_moe(ps_translation *model)
     };
     describe_dense(model);
     ps_translate_keys(model, keys);
-    json_object *dense = json_object_new_array();
-    for (int32_t layer = 0; dense && layer < model->n_layers; layer++)
-        if (ps_translate_find(model, "blk.%d.ffn_down.weight", layer))
-            json_object_array_add(dense, json_object_new_int(layer));
-    ps_translate_set(model, NULL, "mlp_only_layers", dense);
 }
 
 /* ---- GPT-2 ---- */

@@ -178,8 +178,8 @@ const ps_gguf_architecture ps_gguf_hybrids[] = {
     {"nemotron_h", "nemotron_h", describe_nemotron, NEMOTRON, .layer_prefix = "backbone.layers.#."},
     {"nemotron_h_moe", "nemotron_h", describe_nemotron, NEMOTRON,
      .layer_prefix = "backbone.layers.#."},
-    {"qwen3next", "qwen3_next", describe_qwen, .renames = QWEN},
-    {"qwen35", "qwen3_5_text", describe_qwen, .renames = QWEN},
-    {"qwen35moe", "qwen3_5_moe_text", describe_qwen, .renames = QWEN},
+    {"qwen3next", "qwen3_next", describe_qwen, QWEN, .gates_attention = true},
+    {"qwen35", "qwen3_5_text", describe_qwen, QWEN, .gates_attention = true},
+    {"qwen35moe", "qwen3_5_moe_text", describe_qwen, QWEN, .gates_attention = true},
     {0},
 };

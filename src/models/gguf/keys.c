@@ -169,6 +169,12 @@ static void set_pooling(ps_translation *model)
     const char *key = "pooling_type";
     const char *kind = kinds[ps_config_integer(&model->metadata, key, 0, 0, PS_COUNT(kinds) - 1)];
     ps_translate_set(model, key, "pooling", kind ? json_object_new_string(kind) : NULL);
+
+    key = "tokenizer.chat_template.rerank";
+    ps_error unused;
+    json_object *prompt = ps_json_get(ps_gguf_config(model->gguf, &unused).object, key);
+    ps_translate_set(model, NULL, "rerank_template", json_object_get(prompt));
+    ps_json_set_string(model->own_names, "rerank_template", key);
 }
 
 void ps_translate_common(ps_translation *model)

@@ -170,7 +170,10 @@ static void add(ps_translation *model, ps_tensor tensor, const char *name)
 /* A module that has the rows of others, one after another. In a stack, each matrix does. */
 typedef struct {
     const char *own;
-    ps_module pieces[3];
+    struct {
+        const char *name;
+        int32_t rows;
+    } pieces[3];
 } joined;
 
 /* False unless the tensor is that module's, with the rows of its pieces. */
@@ -207,11 +210,27 @@ static int32_t size_of(const ps_translation *model, const char *key, int32_t fal
     return size >= 0 && size <= most ? size : 0;
 }
 
+/* Whether a tensor is in a layer of Qwen3-Next's attention. Its queries have gates among their
+ * rows, and its attn_qkv isn't the delta net's. */
+static bool is_in_gated_attention(const ps_translation *model, const char *name)
+{
+    ps_name number = {""};
+    json_object *types = ps_json_get(model->config, "layer_types");
+    if (!model->architecture->gates_attention || !replace_start(name, "blk.#.", "#", &number))
+        return false;
+    const size_t layer = strtoul(number.text, NULL, 10);
+    return layer < ps_json_length(types) &&
+           strcmp(json_object_get_string(json_object_array_get_idx(types, layer)),
+                  "full_attention") == 0;
+}
+
 /* A module that the family takes whole is not split. */
 static void add_whole_or_pieces(ps_translation *model, ps_tensor tensor)
 {
     const int32_t head_size = PS_MIN(model->head_size, PS_MAX_HEAD_SIZE);
     const int32_t n_heads = size_of(model, "num_attention_heads", 0, PS_MAX_HEADS);
+    const bool is_gated = is_in_gated_attention(model, tensor.name);
+    const int32_t queries = (1 + is_gated) * n_heads * head_size;
     const int32_t kv = size_of(model, "num_key_value_heads", n_heads, PS_MAX_HEADS) * head_size;
     const int32_t inner = tensor.rank == 3 ? (int32_t)(tensor.shape[1] / 2) : 0;
     const int32_t n_values = size_of(model, "linear_num_value_heads", 0, PS_MAX_HEADS);
@@ -219,13 +238,13 @@ static void add_whole_or_pieces(ps_translation *model, ps_tensor tensor)
     const int32_t keys = size_of(model, "linear_num_key_heads", 0, PS_MAX_HEADS) *
                          size_of(model, "linear_key_head_dim", 0, PS_MAX_STATE_SIZE);
     const joined modules[] = {
-        {"blk.#.attn_qkv.", {{"attn_q", n_heads * head_size}, {"attn_k", kv}, {"attn_v", kv}}},
+        {"blk.#.attn_qkv.", {{"attn_q", queries}, {"attn_k", kv}, {"attn_v", kv}}},
         {"blk.#.ffn_gate_up_exps.", {{"ffn_gate_exps", inner}, {"ffn_up_exps", inner}}},
         {"blk.#.attn_qkv_gate.", {{"attn_qkv", 2 * keys + values}, {"attn_gate", values}}},
         {"blk.#.ssm_beta_alpha.", {{"ssm_beta", n_values}, {"ssm_alpha", n_values}}},
     };
     ps_name unused;
-    const bool is_whole = convert(model->architecture, tensor.name, false, &unused);
+    const bool is_whole = !is_gated && convert(model->architecture, tensor.name, false, &unused);
     for (size_t i = 0; !is_whole && i < PS_COUNT(modules); i++)
         if (add_pieces(model, tensor, &modules[i]))
             return;
