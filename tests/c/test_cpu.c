@@ -14,6 +14,7 @@
 #include "backends/sampling.h"
 #include "base/half.h"
 #include "cpu_sets.h"
+#include "format/block_types.h"
 
 static void test_conforms(void **state)
 {
@@ -68,7 +69,7 @@ static void test_long_prompts_conform(void **state)
         check_model(&models[i], 2, 300);
 }
 
-enum { ROWS = 15, OUTPUTS = 37, COLUMNS = 256 };
+enum { ROWS = 15, OUTPUTS = 37, COLUMNS = 512 };
 
 typedef struct {
     ps_cpu_matrix matrix;
@@ -80,8 +81,8 @@ static void multiply(product_case *test, ps_cpu_input_type type)
     static _Alignas(64) uint8_t prepared[sizeof test->inputs];
     float scratch[COLUMNS], *inputs[ROWS], *outputs[ROWS];
     const ps_product_op op = {.bias = PS_NONE, .gain = 1};
-    const ps_cpu_product product = {NULL, &op,    &test->matrix, type,
-                                    ROWS, inputs, outputs,       prepared};
+    const ps_cpu_product product = {NULL,   &op,     &test->matrix, type, ROWS,
+                                    inputs, outputs, prepared,      NULL};
     for (int32_t row = 0; row < ROWS; row++) {
         inputs[row] = test->inputs[row];
         outputs[row] = test->outputs[row];
@@ -129,8 +130,9 @@ static void check_product(ps_weight_format format, ps_cpu_input_type type)
                 magnitude += fabs((double)weights[output][i] * test.inputs[row][i]);
             }
             if (!(fabs(test.outputs[row][output] - expected) < 1e-6 * magnitude))
-                fail_msg("%d bits, group %d, inputs %d: %g for %g", format.bits, format.group_size,
-                         type, test.outputs[row][output], expected);
+                fail_msg("%d bits, group %d, levels %d, inputs %d: %g for %g", format.bits,
+                         format.group_size, format.levels, type, test.outputs[row][output],
+                         expected);
         }
     }
     test.inputs[3][COLUMNS - 1] = NAN;
@@ -150,10 +152,30 @@ static void test_products_are_exact(void **state)
         check_product((ps_weight_format){.type = type}, PS_CPU_FLOAT);
         for (size_t i = 0; i < PS_COUNT(WIDTHS); i++) {
             for (int32_t group_size = 32; group_size <= 128; group_size *= 2) {
-                check_product((ps_weight_format){WIDTHS[i], group_size, type}, PS_CPU_INT16);
+                check_product((ps_weight_format){WIDTHS[i], group_size, .type = type},
+                              PS_CPU_INT16);
                 if (WIDTHS[i] <= 4)
-                    check_product((ps_weight_format){WIDTHS[i], group_size, type}, PS_CPU_INT8);
+                    check_product((ps_weight_format){WIDTHS[i], group_size, .type = type},
+                                  PS_CPU_INT8);
             }
+        }
+    }
+}
+
+/* Each of GGUF's types, and what a gate of one and values of another become. */
+static void test_products_of_block_types_are_exact(void **state)
+{
+    select_kernels(state);
+    size_t count;
+    const ps_block_type *types = ps_block_types(&count);
+    for (size_t i = 0; i < count; i++) {
+        for (size_t j = i; j < count; j++) {
+            const ps_weight weight = {
+                .format = ps_weight_common_format(types[i].format, types[j].format)};
+            if (i != j && !weight.format.nested)
+                continue;
+            check_product(weight.format, ps_cpu_input_type_of(&weight, false));
+            check_product(weight.format, ps_cpu_input_type_of(&weight, true));
         }
     }
 }
@@ -177,11 +199,29 @@ static void check_largest_sum(int32_t bits, ps_cpu_input_type type)
     }
 }
 
+/* The largest level of E2M1 is 12, which the kernel takes as 24. */
+static void check_largest_table_sum(void)
+{
+    static product_case test;
+    static _Alignas(64) uint32_t tile[1024];
+    const ps_weight_format format = {4, 32, PS_BF16, PS_LEVELS_E2M1, false};
+    const ps_weight weight = {tested->lanes, PS_CPU_UNIT, format, .n_parts = 0};
+    test.matrix = ps_cpu_matrix_shape(&weight, tested->lanes);
+    test.matrix.strips = memset(tile, 0x77, sizeof tile);
+    for (int32_t i = 0; i < tested->lanes; i++)
+        tile[i] = 0x3f803f80; /* both scales are 1 */
+    for (int32_t i = 0; i < ROWS * COLUMNS; i++)
+        test.inputs[i / COLUMNS][i % COLUMNS] = 1;
+    multiply(&test, PS_CPU_INT8);
+    assert_true(fabsf(test.outputs[0][0] / (12 * PS_CPU_UNIT) - 1) < 1e-6f);
+}
+
 static void test_integer_sums_do_not_overflow(void **state)
 {
     select_kernels(state);
     check_largest_sum(4, PS_CPU_INT8);
     check_largest_sum(8, PS_CPU_INT16);
+    check_largest_table_sum();
 }
 
 enum { PROMPT_ROWS = 45, VOCAB_SIZE = 320 };
@@ -358,9 +398,9 @@ static void test_the_setting_caps_the_instruction_set(void **state)
 }
 
 #define TESTS_IN(set)                                                                              \
-    TEST_IN(set, test_products_are_exact), TEST_IN(set, test_integer_sums_do_not_overflow),        \
-        TEST_IN(set, test_conforms), TEST_IN(set, test_odd_mixers_and_experts_conform),            \
-        TEST_IN(set, test_long_prompts_conform)
+    TEST_IN(set, test_products_of_block_types_are_exact), TEST_IN(set, test_products_are_exact),   \
+        TEST_IN(set, test_integer_sums_do_not_overflow), TEST_IN(set, test_conforms),              \
+        TEST_IN(set, test_odd_mixers_and_experts_conform), TEST_IN(set, test_long_prompts_conform)
 
 int main(void)
 {

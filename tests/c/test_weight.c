@@ -9,17 +9,32 @@
 #include <cmocka.h>
 
 #include "base/memory.h"
+#include "format/block_types.h"
 #include "format/blocks.h"
 #include "format/safetensors.h"
 
-enum { PART_ROWS = 40, ROWS = 2 * PART_ROWS, COLUMNS = 384 };
+enum { PART_ROWS = 40, ROWS = 2 * PART_ROWS, COLUMNS = 512 };
 
-static const ps_weight_format FORMATS[] = {
+static const ps_weight_format OF_SAFETENSORS[] = {
     {0, 0, .type = PS_F32},    {0, 0, .type = PS_F16},    {0, 0, .type = PS_BF16},
     {2, 32, .type = PS_F16},   {3, 64, .type = PS_BF16},  {4, 64, .type = PS_F16},
     {5, 128, .type = PS_BF16}, {6, 32, .type = PS_F32},   {8, 128, .type = PS_F16},
     {8, 32, .type = PS_E4M3},  {8, 128, .type = PS_E4M3},
 };
+
+static size_t count_formats(void)
+{
+    size_t count;
+    ps_block_types(&count);
+    return PS_COUNT(OF_SAFETENSORS) + count;
+}
+
+static ps_weight_format format_at(size_t index)
+{
+    size_t count;
+    const ps_block_type *types = ps_block_types(&count);
+    return index < count ? types[index].format : OF_SAFETENSORS[index - count];
+}
 
 static ps_weight random_weight(ps_weight_format first, ps_weight_format second)
 {
@@ -37,8 +52,8 @@ static void test_random_weights_have_the_promised_spread(void **state)
 {
     (void)state;
     static float floats[ROWS * COLUMNS];
-    for (size_t i = 0; i < PS_COUNT(FORMATS); i++) {
-        const ps_weight weight = random_weight(FORMATS[i], FORMATS[i]);
+    for (size_t i = 0; i < count_formats(); i++) {
+        const ps_weight weight = random_weight(format_at(i), format_at(i));
         read_floats(&weight, 0, ROWS, floats);
         double sum = 0, squares = 0;
         for (int j = 0; j < ROWS * COLUMNS; j++) {
@@ -71,7 +86,10 @@ static float element(ps_weight_format format, const ps_weight_rows *rows, int32_
     for (int32_t bit = 0, at = index * format.bits; bit < format.bits; bit++, at++)
         code |= (((const uint8_t *)rows->values)[at / 8] >> at % 8 & 1) << bit;
     const int32_t group = index / format.group_size;
-    value = format.type == PS_E4M3 ? e4m3_value(code) : (float)code;
+    value = format.type == PS_E4M3 ? e4m3_value(code) : (float)ps_format_level(format, code);
+    if (format.nested)
+        return rows->scales[index / PS_WEIGHT_NEST] * (float)rows->factors[group].of_scale * value +
+               rows->biases[index / PS_WEIGHT_NEST] * (float)rows->factors[group].of_bias;
     return rows->scales[group] * value + rows->biases[group];
 }
 
@@ -81,10 +99,11 @@ static void test_any_rows_of_any_two_formats_keep_their_values(void **state)
     enum { FIRST = PART_ROWS - 3, COUNT = 7 };
     static float expected[ROWS * COLUMNS], values[COUNT * COLUMNS];
     float scales[COUNT * COLUMNS / 32], biases[COUNT * COLUMNS / 32];
-    const ps_weight_rows rows = {values, scales, biases};
-    for (size_t i = 0; i < PS_COUNT(FORMATS); i++)
-        for (size_t j = 0; j < PS_COUNT(FORMATS); j++) {
-            const ps_weight weight = random_weight(FORMATS[i], FORMATS[j]);
+    ps_group_factors factors[COUNT * COLUMNS / 16];
+    const ps_weight_rows rows = {values, scales, biases, factors};
+    for (size_t i = 0; i < count_formats(); i++)
+        for (size_t j = 0; j < count_formats(); j++) {
+            const ps_weight weight = random_weight(format_at(i), format_at(j));
             read_floats(&weight, 0, ROWS, expected);
             ps_error error;
             assert_int_equal(ps_weight_read(&weight, FIRST, COUNT, &rows, &error), PS_OK);
@@ -98,8 +117,8 @@ static void test_turned_rows_of_any_format_keep_their_values(void **state)
     (void)state;
     enum { FIRST = 5, COUNT = 24, FIRST_TURNED = 100, N_TURNED = 70 };
     static float upright[ROWS * COLUMNS], turned[N_TURNED * COUNT];
-    for (size_t i = 0; i < PS_COUNT(FORMATS); i++) {
-        const ps_weight whole = random_weight(FORMATS[i], FORMATS[i]);
+    for (size_t i = 0; i < count_formats(); i++) {
+        const ps_weight whole = random_weight(format_at(i), format_at(i));
         read_floats(&whole, 0, ROWS, upright);
         const ps_weight_part part =
             ps_weight_part_turned(ps_weight_part_rows(whole.parts[0], FIRST, COUNT), COLUMNS);
@@ -155,7 +174,7 @@ static void check_blocks(int32_t block_columns, int32_t expected_bits)
                              "file",
                              fileno(file),
                              offsetof(block_file, codes),
-                             sizeof stored.codes};
+                             .size = sizeof stored.codes};
     const ps_tensor scales = {"scales",
                               "F32",
                               3,
@@ -163,7 +182,7 @@ static void check_blocks(int32_t block_columns, int32_t expected_bits)
                               "file",
                               fileno(file),
                               offsetof(block_file, scales),
-                              sizeof stored.scales};
+                              .size = sizeof stored.scales};
     const ps_block_shape block = {BLOCK_ROWS, block_columns};
     ps_weight_part whole = {2 * HEIGHT, ps_blocks_format(block, WIDTH), &codes, &scales,
                             .block = block};
@@ -185,6 +204,43 @@ static void test_rectangles_of_block_fp8_have_their_blocks_scales(void **state)
     check_blocks(24, 0);
 }
 
+/* Two stacked matrices of 12 rows, in which each element is 100 * its row + its column. */
+static void check_walk(bool transposed, ps_row_walk walk, const int32_t *expected_rows)
+{
+    enum { STACKED = 2, MATRIX_ROWS = 12, N_COLUMNS = 5, FIRST = 2, COUNT = 4 };
+    float stored[STACKED][MATRIX_ROWS * N_COLUMNS], floats[COUNT][N_COLUMNS];
+    for (int32_t row = 0; row < STACKED * MATRIX_ROWS; row++)
+        for (int32_t column = 0, own = row % MATRIX_ROWS; column < N_COLUMNS; column++)
+            stored[row / MATRIX_ROWS]
+                  [transposed ? column * MATRIX_ROWS + own : own * N_COLUMNS + column] =
+                      (float)(100 * row + column);
+    FILE *file = tmpfile();
+    assert_non_null(file);
+    assert_int_equal(fwrite(stored, sizeof stored, 1, file), 1);
+    assert_int_equal(fflush(file), 0);
+    const ps_tensor tensor = {"walked", "F32", .file = fileno(file), .size = sizeof stored};
+    const ps_weight_part whole = {
+        .values = &tensor, .transposed_rows = transposed ? MATRIX_ROWS : 0, .walk = walk};
+    const ps_weight_part part = ps_weight_part_rows(whole, 6, 6);
+    read_floats(&(ps_weight){6, N_COLUMNS, part.format, 1, .parts = {part}}, FIRST, COUNT,
+                floats[0]);
+    for (int32_t i = 0; i < COUNT * N_COLUMNS; i++)
+        assert_int_equal(floats[i / N_COLUMNS][i % N_COLUMNS],
+                         100 * expected_rows[i / N_COLUMNS] + i % N_COLUMNS);
+    fclose(file);
+}
+
+/* Each reads rows 8 to 11 of its walk. */
+static void test_walks_take_the_rows_that_they_name(void **state)
+{
+    (void)state;
+    for (int transposed = 0; transposed < 2; transposed++) {
+        check_walk(transposed, ps_walk_runs(1, 1, 2), (int32_t[]){17, 19, 21, 23});
+        check_walk(transposed, ps_walk_runs(3, 3, 6), (int32_t[]){17, 21, 22, 23});
+    }
+    check_walk(false, (ps_row_walk){0, {3, 2}, {2, 1, 6}}, (int32_t[]){10, 7, 9, 11});
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -192,6 +248,7 @@ int main(void)
         cmocka_unit_test(test_any_rows_of_any_two_formats_keep_their_values),
         cmocka_unit_test(test_turned_rows_of_any_format_keep_their_values),
         cmocka_unit_test(test_rectangles_of_block_fp8_have_their_blocks_scales),
+        cmocka_unit_test(test_walks_take_the_rows_that_they_name),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

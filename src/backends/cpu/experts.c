@@ -86,11 +86,21 @@ static void sort_picks(ps_cpu_step *state)
 
 /* ---- A batch's stages. It works in the rows of `prepared` and `hidden` from `place` on. ---- */
 
+static ps_cpu_product expert_product(const ps_cpu *cpu, const ps_product_op *op, int32_t weights,
+                                     int32_t biases, ps_cpu_batch batch)
+{
+    ps_cpu_product product = product_of(cpu, op, weights + batch.expert, batch.n_rows);
+    if (biases != PS_NONE)
+        product.expert_bias = cpu->plan->vectors[biases].values +
+                              (size_t)batch.expert * cpu->plan->weights[weights].rows;
+    return product;
+}
+
 static ps_cpu_product up_product(const ps_cpu_step *state, ps_cpu_batch batch, int32_t place)
 {
     const ps_cpu_routing *routing = routing_of(state);
-    ps_cpu_product product =
-        product_of(state->cpu, &state->up, state->op->experts.up + batch.expert, batch.n_rows);
+    const ps_experts_op *op = &state->op->experts;
+    ps_cpu_product product = expert_product(state->cpu, &state->up, op->up, op->up_bias, batch);
     product.prepared = routing->prepared + place * routing->prepared_bytes;
     product.outputs = routing->hidden + place;
     return product;
@@ -99,8 +109,8 @@ static ps_cpu_product up_product(const ps_cpu_step *state, ps_cpu_batch batch, i
 static ps_cpu_product down_product(const ps_cpu_step *state, ps_cpu_batch batch, int32_t place)
 {
     const ps_cpu_routing *routing = routing_of(state);
-    ps_cpu_product product =
-        product_of(state->cpu, &PLAIN, state->op->experts.down + batch.expert, batch.n_rows);
+    const ps_experts_op *op = &state->op->experts;
+    ps_cpu_product product = expert_product(state->cpu, &PLAIN, op->down, op->down_bias, batch);
     product.inputs = routing->hidden + place;
     product.prepared = routing->prepared + place * routing->prepared_bytes;
     product.outputs = routing->results + batch.first_entry;
@@ -212,6 +222,7 @@ void ps_cpu_run_experts(ps_cpu_step *state, const ps_action *action)
     unsigned stages = action->stages;
     state->up = PLAIN;
     state->up.activation = op->activation;
+    state->up.limit = op->limit;
     state->up.gated = state->cpu->plan->weights[op->up].gated;
     if (stages & PS_STAGE_CHOOSE) {
         ps_pool_run(pool, choose_task, state, state->n_selected);

@@ -61,6 +61,45 @@ static uint8_t *fp8_pair(const ps_cpu_matrix *matrix, uint8_t *group, int32_t pa
     return group + pair_bytes(matrix) + 2 * (pair * matrix->lanes + lane);
 }
 
+/* Where a block of a strip of units lies, and what scales it. */
+typedef struct {
+    uint8_t *nest, *factors; /* the nest's scales and biases, and the unit's vectors */
+    uint32_t *words;
+} block_place;
+
+static size_t vector_bytes(const ps_cpu_matrix *matrix)
+{
+    return matrix->lanes * sizeof(uint32_t);
+}
+
+static size_t unit_bytes(const ps_cpu_matrix *matrix)
+{
+    return (ps_cpu_factor_vectors(matrix->format) + 2 * matrix->format.bits) * vector_bytes(matrix);
+}
+
+static size_t bytes_of_units(const ps_cpu_matrix *matrix, int32_t columns)
+{
+    const size_t n_nests = matrix->format.nested ? PS_CEIL_DIV(columns, PS_WEIGHT_NEST) : 0;
+    return n_nests * vector_bytes(matrix) + PS_CEIL_DIV(columns, PS_CPU_UNIT) * unit_bytes(matrix);
+}
+
+static block_place place_block(const ps_cpu_matrix *matrix, row_place place, int32_t column)
+{
+    uint8_t *unit = place.strip + bytes_of_units(matrix, column + 1) - unit_bytes(matrix);
+    const int32_t vector = ps_cpu_factor_vectors(matrix->format) +
+                           column % PS_CPU_UNIT / PS_CPU_BLOCK * matrix->format.bits;
+    return (block_place){place.strip + bytes_of_units(matrix, column - column % PS_WEIGHT_NEST),
+                         unit, (uint32_t *)unit + vector * matrix->lanes + place.lane};
+}
+
+/* Of the group that starts at `column`: the factor of its scale (0) or of its bias (1). */
+static int8_t *factor_at(const ps_cpu_matrix *matrix, block_place block, int32_t lane,
+                         int32_t column, int32_t which)
+{
+    int8_t *word = (int8_t *)block.factors + lane * sizeof(uint32_t) + column % PS_CPU_UNIT / 16;
+    return word + which * (matrix->format.group_size == 16 ? vector_bytes(matrix) : 1);
+}
+
 static void store_float(uint8_t *to, ps_float_type type, float value)
 {
     if (type == PS_F32)
@@ -85,9 +124,12 @@ ps_cpu_matrix ps_cpu_matrix_shape(const ps_weight *weight, int32_t lanes)
                             .lanes = lanes,
                             .gated = weight->gated};
     matrix.n_tiles = PS_CEIL_DIV(matrix.n_outputs, ps_cpu_tile_outputs(&matrix));
-    matrix.strip_bytes = matrix.format.bits
-                             ? matrix.columns / matrix.format.group_size * group_bytes(&matrix)
-                             : PS_CEIL_DIV(matrix.columns, 2) * pair_bytes(&matrix);
+    if (ps_cpu_has_units(matrix.format))
+        matrix.strip_bytes = bytes_of_units(&matrix, matrix.columns);
+    else if (matrix.format.bits)
+        matrix.strip_bytes = matrix.columns / matrix.format.group_size * group_bytes(&matrix);
+    else
+        matrix.strip_bytes = PS_CEIL_DIV(matrix.columns, 2) * pair_bytes(&matrix);
     return matrix;
 }
 
@@ -98,9 +140,7 @@ static int32_t groups_in_row(const ps_cpu_matrix *matrix)
 
 size_t ps_cpu_matrix_staging_bytes(const ps_cpu_matrix *matrix, const ps_weight *weight)
 {
-    const size_t row_bytes =
-        ps_weight_row_bytes(weight) + 2 * sizeof(float) * groups_in_row(matrix);
-    return ps_cpu_tile_outputs(matrix) * row_bytes;
+    return ps_rows_bytes(weight->format, (size_t)ps_cpu_tile_outputs(matrix) * weight->columns);
 }
 
 /* Eight codes from a stream of bits, each in a byte of its own. */
@@ -149,11 +189,13 @@ static inline __attribute__((always_inline)) void pack_block_of(int bits, const 
         to[i * stride] = words[i];
 }
 
-/* The common width gets a copy with constant shifts. */
+/* The common widths get copies with constant shifts. */
 static void pack_block(int bits, const uint8_t *stream, uint32_t *to, size_t stride)
 {
     if (bits == 4)
         pack_block_of(4, stream, to, stride);
+    else if (bits == 6)
+        pack_block_of(6, stream, to, stride);
     else if (bits == 8)
         pack_block_of(8, stream, to, stride);
     else
@@ -173,6 +215,31 @@ static void pack_codes(const ps_cpu_matrix *matrix, row_place place, const uint8
             pack_block(format.bits, stream, block_words(matrix, group, block, place.lane),
                        matrix->lanes);
             stream += PS_CPU_BLOCK * format.bits / 8;
+        }
+    }
+}
+
+static void pack_units(const ps_cpu_matrix *matrix, row_place place, ps_weight_rows row)
+{
+    const ps_weight_format format = matrix->format;
+    const uint8_t *stream = row.values;
+    for (int32_t column = 0; column < matrix->columns; column += PS_CPU_BLOCK) {
+        const block_place block = place_block(matrix, place, column);
+        pack_block(format.bits, stream, block.words, matrix->lanes);
+        stream += PS_CPU_BLOCK * format.bits / 8;
+        if (!format.nested) {
+            const size_t offset = offset_in_pair(matrix, place.lane, column / PS_CPU_BLOCK % 2);
+            store_float(block.factors + offset, format.type, *row.scales++);
+            continue;
+        }
+        if (column % PS_WEIGHT_NEST == 0) {
+            store_float(block.nest + offset_in_pair(matrix, place.lane, 0), PS_F16, *row.scales++);
+            store_float(block.nest + offset_in_pair(matrix, place.lane, 1), PS_F16, *row.biases++);
+        }
+        for (int32_t i = column; i < column + PS_CPU_BLOCK; i += format.group_size, row.factors++) {
+            *factor_at(matrix, block, place.lane, i, 0) = row.factors->of_scale;
+            if (format.levels == PS_LEVELS_UNSIGNED)
+                *factor_at(matrix, block, place.lane, i, 1) = row.factors->of_bias;
         }
     }
 }
@@ -210,41 +277,67 @@ ps_status ps_cpu_matrix_pack(const ps_cpu_matrix *matrix, const ps_weight *weigh
 {
     const int32_t first = first_tile * ps_cpu_tile_outputs(matrix);
     const int32_t n_rows = PS_MIN(n_tiles * ps_cpu_tile_outputs(matrix), matrix->n_outputs - first);
-    const size_t n_groups = groups_in_row(matrix), row_bytes = ps_weight_row_bytes(weight);
-    float *scales = staging, *biases = scales + n_rows * n_groups;
-    uint8_t *values = (uint8_t *)(biases + n_rows * n_groups);
-    const ps_weight_rows rows = {values, scales, biases, NULL};
+    const size_t columns = matrix->columns, row_bytes = ps_weight_row_bytes(weight);
+    const ps_weight_rows rows = ps_rows_place(matrix->format, n_rows * columns, staging);
 
     for (int32_t half = 0; half <= matrix->gated; half++) {
         PS_TRY(ps_weight_read(weight, half * matrix->n_outputs + first, n_rows, &rows, error));
         if (matrix->format.bits) {
             for (int32_t i = 0; i < n_rows; i++) {
                 const row_place place = place_output(matrix, first + i, half);
+                const ps_weight_rows row = ps_rows_skip(matrix->format, rows, i * columns);
                 if (matrix->format.type == PS_E4M3)
-                    pack_fp8(matrix, place, values + i * row_bytes, scales + i * n_groups);
+                    pack_fp8(matrix, place, row.values, row.scales);
+                else if (ps_cpu_has_units(matrix->format))
+                    pack_units(matrix, place, row);
                 else
-                    pack_codes(matrix, place, values + i * row_bytes, scales + i * n_groups,
-                               biases + i * n_groups);
+                    pack_codes(matrix, place, row.values, row.scales, row.biases);
             }
             continue;
         }
         for (int32_t column = 0; column < matrix->columns; column += PACK_COLUMNS)
             for (int32_t i = 0; i < n_rows; i++)
-                pack_floats(matrix, place_output(matrix, first + i, half), values + i * row_bytes,
-                            column, PS_MIN(column + PACK_COLUMNS, matrix->columns));
+                pack_floats(matrix, place_output(matrix, first + i, half),
+                            (const char *)rows.values + i * row_bytes, column,
+                            PS_MIN(column + PACK_COLUMNS, matrix->columns));
     }
     return PS_OK;
 }
 
-static void add_block(int bits, const uint32_t *words, size_t stride, float scale, float bias,
-                      float *sums)
+/* The columns of a block from `first` up to `end`. */
+static void add_codes(const ps_cpu_matrix *matrix, const uint32_t *words, int32_t first,
+                      int32_t end, float scale, float bias, float *sums)
 {
-    const int low = ps_cpu_low_bits(bits);
-    for (int quad = 0; quad < PS_CPU_QUADS; quad++) {
+    const int bits = matrix->format.bits, low = ps_cpu_low_bits(bits);
+    const size_t stride = matrix->lanes;
+    const int8_t *table = ps_levels_table(matrix->format.levels);
+    const int32_t lowest = ps_format_level(matrix->format, 0);
+    for (int quad = first / 4; quad < end / 4; quad++) {
         const uint32_t codes = get_quad(words, stride, low, quad) |
                                get_quad(words + low * stride, stride, bits - low, quad) << low;
-        for (int i = 0; i < 4; i++)
-            sums[4 * quad + i] += scale * (float)(codes >> 8 * i & 0xff) + bias;
+        for (int i = 0; i < 4; i++) {
+            const int32_t code = (int32_t)(codes >> 8 * i & 0xff);
+            sums[4 * quad + i] += scale * (float)(table ? table[code] : lowest + code) + bias;
+        }
+    }
+}
+
+static void add_units(const ps_cpu_matrix *matrix, row_place place, float *sums)
+{
+    const ps_weight_format format = matrix->format;
+    for (int32_t column = 0; column < matrix->columns; column += format.group_size) {
+        const block_place block = place_block(matrix, place, column);
+        float pair[2] = {0}; /* its scale and bias */
+        if (!format.nested) {
+            const size_t offset = offset_in_pair(matrix, place.lane, column / PS_CPU_BLOCK % 2);
+            pair[0] = load_float(block.factors + offset, format.type);
+        }
+        for (int32_t i = 0; format.nested && i <= (format.levels == PS_LEVELS_UNSIGNED); i++)
+            pair[i] = load_float(block.nest + offset_in_pair(matrix, place.lane, i), PS_F16) *
+                      (float)*factor_at(matrix, block, place.lane, column, i);
+        const int32_t first = column % PS_CPU_BLOCK;
+        add_codes(matrix, block.words, first, first + format.group_size, pair[0], pair[1],
+                  sums + column - first);
     }
 }
 
@@ -264,6 +357,10 @@ void ps_cpu_matrix_add_row(const ps_cpu_matrix *matrix, int32_t row, float *sums
             sums[i] += load_float(column_float(matrix, place, i), format.type);
         return;
     }
+    if (ps_cpu_has_units(format)) {
+        add_units(matrix, place, sums);
+        return;
+    }
     for (int32_t i = 0; i < groups_in_row(matrix); i++) {
         uint8_t *group = place.strip + i * group_bytes(matrix);
         if (format.type == PS_E4M3) {
@@ -273,7 +370,7 @@ void ps_cpu_matrix_add_row(const ps_cpu_matrix *matrix, int32_t row, float *sums
         const float scale = load_float(group + offset_in_pair(matrix, place.lane, 0), format.type);
         const float bias = load_float(group + offset_in_pair(matrix, place.lane, 1), format.type);
         for (int32_t block = 0; block < format.group_size / PS_CPU_BLOCK; block++)
-            add_block(format.bits, block_words(matrix, group, block, place.lane), matrix->lanes,
-                      scale, bias, sums + i * format.group_size + block * PS_CPU_BLOCK);
+            add_codes(matrix, block_words(matrix, group, block, place.lane), 0, PS_CPU_BLOCK, scale,
+                      bias, sums + i * format.group_size + block * PS_CPU_BLOCK);
     }
 }

@@ -11,6 +11,7 @@
 enum {
     PS_CPU_BLOCK = 32, /* columns that are stored together and share the scale of their inputs */
     PS_CPU_QUADS = PS_CPU_BLOCK / 4, /* a quad is four codes, one in each byte of a lane */
+    PS_CPU_UNIT = 2 * PS_CPU_BLOCK,  /* columns whose scales GGUF's formats store together */
 };
 
 typedef struct {
@@ -35,6 +36,20 @@ static inline int ps_cpu_low_bits(int bits)
 static inline size_t ps_cpu_pair_bytes(ps_float_type type, int32_t lanes)
 {
     return (size_t)lanes * 2 * (type == PS_F32 ? 4 : 2);
+}
+
+/* Whether a strip is units, as for most of GGUF's formats, rather than groups or floats. */
+static inline bool ps_cpu_has_units(ps_weight_format format)
+{
+    return format.nested || format.levels != PS_LEVELS_UNSIGNED;
+}
+
+/* The vectors that a unit starts with. Unless nested, one has its two scales. Otherwise one has a
+ * byte for each factor: scale, bias, scale, bias. Groups of 16 have the four factors of their
+ * scales there, and any of their biases in a second one. */
+static inline int32_t ps_cpu_factor_vectors(ps_weight_format format)
+{
+    return format.group_size == 16 && format.levels == PS_LEVELS_UNSIGNED ? 2 : 1;
 }
 
 /* From a tile's first strip to its second. */

@@ -9,15 +9,18 @@
 typedef enum { PS_CPU_INT8, PS_CPU_INT16, PS_CPU_FLOAT } ps_cpu_input_type;
 
 /* Rounding inputs to int8 costs about what 8-bit weights do, so it is for 4 bits and fewer.
- * docs/cpu.md has the measurements. */
+ * docs/cpu.md has the measurements. IQ4's levels take 8 bits, and groups of 16 need half sums. */
 static inline ps_cpu_input_type ps_cpu_input_type_of(const ps_weight *weight, bool precise)
 {
-    if (!weight->format.bits || weight->format.type == PS_E4M3)
+    const ps_weight_format format = weight->format;
+    if (!format.bits || format.type == PS_E4M3)
         return PS_CPU_FLOAT;
-    return weight->format.bits <= 4 && !precise ? PS_CPU_INT8 : PS_CPU_INT16;
+    const bool is_coarse = format.bits <= 4 && format.levels != PS_LEVELS_IQ4;
+    return is_coarse && format.group_size > 16 && !precise ? PS_CPU_INT8 : PS_CPU_INT16;
 }
 
-/* A block of a row's inputs as integers, which follow this header. */
+/* A block of a row's inputs as integers, which follow this header. After int16s comes the sum of
+ * the first half's rounded inputs, and in groups of 16 the header has that of the second's. */
 typedef struct {
     float scale;
     float sum; /* of the rounded inputs, from the start of the weight's group to this block's end */
@@ -27,7 +30,8 @@ static inline size_t ps_cpu_block_bytes(ps_cpu_input_type type)
 {
     if (type == PS_CPU_FLOAT)
         return PS_CPU_BLOCK * sizeof(float);
-    return sizeof(ps_cpu_block_header) + (type == PS_CPU_INT8 ? PS_CPU_BLOCK : 2 * PS_CPU_BLOCK);
+    return sizeof(ps_cpu_block_header) +
+           (type == PS_CPU_INT8 ? PS_CPU_BLOCK : PS_CPU_BLOCK * sizeof(int16_t) + sizeof(float));
 }
 
 static inline size_t ps_cpu_input_row_bytes(ps_cpu_input_type type, int32_t columns)
@@ -47,6 +51,7 @@ typedef struct {
     int32_t n_rows;
     float *const *inputs, *const *outputs; /* [n_rows] */
     uint8_t *prepared;                     /* the inputs: [run][block][row of the run] */
+    const float *expert_bias;              /* NULL, or the bias where the op has none */
 } ps_cpu_product;
 
 #endif

@@ -84,6 +84,12 @@ INLINE vword v_dot2(vword sums, vword codes, vword inputs)
     return in_order(sums + (vword)_mm256_madd_epi16((__m256i)codes, (__m256i)inputs));
 }
 
+INLINE vword v_look_up(const uint8_t table[16], vword codes)
+{
+    const __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (vword)_mm256_shuffle_epi8(entries, (__m256i)codes);
+}
+
 /* Swaps each lane with the one `distance` away: 4, 2 or 1. */
 INLINE vfloat swap_lanes(int distance, vfloat values)
 {

@@ -93,6 +93,15 @@ INLINE vword v_dot2(vword sums, vword codes, vword inputs)
     return sums + (codes & 0xffff) * low_int16(inputs) + (codes >> 16) * high_int16(inputs);
 }
 
+INLINE vword v_look_up(const uint8_t table[16], vword codes)
+{
+    uint8_t bytes[VECTOR_BYTES];
+    memcpy(bytes, &codes, sizeof bytes);
+    for (int i = 0; i < VECTOR_BYTES; i++)
+        bytes[i] = table[bytes[i]];
+    return v_load_words(bytes);
+}
+
 INLINE float v_sum(vfloat values)
 {
     return (values[0] + values[2]) + (values[1] + values[3]);

@@ -55,6 +55,12 @@ INLINE void v_store_int16(void *to, vword values)
     _mm256_storeu_si256(to, _mm512_cvtepi32_epi16(ordered));
 }
 
+INLINE vword v_look_up(const uint8_t table[16], vword codes)
+{
+    const __m512i entries = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
+    return (vword)_mm512_shuffle_epi8(entries, (__m512i)codes);
+}
+
 INLINE float v_sum(vfloat values)
 {
     return _mm512_reduce_add_ps(values);

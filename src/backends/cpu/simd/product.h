@@ -137,8 +137,14 @@ INLINE const ps_cpu_block_header *block_header(ps_cpu_input_type type, const uin
     return (const ps_cpu_block_header *)(inputs + r * ps_cpu_block_bytes(type));
 }
 
+/* A block of each strip of a tile, or a half of one. */
+typedef struct {
+    int bits, first_quad, n_quads;
+    const uint8_t *table; /* NULL, or what each code stands for */
+} block_part;
+
 /* Within a block the sums are integers, and exact. */
-INLINE void add_block(ps_cpu_input_type type, int bits, int n_rows, const uint8_t *block,
+INLINE void add_block(ps_cpu_input_type type, block_part part, int n_rows, const uint8_t *block,
                       size_t half, const vfloat scales[2], const uint8_t *inputs, tile_sums *sums)
 {
     const uint8_t *integers = inputs + sizeof(ps_cpu_block_header);
@@ -147,9 +153,13 @@ INLINE void add_block(ps_cpu_input_type type, int bits, int n_rows, const uint8_
     for (int r = 0; r < n_rows; r++)
         dots[r][0] = dots[r][1] = (vword){0};
     UNROLL
-    for (int quad = 0; quad < PS_CPU_QUADS; quad++) {
-        const vword first = load_quad(bits, quad, block);
-        const vword second = load_quad(bits, quad, block + half);
+    for (int quad = part.first_quad; quad < part.first_quad + part.n_quads; quad++) {
+        vword first = load_quad(part.bits, quad, block);
+        vword second = load_quad(part.bits, quad, block + half);
+        if (part.table) {
+            first = v_look_up(part.table, first);
+            second = v_look_up(part.table, second);
+        }
         if (type == PS_CPU_INT8) {
             add_dots(type, n_rows, first, second, integers + 4 * quad, dots);
         } else {
@@ -189,12 +199,97 @@ INLINE void multiply_codes(ps_cpu_input_type type, int bits, int n_rows,
         tile += pair_bytes;
         for (int32_t i = 0; i < format.group_size; i += PS_CPU_BLOCK) {
             prefetch_tile(tile, half, block_bytes);
-            add_block(type, bits, n_rows, tile, half, scales, inputs, sums);
+            add_block(type, (block_part){bits, 0, PS_CPU_QUADS, NULL}, n_rows, tile, half, scales,
+                      inputs, sums);
             tile += block_bytes;
             inputs += input_bytes;
         }
         add_column(n_rows, first[1], second[1], &block_header(type, inputs - input_bytes, 0)->sum,
                    ps_cpu_block_bytes(type) / sizeof(float), sums);
+    }
+    copy_sums(n_rows, result, sums);
+}
+
+/* What a kernel for units must know when it is compiled. */
+typedef enum { WHOLE_BLOCKS, HALF_BLOCKS, TABLE_CODES } unit_kind;
+
+/* A signed byte of each lane. */
+INLINE vfloat load_factors(const uint8_t *vector, int byte)
+{
+    return __builtin_convertvector((vint)(v_load_words(vector) << (24 - 8 * byte)) >> 24, vfloat);
+}
+
+/* The scales of one strip's group that starts at `column`, and the biases for its codes as unsigned
+ * numbers, of which `zero` stands for no weight. `nest` has the strip's scales and biases. */
+INLINE void load_group(unit_kind kind, ps_weight_format format, float zero, const vfloat nest[2],
+                       const uint8_t *factors, uint32_t column, vfloat *scales, vfloat *biases)
+{
+    const int byte = (int)(column % PS_CPU_UNIT / 16);
+    if (kind == HALF_BLOCKS || format.nested)
+        *scales = nest[0] * load_factors(factors, byte);
+    else if (format.type == PS_F16)
+        *scales = v_load_f16(factors + byte * LANES);
+    else
+        *scales = (vfloat)(v_load_words(factors) << (16 - 8 * byte) & 0xffff0000);
+    if (format.levels != PS_LEVELS_UNSIGNED)
+        *biases = *scales * -zero;
+    else if (kind == HALF_BLOCKS)
+        *biases = nest[1] * load_factors(factors + VECTOR_BYTES, byte);
+    else
+        *biases = nest[1] * load_factors(factors, byte + 1);
+}
+
+INLINE void multiply_units(ps_cpu_input_type type, int bits, unit_kind kind, int n_rows,
+                           const ps_cpu_matrix *matrix, const uint8_t *tile, const uint8_t *inputs,
+                           tile_sums *result)
+{
+    const ps_weight_format format = matrix->format;
+    const size_t half = ps_cpu_half_bytes(matrix), input_stride = ps_cpu_block_bytes(type);
+    const size_t factor_bytes = ps_cpu_factor_vectors(format) * VECTOR_BYTES;
+    /* A table's levels reach 24 beside int8s, so a block's sum is taken in halves there too. */
+    const int n_parts = kind == HALF_BLOCKS || (kind == TABLE_CODES && type == PS_CPU_INT8) ? 2 : 1;
+    const int32_t zero = kind != TABLE_CODES ? 1 << (bits - 1) : type == PS_CPU_INT8 ? 12 : 127;
+    const int8_t *levels = kind == TABLE_CODES ? ps_levels_table(format.levels) : NULL;
+    uint8_t table[16];
+    for (int code = 0; kind == TABLE_CODES && code < 16; code++)
+        table[code] = (uint8_t)(levels[code] + zero);
+
+    tile_sums sums[RUN];
+    copy_sums(n_rows, sums, NULL);
+    vfloat nests[2][2] = {0};
+    const uint8_t *factors = tile;
+    for (uint32_t column = 0; column < (uint32_t)matrix->columns; column += PS_CPU_BLOCK) {
+        if (column % PS_CPU_UNIT == 0) {
+            if (format.nested && column % PS_WEIGHT_NEST == 0) {
+                prefetch_tile(tile, half, VECTOR_BYTES);
+                v_load_pair(PS_F16, tile, nests[0]);
+                v_load_pair(PS_F16, tile + half, nests[1]);
+                tile += VECTOR_BYTES;
+            }
+            prefetch_tile(tile, half, VECTOR_BYTES);
+            factors = tile;
+            tile += factor_bytes;
+        }
+        prefetch_tile(tile, half, bits * VECTOR_BYTES);
+        vfloat scales[2], biases[2];
+        UNROLL
+        for (int i = 0; i < n_parts; i++) {
+            UNROLL
+            for (int v = 0; v < 2; v++)
+                if (i == 0 || kind == HALF_BLOCKS)
+                    load_group(kind, format, (float)zero, nests[v], factors + v * half,
+                               column + 16 * i, &scales[v], &biases[v]);
+            const block_part part = {bits, i * PS_CPU_QUADS / 2, PS_CPU_QUADS / n_parts,
+                                     kind == TABLE_CODES ? table : NULL};
+            add_block(type, part, n_rows, tile, half, scales, inputs, sums);
+            const float *input_sums = i == n_parts - 1 ? &block_header(type, inputs, 0)->sum
+                                                       : (const float *)(inputs + input_stride) - 1;
+            if (i == n_parts - 1 || kind == HALF_BLOCKS)
+                add_column(n_rows, biases[0], biases[1], input_sums, input_stride / sizeof(float),
+                           sums);
+        }
+        tile += bits * VECTOR_BYTES;
+        inputs += n_rows * input_stride;
     }
     copy_sums(n_rows, result, sums);
 }
@@ -230,6 +325,15 @@ RUN_KERNEL(multiply_q4_int16, multiply_codes, PS_CPU_INT16, 4)
 RUN_KERNEL(multiply_q5_int16, multiply_codes, PS_CPU_INT16, 5)
 RUN_KERNEL(multiply_q6_int16, multiply_codes, PS_CPU_INT16, 6)
 RUN_KERNEL(multiply_q8_int16, multiply_codes, PS_CPU_INT16, 8)
+RUN_KERNEL(multiply_units_q4_int8, multiply_units, PS_CPU_INT8, 4, WHOLE_BLOCKS)
+RUN_KERNEL(multiply_units_q4_int16, multiply_units, PS_CPU_INT16, 4, WHOLE_BLOCKS)
+RUN_KERNEL(multiply_units_q5_int16, multiply_units, PS_CPU_INT16, 5, WHOLE_BLOCKS)
+RUN_KERNEL(multiply_units_q8_int16, multiply_units, PS_CPU_INT16, 8, WHOLE_BLOCKS)
+RUN_KERNEL(multiply_halves_q2_int16, multiply_units, PS_CPU_INT16, 2, HALF_BLOCKS)
+RUN_KERNEL(multiply_halves_q3_int16, multiply_units, PS_CPU_INT16, 3, HALF_BLOCKS)
+RUN_KERNEL(multiply_halves_q6_int16, multiply_units, PS_CPU_INT16, 6, HALF_BLOCKS)
+RUN_KERNEL(multiply_table_int8, multiply_units, PS_CPU_INT8, 4, TABLE_CODES)
+RUN_KERNEL(multiply_table_int16, multiply_units, PS_CPU_INT16, 4, TABLE_CODES)
 
 /* By the type of the inputs, then by the weight's bits or its type of float. */
 static run_kernel *const run_kernels[][9] = {
@@ -246,6 +350,34 @@ static run_kernel *const run_kernels[][9] = {
                       [8] = multiply_fp8},
 };
 
+static run_kernel *find_kernel(ps_weight_format format, ps_cpu_input_type type)
+{
+    /* A width has groups of only one size: see ps_weight_common_format. */
+    static run_kernel *const of_units[] = {
+        [2] = multiply_halves_q2_int16, multiply_halves_q3_int16, multiply_units_q4_int16,
+        multiply_units_q5_int16,        multiply_halves_q6_int16, [8] = multiply_units_q8_int16};
+    if (!ps_cpu_has_units(format))
+        return run_kernels[type][format.bits ? format.bits : (int32_t)format.type];
+    if (ps_levels_table(format.levels))
+        return type == PS_CPU_INT8 ? multiply_table_int8 : multiply_table_int16;
+    return type == PS_CPU_INT8 ? multiply_units_q4_int8 : of_units[format.bits];
+}
+
+/* `values` counts only when the product is gated. NaN stays NaN. */
+INLINE vfloat activate_outputs(const ps_product_op *op, vfloat y, vfloat values)
+{
+    const vfloat limit = v_splat(op->limit);
+    if (op->activation == PS_ACTIVATION_CLAMPED_SWIGLU) {
+        const vfloat gates = v_select(y > limit, limit, y);
+        const vfloat clamped = v_max(-limit, v_select(values > limit, limit, values));
+        return (clamped + 1) * gates * sigmoid(1.702f * gates);
+    }
+    const vfloat result = op->activation == PS_ACTIVATION_SOFTCAP
+                              ? limit * (2 * sigmoid(2 * y / limit) - 1)
+                              : activate(op->activation, y);
+    return op->gated ? result * values : result;
+}
+
 /* Applies the bias, gain, activation, gate and residual to one vector of outputs in a run's rows.
  */
 KERNEL void finish_vector(const ps_cpu_product *product, int32_t first_output, int vector,
@@ -254,17 +386,17 @@ KERNEL void finish_vector(const ps_cpu_product *product, int32_t first_output, i
     const ps_product_op op = *product->op;
     const int32_t n_outputs = product->matrix->n_outputs, count = n_outputs - first_output;
     vfloat bias = {0}, gated_bias = {0};
-    if (op.bias != PS_NONE) {
-        const float *biases = product->plan->vectors[op.bias].values + first_output;
-        bias = v_load_some(biases, count);
+    const float *biases =
+        op.bias == PS_NONE ? product->expert_bias : product->plan->vectors[op.bias].values;
+    if (biases) {
+        bias = v_load_some(biases + first_output, count);
         if (op.gated)
-            gated_bias = v_load_some(biases + n_outputs, count);
+            gated_bias = v_load_some(biases + n_outputs + first_output, count);
     }
     for (int32_t r = 0; r < n_rows; r++) {
         float *output = rows[r] + op.output_column + first_output;
-        vfloat values = activate(op.activation, (sums[r][vector] + bias) * op.gain);
-        if (op.gated)
-            values *= (sums[r][1] + gated_bias) * op.gain;
+        vfloat values = activate_outputs(&op, (sums[r][vector] + bias) * op.gain,
+                                         (sums[r][1] + gated_bias) * op.gain);
         if (op.accumulate)
             values += v_load_some(output, count);
         v_store_some(output, values, count);
@@ -275,9 +407,7 @@ KERNEL void multiply(const ps_cpu_product *product, int32_t tile, int32_t first_
                      int32_t end_row)
 {
     const ps_cpu_matrix *matrix = product->matrix;
-    const ps_weight_format format = matrix->format;
-    run_kernel *const kernel =
-        run_kernels[product->input_type][format.bits ? format.bits : (int32_t)format.type];
+    run_kernel *const kernel = find_kernel(matrix->format, product->input_type);
     const size_t row_bytes = ps_cpu_input_row_bytes(product->input_type, matrix->columns);
     const int32_t first_output = tile * ps_cpu_tile_outputs(matrix);
     for (int32_t row = first_row, n_rows; row < end_row; row += n_rows) {

@@ -100,13 +100,17 @@ INLINE vfloat activate(ps_activation activation, vfloat x)
     case PS_ACTIVATION_RELU_SQUARED:
         return v_select(x < 0, v_splat(0), x * x);
     case PS_ACTIVATION_NONE:
+    case PS_ACTIVATION_SOFTCAP: /* only products have a limit, and they apply these two */
+    case PS_ACTIVATION_CLAMPED_SWIGLU:
         break;
     }
     return x;
 }
 
-/* Rounds a block to integers and returns its header, with the sum of this block alone. */
-INLINE ps_cpu_block_header round_block(ps_cpu_input_type type, const float *values, uint8_t *to)
+/* Rounds a block to integers and returns its header, with the sum of this block alone or,
+ * `in_halves`, as product.h says. */
+INLINE ps_cpu_block_header round_halves(ps_cpu_input_type type, bool in_halves, const float *values,
+                                        uint8_t *to)
 {
     /* Compared as words, a NaN is the largest, so that it reaches the scale and the result. */
     vword magnitudes = {0};
@@ -126,8 +130,17 @@ INLINE ps_cpu_block_header round_block(ps_cpu_input_type type, const float *valu
             v_store_int8(to + i, rounded);
         else
             v_store_int16(to + 2 * i, rounded);
+        if (type == PS_CPU_INT16 && in_halves && i + LANES == PS_CPU_BLOCK / 2) {
+            *(float *)(to + 2 * PS_CPU_BLOCK) = scale * v_sum(v_from_int(sums));
+            sums = (vword){0};
+        }
     }
     return (ps_cpu_block_header){scale, scale * v_sum(v_from_int(sums))};
+}
+
+INLINE ps_cpu_block_header round_block(ps_cpu_input_type type, const float *values, uint8_t *to)
+{
+    return round_halves(type, false, values, to);
 }
 
 /* A group's bias multiplies the sum of the rounded inputs. With the exact sum, rounding errors
@@ -135,11 +148,14 @@ INLINE ps_cpu_block_header round_block(ps_cpu_input_type type, const float *valu
 INLINE void round_row(ps_cpu_input_type type, const ps_cpu_matrix *matrix, const float *values,
                       uint8_t *to, size_t stride)
 {
-    const int32_t columns = matrix->columns, group_size = matrix->format.group_size;
+    const int32_t columns = matrix->columns,
+                  group_size = PS_MAX(matrix->format.group_size, PS_CPU_BLOCK);
+    const bool in_halves = matrix->format.group_size < PS_CPU_BLOCK;
     for (int32_t group = 0; group < columns; group += group_size) {
         float sum = 0;
         for (int32_t i = group; i < group + group_size; i += PS_CPU_BLOCK, to += stride) {
-            ps_cpu_block_header header = round_block(type, values + i, to + sizeof header);
+            ps_cpu_block_header header =
+                round_halves(type, in_halves, values + i, to + sizeof header);
             header.sum = sum += header.sum;
             *(ps_cpu_block_header *)to = header;
         }

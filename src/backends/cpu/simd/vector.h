@@ -40,11 +40,14 @@ INLINE vfloat v_load_int8(const int8_t *codes);
 INLINE void v_store_int8(void *to, vword values);
 INLINE void v_store_int16(void *to, vword values);
 /* Adds to each lane the products of its four codes below 16 with four int8s. Starting from zero,
- * `partial` can take eight such steps before v_dot4_total turns it into int32s. */
+ * `partial` can take eight such steps before v_dot4_total turns it into int32s, or four with codes
+ * below 32. */
 INLINE vword v_dot4(vword partial, vword codes, vword inputs);
 INLINE vword v_dot4_total(vword partial);
 /* Adds to each int32 the products of its lane's two 16-bit codes with two int16s. */
 INLINE vword v_dot2(vword sums, vword codes, vword inputs);
+/* Replaces each byte, which is below 16, with that entry of the table. */
+INLINE vword v_look_up(const uint8_t table[16], vword codes);
 /* Across the lanes. */
 INLINE float v_sum(vfloat values);
 INLINE float v_largest(vfloat values);
