@@ -14,6 +14,7 @@
 #include "gpu_drafts.h"
 #include "gpu_indexer.h"
 #include "gpu_presence.h"
+#include "gpu_products.h"
 #include "measure/profile/profile.h"
 #include "measure/trial.h"
 #include "support/conformance.h"
@@ -59,6 +60,13 @@ static void test_every_format_and_family(void **state)
     for (size_t i = 0; (model = ps_test_model_at(IS_EMULATED ? emulated_list : PS_MODELS_FULL, i));
          i++)
         check(IS_EMULATED ? light : heavy, model);
+}
+
+static void test_products_in_every_format(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    check_products_in_every_format(settings.kernels == PS_KERNELS_PORTABLE);
 }
 
 /* Both sides of each count of rows at which another product kernel takes over. */
@@ -347,6 +355,7 @@ int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_every_format_and_family),
+        cmocka_unit_test(test_products_in_every_format),
         cmocka_unit_test(test_kernel_boundaries),
         cmocka_unit_test(test_expert_boundaries),
         cmocka_unit_test(test_large_matrices),

@@ -15,14 +15,25 @@ extern "C" {
 /* A matrix is cut into tiles of 16 outputs by 64 inputs, padded with zeros (kernels/tiles.cuh). */
 enum { PS_GPU_TILE_ROWS = 16, PS_GPU_TILE_COLUMNS = 64, PS_GPU_SCALE_RECORD_BYTES = 64 };
 
+/* A record has a word for each of a tile's 16 rows. Factors are bytes, which multiply the scale and
+ * the bias in the record of their nest. */
+typedef enum {
+    PS_GPU_RECORDS_AFFINE,       /* the scale and the bias of one group */
+    PS_GPU_RECORDS_SCALES,       /* the scales of two groups */
+    PS_GPU_RECORDS_FACTOR_PAIRS, /* the factors of scale and bias, of two groups */
+    PS_GPU_RECORDS_FACTORS,      /* the factors of four groups' scales */
+} ps_gpu_records;
+
 typedef struct {
     char *codes;    /* [row_tiles, column_tiles, 128 * bits] */
-    char *scales;   /* [row_tiles, n_groups] records */
+    char *scales;   /* [row_tiles, n_records]: the groups' records, and then the nests' */
     float *factors; /* [row_tiles * 16] powers of two that restore each row's magnitude */
     int32_t row_tiles, column_tiles;
-    int32_t bits;                  /* 16 for float16 weights, which have no scales */
-    int32_t group_shift, n_groups; /* a group has 1 << group_shift inputs */
-    int32_t n_outputs, n_inputs;   /* a gated pair of rows is one output */
+    int32_t bits; /* 16 for float16 weights, which have no scales */
+    ps_levels levels;
+    ps_gpu_records records;
+    int32_t record_shift, n_records; /* a record of groups spans 1 << record_shift inputs */
+    int32_t n_outputs, n_inputs;     /* a gated pair of rows is one output */
     /* A generated row's inputs are summed in this many slices, which are then added in order. It
      * follows from the shape alone, so that every kernel forms the same sum. */
     int32_t n_slices;
@@ -42,7 +53,7 @@ typedef struct {
     ps_gpu_matrix matrix;
     /* `n_outputs` rows as ps_weight_read gives them; when gated, as many up rows follow. */
     ps_weight_rows source;
-    ps_float_type type;
+    ps_weight_format format;
     size_t row_bytes;
     int32_t first_tile, n_outputs;
     int32_t *not_finite; /* set to 1 when a weight is NaN or infinite */

@@ -31,12 +31,8 @@ static ps_weight_rows staged_rows(const batch *rows, char *start, size_t row)
 {
     const ps_weight *weight = rows->weight;
     const size_t n_rows = (size_t)rows->n_outputs * rows->rows_per_output;
-    const size_t n_groups = weight->format.bits ? weight->columns / weight->format.group_size : 0;
-    float *scales = (float *)start, *biases = scales + n_rows * n_groups;
-    char *values = (char *)(biases + n_rows * n_groups);
-    return (ps_weight_rows){.values = values + row * ps_weight_row_bytes(weight),
-                            .scales = scales + row * n_groups,
-                            .biases = biases + row * n_groups};
+    const ps_weight_rows all = ps_rows_place(weight->format, n_rows * weight->columns, start);
+    return ps_rows_skip(weight->format, all, row * weight->columns);
 }
 
 static void read_rows(void *context, int32_t task, int32_t thread)
@@ -83,7 +79,7 @@ static ps_status load_matrix(loader *load, const ps_weight *weight, const ps_gpu
         ps_gpu_repack(load->device,
                       &(ps_gpu_repack_args){.matrix = *matrix,
                                             .source = staged_rows(&rows, load->memory->staging, 0),
-                                            .type = weight->format.type,
+                                            .format = weight->format,
                                             .row_bytes = ps_weight_row_bytes(weight),
                                             .first_tile = first / tile_outputs,
                                             .n_outputs = rows.n_outputs,

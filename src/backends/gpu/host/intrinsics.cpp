@@ -29,10 +29,10 @@ float second_of(uint32_t pair)
 
 } // namespace
 
-uint32_t scale_pair(uint32_t pair, uint32_t scale_and_bias)
+uint32_t fma_pairs(uint32_t pair, uint32_t factors, uint32_t addends)
 {
-    const float scale = first_of(scale_and_bias), bias = second_of(scale_and_bias);
-    return round_pair(first_of(pair) * scale + bias, second_of(pair) * scale + bias);
+    return round_pair(first_of(pair) * first_of(factors) + first_of(addends),
+                      second_of(pair) * second_of(factors) + second_of(addends));
 }
 
 uint32_t multiply_pairs(uint32_t pair, uint32_t factors)

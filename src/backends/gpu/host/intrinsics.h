@@ -85,7 +85,7 @@ inline float from_half(uint16_t bits)
     return ps_f16_to_float(bits);
 }
 
-uint32_t scale_pair(uint32_t pair, uint32_t scale_and_bias);
+uint32_t fma_pairs(uint32_t pair, uint32_t factors, uint32_t addends);
 uint32_t multiply_pairs(uint32_t pair, uint32_t factors);
 void multiply_tile(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 

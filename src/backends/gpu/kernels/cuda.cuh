@@ -64,26 +64,49 @@ DEVICE_FN float from_half(uint16_t bits)
     return __half2float(__ushort_as_half(bits));
 }
 
-/* pair * scale + bias with one rounding, for the pair (scale, bias). Subnormals are kept. */
-DEVICE_FN uint32_t scale_pair(uint32_t pair, uint32_t scale_and_bias)
+DEVICE_FN __half2 as_halves(uint32_t pair)
 {
-    const __half2 both = reinterpret_cast<const __half2 &>(scale_and_bias);
-    const __half2 result =
-        __hfma2(reinterpret_cast<const __half2 &>(pair), __low2half2(both), __high2half2(both));
-    return reinterpret_cast<const uint32_t &>(result);
+    return reinterpret_cast<const __half2 &>(pair);
 }
 
+DEVICE_FN uint32_t as_pair(__half2 halves)
+{
+    return reinterpret_cast<const uint32_t &>(halves);
+}
+
+/* With one rounding. Subnormals are kept. */
+DEVICE_FN uint32_t fma_pairs(uint32_t pair, uint32_t factors, uint32_t addends)
+{
+    return as_pair(__hfma2(as_halves(pair), as_halves(factors), as_halves(addends)));
+}
+
+/* Never fused with an addition. */
 DEVICE_FN uint32_t multiply_pairs(uint32_t pair, uint32_t factors)
 {
-    const __half2 result = __hmul2(reinterpret_cast<const __half2 &>(pair),
-                                   reinterpret_cast<const __half2 &>(factors));
-    return reinterpret_cast<const uint32_t &>(result);
+    return as_pair(__hmul2_rn(as_halves(pair), as_halves(factors)));
+}
+
+/* These two cost nothing as operands of the two above. */
+DEVICE_FN uint32_t first_twice(uint32_t pair)
+{
+    return as_pair(__low2half2(as_halves(pair)));
+}
+
+DEVICE_FN uint32_t second_twice(uint32_t pair)
+{
+    return as_pair(__high2half2(as_halves(pair)));
+}
+
+/* Byte i is the one of the two words' eight that nibble i of `choices` names. */
+DEVICE_FN uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choices)
+{
+    return __byte_perm(low, high, choices);
 }
 
 /* The pair of 1024 plus each byte of a word's low (0) or high (1) half. */
 DEVICE_FN uint32_t bytes_plus_1024(uint32_t word, int half)
 {
-    return __byte_perm(word, 0x64, half ? 0x4342 : 0x4140);
+    return permute_bytes(word, 0x64, half ? 0x4342 : 0x4140);
 }
 
 DEVICE_FN float fast_exp2(float power)

@@ -1,6 +1,6 @@
 /* Unpacks a matrix's tiles once, for copies.h. */
 #include "backends/gpu/copies.h"
-#include "backends/gpu/kernels/tiles.cuh"
+#include "backends/gpu/kernels/tile_types.cuh"
 
 namespace
 {

@@ -1,5 +1,5 @@
 /* Reads rows of a table from its tiles, so that a tied head is held once. */
-#include "backends/gpu/kernels/tiles.cuh"
+#include "backends/gpu/kernels/tile_types.cuh"
 
 namespace
 {
@@ -27,6 +27,14 @@ void embed(ps_gpu_embed_args args)
     const float factor = args.table.factors[index] * args.gain;
     const bool is_lower = index % TILE_ROWS >= 8;
     float *output = static_cast<float *>(args.output.data) + (size_t)blockIdx.x * args.output.pitch;
+    const auto addend = [&](int column) {
+        if (args.add_position)
+            return output[column];
+        const int width = args.table.n_inputs;
+        return args.segments && column < width
+                   ? args.segments[row.segment * width + column] * args.gain
+                   : 0;
+    };
 
     for (int share = threadIdx.x; share < args.table.column_tiles * 4; share += THREADS) {
         const int column_tile = share / 4, quarter = share % 4;
@@ -37,9 +45,9 @@ void embed(ps_gpu_embed_args args)
             uint32_t a[4];
             tile.decode(args.table, i / 2, a);
             const uint32_t pair = is_lower ? a[i % 2 * 2 + 1] : a[i % 2 * 2];
-            float *to = output + column_tile * TILE_COLUMNS + i * 8 + quarter * 2;
-            to[0] = (args.add_position ? to[0] : 0) + from_half(pair) * factor;
-            to[1] = (args.add_position ? to[1] : 0) + from_half(pair >> 16) * factor;
+            const int column = column_tile * TILE_COLUMNS + i * 8 + quarter * 2;
+            output[column] = addend(column) + from_half(pair) * factor;
+            output[column + 1] = addend(column + 1) + from_half(pair >> 16) * factor;
         }
     }
 }

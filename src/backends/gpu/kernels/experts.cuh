@@ -19,6 +19,7 @@ struct Choice {
     uint64_t keys[PS_MAX_EXPERTS];
     float scores[PS_MAX_EXPERTS]; /* for a softmax, still the logits */
     int experts[PS_MAX_PICKS];
+    float shared_gate;
 
     static DEVICE_FN uint64_t key_of(float merit, int index)
     {
@@ -71,6 +72,8 @@ struct Choice {
             scores[i] = rule.scoring == PS_SCORES_SOFTMAX ? logits[i] : 1 / (1 + expf(-logits[i]));
             keys[i] = key_of(scores[i] + bias, i);
         }
+        if (threadIdx.x == NARROW_THREADS - 1)
+            shared_gate = rule.shared_is_gated ? 1 / (1 + expf(-logits[rule.n_experts])) : 1;
         if ((int)threadIdx.x < rule.n_shared)
             experts[rule.n_chosen + threadIdx.x] = rule.n_experts + threadIdx.x;
         __syncthreads();
@@ -87,7 +90,7 @@ struct Choice {
     DEVICE_FN float weight(const ps_expert_rule &rule, int pick) const
     {
         if (pick >= rule.n_chosen)
-            return rule.shared_gain;
+            return rule.shared_gain * shared_gate;
         const bool is_softmax = rule.scoring == PS_SCORES_SOFTMAX;
         const auto score = [&](int expert) {
             return is_softmax ? fast_exp2(LOG2_E * (scores[expert] - scores[experts[0]]))

@@ -40,7 +40,7 @@ void choose_and_go_up(ps_gpu_experts_args args)
     norm.load(row, x);
     choice.make(args, row);
     const int expert = choice.experts[pick];
-    NarrowBlock<Tile, 1> block(args.up, blockIdx.x, expert * args.up.expert_stride);
+    NarrowBlock<Tile, 1> block(args.up, blockIdx.x, expert);
     if (prefetches)
         prefetch_share(args.down, expert);
     if (blockIdx.x == 0 && threadIdx.x == 0)
@@ -57,7 +57,7 @@ KERNEL(NARROW_THREADS, NARROW_BLOCKS_AT_ONCE)
 void go_down_and_combine(ps_gpu_experts_args args)
 {
     __shared__ float slice_sums[PS_MAX_PICKS][TILE_ROWS], factors[PS_MAX_PICKS][TILE_ROWS];
-    __shared__ float weights[PS_MAX_PICKS];
+    __shared__ float biases[PS_MAX_PICKS][TILE_ROWS], weights[PS_MAX_PICKS];
     const ps_gpu_matrix &matrix = args.down.matrix;
     const int row = blockIdx.y, n_picks = count_picks(args.rule), n_slices = matrix.n_slices;
     const int lane = team_lane(), output = blockIdx.x * TILE_ROWS + lane;
@@ -73,9 +73,10 @@ void go_down_and_combine(ps_gpu_experts_args args)
     for (int part = team_index(); part < n_picks * n_slices; part += NARROW_TEAMS) {
         const int index = row * n_picks + part / n_slices;
         const ps_gpu_pick pick = args.picks[index];
-        const size_t offset = pick.expert * args.down.expert_stride;
+        const size_t offset = offset_of(args.down, pick.expert);
         SliceStream<Tile, 1> stream(matrix, blockIdx.x, part % n_slices, offset);
         const float factor = factors_at(matrix, offset)[blockIdx.x * TILE_ROWS + lane % TILE_ROWS];
+        const float bias = bias_of(args.down, pick.expert, min(output, matrix.n_outputs - 1));
         float sums[1][4] = {};
         stream.multiply(static_cast<const uint16_t *>(args.down.input.data) +
                             (size_t)index * args.down.input.pitch,
@@ -84,8 +85,10 @@ void go_down_and_combine(ps_gpu_experts_args args)
             slice_sums[part][lane / 4] = sums[0][0];
             slice_sums[part][lane / 4 + 8] = sums[0][2];
         }
-        if (lane < TILE_ROWS)
+        if (lane < TILE_ROWS) {
             factors[part][lane] = factor;
+            biases[part][lane] = bias;
+        }
         if (lane == 0)
             weights[part] = pick.weight;
     }
@@ -97,7 +100,7 @@ void go_down_and_combine(ps_gpu_experts_args args)
         float sum = slice_sums[part][lane];
         for (int slice = 1; slice < n_slices; slice++)
             sum += slice_sums[part + slice][lane];
-        total = fmaf(weights[part], sum * factors[part][lane], total);
+        total = fmaf(weights[part], fmaf(sum, factors[part][lane], biases[part][lane]), total);
     }
     residual[output] = total;
 }
@@ -108,13 +111,13 @@ void launch_fused_experts(ps_gpu_device *device, const ps_gpu_experts_args &args
 {
     const int n_rows = args.up.n_rows;
     ps_gpu_begin_stage(device, PS_STAGE_UP);
-    with_tile_type(args.up.matrix, [&](auto tile) {
+    with_streamed_tile_type(args.up.matrix, [&](auto tile) {
         const dim3 grid(count_narrow_blocks(args.up.matrix), count_picks(args.rule), n_rows);
         launch(device, choose_and_go_up<decltype(tile)>, grid, NARROW_THREADS,
                sizeof(uint16_t) * args.up.input.pitch, args);
     });
     ps_gpu_begin_stage(device, PS_STAGE_DOWN);
-    with_tile_type(args.down.matrix, [&](auto tile) {
+    with_streamed_tile_type(args.down.matrix, [&](auto tile) {
         launch(device, go_down_and_combine<decltype(tile)>,
                dim3(args.down.matrix.row_tiles, n_rows), NARROW_THREADS, 0, args);
     });

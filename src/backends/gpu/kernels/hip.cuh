@@ -62,11 +62,11 @@ DEVICE_FN float from_half(uint16_t bits)
     return (float)__builtin_bit_cast(_Float16, bits);
 }
 
-DEVICE_FN uint32_t scale_pair(uint32_t pair, uint32_t scale_and_bias)
+DEVICE_FN uint32_t fma_pairs(uint32_t pair, uint32_t factors, uint32_t addends)
 {
-    const HalfPair both = __builtin_bit_cast(HalfPair, scale_and_bias);
-    const HalfPair result =
-        __builtin_elementwise_fma(__builtin_bit_cast(HalfPair, pair), both.xx, both.yy);
+    const HalfPair result = __builtin_elementwise_fma(__builtin_bit_cast(HalfPair, pair),
+                                                      __builtin_bit_cast(HalfPair, factors),
+                                                      __builtin_bit_cast(HalfPair, addends));
     return __builtin_bit_cast(uint32_t, result);
 }
 

@@ -127,7 +127,7 @@ void launch_head_products(ps_gpu_device *device, HeadProductArgs args)
     args.matrix.n_slices = 1;
     const dim3 grid(PS_CEIL_DIV(args.n_rows, PRODUCT_ROWS),
                     PS_CEIL_DIV(args.matrix.row_tiles, PRODUCT_TEAMS), args.n_heads);
-    with_tile_type(args.matrix, [&](auto tile) {
+    with_tile_type<Affine4Tile>(args.matrix, [&](auto tile) {
         launch(device, multiply_heads<decltype(tile)>, grid, PRODUCT_TEAMS * TEAM, 0, args);
     });
 }

@@ -4,6 +4,8 @@
 #ifndef PS_BACKENDS_GPU_NARROW_CUH
 #define PS_BACKENDS_GPU_NARROW_CUH
 
+#include <type_traits>
+
 #include "backends/gpu/kernels/product.cuh"
 
 constexpr int NARROW_THREADS = NORM_THREADS, NARROW_TEAMS = NARROW_THREADS / TEAM;
@@ -19,7 +21,11 @@ inline int count_narrow_blocks(const ps_gpu_matrix &matrix)
 /* One team's sums, [rows, 16 outputs], of its slice. */
 template <class Tile, int OCTETS>
 struct SliceStream {
-    static constexpr int DEPTH = Tile::DEPTH;
+    /* The inputs of two octets leave registers only for the smallest tiles' full depth. */
+    static constexpr int DEPTH =
+        OCTETS == 1 || std::is_same_v<Tile, Affine4Tile> || std::is_same_v<Tile, Q4Tile>
+            ? Tile::DEPTH
+            : 2;
     TileRow<Tile> tiles;
     int begin, end;
     Tile ahead[DEPTH];
@@ -89,14 +95,15 @@ struct NarrowBlock {
     int output_shift; /* of the block's count of outputs */
     OutputColumn column;
 
-    DEVICE_FN NarrowBlock(const ps_gpu_product_args &of, int index, size_t offset)
+    DEVICE_FN NarrowBlock(const ps_gpu_product_args &of, int index, int expert)
         : product(of), slice_shift(exponent_of(of.matrix.n_slices)),
           block_tiles(NARROW_TEAMS >> slice_shift), slice(team_index() & (of.matrix.n_slices - 1)),
           tile(team_index() >> slice_shift), first_tile(index * block_tiles),
-          stream(of.matrix, min(first_tile + tile, of.matrix.row_tiles - 1), slice, offset),
+          stream(of.matrix, min(first_tile + tile, of.matrix.row_tiles - 1), slice,
+                 offset_of(of, expert)),
           output_shift(7 - slice_shift - of.matrix.gated),
           column(of, (index << output_shift) + (threadIdx.x & ((1 << output_shift) - 1)), true,
-                 offset)
+                 expert)
     {
     }
 

@@ -37,6 +37,26 @@ DEVICE_FN T load_once(const T *global)
     return *global;
 }
 
+DEVICE_FN uint32_t first_twice(uint32_t pair)
+{
+    return (pair & 0xffff) * 0x00010001;
+}
+
+DEVICE_FN uint32_t second_twice(uint32_t pair)
+{
+    return (pair >> 16) * 0x00010001;
+}
+
+DEVICE_FN uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choices)
+{
+    const uint64_t bytes = (uint64_t)high << 32 | low;
+    uint32_t chosen = 0;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        chosen |= (uint32_t)(bytes >> (choices >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+    return chosen;
+}
+
 DEVICE_FN uint32_t bytes_plus_1024(uint32_t word, int half)
 {
     const uint32_t bytes = word >> half * 16;

@@ -43,6 +43,12 @@ DEVICE_FN int exponent_of(int power_of_two)
     return __ffs(power_of_two) - 1;
 }
 
+/* pair * scale + bias, for the pair (scale, bias). */
+DEVICE_FN uint32_t scale_pair(uint32_t pair, uint32_t scale_and_bias)
+{
+    return fma_pairs(pair, first_twice(scale_and_bias), second_twice(scale_and_bias));
+}
+
 /* Values beyond float16's range become its largest. NaN stays NaN. */
 DEVICE_FN uint32_t to_half_pair(float first, float second)
 {

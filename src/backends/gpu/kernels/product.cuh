@@ -3,7 +3,7 @@
 #ifndef PS_BACKENDS_GPU_PRODUCT_CUH
 #define PS_BACKENDS_GPU_PRODUCT_CUH
 
-#include "backends/gpu/kernels/tiles.cuh"
+#include "backends/gpu/kernels/tile_types.cuh"
 
 constexpr int NORM_THREADS = 256;
 
@@ -165,7 +165,7 @@ DEVICE_FN int slice_start(const ps_gpu_matrix &matrix, int slice, int n_slices)
     return matrix.column_tiles * slice >> exponent_of(n_slices);
 }
 
-DEVICE_FN float activate(ps_activation activation, float x)
+DEVICE_FN float activate(ps_activation activation, float x, float limit = 0)
 {
     if (activation == PS_ACTIVATION_NONE)
         return x;
@@ -173,10 +173,38 @@ DEVICE_FN float activate(ps_activation activation, float x)
         return x < 0 ? 0 : x * x;
     if (activation == PS_ACTIVATION_GELU_ERF)
         return 0.5f * x * (1 + erff(x * 0.707106781f));
-    /* The tanh GELU is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x^3)). */
-    const float logit =
-        activation == PS_ACTIVATION_SILU ? x : 1.59576912f * x * fmaf(0.044715f * x, x, 1);
-    return __fdividef(x, 1 + fast_exp2(-LOG2_E * logit));
+    /* The others are height * sigmoid(logit) + base. */
+    float height = x, logit = x, base = 0;
+    if (activation == PS_ACTIVATION_GELU_TANH) {
+        logit = 1.59576912f * x * fmaf(0.044715f * x, x, 1); /* 2 * sqrt(2 / pi) */
+    } else if (activation == PS_ACTIVATION_CLAMPED_SWIGLU) {
+        height = fminf(x, limit);
+        logit = 1.702f * height;
+    } else if (activation == PS_ACTIVATION_SOFTCAP) {
+        height = 2 * limit;
+        logit = __fdividef(2 * x, limit);
+        base = -limit;
+    }
+    return __fdividef(height, 1 + fast_exp2(-LOG2_E * logit)) + base;
+}
+
+/* What a gated product's activation multiplies. */
+DEVICE_FN float gated_value(ps_activation activation, float x, float limit)
+{
+    return activation == PS_ACTIVATION_CLAMPED_SWIGLU ? fmaxf(-limit, fminf(x, limit)) + 1 : x;
+}
+
+/* Of an expert's matrix, in bytes. */
+DEVICE_FN size_t offset_of(const ps_gpu_product_args &product, int expert)
+{
+    return expert * product.expert_stride;
+}
+
+/* Of one row of an expert's weight. When that is gated, its up rows follow its gate rows. */
+DEVICE_FN float bias_of(const ps_gpu_product_args &product, int expert, int row)
+{
+    const int n_rows = product.matrix.n_outputs << product.matrix.gated;
+    return product.bias ? product.bias[expert * n_rows + row] * product.gain : 0;
 }
 
 DEVICE_FN const float *factors_at(const ps_gpu_matrix &matrix, size_t offset)
@@ -186,8 +214,8 @@ DEVICE_FN const float *factors_at(const ps_gpu_matrix &matrix, size_t offset)
 
 /* A block's share of a product. */
 struct BlockWork {
-    int index;     /* among the blocks that share its rows */
-    size_t offset; /* of its matrix, in bytes */
+    int index; /* among the blocks that share its rows */
+    int expert;
     int first_row, end_row;
 
     /* The blocks of a group follow each other, so that they find its rows in the cache. It comes
@@ -196,7 +224,7 @@ struct BlockWork {
     {
         const int n_blocks = PS_CEIL_DIV(product.matrix.row_tiles, block_tiles);
         const ps_gpu_group group = product.groups[blockIdx.x / n_blocks];
-        return {(int)blockIdx.x % n_blocks, group.expert * product.expert_stride, group.first_row,
+        return {(int)blockIdx.x % n_blocks, group.expert, group.first_row,
                 group.first_row + group.n_rows};
     }
 };
@@ -211,21 +239,21 @@ struct OutputColumn {
 
     /* Reads only weights, so it can come before await_earlier_kernels. */
     DEVICE_FN OutputColumn(const ps_gpu_product_args &of, int output, bool for_narrow,
-                           size_t offset = 0)
+                           int expert = 0)
         : args(of), exists(output < of.matrix.n_outputs),
           matrix_row(of.matrix.gated ? output / 8 * TILE_ROWS + output % 8 : output),
           slot(of.output_column + output), factor(0), bias(0), up_factor(0), up_bias(0)
     {
         if (for_narrow && of.output.is_half)
             slot = fragment_slot(slot);
-        const float *factors = factors_at(of.matrix, offset);
+        const float *factors = factors_at(of.matrix, offset_of(of, expert));
         if (exists) {
             factor = factors[matrix_row] * of.gain;
-            bias = of.bias ? of.bias[output] * of.gain : 0;
+            bias = bias_of(of, expert, output);
         }
         if (exists && of.matrix.gated) {
             up_factor = factors[matrix_row + 8] * of.gain;
-            up_bias = of.bias ? of.bias[of.matrix.n_outputs + output] * of.gain : 0;
+            up_bias = bias_of(of, expert, of.matrix.n_outputs + output);
         }
     }
 
@@ -252,9 +280,9 @@ struct OutputColumn {
                 up_sum += args.matrix.gated ? sums[slice * slice_stride + 8] : 0;
             }
         }
-        float result = activate(args.activation, fmaf(sum, factor, bias));
+        float result = activate(args.activation, fmaf(sum, factor, bias), args.limit);
         if (args.matrix.gated)
-            result *= fmaf(up_sum, up_factor, up_bias);
+            result *= gated_value(args.activation, fmaf(up_sum, up_factor, up_bias), args.limit);
         if (args.output.is_half)
             static_cast<uint16_t *>(args.output.data)[index(row)] = to_half(result);
         else

@@ -34,7 +34,7 @@ void narrow_groups(ps_gpu_product_args product)
     if (work.first_row == work.end_row)
         return;
     const uint16_t *input = static_cast<const uint16_t *>(product.input.data);
-    NarrowBlock<Tile, PS_GPU_MIN_GROUP_ROWS / 8>(product, work.index, work.offset)
+    NarrowBlock<Tile, PS_GPU_MIN_GROUP_ROWS / 8>(product, work.index, work.expert)
         .multiply(input + (size_t)work.first_row * product.input.pitch, work.first_row,
                   work.end_row - work.first_row);
 }
@@ -45,7 +45,7 @@ void launch_narrow_product(ps_gpu_device *device, const ps_gpu_product_args &arg
 {
     static_assert(PS_GPU_NARROW_ROWS == 16, "one or two octets of rows");
     const dim3 grid(count_narrow_blocks(args.matrix) * (args.groups ? args.n_groups : 1));
-    with_tile_type(args.matrix, [&](auto tile) {
+    with_streamed_tile_type(args.matrix, [&](auto tile) {
         using Tile = decltype(tile);
         auto kernel =
             args.n_rows <= 8 ? narrow_product<Tile, 1, false> : narrow_product<Tile, 2, false>;

@@ -38,7 +38,14 @@ DEVICE_FN int input_offset(int row, int piece)
 template <class Tile>
 __host__ DEVICE_FN int tile_bytes(const ps_gpu_matrix &matrix)
 {
-    return Tile::code_bytes(matrix) + Tile::scale_bytes(matrix);
+    return Tile::code_bytes(matrix) + Tile::record_bytes(matrix) + Tile::nest_bytes(matrix);
+}
+
+/* Unpacking is shared by 32 rows or more, so fewer formats are worth a type of their own. */
+template <class Use>
+void with_wide_tile_type(const ps_gpu_matrix &matrix, Use use)
+{
+    with_tile_type<Affine4Tile, AnyAffineTile, Q4Tile, Q4KTile, Mxfp4Tile>(matrix, use);
 }
 
 /* The stages: each has 64 inputs of the block's rows, and the block's tiles for those inputs. */
@@ -53,9 +60,9 @@ struct Ring {
 
     DEVICE_FN Ring(const WideArgs &args, char *shared, const BlockWork &work, int first_tile)
         : matrix(args.product.matrix), sources{{matrix, min(first_tile, matrix.row_tiles - 1),
-                                                work.offset},
+                                                offset_of(args.product, work.expert)},
                                                {matrix, min(first_tile + 1, matrix.row_tiles - 1),
-                                                work.offset}},
+                                                offset_of(args.product, work.expert)}},
           own_input(static_cast<const uint16_t *>(args.product.input.data) +
                     (size_t)(work.first_row + threadIdx.x / 8) * args.product.input.pitch +
                     threadIdx.x % 8 * 8),
@@ -91,17 +98,20 @@ struct Ring {
             for (int offset = 0; offset < 2048; offset += TEAM * 16)
                 if (offset + own < code_bytes)
                     copy_async(to + offset, sources[tile].codes(column_tile) + own + offset);
-            if (own < Tile::scale_bytes(matrix))
-                copy_async(to + code_bytes, sources[tile].records(column_tile) + own);
+            const int in_nest = own - Tile::record_bytes(matrix);
+            if (in_nest < Tile::nest_bytes(matrix))
+                copy_async(to + code_bytes, in_nest < 0
+                                                ? sources[tile].records(column_tile) + own
+                                                : sources[tile].nest(column_tile) + in_nest);
         }
     }
 
     DEVICE_FN Tile read_tile(int stage, int tile) const
     {
-        const char *codes = tile_stage(stage, tile);
+        const char *codes = tile_stage(stage, tile), *records = codes + Tile::code_bytes(matrix);
         Tile share;
-        share.template load<ReadPlain>(matrix, codes, codes + Tile::code_bytes(matrix),
-                                       team_lane());
+        share.template load<ReadPlain>(
+            matrix, {codes, records, records + Tile::record_bytes(matrix)}, team_lane());
         return share;
     }
 };
@@ -231,7 +241,7 @@ DEVICE_FN void finish(const ps_gpu_product_args &product,
 {
     const int lane = team_lane();
     const int output = product.matrix.gated ? first_tile * 8 + lane % 16 : first_tile * 16 + lane;
-    const OutputColumn column(product, output, false, work.offset);
+    const OutputColumn column(product, output, false, work.expert);
     float *own = shared + lane % 4 * 2 * DRAIN_PITCH + lane / 4;
 #pragma unroll 1
     for (int part = 0; part < OCTETS * 8 / DRAIN_ROWS; part++) {
@@ -359,7 +369,7 @@ template <class Suits>
 int choose_block_rows(const ps_gpu_device *device, const ps_gpu_matrix &matrix, Suits suits)
 {
     int weight_bytes = 0, block_rows = 128;
-    with_tile_type(matrix, [&](auto tile) {
+    with_wide_tile_type(matrix, [&](auto tile) {
         weight_bytes = BLOCK_TILES * tile_bytes<decltype(tile)>(matrix);
     });
     const auto fits = [&] {
@@ -396,7 +406,7 @@ void launch_wide_product(ps_gpu_device *device, const ps_gpu_product_args &args)
     };
     const int block_rows =
         args.groups ? args.group_rows : choose_block_rows(device, args.matrix, suits);
-    with_tile_type(args.matrix, [&](auto tile) {
+    with_wide_tile_type(args.matrix, [&](auto tile) {
         using Tile = decltype(tile);
         if (block_rows == 128)
             launch_blocks<Tile, 16>(device, args, n_slices);
