@@ -8,16 +8,6 @@
 /* NFKC makes at most 11 bytes of one, but a chain of replacements has no bound of its own. */
 enum { MAX_GROWTH = 64, MAX_EXTRA_BYTES = 4096 };
 
-static void lowercase(ps_slice text, ps_buffer *out)
-{
-    for (size_t at = 0; at < text.size;) {
-        const int32_t code = ps_utf8_next(text, &at);
-        ps_utf8_append(out, utf8proc_tolower(code));
-        if (code == 0x130) /* the one letter whose lower case is two characters */
-            ps_utf8_append(out, 0x307);
-    }
-}
-
 static void strip(const ps_normalizer *step, ps_piece *piece, ps_buffer *out)
 {
     ps_slice text = piece->text;
@@ -162,7 +152,7 @@ static ps_status run_step(const ps_normalizer *step, ps_piece *piece, size_t lim
         ps_unicode_normalize(piece->text, step->compose, step->compatible, out);
         break;
     case PS_NORMALIZE_LOWERCASE:
-        lowercase(piece->text, out);
+        ps_unicode_lowercase(piece->text, out);
         break;
     case PS_NORMALIZE_STRIP:
         strip(step, piece, out);

@@ -253,6 +253,16 @@ void ps_unicode_normalize(ps_slice text, bool compose, bool compatible, ps_buffe
 }
 
 /* Bytes 0 to 32, 127 to 160 and 173 aren't printable in Latin-1, and move in order to U+0100. */
+void ps_unicode_lowercase(ps_slice text, ps_buffer *out)
+{
+    for (size_t at = 0; at < text.size;) {
+        const int32_t code = ps_utf8_next(text, &at);
+        ps_utf8_append(out, utf8proc_tolower(code));
+        if (code == 0x130) /* the one letter whose lower case is two characters */
+            ps_utf8_append(out, 0x307);
+    }
+}
+
 int32_t ps_byte_level_code(unsigned char byte)
 {
     if (byte <= 32)

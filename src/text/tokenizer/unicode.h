@@ -88,6 +88,7 @@ size_t ps_unicode_trim_space(ps_slice text);
  * `tokenizers` gives to `code`. Nearly always `code` itself. */
 int32_t ps_unicode_stand_in(int32_t code);
 
+void ps_unicode_lowercase(ps_slice text, ps_buffer *out);
 /* Appends NFD, NFC (`compose`), NFKD (`compatible`) or NFKC (both). */
 void ps_unicode_normalize(ps_slice text, bool compose, bool compatible, ps_buffer *out);
 
