@@ -2,6 +2,8 @@
 #ifndef PS_BACKENDS_CPU_SIMD_MIXER_H
 #define PS_BACKENDS_CPU_SIMD_MIXER_H
 
+#include <stddef.h>
+
 #include "backends/cpu/simd/product.h"
 
 KERNEL void convolve(const ps_plan *plan, const ps_mixer_op *op, const float *const *window,
@@ -31,90 +33,108 @@ KERNEL void scale_to_length(float length, int32_t size, float *values)
 /* Several sums hide the adds' latency. */
 enum { SCAN_SUMS = 4 };
 
+INLINE vfloat scan_total(const vfloat sums[SCAN_SUMS])
+{
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
 /* S B for a strip of S: what a delta net remembers for the key. */
-INLINE vfloat recall_key(bool prefetches, const float *strip, int32_t size, const float *b)
+INLINE vfloat recall_key(const float *strip, int32_t size, const float *b)
 {
     vfloat sums[SCAN_SUMS] = {{0}};
     int32_t n = 0;
     for (; n + SCAN_SUMS <= size; n += SCAN_SUMS, strip += SCAN_SUMS * LANES) {
-        if (prefetches)
-            prefetch_ahead((const uint8_t *)strip, SCAN_SUMS * VECTOR_BYTES);
+        prefetch_ahead((const uint8_t *)strip, SCAN_SUMS * VECTOR_BYTES);
         UNROLL
         for (int i = 0; i < SCAN_SUMS; i++)
             sums[i] = v_fma(v_load(strip + i * LANES), v_splat(b[n + i]), sums[i]);
     }
     for (; n < size; n++, strip += LANES)
         sums[0] = v_fma(v_load(strip), v_splat(b[n]), sums[0]);
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    return scan_total(sums);
 }
 
-/* Takes one position into a strip of S, and returns S C. */
-INLINE vfloat scan_position(bool prefetches, const float *from, float *to, int32_t size,
-                            vfloat decay, vfloat input, const float *b, const float *c)
+/* One position's change to a strip of S: to = decay * from + input B'. */
+typedef struct {
+    const float *from;
+    float *to;
+    vfloat decay, input;
+    const float *b, *c, *next_b;
+} scan_update;
+
+INLINE void update_column(bool recalls, const scan_update *update, ptrdiff_t n, vfloat *y,
+                          vfloat *recalled)
 {
-    vfloat sums[SCAN_SUMS] = {{0}};
-    int32_t n = 0;
-    for (; n + SCAN_SUMS <= size;
-         n += SCAN_SUMS, from += SCAN_SUMS * LANES, to += SCAN_SUMS * LANES) {
+    const vfloat value = v_fma(update->input, v_splat(update->b[n]),
+                               update->decay * v_load(update->from + n * LANES));
+    v_store(update->to + n * LANES, value);
+    *y = v_fma(value, v_splat(update->c[n]), *y);
+    if (recalls)
+        *recalled = v_fma(value, v_splat(update->next_b[n]), *recalled);
+}
+
+/* Returns S C. The stores set the pace, so a delta net gets recall_key of the next position's B on
+ * the way for nothing. It must have that function's bits, since a run may end anywhere. */
+INLINE vfloat scan_position(bool prefetches, bool recalls, scan_update update, int32_t size,
+                            vfloat *recalled)
+{
+    vfloat sums[SCAN_SUMS] = {{0}}, next_sums[SCAN_SUMS] = {{0}};
+    ptrdiff_t n = 0;
+    for (; n + SCAN_SUMS <= size; n += SCAN_SUMS) {
         if (prefetches)
-            prefetch_ahead((const uint8_t *)from, SCAN_SUMS * VECTOR_BYTES);
+            prefetch_ahead((const uint8_t *)(update.from + n * LANES), SCAN_SUMS * VECTOR_BYTES);
         UNROLL
-        for (int i = 0; i < SCAN_SUMS; i++) {
-            const vfloat value = v_fma(input, v_splat(b[n + i]), decay * v_load(from + i * LANES));
-            v_store(to + i * LANES, value);
-            sums[i] = v_fma(value, v_splat(c[n + i]), sums[i]);
-        }
+        for (int i = 0; i < SCAN_SUMS; i++)
+            update_column(recalls, &update, n + i, &sums[i], &next_sums[i]);
     }
-    for (; n < size; n++, from += LANES, to += LANES) {
-        const vfloat value = v_fma(input, v_splat(b[n]), decay * v_load(from));
-        v_store(to, value);
-        sums[0] = v_fma(value, v_splat(c[n]), sums[0]);
-    }
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
-}
-
-/* The same with the mixer's own rule, for the values `x` of the strip; returns y. `gain` is dt for
- * Mamba-2, and b for a delta net. */
-INLINE vfloat mix_position(bool prefetches, const ps_mixer_op *op, const float *from, float *to,
-                           vfloat x, float decay, float gain, float skip, const float *b)
-{
-    const int32_t size = op->state_size;
-    const float *c = b + op->n_groups * size;
-    if (op->kind == PS_MIXER_MAMBA)
-        return v_fma(x, v_splat(skip),
-                     scan_position(prefetches, from, to, size, v_splat(decay), x * gain, b, c));
-    const vfloat change = (x - recall_key(prefetches, from, size, b) * decay) * gain;
-    return scan_position(false, from, to, size, v_splat(decay), change, b, c);
+    for (; n < size; n++)
+        update_column(recalls, &update, n, &sums[0], &next_sums[0]);
+    *recalled = scan_total(next_sums);
+    return scan_total(sums);
 }
 
 /* A strip comes from memory for the first position, and stays in the nearest cache for the rest. */
-KERNEL void scan(const ps_cpu_scan *job, int32_t head, float *state)
+INLINE void scan_head(bool is_delta, const ps_cpu_scan *job, int32_t head, float *state)
 {
     _Alignas(VECTOR_BYTES) float spare[PS_MAX_STATE_SIZE * LANES];
     const ps_mixer_op *op = job->op;
-    const bool is_delta = op->kind == PS_MIXER_DELTA;
     const int32_t size = op->state_size, end = (head + 1) * op->head_size;
     const int32_t b_column = ps_mixer_inner_width(op) + ps_mixer_group(op, head) * size;
     const float rate = job->plan->vectors[op->rate].values[head];
     const float skip = is_delta ? 0 : job->plan->vectors[op->skip].values[head];
-    float gains[PS_CPU_SCAN_ROWS], decays[PS_CPU_SCAN_ROWS];
+    float gains[PS_CPU_SCAN_ROWS], decays[PS_CPU_SCAN_ROWS]; /* a gain is dt, or a delta net's b */
     for (int32_t r = 0; r < job->n_rows; r++) {
         const float *step = job->rows + r * job->stride + ps_mixer_conv_width(op) + head;
         gains[r] = is_delta ? step[op->n_heads] : *step;
-        decays[r] = expf(rate * *step);
+        decays[r] = rate * *step < -60 ? 0 : expf(rate * *step); /* subnormals are slow */
     }
     for (int32_t i = head * op->head_size; i < end; i += LANES, state += size * LANES) {
-        float *to = job->is_tentative ? spare : state;
-        for (int32_t r = 0; r < job->n_rows; r++) {
-            const float *row = job->rows + r * job->stride, *b = row + b_column;
+        scan_update update = {.from = state, .to = job->is_tentative ? spare : state};
+        vfloat recalled = is_delta ? recall_key(state, size, job->rows + b_column) : v_splat(0);
+        for (int32_t r = 0; r < job->n_rows; r++, update.from = update.to) {
+            const float *row = job->rows + r * job->stride;
             const vfloat x = v_load_some(row + i, end - i);
-            const vfloat y =
-                r == 0 ? mix_position(true, op, state, to, x, decays[r], gains[r], skip, b)
-                       : mix_position(false, op, to, to, x, decays[r], gains[r], skip, b);
+            update.decay = v_splat(decays[r]);
+            update.input = (is_delta ? v_fma(recalled, -update.decay, x) : x) * gains[r];
+            update.b = row + b_column;
+            update.c = update.b + op->n_groups * size;
+            update.next_b = update.b + (r + 1 < job->n_rows ? job->stride : 0);
+            const vfloat y = r == 0 && !is_delta
+                                 ? scan_position(true, false, update, size, &recalled)
+                                 : scan_position(false, is_delta, update, size, &recalled);
             if (job->outputs[r])
-                v_store_some(job->outputs[r] + i, y, end - i);
+                v_store_some(job->outputs[r] + i, is_delta ? y : v_fma(x, v_splat(skip), y),
+                             end - i);
         }
     }
+}
+
+KERNEL void scan(const ps_cpu_scan *job, int32_t head, float *state)
+{
+    if (job->op->kind == PS_MIXER_DELTA)
+        scan_head(true, job, head, state);
+    else
+        scan_head(false, job, head, state);
 }
 
 KERNEL void gate(const float *gates, int32_t count, float *values)
