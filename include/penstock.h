@@ -227,6 +227,55 @@ PS_API bool ps_engine_busy(const ps_engine *engine);
 PS_API ps_status ps_engine_step(ps_engine *engine, const ps_event **events, size_t *n_events,
                                 ps_error *error);
 
+/* ---- Embeddings and reranking ---- */
+
+/* What a model does, which follows from its files and the "pooling" setting. The calls of the
+ * other two uses fail with PS_ERROR_UNSUPPORTED. */
+typedef enum { PS_USE_GENERATE, PS_USE_EMBED, PS_USE_RERANK } ps_use;
+
+PS_API ps_use ps_engine_use(const ps_engine *engine);
+/* The numbers in a whole vector, or 0 for a model that doesn't embed. */
+PS_API int32_t ps_engine_embedding_size(const ps_engine *engine);
+/* The text of one of the checkpoint's prompts, such as "query". It lasts as long as the engine. */
+PS_API ps_status ps_engine_find_prompt(const ps_engine *engine, const char *name,
+                                       const char **prompt, ps_error *error);
+
+/* Zeroed, it takes the checkpoint's default prompt and refuses what the context can't hold. */
+typedef struct {
+    const char *prompt; /* goes before the text or the query; NULL for the default, if any */
+    int32_t max_tokens; /* above 0, a limit below the context */
+    bool truncate;      /* the texts lose their ends, the longer one first, until they fit */
+} ps_input_options;
+
+/* The tokens of a text, or of a query and a document. */
+typedef struct {
+    int32_t *ids;
+    size_t n_ids;
+    size_t second_segment; /* above 0, where the tokens of an encoder's second type start */
+    size_t n_dropped;      /* how many were cut off */
+} ps_input;
+
+/* These two add the model's special tokens. free() the ids. After PS_ERROR_CONTEXT there are none,
+ * and n_ids says how many there would be. */
+PS_API ps_status ps_engine_encode_input(const ps_engine *engine, const char *text, size_t size,
+                                        const ps_input_options *options, ps_input *input,
+                                        ps_error *error);
+PS_API ps_status ps_engine_encode_pair(const ps_engine *engine, const char *query,
+                                       size_t query_size, const char *document,
+                                       size_t document_size, const ps_input_options *options,
+                                       ps_input *input, ps_error *error);
+
+/* These two run all inputs, as many in a step as fit, and return when they are done. A result
+ * doesn't depend on the other inputs.
+ *
+ * `vectors` is [n_inputs, size], and gets the first `size` numbers of each vector. `normalize`
+ * scales those to a length of 1. */
+PS_API ps_status ps_engine_embed(ps_engine *engine, const ps_input *inputs, size_t n_inputs,
+                                 int32_t size, bool normalize, float *vectors, ps_error *error);
+/* `scores` is [n_pairs]. A higher one means a more relevant document. */
+PS_API ps_status ps_engine_rerank(ps_engine *engine, const ps_input *pairs, size_t n_pairs,
+                                  float *scores, ps_error *error);
+
 #ifdef __cplusplus
 }
 #endif

@@ -60,6 +60,15 @@ class Reply:
         return message
 
 
+@dataclass
+class Ranked:
+    """A document, with its place among those that were given."""
+
+    index: int
+    score: float
+    text: str
+
+
 class Stream:
     """Yields a reply's deltas, once. Leaving the loop or a `with` block cancels the request."""
 

@@ -73,7 +73,7 @@ const ps_setting ps_setting_table[] = {
     /* Embedding and reranking */
     {ROW("pooling", CHOICE, pooling.choice), .variable = "PENSTOCK_POOLING",
      .choices = PS_POOL_WORDS, .default_value = "auto", .placeholder = "KIND",
-     .commands = "serve, bench, embed, inspect",
+     .commands = TEXT_COMMANDS ", " POOLING_COMMANDS ", bench, inspect",
      .help = "How a text's tokens become one vector; auto is the checkpoint's way, rank scores "
              "with its classifier, and none generates"},
     {ROW("embeddings", BOOLEAN, pooling.must_pool), .commands = "serve, bench, inspect",
@@ -252,7 +252,8 @@ const ps_setting ps_setting_table[] = {
      .variable = "PENSTOCK_STATE_CACHE_MIB", .max = LARGE,
      .default_words = "to suit the free memory", .placeholder = "N",
      .commands = "run, serve, inspect",
-     .help = "Memory for the snapshots that a hybrid's prefix cache needs, in MiB; 0 is off"},
+     .help = "Memory for the snapshots that a hybrid's prefix cache needs, and for sliding windows "
+             "that later prompts may go on from, in MiB; 0 is off"},
     {ROW("sampling-rejection", BOOLEAN, sampling_rejection),
      .variable = "PENSTOCK_SAMPLING_REJECTION", .default_value = "on",
      .help = "Let the sampler take its rejection route, which gives the same tokens"},

@@ -7,6 +7,8 @@
 
 ps_status ps_cli_run(const ps_settings *settings, ps_error *error);
 ps_status ps_cli_generate(const ps_settings *settings, ps_error *error);
+ps_status ps_cli_embed(const ps_settings *settings, ps_error *error);
+ps_status ps_cli_rerank(const ps_settings *settings, ps_error *error);
 ps_status ps_cli_serve(const ps_settings *settings, ps_error *error);
 ps_status ps_cli_inspect(const ps_settings *settings, ps_error *error);
 ps_status ps_cli_bench(const ps_settings *settings, ps_error *error);

@@ -4,6 +4,7 @@
 
 #include "backends/backend.h"
 #include "engine/estimate.h"
+#include "engine/pooled.h"
 #include "engine/routing.h"
 #include "engine/scheduler.h"
 #include "models/model.h"
@@ -38,6 +39,7 @@ struct ps_engine {
     ps_advance *advances; /* [limits.max_outputs] */
     ps_event *events;     /* [limits.max_outputs] */
     ps_buffer text;       /* the events', end to end */
+    ps_pooled pooled;     /* of a plan that pools */
 
     /* The engine's driver may set it. It is called when a step is planned and has yet to run, and
      * may only read the engine. */

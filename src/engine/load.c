@@ -72,7 +72,7 @@ ps_status ps_engine_load(ps_engine *engine, const ps_settings *settings, ps_erro
     engine->events = calloc(engine->limits.max_outputs, sizeof *engine->events);
     ps_buffer_append(&engine->text, "", 0); /* so that no event's text is NULL */
     if (!engine->scheduler || !engine->sampled || !engine->advances || !engine->events ||
-        engine->text.failed)
+        engine->text.failed || !ps_pooled_allocate(engine))
         return PS_FAIL_MEMORY(error);
     PS_TRY(backend->ops->load(backend, engine->device_plan, &engine->limits, error));
     if (engine->host)
@@ -110,6 +110,7 @@ void ps_engine_destroy(ps_engine *engine)
     free(engine->advances);
     free(engine->events);
     ps_buffer_free(&engine->text);
+    ps_pooled_free(&engine->pooled);
     free(engine);
 }
 

@@ -125,6 +125,17 @@ ps_status ps_request_check_options(const ps_request *request, int32_t vocab_size
     return check_alternatives("n_prompt_top", request->n_prompt_top, error);
 }
 
+ps_status ps_request_check_ids(const int32_t *ids, size_t n_ids, int32_t vocab_size,
+                               ps_error *error)
+{
+    for (size_t i = 0; i < n_ids; i++)
+        if (ids[i] < 0 || ids[i] >= vocab_size)
+            return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                           "prompt token %zu has id %d, but the model's ids are 0 to %d", i, ids[i],
+                           vocab_size - 1);
+    return PS_OK;
+}
+
 static ps_status check_prompt(const ps_request *request, int32_t vocab_size, int32_t context_size,
                               ps_error *error)
 {
@@ -138,12 +149,7 @@ static ps_status check_prompt(const ps_request *request, int32_t vocab_size, int
         return PS_FAIL(error, PS_ERROR_CONTEXT,
                        "the prompt has %zu tokens, which leaves no room in a context of %d",
                        request->n_prompt, context_size);
-    for (size_t i = 0; i < request->n_prompt; i++)
-        if (request->prompt[i] < 0 || request->prompt[i] >= vocab_size)
-            return PS_FAIL(error, PS_ERROR_ARGUMENT,
-                           "prompt token %zu has id %d, but the model's ids are 0 to %d", i,
-                           request->prompt[i], vocab_size - 1);
-    return PS_OK;
+    return ps_request_check_ids(request->prompt, request->n_prompt, vocab_size, error);
 }
 
 ps_sampling ps_sampling_normalised(ps_sampling sampling, int32_t vocab_size)

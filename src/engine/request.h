@@ -10,6 +10,10 @@ ps_status ps_sampling_check(const ps_sampling *sampling, ps_error *error);
 /* The same for all of a request but its prompt. */
 ps_status ps_request_check_options(const ps_request *request, int32_t vocab_size, ps_error *error);
 
+/* Refuses an id that the model lacks. */
+ps_status ps_request_check_ids(const int32_t *ids, size_t n_ids, int32_t vocab_size,
+                               ps_error *error);
+
 /* With a top_k of 0 in place of one that can't bind. */
 ps_sampling ps_sampling_normalised(ps_sampling sampling, int32_t vocab_size);
 

@@ -14,6 +14,7 @@ ps_request ps_engine_default_request(const ps_engine *engine)
 ps_status ps_engine_submit(ps_engine *engine, const ps_request *request, ps_request_id *id,
                            ps_error *error)
 {
+    PS_TRY(ps_engine_check_use(engine, PS_USE_GENERATE, error));
     ps_request normal = *request;
     PS_TRY(ps_request_normalise(&normal, engine->plan->vocab_size, engine->limits.max_positions,
                                 error));
@@ -96,7 +97,9 @@ static ps_status run_step(ps_engine *engine, size_t *n_events, ps_error *error)
     PS_TRY(submit_steps(engine, error));
     if (ps_scheduler_steps_in_flight(engine->scheduler) == 0)
         return PS_OK;
-    PS_TRY(engine->backend->ops->collect(engine->backend, engine->sampled, error));
+    PS_TRY(ps_plan_pool(engine->plan)
+               ? ps_pooled_collect(engine, error)
+               : engine->backend->ops->collect(engine->backend, engine->sampled, error));
     const int32_t n = ps_scheduler_complete(engine->scheduler, engine->sampled, engine->advances);
     PS_TRY(write_events(engine, n, error));
     *n_events = (size_t)n;

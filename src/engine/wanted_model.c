@@ -30,7 +30,8 @@ ps_status ps_wanted_model_open(const ps_settings *settings, ps_wanted_model want
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
                        "--rope-scale %g needs --rope-scaling linear or yarn, not none", scale);
     ps_model_source source = {
-        .stretch = {settings->rope_scaling, scale, wanted.is_draft, (int)settings->ctx_size}};
+        .stretch = {settings->rope_scaling, scale, wanted.is_draft, (int)settings->ctx_size},
+        .pooling = wanted.is_draft ? (ps_pooling_wish){.choice = PS_POOL_NONE} : settings->pooling};
     if (settings->config)
         return open_random(settings, wanted.name, source, model, folder, error);
     PS_TRY(wanted.only_plan ? ps_hub_find(settings, wanted.name, folder, &source.remote, error)

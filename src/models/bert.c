@@ -138,6 +138,7 @@ static void build(ps_builder *builder, const ps_config *config, const char *pref
         ps_builder_has(builder, ps_family_name("%sembeddings.LayerNorm.gamma", prefix).text);
     model.norm_weight = is_old ? "gamma" : "weight";
     model.norm_bias = is_old ? "beta" : "bias";
+    ps_builder_pass_over(builder, ps_family_name("%sembeddings.position_ids", prefix).text);
 
     ps_builder_scope(builder, PS_NONE, "%s", prefix);
     const int32_t table = add_embedding(builder, config, &model, first_position);

@@ -8,10 +8,12 @@
 #include "format/remote.h"
 #include "models/family.h"
 #include "models/gguf/translation.h"
+#include "models/pooling.h"
 
 struct ps_model {
     ps_checkpoint *checkpoint; /* NULL for random weights */
     ps_plan *plan;
+    ps_readout *readout;
     ps_mlx_module *mlx_modules;
     size_t n_mlx_modules;
 };
@@ -37,7 +39,7 @@ static ps_status build(ps_model *model, ps_tensor_source source, const ps_model_
     ps_builder builder = {
         .source = source, .stretch = from->stretch, .plan = calloc(1, sizeof(ps_plan))};
     if (source.used && builder.plan)
-        family(&builder, source.config);
+        model->readout = ps_pooling_build(&builder, source.config, family, from->pooling);
     else
         (void)PS_FAIL_MEMORY(error);
     ps_family_check_stretched(&builder, source.config);
@@ -178,6 +180,8 @@ void ps_model_spread_experts(ps_model *model)
     }
     ps_embed_op *embed = &plan->ops[0].embed;
     embed->gain = sqrtf(squares * (float)plan->weights[embed->table].columns);
+    if (model->readout)
+        return;
 
     /* A tied head would now find the row's own token the likeliest, and repeat it. */
     const ps_vector *last_norm =
@@ -191,6 +195,7 @@ void ps_model_destroy(ps_model *model)
     if (!model)
         return;
     ps_plan_destroy(model->plan);
+    ps_readout_destroy(model->readout);
     ps_checkpoint_destroy(model->checkpoint);
     free(model->mlx_modules);
     free(model);
@@ -204,6 +209,11 @@ ps_plan *ps_model_edit_plan(ps_model *model)
 const ps_plan *ps_model_plan(const ps_model *model)
 {
     return model->plan;
+}
+
+const ps_readout *ps_model_readout(const ps_model *model)
+{
+    return model->readout;
 }
 
 const ps_checkpoint *ps_model_checkpoint(const ps_model *model)

@@ -19,6 +19,7 @@ typedef struct {
     const char *config_path;        /* its shape, with weights in `random_format` */
     ps_weight_format random_format;
     ps_rope_stretch stretch;
+    ps_pooling_wish pooling;
 } ps_model_source;
 
 /* Checks the config and every tensor's presence, type and shape. It loads no matrix. */
@@ -40,6 +41,8 @@ void ps_model_destroy(ps_model *model);
 /* For choosing its drafter, before a back end has it. */
 ps_plan *ps_model_edit_plan(ps_model *model);
 const ps_plan *ps_model_plan(const ps_model *model);
+/* What follows the plan's pool op (models/readout.h). NULL for a model that generates. */
+const struct ps_readout *ps_model_readout(const ps_model *model);
 /* NULL for random weights. */
 const struct ps_checkpoint *ps_model_checkpoint(const ps_model *model);
 /* plan/builder.h describes them. */

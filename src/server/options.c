@@ -81,7 +81,11 @@ void ps_options_read(const ps_field *body, const ps_service *service, ps_task *t
     const ps_field stop_ids = ps_field_member(body, "stop_token_ids");
     read_stop_ids(&stop_ids, service, task);
     read_thinking(body, task);
+    ps_options_read_caching(body, task);
+}
 
+void ps_options_read_caching(const ps_field *body, ps_task *task)
+{
     bool may_cache = true;
     ps_text salt = {0};
     ps_field_boolean(body, "cache_prompt", &may_cache);

@@ -9,6 +9,8 @@
  * `chat_template_kwargs` and the thinking budget. Refuses the peers' fields that Penstock can't
  * honour. Call it after reading the route's own switches for thinking, which these override. */
 void ps_options_read(const ps_field *body, const ps_service *service, ps_task *task);
+/* The part of that for `cache_prompt` and `cache_salt`. */
+void ps_options_read_caching(const ps_field *body, ps_task *task);
 /* A string or a list of them. */
 void ps_options_read_stops(const ps_field *stops, ps_task *task);
 /* An effort's name, such as "high". "none" turns thinking off. */

@@ -25,7 +25,7 @@ typedef struct {
 
 typedef enum {
     PS_END_NONE,
-    PS_END_TOKEN,  /* an end-of-sequence token, or one of the task's stop_ids */
+    PS_END_TOKEN,  /* an end-of-sequence token, one of the task's stop_ids, or an input's end */
     PS_END_STOP,   /* one of the task's stops */
     PS_END_LENGTH, /* the token limit, or a full context */
     PS_END_CALLS,  /* PS_END_TOKEN, after tool calls */
@@ -38,6 +38,7 @@ typedef struct {
     size_t n_tokens, tokens_capacity;
     /* With prompt_logprobs: [n_prompt], whole by the first update. The first has only its id. */
     ps_scored_token *prompt_scores;
+    float *vector; /* of a task with inputs: [vector_size], whole once the choice has ended */
     int32_t n_prompt, n_cached, n_reasoning_tokens, n_calls;
     int32_t n_drafted, n_drafts_accepted;
     int32_t slot;
@@ -65,8 +66,8 @@ typedef struct {
 /* What one step added to one choice. The outcome already holds it, and nothing later. */
 typedef struct {
     int32_t choice;
-    bool is_first;  /* of this choice */
-    bool has_token; /* the choice's last; only a limit of 0 tokens gives an update without */
+    bool is_first;          /* of this choice */
+    bool has_token;         /* the choice's last; not with a limit of 0 tokens, nor for an input */
     const ps_delta *deltas; /* possibly none, while text is held back */
     size_t n_deltas;
 } ps_update;

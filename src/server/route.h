@@ -23,9 +23,10 @@ typedef struct {
     ps_buffer out; /* the reply, or the stream's next frames; sent and emptied after each call */
 } ps_exchange;
 
-/* A route that generates has `end`. Its calls come in this order:
+/* A route that runs the model has `end`. Its calls come in this order:
  *
  *     unstreamed:  read, then end or refuse
+ *     embedding:   read, {update}, then end or refuse; `out` keeps what the updates wrote
  *     streamed:    read, then refuse, or else begin, {update | keep_alive}, then end or abort */
 typedef struct {
     const char *path;           /* a final "*" stands for any rest */
@@ -33,6 +34,7 @@ typedef struct {
     const char *const *headers; /* further names and values in turn, then NULL; or NULL */
     bool is_post;
     bool is_open; /* needs no key */
+    ps_use use;   /* that the model must have, if the route has `end` */
     size_t state_size;
 
     /* Fills in the task or, without `end`, writes the whole reply. A POST's runs on a helper
@@ -52,6 +54,6 @@ typedef struct {
 
 /* Each ends with an entry that has no path. */
 extern const ps_route_entry ps_openai_routes[], ps_responses_routes[], ps_anthropic_routes[],
-    ps_llama_routes[], ps_page_routes[];
+    ps_llama_routes[], ps_pooling_routes[], ps_page_routes[];
 
 #endif

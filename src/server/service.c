@@ -51,6 +51,8 @@ static ps_status open_parts(ps_service *service, ps_error *error)
     json_object *variables;
     PS_TRY(ps_service_template_variables(service->settings, &variables, error));
     json_object_put(variables);
+    if (ps_engine_check_use(engine, PS_USE_GENERATE, &service->why_no_dialect) != PS_OK)
+        return PS_OK;
     PS_TRY(open_dialect(service, error));
     if (!engine->tokenizer)
         return PS_OK;

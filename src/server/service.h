@@ -13,7 +13,7 @@ typedef struct {
     ps_engine *engine;
     ps_dialect *dialect; /* NULL without a usable chat template */
     ps_error why_no_dialect;
-    ps_grammars *grammars; /* NULL without a tokenizer */
+    ps_grammars *grammars; /* NULL without a tokenizer, or if the model pools */
     const char *model_name;
     int64_t created; /* Unix seconds */
 } ps_service;

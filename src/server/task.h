@@ -43,6 +43,12 @@ typedef struct {
     ps_text grammar; /* GBNF, from its rule "root" */
     const char *constraint_field;
 
+    /* To embed or rerank, in place of all the above but request.use_prefix_cache: [n_prompts],
+     * each checked. A choice gives the first `vector_size` numbers of its result. */
+    ps_input *inputs;
+    int32_t vector_size;
+    bool normalises;
+
     bool stream;
 
     /* Set by ps_task_prepare */

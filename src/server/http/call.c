@@ -249,10 +249,10 @@ static void on_started(void *user)
 static void on_updated(void *user, const ps_update *update)
 {
     ps_call *call = user;
-    if (!call->is_streaming)
-        return;
-    call->route->update(&call->exchange, update);
-    send_frames(call);
+    if (call->is_streaming || call->route->use == PS_USE_EMBED)
+        call->route->update(&call->exchange, update);
+    if (call->is_streaming)
+        send_frames(call);
 }
 
 static void on_released(void *user, const ps_fault *fault)
@@ -332,6 +332,8 @@ static ps_status admit_post(ps_call *call, ps_fault *fault)
                        "the body has %zu bytes, and the limit is %d MiB (--max-body-mib)", size,
                        (int)settings->max_body_mib);
     }
+    if (call->route->end)
+        PS_TRY(ps_engine_check_use(calls->service->engine, call->route->use, &fault->error));
     const int32_t n_slots = calls->service->engine->limits.max_sequences;
     if (call->route->end && calls->n_generating >= n_slots + settings->max_queue)
         return PS_FAIL(&fault->error, PS_ERROR_MEMORY,

@@ -30,9 +30,9 @@ static bool matches(const char *pattern, const char *path)
 /* The route for this path and method, or else one for the path, or NULL. */
 static const ps_route_entry *find_route(const ps_settings *settings, const char *path, bool is_post)
 {
-    const ps_route_entry *const tables[] = {ps_openai_routes, ps_responses_routes,
-                                            ps_anthropic_routes, ps_llama_routes,
-                                            settings->no_webui ? NULL : ps_page_routes};
+    const ps_route_entry *const tables[] = {
+        ps_openai_routes, ps_responses_routes, ps_anthropic_routes,
+        ps_llama_routes,  ps_pooling_routes,   settings->no_webui ? NULL : ps_page_routes};
     const ps_route_entry *found = NULL;
     for (size_t i = 0; i < PS_COUNT(tables); i++)
         for (const ps_route_entry *route = tables[i]; route && route->path; route++)

@@ -103,8 +103,7 @@ void ps_completion_read_ids(const ps_field *field, const ps_engine *engine, bool
         ps_field_allocated(field, NULL);
 }
 
-/* A list that has an id in it is one prompt. */
-static bool is_list_of_prompts(const json_object *value)
+bool ps_completion_is_list(const json_object *value)
 {
     for (size_t i = 0; i < ps_json_length(value); i++) {
         const json_type type = json_object_get_type(json_object_array_get_idx(value, i));
@@ -137,7 +136,7 @@ void ps_completion_read_prompts(const ps_field *body, ps_exchange *exchange)
     task->keeps_special_tokens = !skip_special;
 
     const ps_field field = ps_field_member(body, "prompt");
-    const bool is_list = is_list_of_prompts(field.value);
+    const bool is_list = ps_completion_is_list(field.value);
     const size_t count = is_list ? ps_json_length(field.value) : 1;
     if (count * task->n_replies > PS_MAX_CHOICES)
         ps_field_fail(&field, "and n ask for more than %d replies", PS_MAX_CHOICES);
@@ -154,7 +153,7 @@ void ps_completion_read_prompts(const ps_field *body, ps_exchange *exchange)
 bool ps_completion_prompt_text(const ps_exchange *exchange, int32_t prompt, ps_text *text)
 {
     json_object *value = ps_json_get(exchange->body, "prompt");
-    if (is_list_of_prompts(value))
+    if (ps_completion_is_list(value))
         value = json_object_array_get_idx(value, prompt);
     if (!json_object_is_type(value, json_type_string))
         return false;

@@ -17,6 +17,8 @@ void ps_completion_read_options(const ps_field *body, ps_exchange *exchange,
                                 ps_reply_extras *extras);
 /* `prompt`, after the options: a string, a list of ids and strings, or a list of prompts. */
 void ps_completion_read_prompts(const ps_field *body, ps_exchange *exchange);
+/* Whether it is a list of prompts. A list that has an id in it is one prompt. */
+bool ps_completion_is_list(const json_object *value);
 /* Appends the ids of a string, or of a list of ids and strings, to a buffer of int32_t.
  * `add_special` applies to a string at the start. */
 void ps_completion_read_ids(const ps_field *field, const ps_engine *engine, bool add_special,

@@ -37,6 +37,8 @@ static void write_model(ps_buffer *out, const ps_service *service)
 
 static ps_status list_models(ps_exchange *exchange)
 {
+    static const char *const capabilities[] = {
+        [PS_USE_GENERATE] = "completion", [PS_USE_EMBED] = "embedding", [PS_USE_RERANK] = "rerank"};
     ps_buffer *out = &exchange->out;
     ps_write_object(out, NULL);
     ps_write_string(out, "object", "list");
@@ -48,7 +50,9 @@ static ps_status list_models(ps_exchange *exchange)
     ps_write_object(out, NULL);
     ps_write_string(out, "name", exchange->service->model_name);
     ps_write_string(out, "model", exchange->service->model_name);
-    ps_write_raw(out, "capabilities", "[\"completion\"]");
+    ps_write_array(out, "capabilities");
+    ps_write_string(out, NULL, capabilities[ps_engine_use(exchange->service->engine)]);
+    ps_write_array_end(out);
     ps_write_object_end(out);
     ps_write_array_end(out);
     ps_write_object_end(out);

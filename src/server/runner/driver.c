@@ -52,14 +52,22 @@ static bool may_submit(const ps_driver *driver, const ps_job *job)
            (next == first || job->replies[first].has_read_prompt);
 }
 
+static ps_status submit_reply(ps_engine *engine, ps_reply *reply, ps_error *error)
+{
+    const ps_task *task = reply->job->task;
+    if (task->inputs)
+        return ps_pooled_submit(engine, &task->inputs[reply->choice],
+                                task->request.use_prefix_cache, reply, &reply->id, error);
+    ps_request request = ps_job_request(reply->job, reply->choice);
+    request.user = reply;
+    request.mask = ps_steering_is_needed(reply) ? ps_steering_mask : NULL;
+    return ps_engine_submit(engine, &request, &reply->id, error);
+}
+
 static ps_status submit_replies(ps_driver *driver, ps_job *job, ps_error *error)
 {
     for (; may_submit(driver, job); job->n_submitted++) {
-        ps_reply *reply = &job->replies[job->n_submitted];
-        ps_request request = ps_job_request(job, reply->choice);
-        request.user = reply;
-        request.mask = ps_steering_is_needed(reply) ? ps_steering_mask : NULL;
-        PS_TRY(ps_engine_submit(driver->engine, &request, &reply->id, error));
+        PS_TRY(submit_reply(driver->engine, &job->replies[job->n_submitted], error));
         driver->n_in_engine++;
     }
     return PS_OK;
@@ -138,6 +146,9 @@ static ps_status take_event(ps_driver *driver, const ps_event *event, double now
     keep_prompt_scores(reply, event);
     if (event->token < 0 && event->finish == PS_FINISH_NONE)
         return PS_OK;
+    if (reply->vector)
+        ps_pooled_read(driver->engine, event, job->task->vector_size, job->task->normalises,
+                       reply->vector);
 
     ps_note *note;
     PS_TRY(ps_reply_take(reply, event, &note, error));
@@ -180,7 +191,7 @@ void ps_driver_step(ps_driver *driver)
 void ps_driver_describe(const ps_driver *driver, ps_census *census, ps_slot_state *slots)
 {
     const ps_scheduler *scheduler = driver->engine->scheduler;
-    *census = (ps_census){.n_free_pages = ps_scheduler_free_pages(scheduler),
+    *census = (ps_census){.cache_usage = ps_scheduler_cache_usage(scheduler),
                           .snapshots = ps_scheduler_snapshots(scheduler),
                           .n_retired = driver->n_retired,
                           .n_preemptions = ps_scheduler_preemptions(scheduler),

@@ -9,7 +9,8 @@ TAILQ_HEAD(ps_jobs, ps_job);
 
 /* The engine at one moment. Those from n_retired on are totals. */
 typedef struct {
-    int32_t n_running, n_free_pages;
+    int32_t n_running;
+    double cache_usage; /* from 0 to 1 */
     ps_snapshot_counts snapshots;
     int64_t n_retired; /* choices that have finished or been dropped */
     int64_t n_preemptions, n_steps, n_busy_slots;

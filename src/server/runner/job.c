@@ -206,7 +206,7 @@ static ps_scored_token *allocate_scores(ps_arena *memory, const ps_request *requ
     return top ? scores : NULL;
 }
 
-static bool open_choices(ps_job *job)
+static bool allocate_choices(ps_job *job)
 {
     ps_outcome *outcome = &job->outcome;
     const int32_t n_choices = job->task->n_prompts * job->task->n_replies;
@@ -215,8 +215,33 @@ static bool open_choices(ps_job *job)
     if (!outcome->choices || !job->replies)
         return false;
     outcome->n_choices = n_choices;
+    return true;
+}
+
+static bool open_inputs(ps_job *job)
+{
+    const ps_task *task = job->task;
+    ps_outcome *outcome = &job->outcome;
+    float *vector =
+        ps_arena_alloc(&outcome->memory, task->n_prompts, task->vector_size * sizeof *vector);
+    if (!vector || !allocate_choices(job))
+        return false;
+    for (int32_t i = 0; i < outcome->n_choices; i++, vector += task->vector_size) {
+        const int32_t n_prompt = (int32_t)task->inputs[i].n_ids;
+        outcome->n_prompt += n_prompt;
+        outcome->choices[i] = (ps_choice){.vector = vector, .n_prompt = n_prompt};
+        job->replies[i] = (ps_reply){.job = job, .choice = i, .vector = vector};
+    }
+    return true;
+}
+
+static bool open_choices(ps_job *job)
+{
+    ps_outcome *outcome = &job->outcome;
+    if (!allocate_choices(job))
+        return false;
     ps_scored_token *scores = NULL;
-    for (int32_t i = 0; i < n_choices; i++) {
+    for (int32_t i = 0; i < outcome->n_choices; i++) {
         const ps_request request = ps_job_request(job, i);
         if (request.sampling.choice == 0)
             outcome->n_prompt += (int64_t)request.n_prompt;
@@ -234,6 +259,8 @@ static bool open_choices(ps_job *job)
 static ps_status build(ps_job *job, ps_task *task, ps_fault *fault)
 {
     ps_error *error = &fault->error;
+    if (task->inputs)
+        return open_inputs(job) ? PS_OK : PS_FAIL_MEMORY(error);
     PS_TRY(ps_task_prepare(task, job->service, error));
     PS_TRY(check_counts(task, error));
     PS_TRY(check_stops(task, job->service->engine->plan->vocab_size, error));

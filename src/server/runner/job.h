@@ -42,6 +42,7 @@ typedef struct {
     double start_time; /* 0 until it has had a slot */
     bool has_read_prompt;
     ps_scored_token *prompt_scores; /* the outcome's */
+    float *vector;                  /* likewise */
     int32_t n_generated, n_reasoning_tokens;
 
     /* Its text */
@@ -67,8 +68,8 @@ struct ps_job {
     int32_t *reasoning_end; /* NULL unless the thinking budget can run out */
     size_t n_reasoning_end;
 
-    /* The runner's thread's, until it sends `released`. It also fills in each prompt's scores,
-     * before the first note that lets the HTTP thread read them. */
+    /* The runner's thread's, until it sends `released`. It also fills in each prompt's scores and
+     * vector, before the first note that lets the HTTP thread read them. */
     TAILQ_ENTRY(ps_job) link;
     ps_reply *replies; /* [outcome.n_choices] */
     int32_t n_submitted, n_finished;

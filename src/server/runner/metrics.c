@@ -180,15 +180,15 @@ static int64_t count_waiting(const ps_metrics *metrics, const ps_census *census)
     return metrics->n_submitted - census->n_retired - census->n_running;
 }
 
-static void write_vllm(const ps_metrics *metrics, const ps_census *census, int32_t n_pages,
-                       const char *labels, ps_buffer *text)
+static void write_vllm(const ps_metrics *metrics, const ps_census *census, const char *labels,
+                       ps_buffer *text)
 {
     const scalar scalars[] = {
         {"vllm:num_requests_running", "gauge", "Requests that have a slot.", census->n_running},
         {"vllm:num_requests_waiting", "gauge", "Requests that wait for a slot.",
          count_waiting(metrics, census)},
         {"vllm:kv_cache_usage_perc", "gauge", "The share of the cache in use, from 0 to 1.",
-         ratio(n_pages - census->n_free_pages, n_pages)},
+         census->cache_usage},
         {"vllm:prompt_tokens_total", "counter", "Prompt tokens, cached ones included.",
          metrics->n_prompt},
         {"vllm:generation_tokens_total", "counter", "Generated tokens.", metrics->n_generated},
@@ -273,7 +273,7 @@ void ps_metrics_write(const ps_metrics *metrics, const ps_census *census, const 
     write_labels(&labels, service->model_name);
     text->failed |= labels.failed;
     if (!labels.failed)
-        write_vllm(metrics, census, service->engine->limits.n_pages, labels.data, text);
+        write_vllm(metrics, census, labels.data, text);
     write_llamacpp(metrics, census, text);
     write_snapshots(census, &service->engine->limits, text);
     write_drafts(&census->drafts, service->engine->limits.max_drafts, text);

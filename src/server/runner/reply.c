@@ -199,7 +199,7 @@ static ps_status read_event(ps_reply *reply, const ps_event *event, ps_note *not
         reply->n_reasoning_tokens += note->is_reasoning;
     }
     if (!note->end && event->finish)
-        note->end = PS_END_LENGTH;
+        note->end = reply->vector ? PS_END_TOKEN : PS_END_LENGTH;
     if (!reply->stop.text && (note->end || named_stop))
         finish_text(reply);
     if (reply->stop.text || named_stop) {

@@ -127,7 +127,6 @@ ps_status ps_runner_create(const ps_service *service, const ps_job_callbacks *ca
                           .wake_user = wake_user,
                           .lock = PTHREAD_MUTEX_INITIALIZER,
                           .has_orders = PTHREAD_COND_INITIALIZER,
-                          .census.n_free_pages = engine->limits.n_pages,
                           .slots = calloc(engine->limits.max_sequences, sizeof *runner->slots)};
     TAILQ_INIT(&runner->submitted);
     STAILQ_INIT(&runner->notes);
