@@ -24,25 +24,15 @@ static void test_conforms(void **state)
         check_model(model, 1 + i % 3, 41);
 }
 
-static const ps_test_model *model_named(const char *name)
-{
-    const ps_test_model *model;
-    for (size_t i = 0; (model = ps_test_model_at(PS_MODELS_FULL, i)); i++)
-        if (strcmp(model->name, name) == 0)
-            return model;
-    fail_msg("no test model is named %s", name);
-    abort();
-}
-
 /* Every row of all-chosen takes every expert, which gives each more rows than one batch holds. */
 static void test_odd_mixers_and_experts_conform(void **state)
 {
     select_kernels(state);
-    check_model(model_named("granite-odd"), 5, 20);
-    check_model(model_named("granite-dense"), 1, 20);
-    check_model(model_named("nemotron-dense"), 2, 20);
-    check_model(model_named("nemotron-q5"), 3, 20);
-    check_model(model_named("all-chosen"), 2, PS_CPU_BATCH_ROWS + 6);
+    check_model(ps_test_model_named("granite-odd"), 5, 20);
+    check_model(ps_test_model_named("granite-dense"), 1, 20);
+    check_model(ps_test_model_named("nemotron-dense"), 2, 20);
+    check_model(ps_test_model_named("nemotron-q5"), 3, 20);
+    check_model(ps_test_model_named("all-chosen"), 2, PS_CPU_BATCH_ROWS + 6);
 }
 
 /* Finding tokens without near-ties takes ref seconds for these, so only the best set runs them. */
@@ -50,10 +40,10 @@ static void test_released_layer_shapes_conform(void **state)
 {
     (void)state;
     select_best_kernels();
-    check_model(model_named("granite-real"), 2, 20);
-    check_model(model_named("nemotron-real"), 1, 20);
-    check_model(model_named("nemotron-q4"), 3, 20);
-    check_model(model_named("qwen3-moe-128"), 2, 20);
+    check_model(ps_test_model_named("granite-real"), 2, 20);
+    check_model(ps_test_model_named("nemotron-real"), 1, 20);
+    check_model(ps_test_model_named("nemotron-q4"), 3, 20);
+    check_model(ps_test_model_named("qwen3-moe-128"), 2, 20);
 }
 
 /* Past the 256 positions of one softmax chunk, and the rows of one band. */
@@ -297,12 +287,12 @@ static void test_threads_change_no_bits(void **state)
 {
     (void)state;
     const int32_t thread_counts[] = {1, 2, 5, 16};
-    const char *const names[] = {NULL, "granite-odd", "nemotron-q4"};
+    const char *const names[] = {NULL, "granite-odd", "nemotron-q4", "qwen3.5-odd"};
     prompt_run runs[PS_COUNT(thread_counts)];
     for (size_t name = 0; name < PS_COUNT(names); name++) {
         for (size_t i = 0; i < PS_COUNT(runs); i++) {
             if (names[name])
-                open_model(&runs[i], model_named(names[name]), thread_counts[i]);
+                open_model(&runs[i], ps_test_model_named(names[name]), thread_counts[i]);
             else
                 open_run(&runs[i], 4, thread_counts[i]);
             run_prompt(&runs[i]);
@@ -317,10 +307,11 @@ static void test_threads_change_no_bits(void **state)
 static void test_an_overflow_gives_no_token(void **state)
 {
     (void)state;
-    const char *const names[] = {"qwen3-q4", "granite-q4", "nemotron-q8"};
+    const char *const names[] = {"qwen3-q4", "granite-q4", "nemotron-q8", "gpt-oss-q4",
+                                 "qwen3-next-q4"};
     for (size_t i = 0; i < PS_COUNT(names); i++) {
         prompt_run run;
-        open_model(&run, model_named(names[i]), 1);
+        open_model(&run, ps_test_model_named(names[i]), 1);
         const ps_plan *plan = &run.opened.plan;
         plan->vectors[plan->ops[1].product.norm.weight].values[5] = INFINITY;
         run_prompt(&run);
@@ -370,7 +361,7 @@ static void test_unused_pages_and_states_take_no_memory(void **state)
 {
     (void)state;
     prompt_run run;
-    open_model(&run, model_named("granite-q4"), 2);
+    open_model(&run, ps_test_model_named("granite-q4"), 2);
     run_prompt(&run);
     const ps_cpu_memory *memory = &((ps_cpu *)run.backend)->memory;
     assert_mostly_unused(memory->cache);

@@ -9,6 +9,7 @@
 
 #include "engine_fixture.h"
 #include "measure/profile/profile.h"
+#include "support/conformance.h"
 
 enum { SCAN = PS_FIRST_PLAN_ROLE, PRODUCT, N_ROLES };
 
@@ -217,6 +218,44 @@ static void test_the_residual_notices_wrong_charges(void **state)
     ps_profile_release(&profile);
 }
 
+/* The role, among those of the model's steps, whose bytes must add up to the plan's. */
+static ps_role find_role(const char *model, unsigned unfused, const char *name)
+{
+    ps_test_plan opened;
+    ps_actions actions;
+    ps_plain_run plain = {.batch = 1, .depth = 99, .n_steps = 1};
+    ps_error error;
+    assert_ok(ps_test_plan_open(ps_test_model_named(model), &opened, &error), &error);
+    assert_ok(ps_plan_fuse(&opened.plan, unfused, &actions, &error), &error);
+    assert_ok(ps_profile_set_roles(&opened.plan, &actions, &plain, &error), &error);
+    ps_role found = {.name = ""};
+    double bytes = 0;
+    for (const ps_role *role = plain.roles; role < plain.roles + plain.n_roles; role++) {
+        bytes += role->step_bytes;
+        if (strcmp(role->name, name) == 0)
+            found = *role;
+    }
+    assert_string_equal(found.name, name);
+    assert_int_equal(llround(bytes), ps_plan_step_weight_bytes(&opened.plan, 1) +
+                                         ps_plan_cache_read_bytes(&opened.plan, 100));
+    free(plain.dispatch_roles);
+    free(actions.actions);
+    ps_test_plan_close(&opened);
+    return found;
+}
+
+static void test_norms_gates_and_delta_nets_have_roles(void **state)
+{
+    (void)state;
+    assert_int_equal(find_role("gemma3-q4", PS_UNFUSED_NORM_ROPE, "post_norm").unit,
+                     PS_UNIT_NORM_ROPE);
+    assert_int_equal(find_role("qwen3-next-q4", PS_UNFUSED_SSM, "gate").unit, PS_UNIT_OTHER);
+    assert_int_equal(find_role("qwen3-next-q4", PS_UNFUSED_SSM, "ssm_gate").unit, PS_UNIT_SSM);
+    /* It reads and writes 4 heads' states of 16 by 24. */
+    assert_int_equal(llround(find_role("qwen3-next-q4", 0, "ssm").step_bytes),
+                     2 * sizeof(float) * 4 * 16 * 24);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -224,6 +263,7 @@ int main(void)
         cmocka_unit_test(test_shared_time_goes_to_the_earlier_kernel),
         cmocka_unit_test(test_dispatches_are_cut_at_the_edges),
         cmocka_unit_test(test_no_gaps),
+        cmocka_unit_test(test_norms_gates_and_delta_nets_have_roles),
         cmocka_unit_test(test_one_unit_with_all_the_time_has_no_ceiling),
         cmocka_unit_test(test_no_dispatches),
         cmocka_unit_test(test_random_traces_leave_no_residual),

@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "backends/ref/ref.h"
@@ -496,6 +497,16 @@ ps_status ps_conformance_check_pooled(const ps_conformance *suite, const ps_test
                                       ps_pooling pooling, ps_error *error)
 {
     return check_model(suite, model, &pooling, error);
+}
+
+const ps_test_model *ps_test_model_named(const char *name)
+{
+    const ps_test_model *model;
+    for (size_t i = 0; (model = ps_test_model_at(PS_MODELS_FULL, i)); i++)
+        if (strcmp(model->name, name) == 0)
+            return model;
+    fprintf(stderr, "no test model is named %s\n", name);
+    abort();
 }
 
 ps_status ps_conformance_check_list(const ps_conformance *suite, ps_model_list list,

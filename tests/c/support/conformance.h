@@ -53,6 +53,9 @@ typedef struct {
 /* The models of a list, one by one; NULL after the last. */
 const ps_test_model *ps_test_model_at(ps_model_list list, size_t index);
 
+/* Of PS_MODELS_FULL. It must be there. */
+const ps_test_model *ps_test_model_named(const char *name);
+
 /* The message names the model, the check and the row. */
 ps_status ps_conformance_check(const ps_conformance *suite, const ps_test_model *model,
                                ps_error *error);
