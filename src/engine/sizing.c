@@ -188,26 +188,6 @@ static void grow_states(sizing *sizes, size_t budget)
     grow(sizes, &sizes->n_snapshots, wanted_branches(sizes), used + share);
 }
 
-/* The same for spare window pages. They hold a GPU's second step, and the windows before the places
- * where prompts branch. The first of those is what a chat's next turn needs, and may take more. */
-static void grow_spare_windows(sizing *sizes, size_t budget)
-{
-    const ps_settings *settings = sizes->settings;
-    const size_t page_bytes = PS_MAX(window_page_bytes(sizes), 1);
-    const size_t n_free = (budget - PS_MIN(budget, total_bytes(sizes))) / page_bytes;
-    const size_t n_ahead = (size_t)(sizes->housing->device.backend->steps_in_flight - 1) *
-                           pages_for(limits_of(sizes).max_rows);
-    const size_t each = ps_window_share(sizes->window) + pages_for(PS_QUESTION_TOKENS);
-    const size_t first = PS_MIN(n_ahead + each, n_free / 2);
-    const size_t all = PS_MIN(n_ahead + each * wanted_branches(sizes), spare_share(sizes, n_free));
-    const size_t wanted =
-        settings->state_cache_mib.is_set
-            ? n_ahead + ((size_t)settings->state_cache_mib.value << 20) / page_bytes
-            : PS_MAX(first, all);
-    grow(sizes, &sizes->n_spare_window_pages, (int32_t)PS_MIN(PS_MIN(wanted, n_free), MAX_PAGES),
-         budget);
-}
-
 /* A server's prefix cache fills up in time, and RAM is other programs' too. Of what the weights and
  * states leave, the first context may take half, and the whole cache is raised to at most a
  * quarter.
@@ -218,10 +198,8 @@ static void grow_pages_of_cpu_server(sizing *sizes, int32_t most, size_t budget)
     const size_t fixed = least.weights + least.activations + all_state_bytes(sizes);
     const size_t spare = least.free - PS_MIN(least.free, fixed);
     const int32_t context = pages_for(sizes->wanted_context);
-    const int32_t wanted =
-        pages_for(PS_MAX(SERVER_CONTEXTS * sizes->wanted_context, SERVER_TOKENS));
     grow(sizes, &sizes->n_pages, PS_MIN(context, most), PS_MIN(fixed + spare / 2, budget));
-    grow(sizes, &sizes->n_pages, PS_MIN(wanted, most), PS_MIN(fixed + spare / 4, budget));
+    grow(sizes, &sizes->n_pages, most, PS_MIN(fixed + spare / 4, budget));
 }
 
 static bool pages_have_content(const sizing *sizes)
@@ -248,8 +226,33 @@ static int32_t most_pages(const sizing *sizes)
     /* A server's cache also keeps the prefixes of requests that have ended. */
     const int64_t n_contexts =
         PS_MAX(sizes->n_slots, sizes->settings->is_serving ? SERVER_CONTEXTS : 1);
-    const int32_t most = pages_for(PS_ROUND_UP(sizes->wanted_context, PS_PAGE_TOKENS) * n_contexts);
+    int32_t most = pages_for(PS_ROUND_UP(sizes->wanted_context, PS_PAGE_TOKENS) * n_contexts);
+    if (sizes->settings->is_serving && !is_gpu(sizes))
+        most =
+            PS_MIN(most, pages_for(PS_MAX(SERVER_CONTEXTS * sizes->wanted_context, SERVER_TOKENS)));
     return pages_have_content(sizes) ? most : PS_MIN(most, MAX_EMPTY_PAGES);
+}
+
+/* Spare window pages hold a GPU's second step, and the windows before the places where prompts
+ * branch. They get a share of the memory as snapshots do, and of the cache's positions. The first
+ * window is what a chat's next turn needs, and may take more. */
+static void grow_spare_windows(sizing *sizes, size_t budget)
+{
+    const ps_settings *settings = sizes->settings;
+    const size_t page_bytes = PS_MAX(window_page_bytes(sizes), 1);
+    const size_t n_free = (budget - PS_MIN(budget, total_bytes(sizes))) / page_bytes;
+    const size_t n_ahead = (size_t)(sizes->housing->device.backend->steps_in_flight - 1) *
+                           pages_for(limits_of(sizes).max_rows);
+    const size_t each = ps_window_share(sizes->window) + pages_for(PS_QUESTION_TOKENS);
+    const size_t first = PS_MIN(n_ahead + each, n_free / 2);
+    const size_t n_kept = PS_MIN(each * wanted_branches(sizes), (size_t)most_pages(sizes) / 4);
+    const size_t all = PS_MIN(n_ahead + n_kept, spare_share(sizes, n_free));
+    const size_t wanted =
+        settings->state_cache_mib.is_set
+            ? n_ahead + ((size_t)settings->state_cache_mib.value << 20) / page_bytes
+            : PS_MAX(first, all);
+    grow(sizes, &sizes->n_spare_window_pages, (int32_t)PS_MIN(PS_MIN(wanted, n_free), MAX_PAGES),
+         budget);
 }
 
 /* Dequantised copies take nothing from the first context, and come before further ones. */
@@ -415,6 +418,9 @@ ps_status ps_sizing_choose(const ps_housing *housing, ps_limits *limits, ps_erro
         PS_TRY(ps_refuse_unless_fits(housing, limits, error));
     grow_all(&sizes);
     *limits = limits_of(&sizes);
+    /* Where every layer slides, further pages cost nothing, and let more long sequences run. */
+    if (limits->n_window_pages > 0 && !pages_have_content(&sizes))
+        limits->n_pages = PS_MAX(limits->n_pages, most_pages(&sizes));
     ps_warn_unless_roomy(housing, limits);
 
     if (settings->is_serving && limits->n_window_pages > 0)

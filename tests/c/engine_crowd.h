@@ -225,9 +225,15 @@ static inline void check_speculation(backend_opener *open, ps_kernels kernels, d
 static inline void check_self_drafting(backend_opener *open, ps_kernels kernels, tiny_kind kind)
 {
     const tiny_config draft = write_tiny_config(kind, MODEL_CONTEXT);
-    ps_engine *engine = load_on(open, kernels, kind,
-                                SETTINGS("draft-model", draft.path, "draft-min", "3", "draft-max",
-                                         "3", "parallel", "2", "ctx-size", "160"));
+    ps_settings *settings = SETTINGS("draft-model", draft.path, "draft-min", "3", "draft-max", "3",
+                                     "parallel", "2", "ctx-size", "160");
+    if (kind == TINY_WINDOWED) {
+        settings->ctx_size = 1024;
+        settings->step_tokens = 32;
+        settings->state_cache_mib.is_set = true;
+    }
+    ps_engine *engine = load_on(open, kernels, kind, settings);
+    assert_int_equal(engine->limits.n_window_pages > 0, kind == TINY_WINDOWED);
     unlink(draft.path);
     int32_t prompt[MAX_PROMPT];
     reply found[2];

@@ -39,7 +39,14 @@ static inline ps_settings *settings_from(const char *const *pairs)
 
 #define SETTINGS(...) settings_from((const char *const[]){__VA_ARGS__, NULL})
 
-typedef enum { TINY_DENSE, TINY_HYBRID, TINY_MIXERS_ONLY, TINY_SPARSE, TINY_WINDOWED } tiny_kind;
+typedef enum {
+    TINY_DENSE,
+    TINY_HYBRID,
+    TINY_MIXERS_ONLY,
+    TINY_SPARSE,
+    TINY_WINDOWED,
+    TINY_DELTA
+} tiny_kind;
 
 /* A mixer's state takes about a third of a MiB. */
 #define TINY_GRANITE(second_layer)                                                                 \
@@ -61,6 +68,12 @@ typedef enum { TINY_DENSE, TINY_HYBRID, TINY_MIXERS_ONLY, TINY_SPARSE, TINY_WIND
     "\"model_type\": \"qwen2\", \"use_sliding_window\": true, \"sliding_window\": 40,"             \
     " \"max_window_layers\": 1"
 
+/* Its first layer is a gated delta net, with a state as large as Granite's. */
+#define TINY_QWEN3_5                                                                               \
+    "\"model_type\": \"qwen3_5_text\", \"full_attention_interval\": 2, \"head_dim\": 32,"          \
+    " \"linear_num_key_heads\": 1, \"linear_key_head_dim\": 128,"                                  \
+    " \"linear_num_value_heads\": 8, \"linear_value_head_dim\": 64"
+
 typedef struct {
     char path[sizeof P_tmpdir "/penstock-config-XXXXXX"];
 } tiny_config;
@@ -72,7 +85,8 @@ static inline tiny_config write_tiny_config(tiny_kind kind, int32_t n_positions)
                                            [TINY_HYBRID] = TINY_GRANITE("attention"),
                                            [TINY_MIXERS_ONLY] = TINY_GRANITE("mamba"),
                                            [TINY_SPARSE] = TINY_GLM,
-                                           [TINY_WINDOWED] = TINY_QWEN2};
+                                           [TINY_WINDOWED] = TINY_QWEN2,
+                                           [TINY_DELTA] = TINY_QWEN3_5};
     tiny_config config = {P_tmpdir "/penstock-config-XXXXXX"};
     const int file = mkstemp(config.path);
     dprintf(file,

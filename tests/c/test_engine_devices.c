@@ -65,6 +65,7 @@ static void a_hybrid_goes_on_from_a_snapshot_as_from_a_cold_start(void **state)
     check_prefixes_of_a_hybrid(ps_ref_open, TINY_HYBRID);
     check_prefixes_of_a_hybrid(ps_cpu_open, TINY_HYBRID);
     check_prefixes_of_a_hybrid(ps_cpu_open, TINY_MIXERS_ONLY);
+    check_prefixes_of_a_hybrid(ps_cpu_open, TINY_DELTA);
 }
 
 static void speculation_changes_no_bit(void **state)
@@ -76,6 +77,7 @@ static void speculation_changes_no_bit(void **state)
         {TINY_DENSE, "draft", TINY_HYBRID},
         {TINY_HYBRID, "draft", TINY_DENSE},
         {TINY_SPARSE, "mtp", 0},
+        {TINY_DELTA, "draft", TINY_WINDOWED},
     };
     for (size_t i = 0; i < PS_COUNT(cases); i++)
         check_speculation(ps_cpu_open, PS_KERNELS_BEST, cases[i],
@@ -86,7 +88,7 @@ static void speculation_changes_no_bit(void **state)
 static void a_model_accepts_all_of_its_own_drafts(void **state)
 {
     (void)state;
-    for (tiny_kind kind = TINY_DENSE; kind <= TINY_SPARSE; kind++)
+    for (tiny_kind kind = TINY_DENSE; kind <= TINY_DELTA; kind++)
         check_self_drafting(ps_cpu_open, PS_KERNELS_BEST, kind);
 }
 

@@ -218,10 +218,15 @@ static void the_pool_follows_the_settings_and_the_free_memory(void **state)
         int32_t free_mb, parallel, context, mib;
         int32_t n_pages, n_window_pages;
     } cases[] = {
-        {9000, 1, 0, UNSET, 128, 6 + 2 + 4 * 14}, {9000, 1, 0, 0, 128, 6 + 2},
-        {9000, 1, 0, 10, 128, 6 + 2 + 10},        {9000, 1, 0, 1000000, 128, 0},
-        {9000, 4, 0, 0, 4 * 128, 4 * 6 + 2},      {9000, 1, 192, 0, 6, 0},
-        {237, 1, 4096, UNSET, 128, 6 + 2},        {235, 1, 4096, UNSET, 0, 0},
+        {9000, 1, 0, UNSET, 128, 6 + 2 + 128 / 4},
+        {9000, 2, 4096, UNSET, 2 * 128, 2 * 6 + 2 + 2 * 128 / 4},
+        {9000, 1, 0, 0, 128, 6 + 2},
+        {9000, 1, 0, 10, 128, 6 + 2 + 10},
+        {9000, 1, 0, 1000000, 128, 0},
+        {9000, 4, 0, 0, 4 * 128, 4 * 6 + 2},
+        {9000, 1, 192, 0, 6, 0},
+        {237, 1, 4096, UNSET, 128, 6 + 2},
+        {235, 1, 4096, UNSET, 0, 0},
         {276, 1, 4096, UNSET, 128, 6 + 2 + 10},
     };
     for (size_t i = 0; i < PS_COUNT(cases); i++) {
@@ -241,6 +246,23 @@ static void the_pool_follows_the_settings_and_the_free_memory(void **state)
         ps_engine_destroy(engine);
         ps_settings_destroy(settings);
     }
+}
+
+static void memory_limits_only_the_windows_where_every_layer_slides(void **state)
+{
+    (void)state;
+    ps_settings *settings = SETTINGS("parallel", "16");
+    mock_backend *mock = mock_create(1, true);
+    mock->free_bytes = 180000000;
+    ps_engine *engine = open_tiny_model(settings, &mock->base);
+    ps_plan *plan = ps_model_edit_plan(engine->model);
+    for (ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        if (op->kind == PS_OP_ATTENTION)
+            op->attention.window = WINDOW;
+    load(engine, settings);
+    assert_int_equal(engine->limits.n_pages, 16 * MODEL_CONTEXT / PS_PAGE_TOKENS);
+    assert_in_range(engine->limits.n_window_pages, 49, 50); /* of 150 MB beside the headroom */
+    ps_engine_destroy(engine);
 }
 
 /* As the benchmark sizes its engine. */
@@ -270,6 +292,7 @@ int main(void)
         cmocka_unit_test(a_cancelled_prompt_keeps_its_work),
         cmocka_unit_test(random_traffic_finds_its_own_windows),
         cmocka_unit_test(the_pool_follows_the_settings_and_the_free_memory),
+        cmocka_unit_test(memory_limits_only_the_windows_where_every_layer_slides),
         cmocka_unit_test(a_window_for_each_slot_lets_a_whole_batch_decode),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

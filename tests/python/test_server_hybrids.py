@@ -1,12 +1,13 @@
-"""A hybrid's prefix cache and sizes, as a client and an operator of the server see them."""
+"""The prefix cache and sizes of hybrids and of sliding windows, as the server's users see them."""
 
 import random
 import subprocess
 
 import pytest
 from checkpoints import read_config, write_model
-from commands import ENVIRONMENT
-from hybrids import GRANITE, NEMOTRON, random_tensors
+from commands import ENVIRONMENT, penstock_json
+from decoders import GEMMA3, QWEN3_NEXT, random_tensors
+from hybrids import GRANITE, NEMOTRON
 from paths import PENSTOCK
 from serving import Server, write_tiny_model
 
@@ -33,7 +34,16 @@ def granite(tmp_path_factory):
     return write_hybrid(tmp_path_factory.mktemp("granite"), GRANITE)
 
 
-@pytest.fixture(scope="module", params=[GRANITE, NEMOTRON], ids=["granite", "nemotron"])
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    return write_hybrid(tmp_path_factory.mktemp("gemma"), GEMMA3 | {"sliding_window": 70})
+
+
+@pytest.fixture(
+    scope="module",
+    params=[GRANITE, NEMOTRON, QWEN3_NEXT, GEMMA3],
+    ids=lambda config: config["model_type"],
+)
 def server(request, tmp_path_factory):
     with Server(write_hybrid(tmp_path_factory.mktemp("hybrid"), request.param), *DEVICE) as server:
         yield server
@@ -109,6 +119,31 @@ def test_snapshots_can_be_off(granite):
     with Server(granite, *DEVICE, "--state-cache-mib", 0) as server:
         assert [complete(server, noise("off", 100)) for _ in range(2)] == [0, 0]
         assert server.metric("penstock:state_snapshots_limit") == 0
+
+
+@pytest.mark.shows_effect("swa-full")
+def test_a_prefix_whose_window_is_gone_is_computed_again(gemma):
+    flags = [*DEVICE, "--parallel", 1, "--step-tokens", 64, "--state-cache-mib", 0]
+    text, found, choices = noise("gone", 1000), [], []
+    for more in [[], ["--swa-full"]]:
+        with Server(gemma, *flags, *more) as server:
+            assert ("layers that see 70 tokens have a cache of 224" in server.log) == (not more)
+            bodies = [{"prompt": text[:size], "logprobs": 2} | DRAW for size in [1000, 1000, 330]]
+            replies = [server.post(COMPLETIONS, body).json for body in bodies]
+        found.append([cached_tokens(reply) for reply in replies])
+        choices.append([reply["choices"] for reply in replies])
+    assert found == [[0, 992, 0], [0, 992, 320]]
+    assert choices[0] == choices[1]
+
+
+def test_inspect_counts_only_a_window_and_a_step_for_layers_that_slide(gemma):
+    flags = ["inspect", "-m", gemma, "--step-tokens", 64, "--state-cache-mib", 0]
+    small, full = penstock_json(*flags), penstock_json(*flags, "--swa-full")
+    layer_bytes = 2 * GEMMA3["num_key_value_heads"] * GEMMA3["head_dim"] * 2  # of one position
+    assert (small["window_cache_tokens"], full["window_cache_tokens"]) == (224, 0)
+    assert small["cache_groups"]["windows"] == 2 * 224 * layer_bytes
+    assert small["cache_groups"]["kv"] == 2048 * layer_bytes
+    assert full["cache_groups"]["kv"] == full["cache_bytes"] == 3 * 2048 * layer_bytes
 
 
 def test_states_that_cannot_fit_are_refused_with_the_figures(tmp_path):
