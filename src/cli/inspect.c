@@ -71,9 +71,11 @@ static void print_json(const ps_inspection *inspection)
                         (int64_t)limits->n_window_pages * PS_PAGE_TOKENS);
     ps_json_set_integer(object, "model_ctx_size", inspection->model_context);
     ps_json_set_integer(object, "max_ctx_size", inspection->largest_context);
-    ps_json_set_real(object, "max_tokens_per_second", inspection->tokens_per_second);
-    ps_json_set_real(object, "max_tokens_per_second_when_full",
-                     inspection->tokens_per_second_when_full);
+    if (inspection->generates) {
+        ps_json_set_real(object, "max_tokens_per_second", inspection->tokens_per_second);
+        ps_json_set_real(object, "max_tokens_per_second_when_full",
+                         inspection->tokens_per_second_when_full);
+    }
     ps_output_print(object);
 }
 
@@ -114,8 +116,10 @@ static void print_text(const ps_inspection *inspection)
     printf(
         "With the headroom, the largest context for %d at once is %d of the model's %d tokens.\n",
         inspection->n_contexts, inspection->largest_context, inspection->model_context);
-    printf("Bandwidth allows one reply at most %.1f tokens/s, and %.1f when its context is full.\n",
-           inspection->tokens_per_second, inspection->tokens_per_second_when_full);
+    if (inspection->generates)
+        printf("Bandwidth allows one reply at most %.1f tokens/s, and %.1f when its context is "
+               "full.\n",
+               inspection->tokens_per_second, inspection->tokens_per_second_when_full);
 }
 
 ps_status ps_cli_inspect(const ps_settings *settings, ps_error *error)

@@ -61,7 +61,8 @@ static ps_status inspect_engine(ps_engine *engine, const ps_settings *settings,
 {
     const ps_settings sized = as_loaded(settings);
     ps_plan *plan = ps_model_edit_plan(engine->model);
-    *inspection = (ps_inspection){.model_context = plan->max_positions};
+    *inspection =
+        (ps_inspection){.model_context = plan->max_positions, .generates = !ps_plan_pool(plan)};
     memcpy(inspection->shares[0].device, engine->backend->description,
            sizeof engine->backend->description);
     plan->max_positions = (int32_t)PS_MAX(plan->max_positions, settings->ctx_size);

@@ -20,6 +20,7 @@ typedef struct {
     int32_t largest_context, n_contexts; /* so many of it fit with headroom */
     /* What bandwidth allows one sequence, in an empty and in a full context. */
     double tokens_per_second, tokens_per_second_when_full;
+    bool generates; /* or else the speeds mean nothing */
 } ps_inspection;
 
 /* The sizes are those of `run` or, when the settings give a `parallel`, those of `serve`. A context

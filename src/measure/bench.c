@@ -31,6 +31,8 @@ static void list_tests(const ps_settings *settings, const ps_plan *plan, ps_benc
     add_tests(settings,
               (ps_bench_test){PS_BENCH_PREFILL, .n_tokens = (int32_t)settings->bench_prompt_tokens},
               report);
+    if (ps_plan_pool(plan))
+        return;
     add_tests(settings,
               (ps_bench_test){PS_BENCH_DECODE, .n_tokens = (int32_t)settings->bench_decode_tokens,
                               .depth = depth, .is_synthetic = settings->bench_synthetic},
@@ -63,6 +65,8 @@ static ps_settings sized_for_tests(const ps_settings *settings, const ps_engine 
                                                  engine->speculation.max_drafts);
         sized.ctx_size = PS_MAX(sized.ctx_size, context);
     }
+    if (ps_plan_pool(engine->plan))
+        sized.ctx_size--; /* no token follows the prompt */
     sized.cache_tokens = sized.parallel * PS_ROUND_UP(sized.ctx_size, PS_PAGE_TOKENS);
     sized.state_cache_mib = (ps_optional_integer){.is_set = true, .value = 0};
     return sized;
@@ -265,6 +269,10 @@ static ps_settings with_speculation_as_asked(const ps_settings *settings)
 
 static ps_status check_rows(const ps_bench_report *report, const ps_engine *engine, ps_error *error)
 {
+    if (report->n_results == 0)
+        return PS_FAIL(error, PS_ERROR_UNSUPPORTED,
+                       "this model embeds or reranks, so it has no decoding to measure; 'penstock "
+                       "bench -p N' times its texts");
     const ps_bench_test *last = &report->results[report->n_results - 1].test;
     if (last->kind >= PS_BENCH_VERIFY && last->n_tokens > engine->speculation.max_drafts + 1)
         return PS_FAIL(

@@ -52,6 +52,7 @@ static ps_status submit_batch(ps_engine *engine, const ps_bench_test *test, uint
     request.max_tokens = test->kind == PS_BENCH_PREFILL ? 1 : -1;
     request.ignore_eos = true;
     request.use_prefix_cache = false;
+    const ps_input input = {.ids = prompt, .n_ids = n_prompt};
 
     ps_status status = PS_OK;
     for (int32_t i = 0; i < test->batch && status == PS_OK; i++) {
@@ -61,7 +62,10 @@ static ps_status submit_batch(ps_engine *engine, const ps_bench_test *test, uint
         request.sampling.seed = ps_sample_stream(seed, i, n_prompt);
         request.user = &streams[i];
         streams[i].length = n_prompt;
-        status = ps_engine_submit(engine, &request, &streams[i].id, error);
+        status = ps_plan_pool(engine->plan)
+                     ? ps_pooled_submit(engine, &input, request.use_prefix_cache, request.user,
+                                        &streams[i].id, error)
+                     : ps_engine_submit(engine, &request, &streams[i].id, error);
     }
     free(prompt);
     return status;
@@ -81,7 +85,7 @@ static ps_status step(ps_engine *engine, progress *made, ps_error *error)
     *made = (progress){.n_tokens = (int32_t)n_events};
     for (size_t i = 0; i < n_events; i++) {
         if (events[i].finish == PS_FINISH_ERROR)
-            return PS_FAIL(error, PS_ERROR_FORMAT, "the model gave logits that aren't finite");
+            return PS_FAIL(error, PS_ERROR_FORMAT, "%s", events[i].error);
         ((stream *)events[i].user)->length++;
         made->n_streams += i == 0 || events[i].user != events[i - 1].user;
         made->has_ended |= events[i].finish != PS_FINISH_NONE;
@@ -89,7 +93,7 @@ static ps_status step(ps_engine *engine, progress *made, ps_error *error)
     return PS_OK;
 }
 
-/* Until every prompt has its first token. */
+/* Until every prompt has its first token, or its vector. */
 static ps_status time_prefill(ps_engine *engine, const ps_bench_test *test, ps_trial *trial,
                               ps_error *error)
 {

@@ -148,6 +148,22 @@ typedef struct {
     bool drafter_has_window;
 } pairing;
 
+/* A page that is let go too early seldom finds a new owner in time for the mock to notice. */
+static void check_windows_are_held(void *user)
+{
+    const ps_engine *engine = user;
+    const int32_t window = ps_plan_paged_window(engine->plan);
+    for (int32_t slot = 0; slot < engine->limits.max_sequences; slot++) {
+        const ps_sequence *sequence = ps_scheduler_slot(engine->scheduler, slot);
+        if (!sequence)
+            continue;
+        const ps_page_table *table = &sequence->table;
+        assert_in_range(table->window_begin * PS_PAGE_TOKENS, 0,
+                        PS_MAX(table->n_committed - window + 1, 0));
+        assert_true(table->window_end * PS_PAGE_TOKENS >= sequence->n_scheduled);
+    }
+}
+
 /* With a window of any size, and a pool from the least that works. */
 static ps_engine *start_at_random(const pairing *pair, int device, unsigned *random)
 {
@@ -169,6 +185,8 @@ static ps_engine *start_at_random(const pairing *pair, int device, unsigned *ran
     const int32_t n_more = rand_r(random) % 3 ? rand_r(random) % 14 : 0;
     resize_pool(engine, ps_window_share(ps_plan_paged_window(engine->plan)) + n_more);
     mock_of(engine)->wrong_drafts = rand_r(random) % 60;
+    engine->on_planned = check_windows_are_held;
+    engine->on_planned_user = engine;
     return engine;
 }
 

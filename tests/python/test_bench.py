@@ -155,3 +155,20 @@ def test_a_rival_on_the_same_core_is_never_called_clean(config):
         pytest.skip(row["idle_reason"])
     assert (row["idle"], row["attempts"], row["contended_attempts"]) == ("contended", 2, 2)
     assert b"trying again" in result.stderr
+
+
+def test_a_model_that_embeds_is_timed_on_whole_contexts_and_never_decodes(config):
+    flags = ["bench", "--config", config, "--pooling", "mean", "--batch", "1,3"]
+    results = penstock_json(*flags, "-p", CONFIG["max_position_embeddings"])
+    tests = [(result["test"], result["batch"], result["tokens"]) for result in results]
+    assert tests == [("prefill", 1, 256), ("prefill", 3, 256)]
+    assert_refused(penstock(*flags, "-p", 0), "embeds", "no decoding")
+
+
+@pytest.mark.parametrize("flags", [["-n", 70], ["-n", 70, "--synthetic"], ["-n", 0, "--next-n", 4]])
+def test_a_deep_batch_needs_only_its_windows(config, flags):
+    sliding = {"model_type": "mistral", "sliding_window": 33, "max_position_embeddings": 2048}
+    config.write_text(json.dumps(CONFIG | sliding))
+    sizes = ["-p", 0, "--depth", 1000, "--batch", 2, "--step-tokens", 64, "--repeats", 1]
+    [result] = penstock_json("bench", "--config", config, *sizes, *flags)
+    assert result["cache_bytes"] == (2 * 96 + 64) * CACHE_BYTES_PER_TOKEN
