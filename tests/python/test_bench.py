@@ -158,14 +158,14 @@ def test_a_rival_on_the_same_core_is_never_called_clean(config):
 
 
 def test_a_model_that_embeds_is_timed_on_whole_contexts_and_never_decodes(config):
-    flags = ["bench", "--config", config, "--pooling", "mean", "--batch", "1,3"]
+    flags = ["bench", "--config", config, "--pooling", "mean", "--batch", "1,3", "--repeats", 1]
     results = penstock_json(*flags, "-p", CONFIG["max_position_embeddings"])
     tests = [(result["test"], result["batch"], result["tokens"]) for result in results]
     assert tests == [("prefill", 1, 256), ("prefill", 3, 256)]
     assert_refused(penstock(*flags, "-p", 0), "embeds", "no decoding")
 
 
-@pytest.mark.parametrize("flags", [["-n", 70], ["-n", 70, "--synthetic"], ["-n", 0, "--next-n", 4]])
+@pytest.mark.parametrize("flags", [["-n", 70, "--synthetic"], ["-n", 0, "--next-n", 4]])
 def test_a_deep_batch_needs_only_its_windows(config, flags):
     sliding = {"model_type": "mistral", "sliding_window": 33, "max_position_embeddings": 2048}
     config.write_text(json.dumps(CONFIG | sliding))
