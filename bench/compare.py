@@ -1,4 +1,5 @@
-"""Times Penstock and llama.cpp in turns, on the same shapes with random 4.5-bit weights."""
+"""Times Penstock and llama.cpp in turns, with random weights: on the same shapes at 4.5 bits, or on
+the same GGUF file."""
 
 import argparse
 import statistics
@@ -9,7 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from common import HERE, Row, positive, run_json, summary
-from random_gguf import read_shape, write_model
+from random_blocks import MIXES
+from random_gguf import read_shape, write_model, write_usable_model
 
 DEFAULT_SHAPES = ("granite-4.0-h-tiny", "llama-3.1-8b", "qwen3-0.6b")
 WEIGHT_ALLOWANCE = 1.05  # peak memory may be this times the weights, plus cache and scratch
@@ -31,8 +33,8 @@ def shared_flags(options: argparse.Namespace) -> list[object]:
     return ["-p", options.prompt_tokens, "-n", options.decode_tokens, *threads]
 
 
-def time_penstock(options: argparse.Namespace, config: Path, comparison: Comparison) -> None:
-    model = ["--config", config, "--bits", 4, "--group-size", 64]
+def time_penstock(options: argparse.Namespace, path: Path, comparison: Comparison) -> None:
+    model = ["-m", path] if options.gguf else ["--config", path, "--bits", 4, "--group-size", 64]
     run = ["--device", options.device, "--repeats", options.repeats, "--json"]
     for row in run_json([options.penstock, "bench", *model, *run, *shared_flags(options)]):
         comparison.ours[row["test"]].append(row["tokens_per_second"])
@@ -50,14 +52,17 @@ def time_peer(options: argparse.Namespace, model: Path, comparison: Comparison) 
 
 
 def compare(options: argparse.Namespace, config: Path) -> Comparison:
-    comparison = Comparison(config.stem)
+    comparison = Comparison(f"{config.stem}-{options.gguf}" if options.gguf else config.stem)
     with tempfile.TemporaryDirectory() as folder:
-        model = (options.keep_models or Path(folder)) / f"{config.stem}.gguf"
+        model = (options.keep_models or Path(folder)) / f"{comparison.shape}.gguf"
         if not model.exists():
             unfinished = model.with_suffix(".part")
-            write_model(read_shape(config), unfinished)
+            if options.gguf:
+                write_usable_model(config, unfinished, options.gguf)
+            else:
+                write_model(read_shape(config), unfinished)
             unfinished.rename(model)
-        turns = [(time_penstock, config), (time_peer, model)]
+        turns = [(time_penstock, model if options.gguf else config), (time_peer, model)]
         for index in range(options.rounds):
             print(f"{config.stem}: round {index + 1} of {options.rounds}", file=sys.stderr)
             for time_engine, path in turns:
@@ -110,6 +115,7 @@ def parse_options() -> argparse.Namespace:
     add("shapes", type=Path, nargs="*", default=shapes, help="configs (default: three shapes)")
     add("--penstock", type=Path, default=HERE.parent / "build" / "penstock")
     add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--gguf", choices=MIXES, help="give both one file of this mix")
     add("-t", "--threads", type=positive, help="for both (default: each engine's own)")
     add("-p", "--prompt-tokens", type=int, default=512, help="0 skips the test")
     add("-n", "--decode-tokens", type=int, default=128, help="0 skips the test")

@@ -1,19 +1,16 @@
-"""Writes llama.cpp's side of the comparison: a config's shape with random Q4_0 weights."""
+"""Writes a GGUF file of a config's shape, with random weights."""
 
+import argparse
 import json
+import sys
 from dataclasses import dataclass, fields
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
-from numpy.typing import NDArray
-from random_tokenizer import SPECIAL, TEMPLATE, Vocabulary
-
-BLOCK_WEIGHTS = 32
-BLOCK = np.dtype([("scale", "<f2"), ("codes", "u1", BLOCK_WEIGHTS // 2)])
-CODE_DEVIATION = 4.64  # root mean square of the codes, which run from -8 to 7
+from random_blocks import MIXES, choose_type, random_matrix
+from random_tokenizer import SPECIAL, TEMPLATE, Vocabulary, random_vocabulary
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ class Floats:
     spread: float = 0
 
 
-# A bare size is that of Q4_0 matrices: ([experts,] outputs, inputs).
+# A bare size is that of quantised matrices: ([experts,] outputs, inputs).
 Tensors = dict[str, Floats | tuple[int, ...]]
 
 # By model_type: llama.cpp's architecture, and the keys.
@@ -155,15 +152,6 @@ def list_tensors(shape: Shape) -> Tensors:
     return tensors
 
 
-def random_matrix(rows: int, columns: int, generator: np.random.Generator) -> NDArray[Any]:
-    """Blocks whose weights have a mean of 0 and a deviation of 1 / sqrt(columns)."""
-    count = rows * columns // BLOCK_WEIGHTS
-    data = generator.integers(256, size=count * BLOCK.itemsize, dtype=np.uint8)
-    scale = 1 / (CODE_DEVIATION * columns**0.5)
-    data.view(BLOCK)["scale"] = generator.choice(np.array([-scale, scale], np.float16), count)
-    return data
-
-
 def describe_granite(writer: gguf.GGUFWriter, shape: GraniteShape) -> None:
     heads = shape.num_key_value_heads
     writer.add_head_count_kv([0 if kind == "mamba" else heads for kind in shape.layer_types])
@@ -183,7 +171,6 @@ def describe_granite(writer: gguf.GGUFWriter, shape: GraniteShape) -> None:
 
 
 def describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
     writer.add_vocab_size(shape.vocab_size)
     writer.add_embedding_length(shape.hidden_size)
     writer.add_feed_forward_length(shape.intermediate_size)
@@ -214,11 +201,18 @@ def describe_tokenizer(writer: gguf.GGUFWriter, vocabulary: Vocabulary) -> None:
     writer.add_chat_template(TEMPLATE)
 
 
-def write_model(shape: Shape, path: Path, vocabulary: Vocabulary | None = None) -> None:
-    """Holds one tensor in memory at a time."""
+def write_model(
+    shape: Shape, path: Path, vocabulary: Vocabulary | None = None, mix: str | None = None
+) -> None:
+    """Holds one tensor in memory at a time. Without a mix, every matrix is Q4_0."""
     tensors = list_tensors(shape)
+    head = "token_embd.weight" if shape.tie_word_embeddings else "output.weight"
+    types = {
+        name: choose_type(mix, name, name == head, shape.num_hidden_layers) for name in tensors
+    }
     architecture, _ = FAMILIES[shape.model_type]
     writer = gguf.GGUFWriter(path, architecture)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{mix or 'Q4_0'}"])
     describe(writer, shape)
     if vocabulary:
         describe_tokenizer(writer, vocabulary)
@@ -228,17 +222,39 @@ def write_model(shape: Shape, path: Path, vocabulary: Vocabulary | None = None) 
         if isinstance(tensor, Floats):
             writer.add_tensor_info(name, tensor.size, np.dtype(np.float32), 4 * prod(tensor.size))
         else:
-            stored = (*tensor[:-1], tensor[-1] // BLOCK_WEIGHTS * BLOCK.itemsize)
-            kind = gguf.GGMLQuantizationType.Q4_0
-            writer.add_tensor_info(name, stored, np.dtype(np.uint8), prod(stored), kind)
+            stored = gguf.quant_shape_to_byte_shape(tensor, types[name])
+            writer.add_tensor_info(name, stored, np.dtype(np.uint8), prod(stored), types[name])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     generator = np.random.default_rng(0)
-    for tensor in tensors.values():
+    for name, tensor in tensors.items():
         if isinstance(tensor, Floats):
             values = tensor.centre + tensor.spread * generator.uniform(-1, 1, tensor.size)
             writer.write_tensor_data(values.astype(np.float32))
         else:
-            writer.write_tensor_data(random_matrix(prod(tensor[:-1]), tensor[-1], generator))
+            rows = prod(tensor[:-1])
+            writer.write_tensor_data(random_matrix(types[name], rows, tensor[-1], generator))
     writer.close()
+
+
+def write_usable_model(config: Path, path: Path, mix: str) -> None:
+    """With a made-up tokenizer, so that every command takes it."""
+    shape = read_shape(config)
+    write_model(shape, path, random_vocabulary(shape.vocab_size), mix)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("mix", choices=MIXES)
+    parser.add_argument("output", type=Path)
+    options = parser.parse_args()
+    try:
+        write_usable_model(options.config, options.output, options.mix)
+    except (OSError, ValueError) as error:
+        sys.exit(f"random_gguf.py: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -47,13 +47,6 @@ const int8_t *ps_levels_table(ps_levels levels);
 /* Not for FP8. */
 int32_t ps_format_level(ps_weight_format format, int32_t code);
 
-/* Whether it has a scale and a bias in `type` for each group, as MLX's format does. */
-static inline bool ps_format_is_affine(ps_weight_format format)
-{
-    return format.bits && format.type != PS_E4M3 && format.levels == PS_LEVELS_UNSIGNED &&
-           !format.nested;
-}
-
 /* What `count` weights have: bytes of values, scales, and pairs of factors. */
 size_t ps_format_value_bytes(ps_weight_format format, size_t count);
 
@@ -168,7 +161,7 @@ ps_weight_part ps_weight_part_rows(ps_weight_part part, int32_t first_row, int32
  * their type. Codes become float32, since their groups no longer lie along a row. */
 ps_weight_part ps_weight_part_turned(ps_weight_part part, int32_t columns);
 
-enum { PS_WEIGHT_MAX_PARTS = 4 };
+enum { PS_WEIGHT_MAX_PARTS = 5 };
 
 /* [rows, columns], a row for each output: the rows of its parts, one part after another. Where
  * the parts' formats differ, `format` holds the values of them all without loss. */
@@ -209,6 +202,12 @@ size_t ps_weight_bytes(const ps_weight *weight);
 static inline bool ps_weight_is_random(const ps_weight *weight)
 {
     return !weight->parts[0].values;
+}
+
+/* A good size for one read. One of transposed or turned rows passes over all that is stored. */
+static inline size_t ps_weight_read_bytes(const ps_weight *weight)
+{
+    return weight->parts[0].transposed_rows || weight->parts[0].turned ? 2 << 20 : 256 << 10;
 }
 
 /* Both read from the file without mapping it, from any number of threads at once. */

@@ -31,13 +31,9 @@ static bool is_product(const ps_op *op)
     return op->kind == PS_OP_PRODUCT || op->kind == PS_OP_LOGITS;
 }
 
-/* Tiles to read at once. A read of transposed or turned rows passes over all that is stored, so it
- * is larger. */
 static int32_t tiles_per_read(const ps_cpu_matrix *matrix, const ps_weight *weight)
 {
-    const size_t bytes =
-        weight->parts[0].transposed_rows || weight->parts[0].turned ? 2 << 20 : 256 << 10;
-    return PS_MAX(1, bytes / ps_cpu_matrix_staging_bytes(matrix, weight));
+    return PS_MAX(1, ps_weight_read_bytes(weight) / ps_cpu_matrix_staging_bytes(matrix, weight));
 }
 
 /* Returns the most working memory that a thread needs for any weight. */

@@ -5,8 +5,6 @@
 #include "backends/gpu/memory.h"
 #include "base/pool.h"
 
-enum { TASK_BYTES = 256 << 10 };
-
 typedef struct {
     ps_gpu_device *device;
     const ps_gpu_memory *memory;
@@ -65,7 +63,7 @@ static ps_status load_matrix(loader *load, const ps_weight *weight, const ps_gpu
                       .first_output = first,
                       .n_outputs = PS_MIN(batch_outputs, matrix->n_outputs - first),
                       .rows_per_output = rows_per_output,
-                      .task_outputs = PS_CEIL_DIV(TASK_BYTES, row_bytes),
+                      .task_outputs = PS_CEIL_DIV(ps_weight_read_bytes(weight), row_bytes),
                       .pinned = load->pinned[mark],
                       .has_failed = ATOMIC_FLAG_INIT,
                       .error = error};
