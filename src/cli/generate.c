@@ -123,6 +123,10 @@ static json_object *reply_json(const ps_reply *reply, const ps_settings *setting
     json_object *object = json_object_new_object();
     json_object_object_add(object, "text",
                            json_object_new_string_len(reply->text.data, (int)reply->text.size));
+    if (reply->reasoning.size)
+        json_object_object_add(
+            object, "reasoning",
+            json_object_new_string_len(reply->reasoning.data, (int)reply->reasoning.size));
     json_object_object_add(object, "prompt_ids", prompt_ids);
     if (settings->prompt_logprobs)
         json_object_object_add(object, "prompt_logprobs", prompt_list(reply, logprob_json));

@@ -5,7 +5,9 @@
 #include <string.h>
 
 #include "base/system.h"
+#include "cli/channels.h"
 #include "cli/cli.h"
+#include "engine/pooled.h"
 #include "text/tokenizer/unicode.h"
 
 /* ---- The prompt ---- */
@@ -28,6 +30,7 @@ ps_status ps_conversation_start(const ps_engine *engine, const ps_settings *sett
 {
     const char *system = settings->system_prompt;
     *messages = NULL;
+    PS_TRY(ps_engine_check_use(engine, PS_USE_GENERATE, error));
     if (settings->raw || !ps_engine_has_chat_template(engine)) {
         if (system)
             return PS_FAIL(error, PS_ERROR_ARGUMENT, "--system needs a chat template, but %s",
@@ -75,8 +78,35 @@ static ps_status add_token(ps_scored_tokens *list, int32_t token, float logprob,
     return PS_OK;
 }
 
-static ps_status take_event(const ps_event *event, bool print, ps_reply *reply, ps_error *error)
+/* Where a reply's text goes. */
+typedef struct {
+    ps_reply *reply;
+    bool print;
+    ps_channel_reader *channels; /* or NULL */
+    bool is_reasoning;           /* the latest piece was */
+} outlet;
+
+static void end_reasoning(outlet *out)
 {
+    if (out->print && out->is_reasoning)
+        fputs("\n\n", stderr);
+    out->is_reasoning = false;
+}
+
+static void take_piece(void *user, ps_piece_kind kind, const char *text, size_t size)
+{
+    outlet *out = user;
+    if (kind != PS_PIECE_REASONING)
+        end_reasoning(out);
+    out->is_reasoning = kind == PS_PIECE_REASONING;
+    ps_buffer_append(out->is_reasoning ? &out->reply->reasoning : &out->reply->text, text, size);
+    if (out->print)
+        fwrite(text, 1, size, out->is_reasoning ? stderr : stdout);
+}
+
+static ps_status take_event(const ps_event *event, outlet *out, ps_error *error)
+{
+    ps_reply *reply = out->reply;
     reply->n_cached = event->n_cached;
     reply->n_drafted = event->n_drafted;
     reply->n_drafts_accepted = event->n_drafts_accepted;
@@ -91,18 +121,17 @@ static ps_status take_event(const ps_event *event, bool print, ps_reply *reply, 
     if (event->token >= 0)
         PS_TRY(add_token(&reply->tokens, event->token, event->logprob, event->top, event->n_top,
                          error));
-    ps_buffer_append(&reply->text, event->text, event->text_size);
-    if (reply->text.failed)
+    if (!out->channels)
+        take_piece(out, PS_PIECE_TEXT, event->text, event->text_size);
+    else if (event->token >= 0 && !ps_channel_reader_push(out->channels, event->token))
         return PS_FAIL_MEMORY(error);
-    if (!print)
-        return PS_OK;
-    fwrite(event->text, 1, event->text_size, stdout);
-    return ps_cli_flush(error);
+    return out->print ? ps_cli_flush(error) : PS_OK;
 }
 
-static ps_status take_events(ps_engine *engine, const ps_reply_options *options, ps_reply *reply,
+static ps_status take_events(ps_engine *engine, const ps_reply_options *options, outlet *out,
                              ps_error *error)
 {
+    ps_reply *reply = out->reply;
     const double start = ps_system_seconds();
     while (ps_engine_busy(engine) && !(options->interrupted && *options->interrupted)) {
         const ps_event *events;
@@ -115,9 +144,12 @@ static ps_status take_events(ps_engine *engine, const ps_reply_options *options,
             reply->prompt_seconds = elapsed;
         reply->decode_seconds = elapsed - reply->prompt_seconds;
         for (size_t i = 0; i < n_events; i++)
-            PS_TRY(take_event(&events[i], options->print, reply, error));
+            PS_TRY(take_event(&events[i], out, error));
     }
-    return PS_OK;
+    ps_buffer_append(&reply->text, "", 0);
+    const bool is_whole = !out->channels || ps_channel_reader_push(out->channels, -1);
+    return !is_whole || reply->text.failed || reply->reasoning.failed ? PS_FAIL_MEMORY(error)
+                                                                      : PS_OK;
 }
 
 ps_status ps_reply_generate(ps_engine *engine, const ps_reply_options *options, ps_reply *reply,
@@ -132,7 +164,14 @@ ps_status ps_reply_generate(ps_engine *engine, const ps_reply_options *options, 
 
     ps_request_id id;
     PS_TRY(ps_engine_submit(engine, &request, &id, error));
-    const ps_status status = take_events(engine, options, reply, error);
+    outlet out = {.reply = reply, .print = options->print};
+    ps_status status =
+        options->is_chat ? ps_channel_reader_create(engine, take_piece, &out, &out.channels, error)
+                         : PS_OK;
+    if (status == PS_OK)
+        status = take_events(engine, options, &out, error);
+    end_reasoning(&out);
+    ps_channel_reader_destroy(out.channels);
     ps_engine_cancel(engine, id);
     if (options->print)
         putchar('\n');
@@ -145,6 +184,7 @@ void ps_reply_free(ps_reply *reply)
     free(reply->prompt_scores.items);
     free(reply->tokens.items);
     ps_buffer_free(&reply->text);
+    ps_buffer_free(&reply->reasoning);
     *reply = (ps_reply){0};
 }
 

@@ -30,6 +30,7 @@ typedef struct {
     ps_route_choice sampler;
 
     ps_buffer text;
+    ps_buffer reasoning; /* gpt-oss's; that of other models stays in the text, between its tags */
     ps_scored_tokens tokens;
     ps_finish finish; /* PS_FINISH_NONE when interrupted */
 
@@ -50,7 +51,7 @@ ps_status ps_reply_encode(const ps_engine *engine, json_object *messages, const 
 
 typedef struct {
     bool is_chat;
-    bool print;                               /* streams the text to standard output */
+    bool print;                               /* streams the text, and `reasoning` to stderr */
     const volatile sig_atomic_t *interrupted; /* ends the reply once it is set; may be NULL */
 } ps_reply_options;
 

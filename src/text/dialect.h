@@ -17,6 +17,7 @@ void ps_dialect_destroy(ps_dialect *dialect);
 typedef struct {
     const char *name; /* of the tool calls' form, for the log */
     bool has_tools, has_parallel_calls, has_system_role, has_reasoning;
+    bool has_channels; /* its replies' text makes no sense without their special tokens */
     /* What closes the reasoning and opens the answer, or NULL. */
     const char *reasoning_end;
     /* The token that starts calls, or -1. Banning it keeps a model to PS_TOOLS_NONE, where what
@@ -52,9 +53,11 @@ ps_status ps_conversation_render(const ps_dialect *dialect, const ps_conversatio
 
 #define PS_REPLY_RULE "penstock-reply"
 
+/* Whether tool_choice alone calls for a grammar. */
+bool ps_conversation_needs_grammar(const ps_dialect *dialect, const ps_conversation *conversation);
 /* Appends the rule PS_REPLY_RULE for a whole reply to `prompt`: free reasoning if the model may
  * reason there, then the calls that tool_choice forces, or else the rule `answer` (or calls, if
- * they are allowed). `answer` may be NULL only when calls are forced. */
+ * they are allowed). A NULL `answer` is any text. */
 ps_status ps_conversation_grammar(const ps_dialect *dialect, const ps_conversation *conversation,
                                   const ps_buffer *prompt, const char *answer, ps_buffer *gbnf,
                                   ps_error *error);

@@ -158,9 +158,11 @@ def test_a_trained_model_calls_the_named_tool(smollm):
 
 
 def test_no_tools_and_one_at_a_time(scripted):
-    scripted.script(call("count", n=1) + "\n" + call("count", n=2))
+    calls = call("count", n=1) + "\n" + call("count", n=2)
+    scripted.script("So." + calls)
     message = create(scripted, tools=TOOLS, tool_choice={"type": "none"})
-    assert {block.type for block in message.content} == {"text"}
+    assert [block.text for block in message.content] == ["So."]
+    scripted.script(calls)
     single = {"type": "auto", "disable_parallel_tool_use": True}
     message = create(scripted, tools=TOOLS, tool_choice=single)
     assert [block.input for block in message.content] == [{"n": 1}]

@@ -51,6 +51,7 @@ DEEPSEEK = ("</think>", "<｜end▁of▁sentence｜>")
 GLM = ("</think>", "<|observation|>")
 FAMILIES = {
     "chatml": ("Hermes", *CHATML),
+    "channels": ("gpt-oss", "<|start|>assistant", "<|call|>"),
     "GLM-4.6": ("GLM 4.6", *GLM),
     "GLM-4.7-Flash": ("GLM 4.7", *GLM),
     "Mistral-Small-3.2-24B-Instruct-2506": ("Mistral Small", *MISTRAL),
@@ -260,6 +261,43 @@ def test_replies(ask, name, text, meaning):
     assert parsed(ask, name, text, thinking=True) == meaning
 
 
+def message(header, text, end="<|end|><|start|>assistant"):
+    return f"{header}<|message|>{text}{end}"
+
+
+ANALYSIS, COMMENTARY, FINAL = (f"<|channel|>{name}" for name in ("analysis", "commentary", "final"))
+
+
+@pytest.mark.parametrize(
+    ("messages", "meaning"),
+    [
+        (
+            [(ANALYSIS, "a"), (ANALYSIS, "b"), (COMMENTARY, "c"), (FINAL, ""), (FINAL, "\nd", "")],
+            ("a\n\nb", "c\n\n\nd", []),
+        ),
+        ([(FINAL + " <|constrain|>JSON", "{}", "")], ("", "{}", [])),
+        ([(FINAL, "to=b <|start|>", "")], ("", "to=b <|start|>", [])),
+        ([(COMMENTARY + " to=assistant", "a", "")], ("", "a", [])),
+        ([(COMMENTARY, "So."), (" to=functions.now" + COMMENTARY, "{}", "")], ("", "So.", NOW)),
+        ([(ANALYSIS + " to=now code", "{}", "")], ("", "", NOW)),
+        ([(COMMENTARY + " to=functions.now<|channel|>commentary", "", "")], ("", "", NOW)),
+        ([(ANALYSIS + " to=browser.open", '{"id": 1}', "")], ("", "", [("browser.open", {"id": 1})])),
+        ([(ANALYSIS, "a", "<|end|><|start|>assistant<|channel|>fin")], ("a", "", [])),
+    ],
+)
+def test_channels(ask, messages, meaning):
+    assert parsed(ask, "channels", "".join(message(*each) for each in messages)) == meaning
+
+
+def test_channels_without_tools_or_headers(ask):
+    call = message(COMMENTARY + " to=functions.now", "{}", "")
+    assert parsed(ask, "channels", call, tools=[]) == ("{}", "", [])
+    for text in ("today", "<|channel|>" + "é" * 500):
+        assert parsed(ask, "channels", text) == ("", text, [])
+    whole = message(ANALYSIS, "a") + message(FINAL, "b", "")
+    assert parsed(ask, "channels", whole, reasoning_stays_in_text=True) == ("", whole, [])
+
+
 def test_reasoning_that_the_prompt_opens_after_a_result(ask):
     messages = [USER, calling("{}"), result(0)]
     assert parsed(ask, "Qwen3.5-4B", "abc</think>4", messages=messages) == ("abc", "4", [])
@@ -284,7 +322,7 @@ def test_whatever_a_forced_call_becomes_is_valid(ask, name):
             jsonschema.validate(arguments, SCHEMA)
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if "gpt-oss" not in name])
+@pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name][0] != "gpt-oss"])
 def test_a_forced_call_may_be_as_the_template_writes_it(ask, name):
     good, bad = (written_calls(name, FIRST | {"days": days}).strip() for days in (2, 10))
     fields = {"tools": TOOLS, "thinking": False, "accepts": [good, bad, "Hello"]}

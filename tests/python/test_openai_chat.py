@@ -189,6 +189,7 @@ def test_tool_choice(scripted, ask):
     scripted.script("Hello" + call("Time", hour=3))
     [forbidden] = ask(tools=TOOLS, tool_choice="none").choices
     assert (calls_of(forbidden), forbidden.finish_reason) == ([], "stop")
+    assert forbidden.message.content == "Hello"
 
     for choice in ["required", {"type": "function", "function": {"name": "Weather"}}]:
         scripted.script("Hello")

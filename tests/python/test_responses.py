@@ -163,9 +163,11 @@ def test_forced_tools(scripted, choice, name):
 
 
 def test_no_tools_and_one_at_a_time(scripted):
-    scripted.script(call("weather", city="a") + "\n" + call("weather", city="b"))
+    calls = call("weather", city="a") + "\n" + call("weather", city="b")
+    scripted.script("So." + calls)
     response = create(scripted, tools=TOOLS, tool_choice="none")
-    assert [item.type for item in response.output] == ["message"]
+    assert ([item.type for item in response.output], response.output_text) == (["message"], "So.")
+    scripted.script(calls)
     response = create(scripted, tools=TOOLS, parallel_tool_calls=False)
     assert [json.loads(item.arguments) for item in response.output] == [{"city": "a"}]
 

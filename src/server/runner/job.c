@@ -1,4 +1,5 @@
 /* Checking a task and equipping its job, away from the runner's thread. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -90,12 +91,6 @@ static ps_status check_prompts(const ps_job *job, ps_fault *fault)
 
 /* ---- Constraints ---- */
 
-static bool forces_calls(const ps_task *task)
-{
-    const ps_tool_choice choice = task->conversation.tool_choice;
-    return task->conversation.messages && (choice == PS_TOOLS_REQUIRED || choice == PS_TOOLS_NAMED);
-}
-
 const char *ps_job_constraint_name(const ps_job *job)
 {
     const ps_task *task = job->task;
@@ -144,7 +139,8 @@ static ps_status constrain(ps_job *job, ps_buffer *gbnf, ps_error *error)
     const char *rule = NULL;
     if (write_answer_rules(task, gbnf, &rule, error) != PS_OK)
         return ps_error_prefix(error, "%s", ps_job_constraint_name(job));
-    if (!rule && !forces_calls(task))
+    if (!rule && !(task->conversation.messages &&
+                   ps_conversation_needs_grammar(job->service->dialect, &task->conversation)))
         return PS_OK;
     if (task->conversation.messages) {
         PS_TRY(ps_conversation_grammar(job->service->dialect, &task->conversation, &task->rendered,
@@ -153,6 +149,27 @@ static ps_status constrain(ps_job *job, ps_buffer *gbnf, ps_error *error)
     }
     if (create_matchers(job, gbnf, rule, error) != PS_OK)
         return ps_error_prefix(error, "%s", ps_job_constraint_name(job));
+    return PS_OK;
+}
+
+/* Under tool_choice "none" the tools stay in the prompt, so a model may well try to call one. */
+static ps_status ban_calls(ps_task *task, const ps_service *service, ps_error *error)
+{
+    const ps_conversation *conversation = &task->conversation;
+    if (!conversation->messages || conversation->tool_choice != PS_TOOLS_NONE ||
+        !ps_json_length(conversation->tools))
+        return PS_OK;
+    const int32_t token = ps_dialect_describe(service->dialect).call_token;
+    if (token < 0 || token >= service->engine->plan->vocab_size)
+        return PS_OK;
+    ps_request *request = &task->request;
+    ps_logit_bias *biases = ps_arena_alloc(&task->memory, request->n_biases + 1, sizeof *biases);
+    if (!biases)
+        return PS_FAIL_MEMORY(error);
+    for (size_t i = 0; i < request->n_biases; i++)
+        biases[i] = request->biases[i];
+    biases[request->n_biases++] = (ps_logit_bias){token, -INFINITY};
+    request->biases = biases;
     return PS_OK;
 }
 
@@ -264,6 +281,7 @@ static ps_status build(ps_job *job, ps_task *task, ps_fault *fault)
     PS_TRY(ps_task_prepare(task, job->service, error));
     PS_TRY(check_counts(task, error));
     PS_TRY(check_stops(task, job->service->engine->plan->vocab_size, error));
+    PS_TRY(ban_calls(task, job->service, error));
     PS_TRY(check_prompts(job, fault));
     if (!collect_ends(job) || !open_choices(job))
         return PS_FAIL_MEMORY(error);

@@ -121,14 +121,37 @@ static void add_reply_text(arranger *self, json_object *message, const ps_turn *
     }
 }
 
+/* A reply that kept its reasoning in its text comes back with its headers, and gpt-oss's template
+ * refuses those. */
+static ps_turn without_headers(const ps_reasoning_form *form, ps_turn turn)
+{
+    const ps_slice text = turn.text;
+    const char *answer = memmem(text.data, text.size, form->answer_open, strlen(form->answer_open));
+    const bool has_reasoning = ps_slice_starts_with(text, ps_slice_of(form->open));
+    if (has_reasoning) {
+        const char *end = memmem(text.data, text.size, form->close, strlen(form->close));
+        turn.reasoning =
+            ps_slice_cut(text, strlen(form->open), end ? (size_t)(end - text.data) : text.size);
+        turn.text = ps_slice_of("");
+    }
+    if (answer)
+        turn.text =
+            ps_slice_cut(text, (size_t)(answer - text.data) + strlen(form->answer_open), text.size);
+    return turn;
+}
+
 static void add_message(arranger *self, const ps_turn *turn)
 {
     json_object *message = add(self, self->messages, NULL, json_object_new_object());
     add_string(self, message, "role", role_names[turn->role]);
-    if (turn->role == PS_ROLE_ASSISTANT)
-        add_reply_text(self, message, turn);
-    else
+    if (turn->role == PS_ROLE_ASSISTANT) {
+        const ps_turn reply = ps_has_headers(self->dialect)
+                                  ? without_headers(self->dialect->reasoning, *turn)
+                                  : *turn;
+        add_reply_text(self, message, &reply);
+    } else {
         add_text(self, message, "content", turn->text);
+    }
     if (turn->name)
         add_string(self, message, "name", turn->name);
     if (turn->role == PS_ROLE_TOOL)

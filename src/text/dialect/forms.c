@@ -116,19 +116,11 @@ static const ps_edge dsml_edges[] = {
     {0},
 };
 
+/* A message's header gives the name, and leads to PS_GAP_BEFORE_JSON. */
 static const ps_edge harmony_edges[] = {
-    {PS_GAP_HEADER, "to=functions.", PS_IN_NAME},
-    {PS_IN_NAME, " ", PS_GAP_BEFORE_JSON},
-    {PS_IN_NAME | PS_GAP_BEFORE_JSON, "<|channel|>", PS_GAP_BEFORE_JSON},
-    {PS_IN_NAME | PS_GAP_BEFORE_JSON, "<|constrain|>", PS_GAP_BEFORE_JSON},
-    {PS_IN_NAME | PS_GAP_BEFORE_JSON, "<|message|>", PS_GAP_BEFORE_JSON},
-    {PS_GAP_BEFORE_JSON, "commentary", PS_GAP_BEFORE_JSON},
-    {PS_GAP_BEFORE_JSON, "analysis", PS_GAP_BEFORE_JSON},
-    {PS_GAP_BEFORE_JSON, "json", PS_GAP_BEFORE_JSON},
-    {PS_GAP_BEFORE_JSON, "code", PS_GAP_BEFORE_JSON},
     {PS_GAP_BEFORE_JSON, "{", PS_IN_JSON},
-    {PS_GAP_AFTER_CALL, "<|call|>", PS_GAP_HEADER},
-    {PS_GAP_AFTER_CALL, "<|end|>", PS_GAP_HEADER},
+    {PS_GAP_BEFORE_JSON | PS_GAP_AFTER_CALL, "<|call|>", PS_GAP_HEADER},
+    {PS_GAP_BEFORE_JSON | PS_GAP_AFTER_CALL, "<|end|>", PS_GAP_HEADER},
     {0},
 };
 
@@ -334,15 +326,11 @@ static const ps_edge thought_edges[] = {
 };
 
 static const ps_edge channel_edges[] = {
-    {PS_GAP_HEADER, "<|start|>assistant", PS_GAP_HEADER},
-    {PS_GAP_HEADER, "<|channel|>", PS_GAP_HEADER},
-    {PS_GAP_HEADER, "<|constrain|>", PS_GAP_HEADER},
-    {PS_GAP_HEADER, "analysis ", PS_GAP_HEADER},
-    {PS_GAP_HEADER, "commentary", PS_GAP_HEADER},
-    {PS_GAP_HEADER, "final", PS_GAP_HEADER},
-    {PS_GAP_HEADER, "json", PS_GAP_HEADER},
-    {PS_GAP_HEADER, "analysis<|message|>", PS_IN_REASONING},
-    {PS_GAP_HEADER, "<|message|>", PS_IN_TEXT},
+    {PS_GAP_HEADER, "<|start|>", PS_IN_HEADER},
+    {PS_HEADERS, "<|channel|>", PS_IN_HEADER},
+    {PS_GAP_HEADER, "to=", PS_IN_HEADER},
+    {PS_IN_HEADER, "<|constrain|>", PS_IN_HEADER},
+    {PS_HEADERS, "<|message|>", PS_IN_TEXT}, /* or where the header says */
     {PS_PROSE | PS_IN_REASONING, "<|end|>", PS_GAP_HEADER},
     {0},
 };

@@ -33,11 +33,13 @@ typedef enum {
     PS_GAP_PAIRS = 1 << 19,
     PS_GAP_AFTER_KEY = 1 << 20,
     PS_GAP_AFTER_CALL = 1 << 21,
+    PS_IN_HEADER = 1 << 22, /* the channel and recipient of one of gpt-oss's messages */
 } ps_place;
 
 enum {
     PS_FRESH = PS_AT_OPENING | PS_AT_ANSWER,
     PS_PROSE = PS_FRESH | PS_IN_TEXT,
+    PS_HEADERS = PS_GAP_HEADER | PS_IN_HEADER,
     PS_VALUES = PS_IN_VALUE | PS_IN_STRING_VALUE | PS_IN_JSON_VALUE,
     PS_MARKER_MAX_BYTES = 63,
 };

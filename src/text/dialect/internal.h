@@ -23,6 +23,11 @@ struct ps_dialect {
     bool needs_alternation, needs_short_ids, needs_whole_tools;
 };
 
+static inline bool ps_has_headers(const ps_dialect *dialect)
+{
+    return dialect->reasoning && dialect->reasoning->has_headers;
+}
+
 static inline bool ps_is_blank(char byte)
 {
     return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r';

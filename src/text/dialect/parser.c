@@ -6,6 +6,7 @@
 #include "text/dialect/values.h"
 
 enum { REASONING_EDGES, CALL_EDGES, ENVELOPE_EDGES, N_TABLES };
+enum { MAX_HEADER_BYTES = PS_NAME_MAX_BYTES + 128 };
 
 struct ps_reply_parser {
     const ps_call_form *form;
@@ -21,6 +22,12 @@ struct ps_reply_parser {
     ps_buffer pending; /* white space and the start of a call: text, unless a marker claims it */
     ps_buffer piece;   /* not given out yet */
     ps_piece_kind piece_kind;
+
+    /* For a reply in several messages */
+    bool has_headers;
+    ps_buffer header;    /* so far, with its markers */
+    unsigned given;      /* the kinds of pieces, as bits */
+    bool starts_message; /* nothing of it has been given out */
 
     /* The call being read */
     size_t n_calls;
@@ -38,7 +45,7 @@ struct ps_reply_parser {
 static bool has_failed(const ps_reply_parser *parser)
 {
     return parser->pending.failed || parser->piece.failed || parser->name.failed ||
-           parser->key.failed || parser->arguments.failed;
+           parser->key.failed || parser->arguments.failed || parser->header.failed;
 }
 
 static void flush_piece(ps_reply_parser *parser)
@@ -57,6 +64,10 @@ static void give(ps_reply_parser *parser, ps_piece_kind kind, ps_slice text)
     if (kind != parser->piece_kind)
         flush_piece(parser);
     parser->piece_kind = kind;
+    if (parser->starts_message && parser->given & 1u << kind)
+        ps_buffer_append_text(&parser->piece, "\n\n");
+    parser->starts_message = false;
+    parser->given |= 1u << kind;
     ps_slice_append(&parser->piece, text);
 }
 
@@ -146,6 +157,7 @@ static void end_call(ps_reply_parser *parser)
 static void fall_back_to_text(ps_reply_parser *parser)
 {
     end_call(parser);
+    ps_buffer_truncate(&parser->header, 0);
     give_buffer(parser, PS_PIECE_TEXT, &parser->pending);
     parser->place = PS_IN_TEXT;
     parser->skips_newlines = false;
@@ -204,14 +216,68 @@ static void move_in_call(ps_reply_parser *parser, ps_place to)
 static void move_in_prose(ps_reply_parser *parser, ps_place to)
 {
     const bool stays_in_text = parser->conversation->reasoning_stays_in_text;
-    /* A header may still turn out to be a call's, or to be no header. */
-    if (parser->place == PS_GAP_HEADER && to == PS_GAP_HEADER)
-        return;
     if (stays_in_text)
         give_buffer(parser, PS_PIECE_TEXT, &parser->pending);
     ps_buffer_truncate(&parser->pending, 0);
-    parser->skips_newlines = !stays_in_text && parser->place != PS_GAP_HEADER;
+    parser->skips_newlines = !stays_in_text && !(parser->place & PS_HEADERS);
     parser->place = to;
+}
+
+/* ---- Headers ---- */
+
+/* The tool that a header addresses, as in "to=functions.NAME", or nothing. */
+static ps_slice recipient_of(const char *header)
+{
+    static const char address[] = "to=", namespace[] = "functions.", self[] = "assistant";
+    const char *name = strstr(header, address);
+    name = name ? name + strlen(address) : "";
+    if (!strncmp(name, namespace, strlen(namespace)))
+        name += strlen(namespace);
+    else if (!strncmp(name, self, strlen(self)) && !ps_is_name_byte(name[strlen(self)]))
+        name = "";
+    size_t size = 0;
+    while (size < PS_NAME_MAX_BYTES && ps_is_name_byte(name[size]))
+        size++;
+    return (ps_slice){name, ps_utf8_valid_size((ps_slice){name, size})};
+}
+
+/* Without tools, a message to one is no answer either, and counts as reasoning. */
+static void end_header(ps_reply_parser *parser)
+{
+    const char *header = ps_or_empty(parser->header.data);
+    const ps_slice recipient = recipient_of(header);
+    if (recipient.size && parser->tables[CALL_EDGES]) {
+        ps_slice_append(&parser->name, recipient);
+        ps_buffer_truncate(&parser->pending, 0);
+        parser->place = PS_GAP_BEFORE_JSON;
+    } else {
+        move_in_prose(parser,
+                      recipient.size || strstr(header, "analysis") ? PS_IN_REASONING : PS_IN_TEXT);
+        parser->starts_message = !parser->conversation->reasoning_stays_in_text;
+    }
+    ps_buffer_truncate(&parser->header, 0);
+}
+
+/* A header stays pending, since it may still turn out to be a call's, or to be no header. */
+static void follow_reasoning_edge(ps_reply_parser *parser, const ps_edge *edge)
+{
+    if (edge->to == PS_IN_HEADER) {
+        ps_buffer_append_text(&parser->header, edge->marker);
+        parser->place = PS_IN_HEADER;
+    } else if (parser->place & PS_HEADERS) {
+        end_header(parser);
+    } else {
+        move_in_prose(parser, edge->to);
+    }
+}
+
+static bool read_header(ps_reply_parser *parser, char byte)
+{
+    if (parser->header.size > MAX_HEADER_BYTES)
+        return false;
+    ps_buffer_append(&parser->header, &byte, 1);
+    ps_buffer_append(&parser->pending, &byte, 1);
+    return true;
 }
 
 /* ---- Bytes that are no marker ---- */
@@ -288,6 +354,8 @@ static bool read_byte(ps_reply_parser *parser, char byte)
         is_read = read_json(parser, byte);
     else if (parser->place & (PS_IN_NAME | PS_IN_IGNORED | PS_IN_KEY))
         is_read = read_word(parser, byte);
+    else if (parser->place == PS_IN_HEADER)
+        is_read = read_header(parser, byte);
     else if ((is_read = ps_is_blank(byte)))
         ps_buffer_append(&parser->pending, &byte, 1);
     else
@@ -323,7 +391,10 @@ static size_t follow_marker(ps_reply_parser *parser, bool *may_grow)
                 continue;
             }
             ps_buffer_append(&parser->pending, edge->marker, size);
-            (i == REASONING_EDGES ? move_in_prose : move_in_call)(parser, edge->to);
+            if (i == REASONING_EDGES)
+                follow_reasoning_edge(parser, edge);
+            else
+                move_in_call(parser, edge->to);
             return size;
         }
     return 0;
@@ -374,12 +445,13 @@ ps_reply_parser *ps_reply_parser_create(const ps_dialect *dialect,
         .emit = emit,
         .user = user,
         .place = places[start],
+        .has_headers = ps_has_headers(dialect),
         .skips_newlines = !conversation->reasoning_stays_in_text &&
                           (start == PS_START_NEW_REASONING || start == PS_START_AFTER_REASONING),
     };
     if (dialect->reasoning)
         parser->tables[REASONING_EDGES] = dialect->reasoning->edges;
-    if (dialect->reasoning && dialect->reasoning->has_headers && start == PS_START_OPEN)
+    if (parser->has_headers && start == PS_START_OPEN)
         parser->place = PS_GAP_HEADER;
     if (ps_calls_are_allowed(conversation)) {
         parser->tables[CALL_EDGES] = dialect->calls->edges;
@@ -395,7 +467,8 @@ void ps_reply_parser_destroy(ps_reply_parser *parser)
         return;
     ps_buffer *buffers[] = {
         &parser->pending,   &parser->piece,     &parser->name,       &parser->key,
-        &parser->arguments, &parser->json.word, &parser->value.held, &parser->value.mender.word};
+        &parser->arguments, &parser->json.word, &parser->value.held, &parser->value.mender.word,
+        &parser->header};
     for (size_t i = 0; i < PS_COUNT(buffers); i++)
         ps_buffer_free(buffers[i]);
     free(parser);
@@ -418,11 +491,14 @@ bool ps_reply_parser_finish(ps_reply_parser *parser)
     read_held(parser, true);
     if (parser->place & PS_VALUES)
         ps_value_close(&parser->value);
+    /* A call without arguments, whose <|call|> has ended the reply. */
+    if (parser->place == PS_GAP_BEFORE_JSON && parser->has_headers)
+        announce(parser);
     const bool is_after_marker =
         parser->is_announced || parser->place & (PS_AT_ANSWER | PS_GAP_AFTER_CALL);
     const ps_slice pending = ps_slice_of_buffer(&parser->pending);
     if ((is_after_marker && strspn(pending.data, " \t\r\n") == pending.size) ||
-        (parser->place == PS_GAP_HEADER && !parser->conversation->reasoning_stays_in_text))
+        (parser->place & PS_HEADERS && !parser->conversation->reasoning_stays_in_text))
         ps_buffer_truncate(&parser->pending, 0);
     if (parser->place == PS_IN_REASONING)
         give_buffer(parser, prose_kind(parser), &parser->pending);

@@ -138,6 +138,7 @@ ps_dialect_traits ps_dialect_describe(const ps_dialect *dialect)
         .has_parallel_calls = !dialect->calls->is_single,
         .has_system_role = dialect->has_system_role,
         .has_reasoning = dialect->reasoning,
+        .has_channels = ps_has_headers(dialect),
         .reasoning_end = dialect->reasoning ? dialect->reasoning->forced_end : NULL,
         .call_token = is_marked ? ps_tokenizer_find(dialect->tokenizer, opening->marker) : -1,
     };

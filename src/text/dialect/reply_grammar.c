@@ -152,7 +152,7 @@ static void write_answer(const ps_gbnf_writer *writer, ps_reply_start start, con
 static void write_way_to_calls(const ps_gbnf_writer *writer, ps_reply_start start)
 {
     const ps_reasoning_form *form = writer->dialect->reasoning;
-    if (!form || !form->has_headers) {
+    if (!ps_has_headers(writer->dialect)) {
         ps_buffer_append_text(writer->out, NEWLINES);
         return;
     }
@@ -165,13 +165,21 @@ static void write_way_to_calls(const ps_gbnf_writer *writer, ps_reply_start star
     ps_buffer_append_text(writer->out, is_open ? ")" : ")?");
 }
 
+/* With headers, no token of its own starts a call, so none can be banned. */
+bool ps_conversation_needs_grammar(const ps_dialect *dialect, const ps_conversation *conversation)
+{
+    return ps_calls_are_forced(conversation) ||
+           (ps_has_headers(dialect) && conversation->tool_choice == PS_TOOLS_NONE &&
+            ps_json_length(conversation->tools));
+}
+
 ps_status ps_conversation_grammar(const ps_dialect *dialect, const ps_conversation *conversation,
                                   const ps_buffer *prompt, const char *answer, ps_buffer *gbnf,
                                   ps_error *error)
 {
     const ps_gbnf_writer writer = {dialect, conversation, gbnf};
     const ps_reply_start start = ps_reply_start_of(dialect, conversation, prompt);
-    const bool may_answer = answer && !ps_calls_are_forced(conversation);
+    const bool may_answer = !ps_calls_are_forced(conversation);
     const bool may_call = ps_calls_are_allowed(conversation) &&
                           !(dialect->calls->is_unmarked && start == PS_START_IN_TEXT);
     PS_TRY(ps_tools_check(conversation, error));
@@ -187,7 +195,7 @@ ps_status ps_conversation_grammar(const ps_dialect *dialect, const ps_conversati
         write_reasoning(&writer, start);
     ps_buffer_append_text(gbnf, " (");
     if (may_answer)
-        write_answer(&writer, start, answer);
+        write_answer(&writer, start, answer ? answer : ".*");
     if (may_call) {
         ps_buffer_append_text(gbnf, may_answer ? " |" : "");
         write_way_to_calls(&writer, start);

@@ -252,7 +252,6 @@ void ps_unicode_normalize(ps_slice text, bool compose, bool compatible, ps_buffe
     ps_buffer_free(&decomposed);
 }
 
-/* Bytes 0 to 32, 127 to 160 and 173 aren't printable in Latin-1, and move in order to U+0100. */
 void ps_unicode_lowercase(ps_slice text, ps_buffer *out)
 {
     for (size_t at = 0; at < text.size;) {
@@ -263,6 +262,7 @@ void ps_unicode_lowercase(ps_slice text, ps_buffer *out)
     }
 }
 
+/* Bytes 0 to 32, 127 to 160 and 173 aren't printable in Latin-1, and move in order to U+0100. */
 int32_t ps_byte_level_code(unsigned char byte)
 {
     if (byte <= 32)
