@@ -6,59 +6,21 @@
 
 #include <cmocka.h>
 
-#include "mock_traffic.h"
-
-enum { MAX_PROMPT = 2000, STEM_SEED = 1000 };
+#include "mock_prefixes.h"
 
 static ps_engine *start(int device, ps_settings *settings)
 {
     return load_tiny(TINY_HYBRID, settings, &mock_device(device)->base);
 }
 
-/* Its prompt starts with `n_shared` tokens of one text, and goes on as the seed says. */
-static ps_request forking(const ps_engine *engine, int32_t *prompt, int32_t n_shared,
-                          int32_t n_prompt, uint32_t seed)
-{
-    const ps_request request = make_request(engine, prompt, n_prompt, 3, seed);
-    make_request(engine, prompt, n_shared, 0, STEM_SEED);
-    return request;
-}
-
-static int32_t cached_tokens(ps_engine *engine, int32_t n_shared, int32_t n_prompt, uint32_t seed)
-{
-    int32_t prompt[MAX_PROMPT];
-    return run_and_check(engine, forking(engine, prompt, n_shared, n_prompt, seed)).n_cached;
-}
-
 /* ---- Where snapshots lie ---- */
-
-/* Each turn drops the last tokens of the prompt before it, or else keeps them and the reply. */
-static void check_chat(int device, bool keeps_reply)
-{
-    enum { REPLY = 100, QUESTION = 45, DROPPED = 16 };
-    ps_engine *engine = start(device, SETTINGS("parallel", "1"));
-    int32_t prompt[MAX_PROMPT], n_prompt = 200, expected = 0;
-    ps_request request = make_request(engine, prompt, MAX_PROMPT, REPLY, 1);
-    for (int turn = 0; turn < 12; turn++) {
-        request.n_prompt = n_prompt;
-        const reply found = run_and_check(engine, request);
-        assert_int_equal(found.n_cached, expected);
-        const bool reply_is_cached = keeps_reply && engine->backend->kinds_agree;
-        expected = (reply_is_cached ? n_prompt + REPLY - 1 : n_prompt - DROPPED) / 32 * 32;
-        if (keeps_reply)
-            memcpy(prompt + n_prompt, found.tokens, REPLY * sizeof *prompt);
-        else
-            prompt[n_prompt - DROPPED] ^= 1;
-        n_prompt += REPLY + QUESTION;
-    }
-    ps_engine_destroy(engine);
-}
 
 static void a_chats_turn_goes_on_from_the_one_before(void **state)
 {
     (void)state;
     for (int i = 0; i < 2 * N_DEVICES; i++)
-        check_chat(i % N_DEVICES, i / N_DEVICES);
+        check_chat(start(i % N_DEVICES, SETTINGS("parallel", "1")),
+                   (chat){200, 100, 45, .n_turns = 12, .keeps_replies = i / N_DEVICES});
 }
 
 static void a_fork_and_a_prompts_end_are_both_saved_from_one_steps_rows(void **state)

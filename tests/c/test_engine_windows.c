@@ -8,9 +8,9 @@
 #include <cmocka.h>
 
 #include "measure/trial.h"
-#include "mock_traffic.h"
+#include "mock_prefixes.h"
 
-enum { WINDOW = 128, MAX_PROMPT = 3000, STEM_SEED = 1000 };
+enum { WINDOW = 128 };
 
 /* Gives the window to the last attention op of the target or its drafter. */
 static void set_window(ps_engine *engine, bool of_drafter, int32_t window)
@@ -49,47 +49,18 @@ static void resize_pool(ps_engine *engine, int32_t n_window_pages)
         ps_scheduler_create(&engine->limits, engine->backend, engine->plan, &engine->speculation);
 }
 
-/* Its prompt starts with `n_shared` tokens of one text, and goes on as the seed says. */
-static int32_t cached_tokens(ps_engine *engine, int32_t n_shared, int32_t n_prompt, uint32_t seed)
-{
-    int32_t prompt[MAX_PROMPT];
-    const ps_request request = make_request(engine, prompt, n_prompt, 3, seed);
-    make_request(engine, prompt, n_shared, 0, STEM_SEED);
-    return run_and_check(engine, request).n_cached;
-}
-
 /* ---- Which prompts find their windows ---- */
-
-/* Each turn is asked twice. The next drops its last tokens, or else keeps them and the reply. */
-static void check_chat(int device, bool keeps_reply)
-{
-    enum { REPLY = 250, QUESTION = 400, DROPPED = 16 };
-    ps_engine *engine = start(device, SETTINGS("parallel", "1", "state-cache-mib", "20"));
-    assert_in_range(engine->limits.n_window_pages, 1, 1000 / PS_PAGE_TOKENS);
-    int32_t prompt[MAX_PROMPT], n_prompt = 900, expected = 0;
-    ps_request request = make_request(engine, prompt, MAX_PROMPT, REPLY, 1);
-    for (int turn = 0; turn < 3; turn++) {
-        request.n_prompt = n_prompt;
-        assert_int_equal(run_and_check(engine, request).n_cached, expected);
-        request.sampling.seed++;
-        const reply found = run_and_check(engine, request);
-        assert_int_equal(found.n_cached, (n_prompt - 1) / 32 * 32);
-        const int32_t n_added = engine->backend->kinds_agree ? REPLY - 1 : 0;
-        expected = (n_prompt + (keeps_reply ? n_added : -DROPPED)) / 32 * 32;
-        if (keeps_reply)
-            memcpy(prompt + n_prompt, found.tokens, REPLY * sizeof *prompt);
-        else
-            prompt[n_prompt - DROPPED] ^= 1;
-        n_prompt += REPLY + QUESTION;
-    }
-    ps_engine_destroy(engine);
-}
 
 static void a_next_turn_and_a_second_reply_go_on_from_the_cache(void **state)
 {
     (void)state;
-    for (int i = 0; i < 2 * N_DEVICES; i++)
-        check_chat(i % N_DEVICES, i / N_DEVICES);
+    for (int i = 0; i < 2 * N_DEVICES; i++) {
+        ps_engine *engine =
+            start(i % N_DEVICES, SETTINGS("parallel", "1", "state-cache-mib", "20"));
+        assert_in_range(engine->limits.n_window_pages, 1, 1000 / PS_PAGE_TOKENS);
+        check_chat(engine, (chat){900, 250, 400, .n_turns = 3, .keeps_replies = i / N_DEVICES,
+                                  .asks_twice = true});
+    }
 }
 
 static void a_shared_prompt_is_found_at_once_before_short_questions(void **state)
