@@ -26,9 +26,8 @@ static ps_status take_flags(const ps_text_list *list, ps_texts *texts, ps_error 
     return PS_OK;
 }
 
-static ps_status take_lines(const ps_settings *settings, ps_texts *texts, ps_error *error)
+static ps_status take_lines(ps_texts *texts, ps_error *error)
 {
-    size_t n_skipped = 0; /* before the last text */
     ps_slice rest = ps_slice_of_buffer(&texts->file);
     for (size_t number = 1; rest.size > 0; number++) {
         const char *newline = memchr(rest.data, '\n', rest.size);
@@ -39,12 +38,9 @@ static ps_status take_lines(const ps_settings *settings, ps_texts *texts, ps_err
             continue;
         PS_TRY(reserve(texts, texts->count + 1, error));
         texts->given[texts->count++] = (ps_given_text){line, number};
-        n_skipped = number - texts->count;
     }
     if (texts->count == 0)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "%s has no text", texts->source);
-    if (n_skipped > 0)
-        ps_log(settings, "%s: empty lines are skipped, %zu in all", texts->source, n_skipped);
     return PS_OK;
 }
 
@@ -65,7 +61,7 @@ static ps_status read_texts(const ps_settings *settings, ps_use use, ps_texts *t
     texts->source = path ? path : "standard input";
     PS_TRY(path ? ps_file_read_text(path, &texts->file, error)
                 : ps_stream_read_text(stdin, texts->source, &texts->file, error));
-    return take_lines(settings, texts, error);
+    return take_lines(texts, error);
 }
 
 /* ---- Tokens ---- */
@@ -103,6 +99,10 @@ static ps_status encode_all(const ps_settings *settings, ps_texts *texts, ps_err
         texts->n_tokens += texts->inputs[i].n_ids;
         n_cut += texts->inputs[i].n_dropped > 0;
     }
+    /* Those before a text, which shift its index. */
+    const size_t n_skipped = texts->given[texts->count - 1].number - texts->count;
+    if (n_skipped > 0)
+        ps_log(settings, "%s: empty lines are skipped, %zu in all", texts->source, n_skipped);
     if (n_cut > 0 && settings->truncate == PS_SWITCH_DEFAULT)
         ps_log(settings, "cut %zu of %zu texts to the limit of %d tokens", n_cut, texts->count,
                ps_engine_context_size(texts->engine));

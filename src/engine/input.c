@@ -1,6 +1,5 @@
 /* Texts to the tokens that an embedding model or a reranker takes. Any thread may call these. */
 #include <stdlib.h>
-#include <utf8proc.h>
 
 #include "engine/engine.h"
 #include "models/readout.h"
@@ -48,8 +47,7 @@ static ps_status append_text(const ps_readout *readout, const char *name, ps_sli
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "the %s is not valid UTF-8 at byte %zu", name,
                        n_valid);
     if (readout->lowers_case)
-        for (size_t at = 0; at < text.size;)
-            ps_utf8_append(all, utf8proc_tolower(ps_utf8_next(text, &at)));
+        ps_unicode_lowercase(text, all);
     else
         ps_slice_append(all, text);
     return all->failed ? PS_FAIL_MEMORY(error) : PS_OK;

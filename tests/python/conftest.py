@@ -1,6 +1,7 @@
 """Servers that the tests share. serving.py describes them."""
 
 import claims
+import embedders
 import pytest
 from commands import CHAT_MODEL, trained
 from serving import Server, write_tiny_model
@@ -42,3 +43,15 @@ def smollm():
     flags = ["--alias", "smollm", "--parallel", 4, "--ctx-size", 4096]
     with Server(trained(CHAT_MODEL), *flags) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def tiny_embedder(tmp_path_factory):
+    """A BERT that pools by the mean, with a limit of 48 tokens and a prompt named "query"."""
+    return embedders.write_embedder(tmp_path_factory.mktemp("embedder"))
+
+
+@pytest.fixture(scope="session")
+def tiny_reranker(tmp_path_factory):
+    """A BERT with a classifier, and a limit of 48 tokens."""
+    return embedders.write_reranker(tmp_path_factory.mktemp("reranker"))
