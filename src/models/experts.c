@@ -225,6 +225,27 @@ static void add_experts(ps_builder *builder, const ps_mixture *mixture, int32_t 
     ps_arena_free(&memory);
 }
 
+/* `from` names the checkpoint's tensors of biases. */
+static void note_mlx_biases(ps_builder *builder, const ps_mixture *mixture, int32_t width,
+                            const ps_mlp_modules *from, const ps_experts_op *op)
+{
+    const int32_t inner = mixture->width;
+    const struct {
+        const char *module, *source;
+        int32_t vector, first, size;
+    } biases[] = {{mixture->mlx.gate, from->gate, op->up_bias, 0, inner},
+                  {mixture->mlx.up, from->up, op->up_bias, inner, inner},
+                  {mixture->mlx.down, from->down, op->down_bias, 0, width}};
+    for (size_t i = 0; i < PS_COUNT(biases) && builder->source.checkpoint; i++) {
+        const ps_mlx_module module = {.n_stacked = mixture->rule.n_experts,
+                                      .first_row = biases[i].first,
+                                      .n_rows = biases[i].size,
+                                      .source = ps_builder_tensor(builder, biases[i].source),
+                                      .vector = biases[i].vector};
+        ps_builder_mlx_module(builder, ps_family_name("%s.bias", biases[i].module).text, module);
+    }
+}
+
 static void add_biases(ps_builder *builder, const ps_mixture *mixture, int32_t width,
                        ps_experts_op *op)
 {
@@ -245,6 +266,8 @@ static void add_biases(ps_builder *builder, const ps_mixture *mixture, int32_t w
     op->up_bias = ps_builder_stacked_biases(builder, halves, 2, n_experts);
     op->down_bias =
         ps_builder_stacked_biases(builder, &(ps_module){down.text, .rows = width}, 1, n_experts);
+    note_mlx_biases(builder, mixture, width,
+                    &(ps_mlp_modules){gate.text, up.text, .down = down.text}, op);
 }
 
 /* The shared MLP's gate is the logit after the experts'. */

@@ -32,6 +32,8 @@ typedef struct {
     int32_t n_weights, first_row, n_rows;
     ps_weight_format format; /* to write */
     ps_tensor *outputs;      /* its floats, or else its codes, scales and biases */
+    const ps_vector
+        *vector; /* in place of `weights`: n_weights equal parts, whose rows are values */
 } item;
 
 typedef struct {
@@ -41,6 +43,8 @@ typedef struct {
     ps_error *error;
     ps_model *model;
     json_object *config;
+    ps_name_roots roots; /* of the sources */
+    const char *prefix;  /* of the outputs */
     ps_writer *writer;
     ps_arena memory;
 
@@ -63,18 +67,38 @@ static bool starts_with(const char *text, const char *prefix)
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }
 
-/* mlx-lm keeps all but the head under "model.", or Nemotron's "backbone.". `suffix` replaces the
- * name's last word. */
+typedef struct {
+    char text[256];
+} tensor_name;
+
+/* A source's name as a text model's in mlx-lm, which keeps all but the head under "model." or
+ * Nemotron's "backbone.". It is empty if the source is no part of the text model. */
+static tensor_name plain_name(const job *work, const char *name)
+{
+    const char *head = ps_name_below(name, work->roots.head), *root = "model.", *rest = name;
+    if (head && starts_with(head, "lm_head.")) {
+        root = "";
+        rest = head;
+    } else if (work->roots.model) {
+        rest = ps_name_below(name, work->roots.model);
+    } else if (starts_with(name, "transformer.")) {
+        rest += strlen("transformer.");
+    } else if (starts_with(name, "model.") || starts_with(name, "backbone.") ||
+               starts_with(name, "lm_head.")) {
+        root = "";
+    }
+    tensor_name plain = {""};
+    if (rest)
+        snprintf(plain.text, sizeof plain.text, "%s%s", root, rest);
+    return plain;
+}
+
+/* `output` has a plain name, whose last word `suffix` replaces. */
 static ps_status add_output(job *work, ps_tensor output, const char *suffix)
 {
-    const char *name = output.name;
-    if (starts_with(name, "transformer."))
-        name += strlen("transformer.");
-    const bool has_root = starts_with(name, "model.") || starts_with(name, "backbone.") ||
-                          starts_with(name, "lm_head.");
-    const char *last_word = strrchr(name, '.');
-    char text[256];
-    snprintf(text, sizeof text, "%s%.*s%s", has_root ? "" : "model.", (int)(last_word - name), name,
+    const char *name = output.name, *last_word = strrchr(name, '.');
+    char text[sizeof(tensor_name) + 32];
+    snprintf(text, sizeof text, "%s%.*s%s", work->prefix, (int)(last_word - name), name,
              suffix ? suffix : last_word);
     output.name = ps_arena_copy(&work->memory, text, strlen(text));
     work->outputs[work->n_outputs++] = output;
@@ -122,8 +146,27 @@ static ps_status add_item(job *work, item added, ps_tensor output)
     return add_output(work, output, ".biases");
 }
 
+static ps_status add_mlx_vector(job *work, const ps_mlx_module *module)
+{
+    item added = {NULL,
+                  PS_MAX(module->n_stacked, 1),
+                  module->first_row,
+                  module->n_rows,
+                  .outputs = &work->outputs[work->n_outputs],
+                  .vector = &ps_model_plan(work->model)->vectors[module->vector]};
+    ps_tensor_float_type(module->source, &added.format.type);
+    work->items[work->n_items++] = added;
+    work->is_taken[module->source - work->sources] = true;
+    ps_tensor output = *module->source;
+    output.name = module->name;
+    output.shape[output.rank - 1] = module->n_rows;
+    return add_output(work, output, NULL);
+}
+
 static ps_status add_mlx_module(job *work, const ps_mlx_module *module)
 {
+    if (module->source)
+        return add_mlx_vector(work, module);
     const ps_weight *weights = ps_model_plan(work->model)->weights + module->weight;
     const item added = {weights, PS_MAX(module->n_stacked, 1), module->first_row, module->n_rows,
                         .format = choose_format(work, weights, module->precision)};
@@ -132,8 +175,10 @@ static ps_status add_mlx_module(job *work, const ps_mlx_module *module)
     const ps_tensor single = {name, .rank = 2, .shape = {module->n_rows, weights->columns}};
     const ps_tensor stack = {name, .rank = 3,
                              .shape = {module->n_stacked, module->n_rows, weights->columns}};
+    tensor_name path;
+    snprintf(path.text, sizeof path.text, "%s%s", work->prefix, module->name);
     if (module->precision == PS_MLX_8_BITS && added.format.bits &&
-        !ps_mlx_config_override(work->config, module->name, added.format))
+        !ps_mlx_config_override(work->config, path.text, added.format))
         return PS_FAIL_MEMORY(work->error);
     return add_item(work, added, module->n_stacked ? stack : single);
 }
@@ -144,7 +189,9 @@ static ps_status add_tensor(job *work, const ps_tensor *source, bool transposed)
     ps_weight *weight = ps_arena_alloc(&work->memory, 1, sizeof *weight);
     if (!weight)
         return PS_FAIL_MEMORY(work->error);
+    const tensor_name name = plain_name(work, source->name);
     ps_tensor output = *source;
+    output.name = name.text;
     if (transposed) {
         output.shape[0] = source->shape[1];
         output.shape[1] = source->shape[0];
@@ -162,9 +209,12 @@ static ps_status add_tensor(job *work, const ps_tensor *source, bool transposed)
     return add_item(work, (item){weight, 1, 0, weight->rows, .format = format}, output);
 }
 
-static ps_status refuse_quantized(const job *work)
+static ps_status check_model(const job *work)
 {
     const ps_plan *plan = ps_model_plan(work->model);
+    if (ps_plan_pool(plan))
+        return PS_FAIL(work->error, PS_ERROR_UNSUPPORTED,
+                       "%s: only a model that generates text can be quantised", work->folder);
     for (int32_t i = 0; i < plan->n_weights; i++)
         for (int32_t part = 0; part < plan->weights[i].n_parts; part++)
             if (plan->weights[i].parts[part].scales)
@@ -175,13 +225,14 @@ static ps_status refuse_quantized(const job *work)
 }
 
 /* The modules that mlx-lm rearranges, the plan's other matrices, and all that isn't a matrix. A
- * copy of a tied head is none of these. */
+ * copy of a tied head is none of these. As in mlx-lm, only the text model is kept. */
 static ps_status list_items(job *work)
 {
     const ps_plan *plan = ps_model_plan(work->model);
     size_t n_modules;
     const ps_mlx_module *modules = ps_model_mlx_modules(work->model, &n_modules);
     work->sources = ps_checkpoint_tensors(ps_model_checkpoint(work->model), &work->n_sources);
+    work->roots = ps_checkpoint_roots(ps_model_checkpoint(work->model));
     const size_t most = work->n_sources + n_modules;
     work->is_taken = ps_arena_alloc(&work->memory, work->n_sources, sizeof *work->is_taken);
     work->items = ps_arena_alloc(&work->memory, most, sizeof *work->items);
@@ -199,7 +250,8 @@ static ps_status list_items(job *work)
                 PS_TRY(add_tensor(work, part->values, part->transposed_rows > 0));
     for (size_t i = 0; i < work->n_sources; i++) {
         const ps_tensor *source = &work->sources[i];
-        if (!work->is_taken[i] && source->rank != 2 && !ps_source_is_derived(source->name))
+        if (!work->is_taken[i] && source->rank != 2 && !ps_source_is_derived(source->name) &&
+            plain_name(work, source->name).text[0])
             PS_TRY(add_tensor(work, source, false));
     }
     if (work->n_quantized == 0)
@@ -262,8 +314,21 @@ static void report_progress(const job *work)
         work->settings->progress(work->settings->progress_user, &work->progress);
 }
 
+static ps_status convert_vector(job *work, const item *source)
+{
+    const size_t pitch = source->vector->size / source->n_weights;
+    for (chunk at = {source, .n_rows = source->n_rows}; at.index < source->n_weights; at.index++) {
+        const float *values = source->vector->values + at.index * pitch + source->first_row;
+        ps_floats_narrow(source->format.type, values, at.n_rows, work->floats);
+        PS_TRY(write_chunk(work, at, source->outputs, work->floats));
+    }
+    return PS_OK;
+}
+
 static ps_status convert_item(job *work, const item *source)
 {
+    if (source->vector)
+        return convert_vector(work, source);
     const int32_t chunk_rows = CHUNK_ELEMENTS / source->weights->columns;
     for (chunk at = {.item = source}; at.index < source->n_weights; at.index++)
         for (at.first = 0; at.first < source->n_rows; at.first += chunk_rows) {
@@ -298,12 +363,13 @@ static ps_status run(job *work)
     const ps_path config_path = ps_path_join(work->folder, "config.json");
     PS_TRY(ps_weight_check_affine(settings->bits, settings->group_size, work->error));
     PS_TRY(ps_model_open(work->folder, &work->model, work->error));
-    PS_TRY(refuse_quantized(work));
+    PS_TRY(check_model(work));
     PS_TRY(ps_json_read_file(config_path.text, &work->config, work->error));
     const ps_weight_format asked = {.bits = (int32_t)settings->bits,
                                     .group_size = (int32_t)settings->group_size};
     if (!ps_mlx_config_update(work->config, ps_model_plan(work->model), asked))
         return PS_FAIL_MEMORY(work->error);
+    work->prefix = ps_mlx_config_prefix(work->config);
     PS_TRY(list_items(work));
 
     PS_TRY(ps_writer_create(settings->output, &work->writer, work->error));

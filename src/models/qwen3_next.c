@@ -184,6 +184,7 @@ static void build(ps_builder *builder, const ps_config *given, variant family)
     net.mixer.groups_cycle = builder->from_gguf && family != NEXT;
 
     builder->norm_offset = builder->from_gguf || is_from_mlx(builder, &model) ? 0 : 1;
+    builder->mlx_adds_offset = true;
     ps_builder_pass_over(builder, "mtp.");
     ps_decoder_add(builder, &model, add_layer, &net);
 }

@@ -271,6 +271,19 @@ int32_t ps_builder_matrix(ps_builder *builder, const char *module, int32_t rows,
     return ps_builder_weight(builder, ps_builder_stack(&part, 1, columns));
 }
 
+static void add_offset(ps_builder *builder, const char *module, int32_t vector, int32_t size)
+{
+    for (int32_t i = 0; i < size && !ps_builder_failed(builder); i++)
+        builder->plan->vectors[vector].values[i] += builder->norm_offset;
+    if (!builder->mlx_adds_offset)
+        return;
+    tensor_name name;
+    snprintf(name.text, sizeof name.text, "%s.weight", module);
+    const ps_mlx_module sums = {
+        .n_rows = size, .source = ps_builder_tensor(builder, name.text), .vector = vector};
+    ps_builder_mlx_module(builder, name.text, sums);
+}
+
 ps_norm ps_builder_norm(ps_builder *builder, ps_norm_kind kind, const char *module, int32_t size,
                         float epsilon)
 {
@@ -279,8 +292,7 @@ ps_norm ps_builder_norm(ps_builder *builder, ps_norm_kind kind, const char *modu
     if (kind == PS_NORM_LAYER)
         norm.bias = read_vector(builder, &named, 1, ".bias", 0);
     else if (builder->source.checkpoint && builder->norm_offset != 0)
-        for (int32_t i = 0; i < size && !ps_builder_failed(builder); i++)
-            builder->plan->vectors[norm.weight].values[i] += builder->norm_offset;
+        add_offset(builder, module, norm.weight, size);
     return norm;
 }
 

@@ -28,6 +28,10 @@ typedef struct ps_mlx_module {
     int32_t n_stacked;         /* above 0, a leading axis over so many weights from `weight` on */
     int32_t first_row, n_rows; /* of each weight */
     ps_mlx_precision precision;
+    /* Unless NULL, it is no matrix but what `vector` has of this tensor, and the name is whole. Its
+     * rows are values, and a stack cuts the vector into equal parts. */
+    const ps_tensor *source;
+    int32_t vector;
 } ps_mlx_module;
 
 /* Starts zeroed, but for `source`, `stretch` and an empty `plan` from calloc. */
@@ -35,10 +39,11 @@ typedef struct {
     ps_tensor_source source;
     ps_rope_stretch stretch;
     bool has_rope;
-    bool from_gguf;    /* the tensors' values are as llama.cpp's conversion leaves them */
-    bool ties_head;    /* a multimodal model's outer config says so */
-    float norm_offset; /* added to a checkpoint's weights of the RMS norms that follow */
-    bool pools;        /* the plan ends with `pooling` in place of a head */
+    bool from_gguf;       /* the tensors' values are as llama.cpp's conversion leaves them */
+    bool ties_head;       /* a multimodal model's outer config says so */
+    float norm_offset;    /* added to a checkpoint's weights of the RMS norms that follow */
+    bool mlx_adds_offset; /* and its conversion stores the sums */
+    bool pools;           /* the plan ends with `pooling` in place of a head */
     ps_pooling pooling;
     ps_plan *plan;
     size_t ops_capacity, buffers_capacity, weights_capacity, vectors_capacity;

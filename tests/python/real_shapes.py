@@ -1,8 +1,8 @@
-"""Holds a back end to transformers on random models with experts and Mamba-2 layers.
+"""Holds a back end to transformers on random models with experts, windows or recurrent layers.
 
-As a program it takes a few layers of granite-4.0-h-tiny and of Nemotron-3-Nano at their real
-sizes, in BF16 and at 4 bits. Both steps make the same weights from seeds, so only 10 MB of results
-travel, and the second needs nothing but NumPy, safetensors and the logits driver:
+As a program it takes a few layers of published models at their real sizes, in BF16 and at 4 bits.
+Both steps make the same weights from seeds, so only 25 MB of results travel, and the second needs
+nothing but NumPy, safetensors and the logits driver:
 
     python tests/python/real_shapes.py record DIR [NAME ...]          # with transformers
     python tests/python/real_shapes.py check DIR DEVICE [NAME ...]
@@ -24,7 +24,8 @@ from pathlib import Path
 import accuracy
 import numpy as np
 from checkpoints import logits
-from hybrids import GRANITE, NEMOTRON, generator, random_tensor, tensor_shapes
+from decoders import GEMMA3, GPT_OSS, PHI4_MINI, QWEN3_5_MOE, is_stored_less_one, random_tensor, tensor_shapes
+from hybrids import GRANITE, NEMOTRON, generator
 
 LIMIT = 2e-3  # of the mean KL divergence
 N_PROMPT, N_DECODED = 600, 64
@@ -66,16 +67,47 @@ NEMOTRON_NANO |= {
     "n_groups": 8,
     "ssm_state_size": 128,
 }
+GEMMA3_1B = GEMMA3 | SMALL | {"hidden_size": 1152, "intermediate_size": 6912, "head_dim": 256}
+GEMMA3_1B |= {"num_key_value_heads": 1, "query_pre_attn_scalar": 256, "sliding_window": 512}
+PHI4_MINI_4B = PHI4_MINI | SMALL | {"hidden_size": 3072, "intermediate_size": 8192}
+PHI4_MINI_4B |= {"num_attention_heads": 24, "num_key_value_heads": 8}
+PHI4_MINI_4B |= {
+    "original_max_position_embeddings": 1024,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.5] * 48, "long_factor": [4.0] * 48},
+}
+GPT_OSS_20B = GPT_OSS | SMALL | {"hidden_size": 2880, "intermediate_size": 2880, "head_dim": 64}
+GPT_OSS_20B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "sliding_window": 128}
+GPT_OSS_20B |= {"num_local_experts": 8, "num_experts_per_tok": 4}  # a quarter of its experts
+QWEN3_5_35B = QWEN3_5_MOE | SMALL
+QWEN3_5_35B |= {
+    "num_hidden_layers": 2,
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_experts": 64,  # a quarter
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 MODELS = {
     "granite-bf16": (GRANITE_TINY, 16),
     "granite-4bit": (GRANITE_TINY, 4),
     "nemotron-bf16": (NEMOTRON_NANO, 16),
     "nemotron-4bit": (NEMOTRON_NANO, 4),
+    "gemma3-4bit": (GEMMA3_1B, 4),
+    "phi4-mini-4bit": (PHI4_MINI_4B, 4),
+    "gpt-oss-4bit": (GPT_OSS_20B, 4),
+    "qwen3.5-bf16": (QWEN3_5_35B, 16),
+    "qwen3.5-4bit": (QWEN3_5_35B, 4),
 }
 
 # ---- Values ----
 
-ROUTERS = (".gate.weight", ".router.layer.weight")
+ROUTERS = (".gate.weight", ".router.layer.weight", ".router.weight")
 RESIDUAL_WRITERS = ("o_proj", "out_proj", "down_proj", "w2", "output_linear")
 # Of logits and of attention scores. Flatter distributions would hide errors.
 DEVIATION = 2
@@ -83,7 +115,7 @@ DEVIATION = 2
 
 def expert_columns(config):
     keys = ("n_routed_experts", "num_local_experts", "num_experts")
-    count = next(config[key] for key in keys if key in config)
+    count = next((config[key] for key in keys if key in config), 0)
     return np.arange(count) * (config["hidden_size"] // max(count, 1))
 
 
@@ -93,7 +125,8 @@ def by_group(config, columns):
 
 def embedding_deviation(config):
     """Makes the embedding count as much as one block's result."""
-    return config.get("residual_multiplier", 1) / config.get("embedding_multiplier", 1)
+    own = config["hidden_size"] ** 0.5 if config["model_type"] == "gemma3_text" else 1
+    return config.get("residual_multiplier", 1) / config.get("embedding_multiplier", own)
 
 
 def embedding(config, name, shape):
@@ -102,7 +135,7 @@ def embedding(config, name, shape):
     table[:, columns] = -1
     for row in table:
         kept_groups = random.permutation(by_group(config, columns))[: config.get("topk_group", 1)]
-        picks = random.permutation(kept_groups.ravel())[: config["num_experts_per_tok"]]
+        picks = random.permutation(kept_groups.ravel())[: config.get("num_experts_per_tok")]
         row[picks] = 1 + 2 * random.random(len(picks))
     return table * np.float32(embedding_deviation(config))
 
@@ -119,19 +152,21 @@ def tensor_values(config, name, shape):
     if module in ("embed_tokens", "embeddings"):
         return embedding(config, name, shape)
     if name in ("model.norm.weight", "backbone.norm_f.weight"):
-        return final_norm(config, name, shape[0])
-    values, columns = random_tensor(name, shape), expert_columns(config)
+        return final_norm(config, name, shape[0]) - is_stored_less_one(config, name)
+    values, columns = random_tensor(config, name, shape), expert_columns(config)
     if name.endswith(ROUTERS):
         values /= 20
         # Each layer gives the columns to other experts, of the same groups.
         own = generator(name).permutation(by_group(config, columns), axis=1).ravel()
         values[np.arange(len(own)), own] = 2
-    elif kind == "e_score_correction_bias":
+    elif kind == "e_score_correction_bias" or (module, kind) == ("router", "bias"):
         values /= 10
+    elif kind.startswith("down_proj"):  # gpt-oss's, which ends with its outputs
+        values[..., columns] = 0
     elif module in RESIDUAL_WRITERS:
         values.swapaxes(0, max(values.ndim - 2, 0))[columns] = 0
     elif module.endswith("norm") and shape == (config["hidden_size"],):
-        values[columns] = 1
+        values[columns] = 1 - is_stored_less_one(config, name)
     elif module == "q_proj" and "attention_multiplier" in config:
         head_size = config["hidden_size"] // config["num_attention_heads"]
         values *= np.float32(DEVIATION / (1.2**2 * head_size**0.5 * config["attention_multiplier"]))
@@ -163,8 +198,8 @@ def quantize(values, bits):
 
 
 def stored_bits(config, name, shape, bits):
-    """As `penstock quantize` chooses them."""
-    if bits == 16 or len(shape) == 1 or shape[-1] % GROUP_SIZE:
+    """As `penstock quantize` chooses them, but gpt-oss's experts have no such published form."""
+    if bits == 16 or len(shape) == 1 or shape[-1] % GROUP_SIZE or not name.endswith(".weight"):
         return 16
     router_bits = {"nemotron_h": 16, "mixtral": bits}.get(config["model_type"], 8)
     return router_bits if name.endswith(ROUTERS) else bits

@@ -3,8 +3,10 @@
 import math
 import subprocess
 
+import decoders
 import latent_oracle
 import latents
+import multimodal
 import numpy as np
 import oracle
 import pytest
@@ -20,7 +22,8 @@ from checkpoints import (
     run_plan,
     write_model,
 )
-from hybrids import CONFIGS, GRANITE, MIXTRAL, NEMOTRON, QWEN3_MOE, random_tensors, write_random
+from decoders import random_tensors, write_random
+from hybrids import CONFIGS, GRANITE, MIXTRAL, NEMOTRON, QWEN3_MOE
 from paths import PENSTOCK
 
 mx = pytest.importorskip("mlx.core")
@@ -68,11 +71,11 @@ def quantize(source, target, bits, group_size):
     return target
 
 
-def convert(source, target, bits, group_size, recipe=None):
+def convert(source, target, bits, group_size, recipe=None, mode="affine"):
     """The steps of mlx_lm.convert, without the tokenizer."""
     model, config = mlx_utils.load_model(source)
     model, config = mlx_utils.quantize_model(
-        model, config, group_size, bits, quant_predicate=recipe
+        model, config, group_size, bits, mode, quant_predicate=recipe
     )
     mlx_utils.save_model(target, model)
     mlx_utils.save_config(config, target / "config.json")
@@ -83,6 +86,10 @@ def mlx_logprobs(folder):
     model, _ = mlx_utils.load_model(folder)
     model.set_dtype(mx.float32)
     return log_softmax(np.array(model(mx.array([IDS]))[0]))
+
+
+def by_type(value):
+    return value["model_type"] if isinstance(value, dict) else value
 
 
 def distance(folder, expected, **options):
@@ -190,7 +197,7 @@ def save_published(folder, config, dtype):
         (MIXTRAL | {"intermediate_size": 128}, 4, 64, "bfloat16"),
         (MIXTRAL | {"tie_word_embeddings": True}, 6, 32, "float16"),
     ],
-    ids=lambda value: value["model_type"] if isinstance(value, dict) else value,
+    ids=by_type,
 )
 def test_both_convert_experts_and_mixers_alike(config, bits, group_size, dtype, tmp_path):
     source = save_published(tmp_path / "in", config, getattr(mx, dtype))
@@ -206,7 +213,7 @@ def test_both_convert_experts_and_mixers_alike(config, bits, group_size, dtype, 
 @pytest.mark.parametrize(
     "config",
     [*CONFIGS.values(), GRANITE | {"num_local_experts": 0, "position_embedding_type": None}],
-    ids=lambda config: config["model_type"],
+    ids=by_type,
 )
 def test_mlx_lm_reads_the_same_model_from_a_config_that_transformers_saved(config, tmp_path):
     oracle.load(write_random(tmp_path / "published", config)).save_pretrained(tmp_path / "saved")
@@ -248,7 +255,7 @@ LATENT_CONFIGS = [
 ]
 
 
-@pytest.mark.parametrize("config", LATENT_CONFIGS, ids=lambda config: config["model_type"])
+@pytest.mark.parametrize("config", LATENT_CONFIGS, ids=by_type)
 def test_both_convert_latent_attention_alike(config, tmp_path):
     floats = latents.random_tensors(config | latents.NO_MTP)
     source = write_model(tmp_path / "in", config, floats)
@@ -278,3 +285,66 @@ def test_quantize_keeps_the_mtp_layer_which_mlx_lm_passes_over(tmp_path):
     tensors |= zip(names, mx.quantize(source[names[0]], 64, 4), strict=True)
     mx.save_safetensors(str(deeper / "model.safetensors"), tensors)
     assert_same_tensors(ours, deeper)
+
+
+# ---- Gemma 3, Phi-3, gpt-oss, Qwen3.5 and multimodal models ----
+
+# mlx-lm takes longrope's long factors at any length, and always truncates YaRN's ramp.
+ONE_FACTOR = {"short_factor": decoders.PHI4_MINI["rope_scaling"]["long_factor"]}
+PHI4_MINI = decoders.PHI4_MINI | {"rope_scaling": decoders.PHI4_MINI["rope_scaling"] | ONE_FACTOR}
+TRUNCATED = {"rope_scaling": decoders.GPT_OSS["rope_scaling"] | {"truncate": True}}
+GPT_OSS = decoders.GPT_OSS | TRUNCATED
+
+
+def assert_both_convert_alike(source, tmp_path, bits=4, group_size=32):
+    theirs = convert(source, tmp_path / "theirs", bits, group_size)
+    ours = quantize(source, tmp_path / "ours", bits, group_size)
+    assert_same_tensors(ours, theirs)
+    assert read_config(ours)["quantization"] == read_config(theirs)["quantization"]
+    assert distance(theirs, mlx_logprobs(ours)) < TOLERANCE
+
+
+@pytest.mark.parametrize("config", [decoders.GEMMA3, PHI4_MINI, decoders.QWEN3_NEXT], ids=by_type)
+def test_both_convert_the_later_decoders_alike(config, tmp_path):
+    assert_both_convert_alike(save_published(tmp_path / "in", config, mx.bfloat16), tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "mistral3", "qwen3_5", "qwen3_5_moe"])
+def test_both_keep_the_text_part_of_a_multimodal_model(model_type, tmp_path):
+    source = tmp_path / "in"
+    model = multimodal.tiny_model(model_type)
+    model.save_pretrained(source, save_original_format=model_type != "qwen3_5_moe")
+    # As published, which is the spelling that mlx-lm reads.
+    edit_config(source, text_config=multimodal.PARTS[model_type][0], vocab_size=67)
+    assert_both_convert_alike(source, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [decoders.GEMMA3, PHI4_MINI, GPT_OSS, decoders.QWEN3_NEXT, decoders.QWEN3_5_MOE],
+    ids=by_type,
+)
+def test_mlx_lm_reads_a_later_decoder_that_transformers_saved(config, tmp_path):
+    source = write_random(tmp_path / "published", config)
+    oracle.load(source).save_pretrained(tmp_path / "saved")
+    folder = quantize(tmp_path / "saved", tmp_path / "out", 8, 32)
+    assert distance(folder, mlx_logprobs(folder)) < TOLERANCE
+    assert np.array_equal(logits(folder), logits(quantize(source, tmp_path / "direct", 8, 32)))
+    # Rounding may change a router's choice, but not in most rows.
+    errors = np.abs(log_softmax(logits(folder)) - log_softmax(logits(source))).max(axis=1)
+    assert np.median(errors) < 0.2
+
+
+def test_gpt_oss_keeps_its_mxfp4_experts_in_mlx_lm(tmp_path):
+    released = decoders.with_mxfp4_experts(GPT_OSS, random_tensors(GPT_OSS))
+    source = write_model(tmp_path / "in", *released)
+    assert distance(source, mlx_logprobs(source)) < TOLERANCE
+    folder = convert(source, tmp_path / "out", 8, 32)
+    assert read_config(folder)["quantization"]["mode"] == "mxfp4"
+    assert distance(folder, mlx_logprobs(folder)) < TOLERANCE
+
+
+def test_any_family_in_the_mxfp4_mode(tmp_path):
+    source = write_random(tmp_path / "in", decoders.QWEN3_NEXT)
+    folder = convert(source, tmp_path / "out", 4, 32, mode="mxfp4")
+    assert distance(folder, mlx_logprobs(folder)) < TOLERANCE

@@ -170,7 +170,7 @@ def test_tensors_need_no_alignment_and_may_differ_in_type(tmp_path):
         ({"quantization_config": {"quant_method": "awq"}}, '"awq"'),
         ({"quantization_config": {"quant_method": "fp8"}}, '"fp8"'),
         ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
-        ({"quantization": {"mode": "mxfp4", "bits": 4, "group_size": 32}}, '"mxfp4"'),
+        ({"quantization": {"mode": "nvfp4", "bits": 4, "group_size": 16}}, '"nvfp4"'),
         ({"quantization": {"bits": 7}}, "quantization.bits is 7"),
         ({"quantization": {"group_size": 16}}, "quantization.group_size is 16"),
     ],

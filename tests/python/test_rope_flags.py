@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import decoders
 import hybrids
 import latent_oracle
 import latents
@@ -91,6 +92,27 @@ def test_each_family_goes_past_its_length(family, kind, folder):
     reply = generate("-m", folder, *flags(kind, 3), "-c", 3 * TRAINED)
     assert len(reply["prompt_ids"]) > TRAINED
     assert distance_from(with_scaling(folder, SCALINGS[kind]), reply) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("gemma3", "linear"), ("gpt_oss", "yarn"), ("qwen3_next", "yarn")]
+)
+def test_the_flags_replace_a_later_familys_scaling(name, kind, folder):
+    """Gemma's windowed layers keep their own rope."""
+    config = decoders.CONFIGS[name] | SIZES | {"rope_scaling": SCALINGS[kind]}
+    model = oracle.load(decoders.write_random(folder, config))
+    edit_config(folder, rope_scaling=SCALINGS[kind] | {"factor": 1.5})
+    assert distance_from(model, generate("-m", folder, *flags(kind, 3))) < TOLERANCE
+
+
+def test_the_context_chooses_longropes_factors(folder):
+    config = decoders.PHI4_MINI | SIZES | {"original_max_position_embeddings": TRAINED}
+    model = oracle.load(decoders.write_random(folder, config | {"max_position_embeddings": 200}))
+    assert distance_from(model, generate("-m", folder, prompt="The dam")) < TOLERANCE
+    assert_refused(penstock("generate", "-m", folder, "--raw", "-p", PROMPT), str(TRAINED))
+    assert distance_from(model, generate("-m", folder, "-c", 100)) < TOLERANCE
+    assert longest_sequence(folder) == 200
+    assert longest_sequence(folder, *flags("linear", 2)) == 2 * TRAINED
 
 
 @pytest.mark.shows_effect("rope-scaling", "rope-scale")
