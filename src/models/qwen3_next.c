@@ -15,29 +15,35 @@ typedef enum { NEXT, DENSE_3_5, EXPERTS_3_5 } variant;
 
 /* ---- The delta net ---- */
 
-static ps_mamba read_delta_net(const ps_config *config)
+typedef struct {
+    ps_mamba sizes;
+    bool by_key_head; /* so are the rows of its inputs grouped, as published */
+} delta_net;
+
+static delta_net read_delta_net(const ps_builder *builder, const ps_config *config, variant family)
 {
-    ps_mamba net = {.mixer = {.kind = PS_MIXER_DELTA, .max_step = FLT_MAX}};
-    ps_mixer_op *mixer = &net.mixer;
+    delta_net net = {{.mixer = {.kind = PS_MIXER_DELTA, .max_step = FLT_MAX}}, family == NEXT};
+    ps_mixer_op *mixer = &net.sizes.mixer;
+    mixer->groups_cycle = builder->from_gguf && family != NEXT; /* llama.cpp reorders the heads */
     mixer->n_heads = ps_config_integer(config, "linear_num_value_heads", 32, 1, PS_MAX_HEADS);
     mixer->head_size = ps_config_integer(config, "linear_value_head_dim", 128, 1, PS_MAX_HEAD_SIZE);
     mixer->n_groups = ps_config_integer(config, "linear_num_key_heads", 16, 1, PS_MAX_NORM_GROUPS);
     mixer->state_size = ps_config_integer(config, "linear_key_head_dim", 128, 1, PS_MAX_STATE_SIZE);
-    net.n_taps = ps_config_integer(config, "linear_conv_kernel_dim", 4, 1, PS_CONV_TAPS);
+    net.sizes.n_taps = ps_config_integer(config, "linear_conv_kernel_dim", 4, 1, PS_CONV_TAPS);
     if (mixer->n_heads % mixer->n_groups)
         ps_config_fail(config, PS_ERROR_FORMAT, "linear_num_key_heads",
                        "must divide the %d value heads", mixer->n_heads);
     return net;
 }
 
-/* The mixer wants [z | values | keys | queries]. Qwen3.5 has z apart from [queries | keys |
- * values], and Qwen3-Next has [query | key | its values | their z] for each key head. */
-static void name_inputs(const ps_builder *builder, const ps_mixer_op *mixer, ps_module modules[3])
+/* The mixer wants [z | values | keys | queries]. Qwen3.5 and GGUF have z apart from [queries | keys
+ * | values], and Qwen3-Next has [query | key | its values | their z] for each key head. */
+static void name_inputs(const ps_mixer_op *mixer, bool by_key_head, ps_module modules[3])
 {
     const int32_t inner = ps_mixer_inner_width(mixer), conv = ps_mixer_conv_width(mixer);
     const int32_t size = mixer->state_size, keys = mixer->n_groups * size;
     const char *name = "linear_attn.in_proj_qkvz";
-    if (ps_builder_has_module(builder, name)) {
+    if (by_key_head) {
         const int32_t run = inner / mixer->n_groups, period = 2 * (size + run);
         const ps_row_walk backwards = {size, {size, mixer->n_groups}, {1, period, -size}};
         modules[0] =
@@ -53,11 +59,11 @@ static void name_inputs(const ps_builder *builder, const ps_mixer_op *mixer, ps_
 }
 
 /* Then it wants [a | b]. Qwen3-Next has [its heads' b | their a] for each key head. */
-static void name_steps(const ps_builder *builder, const ps_mixer_op *mixer, ps_module modules[2])
+static void name_steps(const ps_mixer_op *mixer, bool by_key_head, ps_module modules[2])
 {
     const int32_t n_heads = mixer->n_heads, run = n_heads / mixer->n_groups;
     const char *name = "linear_attn.in_proj_ba";
-    if (ps_builder_has_module(builder, name)) {
+    if (by_key_head) {
         const ps_row_walk backwards = {run, {run, mixer->n_groups}, {1, 2 * run, -run}};
         modules[0] = (ps_module){name, 2 * n_heads, 2 * n_heads, backwards};
         return;
@@ -87,9 +93,9 @@ static void reorder_taps(ps_builder *builder, const ps_mixer_op *mixer)
     ps_arena_free(&memory);
 }
 
-static void add_delta_net(ps_builder *builder, const ps_block *block, const ps_mamba *net)
+static void add_delta_net(ps_builder *builder, const ps_block *block, const delta_net *net)
 {
-    ps_mixer_op mixer = ps_family_mixer(builder, "linear_attn", net);
+    ps_mixer_op mixer = ps_family_mixer(builder, "linear_attn", &net->sizes);
     reorder_taps(builder, &mixer);
     const int32_t weight = ps_builder_vector(builder, "linear_attn.norm.weight", mixer.head_size,
                                              (ps_random_range){1, 0.4f});
@@ -99,8 +105,10 @@ static void add_delta_net(ps_builder *builder, const ps_block *block, const ps_m
     const int32_t input_width = inner + ps_mixer_conv_width(&mixer) + 2 * mixer.n_heads;
     ps_product in = {"ssm_in", block->residual,
                      ps_builder_buffer(builder, "ssm_input", input_width), .norm = block->norm};
-    name_inputs(builder, &mixer, in.modules);
-    name_steps(builder, &mixer, in.modules + 3);
+    const bool has_qkv = ps_builder_has_module(builder, "linear_attn.in_proj_qkv");
+    const bool has_a = ps_builder_has_module(builder, "linear_attn.in_proj_a");
+    name_inputs(&mixer, net->by_key_head && !has_qkv, in.modules);
+    name_steps(&mixer, net->by_key_head && !has_a, in.modules + 3);
     const ps_product out = {
         "ssm_out", ps_builder_buffer(builder, "ssm_output", inner), block->residual,
         .modules = {{"linear_attn.out_proj", .rows = block->width}}, .accumulate = true};
@@ -180,8 +188,7 @@ static void build(ps_builder *builder, const ps_config *given, variant family)
         ps_config_refuse(&config, "hidden_act"); /* it would also follow the convolution */
     if (!ps_config_flag(&config, "attn_output_gate", true))
         ps_config_refuse(&config, "attn_output_gate");
-    ps_mamba net = read_delta_net(&config);
-    net.mixer.groups_cycle = builder->from_gguf && family != NEXT;
+    delta_net net = read_delta_net(builder, &config, family);
 
     builder->norm_offset = builder->from_gguf || is_from_mlx(builder, &model) ? 0 : 1;
     builder->mlx_adds_offset = true;

@@ -277,11 +277,11 @@ static void add_offset(ps_builder *builder, const char *module, int32_t vector, 
         builder->plan->vectors[vector].values[i] += builder->norm_offset;
     if (!builder->mlx_adds_offset)
         return;
-    tensor_name name;
-    snprintf(name.text, sizeof name.text, "%s.weight", module);
+    char name[sizeof builder->scope];
+    snprintf(name, sizeof name, "%s.weight", module);
     const ps_mlx_module sums = {
-        .n_rows = size, .source = ps_builder_tensor(builder, name.text), .vector = vector};
-    ps_builder_mlx_module(builder, name.text, sums);
+        .n_rows = size, .source = ps_builder_tensor(builder, name), .vector = vector};
+    ps_builder_mlx_module(builder, name, sums);
 }
 
 ps_norm ps_builder_norm(ps_builder *builder, ps_norm_kind kind, const char *module, int32_t size,

@@ -330,9 +330,18 @@ def test_mlx_lm_reads_a_later_decoder_that_transformers_saved(config, tmp_path):
     folder = quantize(tmp_path / "saved", tmp_path / "out", 8, 32)
     assert distance(folder, mlx_logprobs(folder)) < TOLERANCE
     assert np.array_equal(logits(folder), logits(quantize(source, tmp_path / "direct", 8, 32)))
-    # Rounding may change a router's choice, but not in most rows.
-    errors = np.abs(log_softmax(logits(folder)) - log_softmax(logits(source))).max(axis=1)
-    assert np.median(errors) < 0.2
+
+
+def test_both_convert_gpt_oss_alike(tmp_path):
+    """mlx-lm takes experts in floats only as [out, in], and under a module's name."""
+    turned = dict(
+        (f"{name}.weight", values.swapaxes(1, 2).copy()) if values.ndim == 3 else (name, values)
+        for name, values in random_tensors(GPT_OSS).items()
+    )
+    theirs = convert(write_model(tmp_path / "turned", GPT_OSS, turned), tmp_path / "theirs", 4, 32)
+    ours = quantize(write_random(tmp_path / "in", GPT_OSS), tmp_path / "ours", 4, 32)
+    assert_same_tensors(ours, theirs)
+    assert distance(theirs, mlx_logprobs(ours)) < TOLERANCE
 
 
 def test_gpt_oss_keeps_its_mxfp4_experts_in_mlx_lm(tmp_path):

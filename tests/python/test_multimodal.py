@@ -91,4 +91,4 @@ def test_faults_of_the_text_part_are_named(tmp_path):
         edit_config(tmp_path, text_config=text | changes)
         assert_refused(run_plan(tmp_path), cause)
     edit_config(tmp_path, text_config=[])
-    assert_refused(run_plan(tmp_path), "text_config is [ ], but must be an object")
+    assert_refused(run_plan(tmp_path), "text_config is [], but must be an object")
