@@ -19,6 +19,7 @@ from checkpoints import (
     run_plan,
     write_model,
 )
+from commands import penstock_json
 from decoders import (
     CONFIGS,
     GEMMA3,
@@ -212,6 +213,14 @@ def test_a_config_that_is_wrong_or_unsupported_is_refused(config, changes, cause
 
 
 FAMILIES = ["gemma3", "phi4-mini", "gpt_oss", "qwen3_next", "qwen3_5_moe"]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_config_alone_gives_the_checkpoints_shapes_and_can_be_timed(name, tmp_path):
+    path = write_random(tmp_path, CONFIGS[name]) / "config.json"
+    assert plan(path)["weights"] == plan(tmp_path)["weights"]
+    results = penstock_json("bench", "--config", path, "-p", 16, "-n", 4)
+    assert [result["tokens_per_s"] > 0 for result in results] == [True, True]
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -19,7 +19,8 @@ from checkpoints import (
     run_plan,
     write_model,
 )
-from hybrids import NEMOTRON, QWEN3_MOE, random_tensors
+from decoders import QWEN3_NEXT, random_tensors
+from hybrids import NEMOTRON, QWEN3_MOE
 from paths import PENSTOCK
 from safetensors.torch import load_file, save_file
 
@@ -52,7 +53,7 @@ def write_pair(
         stored[name] = floats[name] = torch.from_numpy(values)
         if is_llama and values.ndim == 2:
             stored[name] *= 8 / values.shape[1] ** 0.5
-        if name.endswith("_proj.weight") and not name.endswith(keep):
+        if name.endswith(("_proj.weight", "_qkvz.weight")) and not name.endswith(keep):
             stored[name], stored[f"{name}_scale_inv"], floats[name] = quantize(
                 stored[name], block, scale_type, rounds_scales
             )
@@ -98,9 +99,10 @@ def test_a_dense_model_matches_transformers(options, tmp_path):
 
 
 # Nemotron's shared MLP becomes experts, which take rows and columns from within its blocks.
+# Qwen3-Next takes rows in another order than they are stored in.
 @pytest.mark.parametrize(
     "config",
-    [QWEN3_MOE, NEMOTRON | {"moe_shared_expert_intermediate_size": 192}],
+    [QWEN3_MOE, NEMOTRON | {"moe_shared_expert_intermediate_size": 192}, QWEN3_NEXT],
     ids=lambda config: config["model_type"],
 )
 def test_experts_and_mixers_match_transformers(config, tmp_path):
