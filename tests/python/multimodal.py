@@ -4,7 +4,6 @@ import copy
 
 import decoders
 import hybrids
-
 import torch
 import transformers
 

@@ -24,7 +24,15 @@ from pathlib import Path
 import accuracy
 import numpy as np
 from checkpoints import logits
-from decoders import GEMMA3, GPT_OSS, PHI4_MINI, QWEN3_5_MOE, is_stored_less_one, random_tensor, tensor_shapes
+from decoders import (
+    GEMMA3,
+    GPT_OSS,
+    PHI4_MINI,
+    QWEN3_5_MOE,
+    is_stored_less_one,
+    random_tensor,
+    tensor_shapes,
+)
 from hybrids import GRANITE, NEMOTRON, generator
 
 LIMIT = 2e-3  # of the mean KL divergence

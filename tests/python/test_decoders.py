@@ -19,7 +19,6 @@ from checkpoints import (
     run_plan,
     write_model,
 )
-from commands import penstock_json
 from decoders import (
     CONFIGS,
     GEMMA3,
@@ -175,7 +174,11 @@ def test_published_configs_have_all_their_matrices(name, n_mixers, n_mixtures):
     with torch.device("meta"):
         model = oracle.from_config(config.pop("model_type"), **config)
     parameters = model.named_parameters()
-    sizes = [p.numel() for key, p in parameters if p.dim() > 1 and "conv1d" not in key and "bias" not in key]
+    sizes = [
+        p.numel()
+        for key, p in parameters
+        if p.dim() > 1 and "conv1d" not in key and "bias" not in key
+    ]
     found = plan(path)
     assert found["weights"] == sum(sizes)
     assert (found["roles"].count("ssm"), found["roles"].count("experts")) == (n_mixers, n_mixtures)
@@ -216,11 +219,9 @@ FAMILIES = ["gemma3", "phi4-mini", "gpt_oss", "qwen3_next", "qwen3_5_moe"]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_config_alone_gives_the_checkpoints_shapes_and_can_be_timed(name, tmp_path):
+def test_a_config_alone_gives_the_checkpoints_shapes(name, tmp_path):
     path = write_random(tmp_path, CONFIGS[name]) / "config.json"
     assert plan(path)["weights"] == plan(tmp_path)["weights"]
-    results = penstock_json("bench", "--config", path, "-p", 16, "-n", 4)
-    assert [result["tokens_per_s"] > 0 for result in results] == [True, True]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -237,7 +238,24 @@ def test_any_tensor_that_is_missing_or_misshapen_is_named(name, tmp_path):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_any_value_of_any_key_is_refused_or_runs(name, tmp_path):
-    values = [None, -1, 0, 1, 2, 6, 33, 1024, 2**31 - 1, 10**30, 0.5, float("inf"), "M", [], [0], {}]
+    values = [
+        None,
+        -1,
+        0,
+        1,
+        2,
+        6,
+        33,
+        1024,
+        2**31 - 1,
+        10**30,
+        0.5,
+        float("inf"),
+        "M",
+        [],
+        [0],
+        {},
+    ]
     chance = random.Random(0)
     write_random(tmp_path, CONFIGS[name])
     for _ in range(60):

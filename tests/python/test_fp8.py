@@ -53,7 +53,9 @@ def write_pair(
         stored[name] = floats[name] = torch.from_numpy(values)
         if is_llama and values.ndim == 2:
             stored[name] *= 8 / values.shape[1] ** 0.5
-        if name.endswith(("_proj.weight", "_qkvz.weight")) and not name.endswith(keep):
+        if name.endswith(("_proj.weight", "_qkvz.weight", "_ba.weight")) and not name.endswith(
+            keep
+        ):
             stored[name], stored[f"{name}_scale_inv"], floats[name] = quantize(
                 stored[name], block, scale_type, rounds_scales
             )

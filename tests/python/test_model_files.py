@@ -134,7 +134,7 @@ def test_tensors_need_no_alignment_and_may_differ_in_type(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "rwkv"}, 'model_type is "rwkv", but the supported families are deepseek'),
+        ({"model_type": "rwkv"}, 'model_type is "rwkv", but the supported families are bert'),
         ({"model_type": None}, "model_type is missing"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "64"}, "must be an integer"),
@@ -156,7 +156,7 @@ def test_tensors_need_no_alignment_and_may_differ_in_type(tmp_path):
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"hidden_act": "mish"}, 'hidden_act is "mish"'),
         ({"rope_theta": 0}, "rope_theta is 0"),
-        ({"rope_scaling": {"type": "su", "factor": 2}}, 'rope_scaling.type is "su"'),
+        ({"rope_scaling": {"type": "ntk", "factor": 2}}, 'rope_scaling.type is "ntk"'),
         ({"rope_scaling": {"factor": 2}}, "rope_scaling.rope_type is missing"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
         ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "must list 8 numbers"),
