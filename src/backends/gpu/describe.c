@@ -11,6 +11,12 @@ typedef struct {
     ps_gpu_step_shape done; /* so far */
 } writer;
 
+/* [slots, page_table_pitch] */
+typedef struct {
+    int32_t *on_device, *known;
+    size_t begin, end; /* the entries of `known` that wait for their upload */
+} page_table;
+
 static void count_span(const ps_span *span, ps_gpu_step_shape *shape)
 {
     ps_gpu_rows_shape *of_kind =
@@ -31,20 +37,49 @@ ps_gpu_step_shape ps_gpu_shape_of(const ps_step *step)
     return shape;
 }
 
-/* Uploads the span's pages from the first that differs from what the device has. */
-static void update_page_table(const writer *write, const ps_span *span)
+static void upload_changes(ps_gpu_device *device, page_table *table)
 {
-    const ps_gpu_memory *memory = &write->model->memory;
-    const size_t start = (size_t)span->slot * memory->page_table_pitch;
-    const int32_t n_pages = PS_CEIL_DIV(span->first_position + span->n_rows, PS_PAGE_TOKENS);
-    int32_t *known = write->mirror->page_table + start, first = 0;
-    if (memcmp(known, span->pages, n_pages * sizeof *known) == 0)
+    if (table->end > table->begin)
+        ps_gpu_upload(device, table->on_device + table->begin, table->known + table->begin,
+                      (table->end - table->begin) * sizeof(int32_t));
+    table->begin = table->end = 0;
+}
+
+/* Takes over the span's pages from the first that differs from what the device has. Changes that
+ * lie close together share an upload, since a step may start a hundred short prompts. */
+static void update_pages(ps_gpu_model *model, page_table *table, const ps_span *span,
+                         const int32_t *pages)
+{
+    enum { MOST_JOINED_ENTRIES = 4096 };
+    const size_t start = (size_t)span->slot * model->memory.page_table_pitch;
+    const size_t n_pages = PS_CEIL_DIV(span->first_position + span->n_rows, PS_PAGE_TOKENS);
+    int32_t *known = table->known + start;
+    if (memcmp(known, pages, n_pages * sizeof *known) == 0)
         return;
-    while (known[first] == span->pages[first])
+    size_t first = 0;
+    while (known[first] == pages[first])
         first++;
-    const size_t size = (n_pages - first) * sizeof(int32_t);
-    memcpy(known + first, span->pages + first, size);
-    ps_gpu_upload(&write->model->device, memory->page_table + start + first, known + first, size);
+    memcpy(known + first, pages + first, (n_pages - first) * sizeof *known);
+
+    const size_t begin = start + first, end = start + n_pages;
+    if (PS_MAX(end, table->end) - PS_MIN(begin, table->begin) > MOST_JOINED_ENTRIES)
+        upload_changes(&model->device, table);
+    table->begin = table->end ? PS_MIN(begin, table->begin) : begin;
+    table->end = PS_MAX(end, table->end);
+}
+
+static void update_page_tables(ps_gpu_model *model, const ps_gpu_mirror *mirror,
+                               const ps_step *step)
+{
+    page_table whole = {model->memory.page_table, .known = mirror->page_table};
+    page_table windows = {model->memory.window_page_table, .known = mirror->window_page_table};
+    for (const ps_span *span = step->spans; span < step->spans + step->n_spans; span++) {
+        update_pages(model, &whole, span, span->pages);
+        if (windows.on_device)
+            update_pages(model, &windows, span, span->window_pages);
+    }
+    upload_changes(&model->device, &whole);
+    upload_changes(&model->device, &windows);
 }
 
 static void restore_state(ps_gpu_model *model, const ps_span *span)
@@ -131,12 +166,12 @@ void ps_gpu_describe(ps_gpu_model *model, ps_gpu_mirror *mirror, const ps_step *
 {
     const ps_gpu_counts counts = ps_gpu_shape_counts(shape);
     writer write = {model, mirror, step, results, .to = ps_gpu_description_at(description, counts)};
+    if (!step->sample_only)
+        update_page_tables(model, mirror, step);
     for (const ps_span *span = step->spans; span < step->spans + step->n_spans; span++) {
-        if (!step->sample_only) {
-            update_page_table(&write, span);
+        if (!step->sample_only)
             restore_state(model, span);
-        }
-        if (span->n_outputs > 0)
+        if (span->n_outputs > 0 && !ps_plan_pool(model->plan))
             describe_outputs(&write, span);
         describe_rows(&write, span);
         count_span(span, &write.done);

@@ -7,7 +7,7 @@
 
 /* What the device holds for each slot. */
 typedef struct {
-    int32_t *page_table;
+    int32_t *page_table, *window_page_table;
     ps_gpu_slot *slots;
     const ps_token_set **masks; /* [max_outputs], of the step that was last described */
 } ps_gpu_mirror;

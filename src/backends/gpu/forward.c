@@ -11,6 +11,7 @@ typedef struct {
     ps_row_kind kind;
     ps_gpu_rows_shape shape;
     int32_t first_row;
+    int32_t rounded; /* the buffer whose float16 copy is in the scratch `normed`, or PS_NONE */
 } pass;
 
 static const float *vector_of(const pass *rows, int32_t vector)
@@ -59,6 +60,67 @@ static void embed(const pass *rows, const ps_op *op)
     }
 }
 
+/* Whether it is a product that needs a float16 copy of its input. */
+static bool reads_rounded(const ps_gpu_memory *memory, const ps_op *op)
+{
+    return op->kind == PS_OP_PRODUCT && op->product.norm.kind == PS_NORM_NONE &&
+           !memory->buffers[op->input].is_half;
+}
+
+/* A norm op saves such a product a launch. It is never a plan's last op. */
+static bool leaves_rounded(const ps_gpu_memory *memory, const ps_op *op)
+{
+    return op->kind == PS_OP_NORM && reads_rounded(memory, op + 1) && op[1].input == op->output;
+}
+
+/* For ps_gpu_norm_rows, as yet with nowhere to write. */
+static ps_gpu_product_args norm_of_input(const pass *rows, const ps_op *op, const ps_norm *norm)
+{
+    return (ps_gpu_product_args){.matrix = {.n_inputs = rows->plan->buffers[op->input].width},
+                                 .kind = rows->kind,
+                                 .n_rows = rows->shape.n_rows,
+                                 .input = buffer_of(rows, op->input),
+                                 .norm = norm_of(rows, norm)};
+}
+
+static void normalise(const pass *rows, const ps_op *op)
+{
+    ps_gpu_product_args args = norm_of_input(rows, op, &op->norm.norm);
+    args.accumulate = op->norm.accumulate;
+    args.output = buffer_of(rows, op->output);
+    args.normed = leaves_rounded(rows->memory, op) ? rows->memory->normed : NULL;
+    ps_gpu_norm_rows(rows->device, &args);
+}
+
+static ps_gpu_buffer rounded_input(const pass *rows, const ps_op *op)
+{
+    ps_gpu_product_args args = norm_of_input(rows, op, &op->product.norm);
+    args.normed = rows->memory->normed;
+    if (rows->rounded != op->input)
+        ps_gpu_norm_rows(rows->device, &args);
+    return (ps_gpu_buffer){args.normed, args.input.pitch, true};
+}
+
+static void gate(const pass *rows, const ps_op *op)
+{
+    const ps_gpu_gate_args args = {op->gate, rows->plan->buffers[op->output].width,
+                                   buffer_of(rows, op->input), buffer_of(rows, op->output),
+                                   ps_gpu_is_narrow(rows->kind, rows->shape.n_rows)};
+    ps_gpu_gate(rows->device, &args, rows->shape.n_rows);
+}
+
+/* Nothing reads its input after it, so that is normed in place. */
+static void pool(const pass *rows, const ps_op *op)
+{
+    ps_gpu_product_args norm = norm_of_input(rows, op, &op->pool.norm);
+    norm.output = norm.input;
+    if (norm.norm.kind != PS_NORM_NONE)
+        ps_gpu_norm_rows(rows->device, &norm);
+    const ps_gpu_pool_args args = {op->pool.pooling, rows->step.spans, norm.matrix.n_inputs,
+                                   norm.output, rows->memory->pooled};
+    ps_gpu_pool(rows->device, &args, rows->shape.n_spans);
+}
+
 static void multiply(const pass *rows, const ps_op *op, unsigned stages)
 {
     const ps_gpu_memory *memory = rows->memory;
@@ -67,7 +129,7 @@ static void multiply(const pass *rows, const ps_op *op, unsigned stages)
         .matrix = memory->matrices[op->product.weight],
         .kind = rows->kind,
         .n_rows = rows->shape.n_rows,
-        .input = buffer_of(rows, op->input),
+        .input = reads_rounded(memory, op) ? rounded_input(rows, op) : buffer_of(rows, op->input),
         .input_rows = is_logits ? rows->step.output_rows : NULL,
         .norm = norm_of(rows, &op->product.norm),
         .bias = vector_of(rows, op->product.bias),
@@ -92,6 +154,7 @@ static void attend(const pass *rows, const ps_op *op, unsigned stages)
     const ps_attention_op *attention = &op->attention;
     const bool is_one_launch =
         rows->kind == PS_ROWS_GENERATED && stages == (PS_STAGE_TURN | PS_STAGE_ATTEND);
+    const bool has_window_pages = ps_op_has_window_pages(op, &rows->model->limits);
     const ps_gpu_attention_args args = {
         .n_heads = attention->n_heads,
         .n_kv_heads = attention->n_kv_heads,
@@ -105,13 +168,15 @@ static void attend(const pass *rows, const ps_op *op, unsigned stages)
         .rope_gain = attention->rope_gain,
         .key_type = attention->key_type,
         .value_type = attention->value_type,
+        .sinks = vector_of(rows, attention->sinks),
+        .bidirectional = attention->bidirectional,
         .rows = rows->step.rows,
         .n_rows = rows->shape.n_rows,
         .input = buffer_of(rows, op->input),
         .output = buffer_of(rows, op->output),
         .output_for_narrow = ps_gpu_is_narrow(rows->kind, rows->shape.n_rows),
         .cache = memory->of_ops[op - rows->plan->ops].cache,
-        .page_table = memory->page_table,
+        .page_table = has_window_pages ? memory->window_page_table : memory->page_table,
         .page_table_pitch = memory->page_table_pitch,
         .max_splits = memory->max_splits,
         .split_results = memory->split_results,
@@ -238,19 +303,23 @@ static void mix(const pass *rows, const ps_op *op, unsigned stages)
 {
     const ps_gpu_memory *memory = rows->memory;
     const ps_mixer_op *mixer = &op->mixer;
+    const bool is_delta = mixer->kind == PS_MIXER_DELTA;
     const ps_gpu_mixer_args args = {
         .shape = ps_gpu_mixer_shape_of(mixer),
         .taps = vector_of(rows, mixer->taps),
         .conv_bias = vector_of(rows, mixer->conv_bias),
         .step_bias = vector_of(rows, mixer->step_bias),
         .rate = vector_of(rows, mixer->rate),
-        .skip = vector_of(rows, mixer->skip),
+        .skip = is_delta ? NULL : vector_of(rows, mixer->skip),
+        .head_norm = norm_of(rows, &mixer->head_norm),
         .spans = rows->step.spans,
         .n_spans = rows->shape.n_spans,
         .longest_span = rows->shape.longest_span,
         .n_rows = rows->shape.n_rows,
         .input = buffer_of(rows, op->input),
         .output = buffer_of(rows, op->output),
+        .output_for_narrow = ps_gpu_is_narrow(rows->kind, rows->shape.n_rows),
+        .scanned = is_delta ? memory->scanned : buffer_of(rows, op->output),
         .states = memory->of_ops[op - rows->plan->ops].states,
         .state_stride = memory->state_floats,
         .convolved = memory->convolved,
@@ -341,6 +410,15 @@ static void run_op(const pass *rows, const ps_op *op, unsigned stages)
     case PS_OP_EXPERTS:
         run_experts(rows, op, stages);
         break;
+    case PS_OP_NORM:
+        normalise(rows, op);
+        break;
+    case PS_OP_GATE:
+        gate(rows, op);
+        break;
+    case PS_OP_POOL:
+        pool(rows, op);
+        break;
     case PS_OP_KEEP:
     case PS_OP_RECALL:
         keep_or_recall(rows, op);
@@ -382,17 +460,20 @@ static int32_t stretches_to_run(const pass *rows)
 }
 
 /* Runs the layers, or else the head and the sampler. */
-static void run_pass(const pass *rows, bool has_outputs, bool of_outputs)
+static void run_pass(pass *rows, bool has_outputs, bool of_outputs)
 {
     const ps_actions *actions = &rows->model->actions;
     const ps_split *split = rows->model->offload.split;
     const int32_t n_stretches = of_outputs ? 0 : stretches_to_run(rows);
+    rows->rounded = PS_NONE;
     for (int32_t i = 0, stretch = 0; i < actions->n_actions && rows->shape.n_rows > 0; i++) {
         const ps_action *action = &actions->actions[i];
         const ps_op *op = action->op;
         if (stretch < n_stretches &&
-            op == rows->plan->ops + split->stretches[stretch].next_device_op)
+            op == rows->plan->ops + split->stretches[stretch].next_device_op) {
             run_on_host(rows, &split->stretches[stretch++]);
+            rows->rounded = PS_NONE;
+        }
         const unsigned stages =
             ps_step_stages(rows->plan, rows->flags, has_outputs, op, action->stages);
         if (!stages || of_outputs != (op->kind == PS_OP_LOGITS || op->kind == PS_OP_SAMPLE))
@@ -400,13 +481,16 @@ static void run_pass(const pass *rows, bool has_outputs, bool of_outputs)
         if (rows->device->census)
             rows->device->census->current = *action;
         run_op(rows, op, stages);
+        rows->rounded = leaves_rounded(rows->memory, op)  ? op->output
+                        : reads_rounded(rows->memory, op) ? op->input
+                                                          : PS_NONE;
     }
 }
 
 void ps_gpu_forward(ps_gpu_model *model, const ps_gpu_step_shape *shape)
 {
     const bool has_outputs = shape->n_outputs > 0;
-    const pass generated = {
+    pass generated = {
         .device = &model->device,
         .plan = model->plan,
         .memory = &model->memory,
@@ -430,30 +514,4 @@ void ps_gpu_forward(ps_gpu_model *model, const ps_gpu_step_shape *shape)
     pass outputs = generated;
     outputs.shape = (ps_gpu_rows_shape){.n_rows = shape->n_outputs};
     run_pass(&outputs, has_outputs, true);
-}
-
-static bool has_usable_types(const ps_op *op, const ps_gpu_memory *memory)
-{
-    const bool reads_half = op->input != PS_NONE && memory->buffers[op->input].is_half;
-    const bool writes_half = op->output != PS_NONE && memory->buffers[op->output].is_half;
-    if (op->kind == PS_OP_PRODUCT)
-        return reads_half == (op->product.norm.kind == PS_NORM_NONE) &&
-               !(writes_half && op->product.accumulate);
-    return !reads_half && writes_half == (op->kind == PS_OP_ATTENTION || op->kind == PS_OP_LATENT);
-}
-
-ps_status ps_gpu_check_plan(const ps_plan *plan, const ps_gpu_memory *memory, ps_error *error)
-{
-    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
-        if (!has_usable_types(op, memory))
-            return PS_FAIL(error, PS_ERROR_UNSUPPORTED,
-                           "the GPU has no %s op for this model's use of buffers", op->role);
-        if ((op->kind == PS_OP_PRODUCT || op->kind == PS_OP_LOGITS) &&
-            op->product.norm.kind != PS_NORM_NONE &&
-            plan->buffers[op->input].width > PS_GPU_MAX_NORM_WIDTH)
-            return PS_FAIL(error, PS_ERROR_UNSUPPORTED,
-                           "the model's width is %d, and the GPU takes at most %d",
-                           plan->buffers[op->input].width, PS_GPU_MAX_NORM_WIDTH);
-    }
-    return PS_OK;
 }

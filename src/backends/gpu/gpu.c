@@ -46,7 +46,7 @@ typedef struct {
 static int32_t largest_graph(const gpu_backend *gpu)
 {
     const ps_limits *limits = &gpu->model.limits;
-    if (gpu->unfused & PS_UNFUSED_GRAPHS || gpu->model.offload.split)
+    if (gpu->unfused & PS_UNFUSED_GRAPHS || gpu->model.offload.split || gpu->model.memory.pooled)
         return 0;
     return PS_MIN(limits->max_sequences * (limits->max_drafts + 1), limits->max_outputs);
 }
@@ -147,7 +147,8 @@ static void allocate_pinned(gpu_backend *gpu)
     for (flight *step = gpu->flights; step < gpu->flights + STEPS_IN_FLIGHT; step++) {
         step->description = ps_gpu_alloc_pinned(device, description_room(limits));
         step->masked_draws = ps_gpu_alloc_pinned(
-            device, ps_gpu_masked_draws_bytes(n_outputs, n_outputs, gpu->model.plan->vocab_size));
+            device,
+            ps_gpu_masked_draws_bytes(n_outputs, n_outputs, ps_gpu_drawn_tokens(gpu->model.plan)));
         step->results = ps_gpu_alloc_pinned(device, n_outputs * sizeof(ps_sampled));
     }
     if (gpu->model.plan->drafter)
@@ -176,11 +177,13 @@ static ps_status gpu_load(ps_backend *backend, const ps_plan *plan, const ps_lim
         ps_gpu_copies_create(device, plan, model->memory.matrices, limits, &model->copies, error));
 
     gpu->graphs = calloc(largest_graph(gpu) + 1, sizeof *gpu->graphs);
-    mirror->page_table =
-        calloc(limits->max_sequences, model->memory.page_table_pitch * sizeof(int32_t));
+    const size_t table_row_bytes = model->memory.page_table_pitch * sizeof(int32_t);
+    mirror->page_table = calloc(limits->max_sequences, table_row_bytes);
+    mirror->window_page_table = calloc(limits->max_sequences, table_row_bytes);
     mirror->slots = calloc(limits->max_sequences, sizeof *mirror->slots);
     mirror->masks = calloc(limits->max_outputs, sizeof(ps_token_set *));
-    if (!gpu->graphs || !mirror->page_table || !mirror->slots || !mirror->masks)
+    if (!gpu->graphs || !mirror->page_table || !mirror->window_page_table || !mirror->slots ||
+        !mirror->masks)
         return PS_FAIL_MEMORY(error);
     allocate_pinned(gpu);
     capture_graphs(gpu, TARGET_GRAPH, INT32_MAX);
@@ -306,6 +309,18 @@ static ps_status gpu_collect(ps_backend *backend, ps_sampled *sampled, ps_error 
     return ps_gpu_check(&gpu->model.device, error);
 }
 
+static ps_status gpu_read_pooled(ps_backend *backend, float *rows, ps_error *error)
+{
+    gpu_backend *gpu = (gpu_backend *)backend;
+    ps_gpu_model *model = &gpu->model;
+    const int32_t mark = gpu->n_collected++ % STEPS_IN_FLIGHT;
+    const size_t n_floats = gpu->flights[mark].n_outputs * ps_plan_result_width(model->plan);
+    ps_gpu_wait(&model->device, mark);
+    if (n_floats > 0)
+        ps_gpu_download(&model->device, rows, model->memory.pooled, n_floats * sizeof *rows);
+    return ps_gpu_check(&model->device, error);
+}
+
 static float *logits_of(const gpu_backend *gpu, int32_t output)
 {
     return (float *)gpu->model.memory.logits.data + (size_t)output * gpu->model.memory.logits.pitch;
@@ -347,7 +362,7 @@ static ps_status gpu_fill_cache(ps_backend *backend, ps_error *error)
     ps_gpu_model *model = &((gpu_backend *)backend)->model;
     if (model->offload.split)
         PS_TRY(model->offload.host->ops->fill_cache(model->offload.host, error));
-    ps_gpu_memory_fill_cache(&model->device, model->plan, &model->memory, model->limits.n_pages);
+    ps_gpu_memory_fill_cache(&model->device, model->plan, &model->memory, &model->limits);
     return ps_gpu_check(&model->device, error);
 }
 
@@ -431,6 +446,7 @@ static void gpu_destroy(ps_backend *backend)
     free(gpu->model.actions.actions);
     free(gpu->graphs);
     free(gpu->mirror.page_table);
+    free(gpu->mirror.window_page_table);
     free(gpu->mirror.slots);
     free(gpu->mirror.masks);
     free(gpu);
@@ -446,6 +462,7 @@ static const ps_backend_ops gpu_ops = {
     .collect = gpu_collect,
     .read_logits = gpu_read_logits,
     .write_logits = gpu_write_logits,
+    .read_pooled = gpu_read_pooled,
     .measure_bandwidth = gpu_measure_bandwidth,
     .read_expert_counts = gpu_read_expert_counts,
     .fill_cache = gpu_fill_cache,

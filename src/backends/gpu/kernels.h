@@ -9,6 +9,32 @@
 extern "C" {
 #endif
 
+/* ---- Norms, gates and pooling ---- */
+
+/* A product's norm without its product: of the matrix it reads only n_inputs. The result goes to
+ * the float32 `output` and, rounded for a product to read, to `normed`; either may be NULL. Without
+ * a norm it is the input. */
+void ps_gpu_norm_rows(ps_gpu_device *device, const ps_gpu_product_args *args);
+
+typedef struct {
+    ps_gate_op op;
+    int32_t width; /* of the output */
+    ps_gpu_buffer input, output;
+    bool output_for_narrow;
+} ps_gpu_gate_args;
+
+void ps_gpu_gate(ps_gpu_device *device, const ps_gpu_gate_args *args, int32_t n_rows);
+
+typedef struct {
+    ps_pooling pooling;
+    const ps_gpu_span *spans;
+    int32_t width;
+    ps_gpu_buffer input; /* already normed */
+    float *pooled;       /* [outputs, width] */
+} ps_gpu_pool_args;
+
+void ps_gpu_pool(ps_gpu_device *device, const ps_gpu_pool_args *args, int32_t n_spans);
+
 /* ---- Mixers ---- */
 
 /* Heads are padded to whole blocks of channels, and states to a size that has kernels. */
@@ -19,7 +45,7 @@ typedef struct {
     int32_t inner_width, conv_width, ring_width;
     int32_t head_blocks, padded_state_size;
     /* Of a convolved row: x of each head, B and C of each group, and for each head
-     * PS_GPU_STEP_FLOATS, which start with dt and the decay. */
+     * PS_GPU_STEP_FLOATS, which start with dt, the decay and a delta net's b. */
     int32_t convolved_width;
     size_t scan_floats, state_floats; /* of S, and of S and the ring */
 } ps_gpu_mixer_shape;
@@ -29,11 +55,14 @@ ps_gpu_mixer_shape ps_gpu_mixer_shape_of(const ps_mixer_op *op);
 typedef struct {
     ps_gpu_mixer_shape shape;
     const float *taps, *conv_bias, *step_bias, *rate, *skip;
+    ps_gpu_norm head_norm;
     const ps_gpu_span *spans;
     int32_t n_spans, longest_span, n_rows;
     ps_gpu_buffer input, output;
-    float *states;       /* this op's part of the first */
-    size_t state_stride; /* in floats */
+    bool output_for_narrow;
+    ps_gpu_buffer scanned; /* gets y, in float32: Mamba's output, or scratch for a delta net */
+    float *states;         /* this op's part of the first */
+    size_t state_stride;   /* in floats */
     /* Scratch, [n_rows + n_spans * PS_MAX_TENTATIVE_ROWS, convolved_width] */
     float *convolved;
 } ps_gpu_mixer_args;
@@ -64,6 +93,8 @@ typedef struct {
     int32_t n_frequencies;
     float rope_gain;
     ps_cache_type key_type, value_type;
+    const float *sinks; /* or NULL */
+    bool bidirectional; /* only prompt rows are */
 
     const ps_gpu_row *rows;
     int32_t n_rows;

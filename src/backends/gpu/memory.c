@@ -71,13 +71,19 @@ size_t ps_gpu_page_bytes(const ps_op *op)
     return op->kind == PS_OP_INDEXER ? PS_GPU_INDEX_PAGE_BYTES : 0;
 }
 
+static int32_t count_pages(const ps_op *op, const ps_limits *limits)
+{
+    return ps_op_has_window_pages(op, limits) ? limits->n_window_pages : limits->n_pages;
+}
+
 static void carve_cache(carver *from, const ps_plan *plan, const ps_limits *limits,
                         ps_gpu_memory *memory)
 {
     for (int32_t i = 0; i < plan->n_ops; i++) {
         if (!ps_op_has_pages(&plan->ops[i]))
             continue;
-        uint16_t *cache = carve(from, limits->n_pages, ps_gpu_page_bytes(&plan->ops[i]));
+        uint16_t *cache =
+            carve(from, count_pages(&plan->ops[i], limits), ps_gpu_page_bytes(&plan->ops[i]));
         if (from->block)
             memory->of_ops[i].cache = cache;
     }
@@ -102,22 +108,36 @@ static void carve_states(carver *from, const ps_plan *plan, const ps_limits *lim
         memory->of_ops[i].states = part;
 }
 
-/* What a product reads without a norm is float16, and all else float32. */
+/* What a product reads without a norm is float16, and all else float32. So is an encoder's
+ * residual, which its norm ops write: products read a rounded copy of that. */
+static bool is_half(const ps_plan *plan, int32_t buffer)
+{
+    bool is_read_as_it_is = false;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (op->kind == PS_OP_NORM && op->output == buffer)
+            return false;
+        is_read_as_it_is |=
+            is_product(op) && op->input == buffer && op->product.norm.kind == PS_NORM_NONE;
+    }
+    return is_read_as_it_is;
+}
+
 static void carve_buffers(carver *from, const ps_plan *plan, const ps_limits *limits,
                           ps_gpu_memory *memory)
 {
     for (int32_t i = 0; i < plan->n_buffers; i++) {
-        ps_gpu_buffer buffer = {.pitch = pitch_of(plan->buffers[i].width)};
-        for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
-            buffer.is_half |=
-                is_product(op) && op->input == i && op->product.norm.kind == PS_NORM_NONE;
+        ps_gpu_buffer buffer = {.pitch = pitch_of(plan->buffers[i].width),
+                                .is_half = is_half(plan, i)};
         const size_t n_rows = limits->max_rows + (buffer.is_half ? PS_GPU_SPARE_ROWS : 0);
         buffer.data =
             carve(from, n_rows * buffer.pitch, buffer.is_half ? sizeof(uint16_t) : sizeof(float));
         if (from->block)
             memory->buffers[i] = buffer;
     }
-    memory->logits.pitch = pitch_of(plan->vocab_size);
+    if (ps_plan_pool(plan))
+        memory->pooled =
+            carve(from, limits->max_outputs * ps_plan_result_width(plan), sizeof(float));
+    memory->logits.pitch = pitch_of(ps_gpu_drawn_tokens(plan));
     memory->logits.data =
         carve(from, (size_t)limits->max_outputs * memory->logits.pitch, sizeof(float));
 }
@@ -127,6 +147,8 @@ static void carve_product_scratch(carver *from, const ps_plan *plan, const ps_li
 {
     size_t normed_width = 0, partial_width = 0;
     for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (op->kind == PS_OP_NORM)
+            normed_width = PS_MAX(normed_width, (size_t)pitch_of(plan->buffers[op->output].width));
         if (!is_product(op))
             continue;
         const ps_gpu_matrix matrix = ps_gpu_matrix_shape(&plan->weights[op->product.weight]);
@@ -145,7 +167,9 @@ static void carve_attention_scratch(carver *from, const ps_plan *plan, const ps_
                                     ps_gpu_memory *memory)
 {
     size_t n_heads = 0, head_size = 0;
+    bool has_window_pages = false;
     for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        has_window_pages |= ps_op_has_window_pages(op, limits);
         if (op->kind == PS_OP_ATTENTION) {
             n_heads = PS_MAX(n_heads, (size_t)op->attention.n_heads);
             head_size = PS_MAX(head_size, (size_t)ps_gpu_padded_head_size(op->attention.head_size));
@@ -158,8 +182,10 @@ static void carve_attention_scratch(carver *from, const ps_plan *plan, const ps_
                                   (head_size + PS_GPU_SPLIT_EXTRA_FLOATS) * sizeof(float));
     memory->arrivals = carve(from, limits->max_outputs * n_heads, sizeof(uint32_t));
     memory->page_table_pitch = PS_CEIL_DIV(limits->max_positions, PS_PAGE_TOKENS);
-    memory->page_table =
-        carve(from, (size_t)limits->max_sequences * memory->page_table_pitch, sizeof(int32_t));
+    const size_t n_entries = (size_t)limits->max_sequences * memory->page_table_pitch;
+    memory->page_table = carve(from, n_entries, sizeof(int32_t));
+    if (has_window_pages)
+        memory->window_page_table = carve(from, n_entries, sizeof(int32_t));
 }
 
 static void carve_latent_scratch(carver *from, const ps_plan *plan, const ps_limits *limits,
@@ -224,9 +250,16 @@ static void carve_mixer_scratch(carver *from, const ps_plan *plan, const ps_limi
                                 ps_gpu_memory *memory)
 {
     size_t width = 0;
-    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
-        if (op->kind == PS_OP_MIXER)
-            width = PS_MAX(width, (size_t)ps_gpu_mixer_shape_of(&op->mixer).convolved_width);
+    int32_t pitch = 0;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (op->kind != PS_OP_MIXER)
+            continue;
+        width = PS_MAX(width, (size_t)ps_gpu_mixer_shape_of(&op->mixer).convolved_width);
+        if (op->mixer.kind == PS_MIXER_DELTA)
+            pitch = PS_MAX(pitch, pitch_of(ps_mixer_inner_width(&op->mixer)));
+    }
+    memory->scanned.pitch = pitch;
+    memory->scanned.data = carve(from, (size_t)limits->max_rows * pitch, sizeof(float));
     const size_t n_rows = limits->max_rows + limits->max_sequences * PS_MAX_TENTATIVE_ROWS;
     memory->convolved = carve(from, n_rows * width, sizeof(float));
 }
@@ -265,20 +298,19 @@ static void carve_sampler_scratch(carver *from, const ps_plan *plan, const ps_li
                                   ps_gpu_memory *memory)
 {
     const size_t n_outputs = limits->max_outputs, n_slots = limits->max_sequences;
+    const int32_t vocab_size = ps_gpu_drawn_tokens(plan);
     memory->adjusted = carve(from, n_outputs * memory->logits.pitch, sizeof(float));
-    memory->summaries =
-        carve(from, n_outputs * 2 * PS_CEIL_DIV(plan->vocab_size, PS_GPU_SAMPLE_CHUNK),
-              sizeof(ps_gpu_chunk_summary));
+    memory->summaries = carve(from, n_outputs * 2 * PS_CEIL_DIV(vocab_size, PS_GPU_SAMPLE_CHUNK),
+                              sizeof(ps_gpu_chunk_summary));
     memory->passes = carve(from, n_outputs * PS_GPU_MAX_PASSES, sizeof(ps_gpu_pass));
     memory->drawn = carve(from, n_outputs, sizeof(int32_t));
     memory->history_pitch = limits->max_positions + 1;
     memory->histories = carve(from, n_slots * memory->history_pitch, sizeof(int32_t));
-    memory->biases = carve(from, n_slots * plan->vocab_size, sizeof(float));
-    memory->token_sets = carve(from, n_slots * PS_GPU_SLOT_SETS * PS_CEIL_DIV(plan->vocab_size, 32),
-                               sizeof(ps_token_set));
+    memory->biases = carve(from, n_slots * vocab_size, sizeof(float));
+    memory->token_sets =
+        carve(from, n_slots * PS_GPU_SLOT_SETS * PS_CEIL_DIV(vocab_size, 32), sizeof(ps_token_set));
     memory->masked_draws = carve(
-        from, ps_gpu_masked_draws_bytes(limits->max_outputs, limits->max_outputs, plan->vocab_size),
-        1);
+        from, ps_gpu_masked_draws_bytes(limits->max_outputs, limits->max_outputs, vocab_size), 1);
 }
 
 size_t ps_gpu_masked_draws_bytes(int32_t n_outputs, int32_t n_masks, int32_t vocab_size)
@@ -370,7 +402,7 @@ void ps_gpu_memory_release(ps_gpu_memory *memory)
 }
 
 void ps_gpu_memory_fill_cache(ps_gpu_device *device, const ps_plan *plan,
-                              const ps_gpu_memory *memory, int32_t n_pages)
+                              const ps_gpu_memory *memory, const ps_limits *limits)
 {
     for (int32_t i = 0; i < plan->n_ops; i++) {
         const ps_op *op = &plan->ops[i];
@@ -378,7 +410,7 @@ void ps_gpu_memory_fill_cache(ps_gpu_device *device, const ps_plan *plan,
             op->kind == PS_OP_ATTENTION &&
             (op->attention.key_type == PS_CACHE_Q8 || op->attention.value_type == PS_CACHE_Q8);
         if (ps_op_has_pages(op))
-            ps_gpu_fill_pages(device, memory->of_ops[i].cache, n_pages,
+            ps_gpu_fill_pages(device, memory->of_ops[i].cache, count_pages(op, limits),
                               (int32_t)(ps_gpu_page_bytes(op) / sizeof(uint32_t)),
                               op->kind == PS_OP_INDEXER ? PS_PAGE_TOKENS : 0, has_codes);
     }

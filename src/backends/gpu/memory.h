@@ -22,6 +22,7 @@ typedef struct {
     ps_gpu_op_memory *of_ops; /* [n_ops] */
     ps_gpu_buffer *buffers;   /* [n_buffers] */
     ps_gpu_buffer logits;
+    float *pooled; /* [max_outputs, the pool's width], in their place */
     float *states; /* [slots + snapshots, state_floats] */
     size_t state_floats;
     uint32_t *times_chosen; /* [ps_plan_routed_experts] */
@@ -37,6 +38,7 @@ typedef struct {
     int32_t *row_choices, choice_pitch;
     float *kept_by_row;
     float *convolved;
+    ps_gpu_buffer scanned;
     ps_gpu_pick *picks;
     uint16_t *gathered, *expert_hidden;
     float *expert_results;
@@ -49,7 +51,8 @@ typedef struct {
     ps_sampled *draft_results; /* [max_outputs], which nobody reads */
 
     /* For each slot */
-    int32_t *histories, *page_table, *n_rejected, *slot_choices;
+    int32_t *histories, *n_rejected, *slot_choices;
+    int32_t *page_table, *window_page_table; /* the second is NULL if no op has window pages */
     float *kept_by_slot;
     int32_t history_pitch, page_table_pitch;
     float *biases;            /* [slots, vocab_size] */
@@ -63,6 +66,12 @@ typedef struct {
     int32_t *not_finite;
 } ps_gpu_memory;
 
+/* The tokens that a step can draw: none, if the plan pools. */
+static inline int32_t ps_gpu_drawn_tokens(const ps_plan *plan)
+{
+    return ps_plan_pool(plan) ? 0 : plan->vocab_size;
+}
+
 ps_footprint ps_gpu_footprint(const ps_plan *plan, const ps_limits *limits);
 /* Allocates zeroed memory. Release it whatever the result. */
 ps_status ps_gpu_memory_create(ps_gpu_device *device, const ps_plan *plan, const ps_limits *limits,
@@ -70,7 +79,7 @@ ps_status ps_gpu_memory_create(ps_gpu_device *device, const ps_plan *plan, const
 void ps_gpu_memory_release(ps_gpu_memory *memory);
 /* As a back end's fill_cache. */
 void ps_gpu_memory_fill_cache(ps_gpu_device *device, const ps_plan *plan,
-                              const ps_gpu_memory *memory, int32_t n_pages);
+                              const ps_gpu_memory *memory, const ps_limits *limits);
 
 typedef struct {
     int32_t n_outputs, n_spans, n_rows;

@@ -185,6 +185,16 @@ struct RunningAttention {
     }
 };
 
+/* What a head's sums are multiplied by, when its weights, relative to `largest`, add up to `total`.
+ * A sink far above all scores makes it 0. */
+DEVICE_FN float softmax_gain(const ps_gpu_attention_args &args, int head, float largest,
+                             float total)
+{
+    if (args.sinks)
+        total += fast_exp2(fmaf(args.sinks[head], LOG2_E, -largest));
+    return __fdividef(1, total);
+}
+
 DEVICE_FN void store_attended(const ps_gpu_attention_args &args, int row, int head, int element,
                               float value)
 {

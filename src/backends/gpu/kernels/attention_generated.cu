@@ -162,7 +162,7 @@ struct RowBlock {
     DEVICE_FN void store_output(int head, int quad, const Merged &merged) const
     {
         const float sums[4] = {merged.sums.x, merged.sums.y, merged.sums.z, merged.sums.w};
-        const float gain = __fdividef(1, merged.total);
+        const float gain = softmax_gain(args, first_head + head, merged.largest, merged.total);
 #pragma unroll
         for (int i = 0; i < 4; i++)
             store_attended(args, row_index, first_head + head, quad * 4 + i, sums[i] * gain);
@@ -227,6 +227,8 @@ void attend_generated(ps_gpu_attention_args args)
     const ps_gpu_norm &own_norm = team_index() == 0 ? args.query_norm : args.key_norm;
     if (team_lane() == 0 && own_norm.kind != PS_NORM_NONE)
         prefetch(own_norm.weight, PS_ROUND_UP(args.head_size, 4) * sizeof(float));
+    if (threadIdx.x == 0 && args.sinks)
+        prefetch(args.sinks, PS_ROUND_UP(args.n_heads, 4) * sizeof(float));
     const HeadWriter<Page> writer(args, position);
     uint16_t *last_page = block.page(position / PAGE);
     await_earlier_kernels();
@@ -261,7 +263,9 @@ void ps_gpu_attend_generated(ps_gpu_device *device, const ps_gpu_attention_args 
 {
     const int group = args->n_heads / args->n_kv_heads;
     const int head_blocks = args->n_kv_heads * PS_CEIL_DIV(group, TEAM_QUERIES);
-    const int wanted_splits = 4 * device->n_multiprocessors / (args->n_rows * head_blocks);
+    int wanted_splits = 4 * device->n_multiprocessors / (args->n_rows * head_blocks);
+    if (args->window) /* the most chunks that it touches */
+        wanted_splits = PS_MIN(wanted_splits, (args->window - 1) / CHUNK + 2);
     const dim3 grid(args->n_rows, head_blocks, PS_MAX(1, PS_MIN(wanted_splits, args->max_splits)));
     with_head_page(*args, [&](auto page) {
         constexpr int SIZE = decltype(page)::SIZE;

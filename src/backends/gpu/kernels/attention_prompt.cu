@@ -35,6 +35,7 @@ void write_heads(ps_gpu_attention_args args)
 struct SpanQueries {
     ps_gpu_span span;
     int kv_head, group, first_position;
+    bool bidirectional;
 
     DEVICE_FN int count() const
     {
@@ -55,6 +56,11 @@ struct SpanQueries {
     {
         return first_position + query / group;
     }
+
+    DEVICE_FN int last_visible(int query) const
+    {
+        return position(bidirectional ? count() - 1 : query);
+    }
 };
 
 /* The grid's x counts through key-value heads, then through blocks of queries from the last, which
@@ -68,13 +74,14 @@ void attend_prompt(ps_gpu_attention_args args)
     const ps_gpu_span span = args.spans[blockIdx.y];
     const ps_gpu_row first_row = args.rows[span.first_row];
     const SpanQueries queries = {span, (int)blockIdx.x % args.n_kv_heads,
-                                 args.n_heads / args.n_kv_heads, first_row.position};
+                                 args.n_heads / args.n_kv_heads, first_row.position,
+                                 args.bidirectional};
     const int first_query = (gridDim.x - 1 - blockIdx.x) / args.n_kv_heads * BLOCK_QUERIES;
     if (first_query >= queries.count())
         return;
     const int last_query = min(first_query + BLOCK_QUERIES, queries.count()) - 1;
     const int first_page = first_visible(args, queries.position(first_query)) / PAGE;
-    const int last_page = queries.position(last_query) / PAGE;
+    const int last_page = queries.last_visible(last_query) / PAGE;
     await_earlier_kernels();
 
     const auto stage_of = [&](int page_index) {
@@ -101,7 +108,8 @@ void attend_prompt(ps_gpu_attention_args args)
         const int query = min(own_query + which * 8, last_query);
         const size_t index = (size_t)queries.row(query) * args.n_heads + queries.head(query);
         running.set_query(which, args.queries + index * SIZE,
-                          first_visible(args, queries.position(query)), queries.position(query));
+                          first_visible(args, queries.position(query)),
+                          queries.last_visible(query));
     }
 #pragma unroll 1
     for (int page_index = first_page; page_index <= last_page; page_index++) {
@@ -114,10 +122,11 @@ void attend_prompt(ps_gpu_attention_args args)
 #pragma unroll
     for (int which = 0; which < 2; which++) {
         const int query = own_query + which * 8;
-        const float gain = __fdividef(1, running.denominator(which));
+        const float total = running.denominator(which);
         if (query > last_query)
             continue;
         const int row = queries.row(query), head = queries.head(query);
+        const float gain = softmax_gain(args, head, running.largest[which], total);
 #pragma unroll
         for (int i = 0; i < SIZE / 4; i++)
             store_attended(args, row, head, i / 2 * 8 + team_lane() % 4 * 2 + i % 2,

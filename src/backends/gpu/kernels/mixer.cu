@@ -1,5 +1,7 @@
-/* Mamba-2's mixer. Short spans take all its stages in one launch, where each block convolves the
- * columns that it needs. Long ones are convolved first, side by side, and then scanned. */
+/* Mamba-2's mixer and the gated delta net. Short spans are convolved and scanned in one launch,
+ * where each block convolves the columns that it needs. Long ones are convolved first, side by
+ * side, and then scanned. Mamba's scan also gates. A delta net's gate needs the norm of a whole
+ * head, which several blocks scan, so it is a launch of its own. */
 #include "backends/gpu/kernels/mixer.cuh"
 
 namespace
@@ -8,11 +10,11 @@ namespace
 constexpr int FUSED_CHUNK = 4, SCAN_CHUNK = 8;
 
 /* The grid is blocks of channels by spans. */
-template <int SIZE>
-KERNEL(SCAN_THREADS, SIZE > 128 ? 2 : 4)
+template <class State>
+KERNEL(SCAN_THREADS, State::SIZE > 128 ? 2 : 4)
 void mix_short_spans(ps_gpu_mixer_args args)
 {
-    using Block = ScanBlock<SIZE, FUSED_CHUNK>;
+    using Block = ScanBlock<State, FUSED_CHUNK>;
     constexpr int OWN = PS_CEIL_DIV(Block::ROW_FLOATS, SCAN_THREADS);
     __shared__ typename Block::Row rows[FUSED_CHUNK];
     __shared__ typename Block::Sums sums;
@@ -29,8 +31,9 @@ void mix_short_spans(ps_gpu_mixer_args args)
 
 #pragma unroll 1
     for (int first = span.start; first < span.end; first += FUSED_CHUNK) {
-        float z[1];
-        block.load_gates(first, z);
+        float z[1] = {};
+        if (!State::IS_DELTA)
+            block.load_gates(first, z);
         if (first > span.start)
             __syncthreads();
 #pragma unroll 1
@@ -46,7 +49,7 @@ void mix_short_spans(ps_gpu_mixer_args args)
                         columns[i].next(args.shape.op, raw[i]);
         }
         __syncthreads();
-        block.scan(rows, first, sums, z, true);
+        block.scan(rows, first, sums, z, !State::IS_DELTA);
     }
 #pragma unroll
     for (int i = 0; i < OWN; i++)
@@ -84,23 +87,23 @@ KERNEL(ROW_THREADS, 2) void convolve_rows(ps_gpu_mixer_args args)
     }
 }
 
-template <int SIZE>
+template <class State>
 struct ScanMemory {
-    using Block = ScanBlock<SIZE, SCAN_CHUNK>;
-    static constexpr int STAGES = SIZE > 128 ? 2 : 3;
+    using Block = ScanBlock<State, SCAN_CHUNK>;
+    static constexpr int STAGES = State::SIZE > 128 ? 2 : 3;
     typename Block::Row stages[STAGES][SCAN_CHUNK];
     typename Block::Sums sums;
 };
 
 /* The grid is blocks of channels by spans. */
-template <int SIZE, bool GATES>
+template <class State, bool GATES>
 KERNEL(SCAN_THREADS, 2)
 void scan_rows(ps_gpu_mixer_args args)
 {
-    using Block = typename ScanMemory<SIZE>::Block;
-    constexpr int STAGES = ScanMemory<SIZE>::STAGES, PIECES = Block::ROW_FLOATS / 4;
+    using Block = typename ScanMemory<State>::Block;
+    constexpr int STAGES = ScanMemory<State>::STAGES, PIECES = Block::ROW_FLOATS / 4;
     constexpr int OWN = PS_CEIL_DIV(PIECES, SCAN_THREADS);
-    auto &memory = *reinterpret_cast<ScanMemory<SIZE> *>(dynamic_shared());
+    auto &memory = *reinterpret_cast<ScanMemory<State> *>(dynamic_shared());
     allow_next_kernel();
     const MixerSpan span(args, blockIdx.y);
     if (span.n_rows == 0)
@@ -150,14 +153,46 @@ KERNEL(ROW_THREADS, 1) void gate_rows(ps_gpu_mixer_args args)
                      static_cast<float *>(args.input.data)[row * args.input.pitch + column]);
 }
 
-template <int SIZE>
+constexpr int GATED_HEADS = ROW_THREADS / TEAM;
+
+/* A delta net's. The grid is rows by runs of heads, and a team takes a head. */
+KERNEL(ROW_THREADS, 1) void norm_and_gate_heads(ps_gpu_mixer_args args)
+{
+    constexpr int OWN = PS_MAX_HEAD_SIZE / TEAM;
+    allow_next_kernel();
+    const int row = blockIdx.x, head = blockIdx.y * GATED_HEADS + team_index();
+    const int size = args.shape.op.head_size, first = head * size;
+    if (head >= args.shape.op.n_heads)
+        return;
+    const auto load = [&](const float *of_head, float(&to)[OWN]) {
+#pragma unroll
+        for (int i = 0; i < OWN; i++)
+            to[i] = i * TEAM + team_lane() < size ? of_head[i * TEAM + team_lane()] : 0;
+    };
+    float weight[OWN], y[OWN], z[OWN], squares = 0;
+    load(args.head_norm.weight, weight);
+    await_earlier_kernels();
+    load(floats_of_row(args.scanned, row) + first, y);
+    load(floats_of_row(args.input, row) + first, z);
+#pragma unroll
+    for (int i = 0; i < OWN; i++)
+        squares = fmaf(y[i], y[i], squares);
+    const float gain = rsqrtf(reduce_lanes(squares, TEAM, Sum()) / size + args.head_norm.epsilon);
+#pragma unroll
+    for (int i = 0; i < OWN; i++)
+        if (i * TEAM + team_lane() < size)
+            Element(args.output, row, first + i * TEAM + team_lane(), args.output_for_narrow)
+                .set(y[i] * gain * weight[i] * activate(PS_ACTIVATION_SILU, z[i]));
+}
+
+template <class State>
 void launch_stages(ps_gpu_device *device, const ps_gpu_mixer_args &args, unsigned stages)
 {
     const ps_gpu_mixer_shape &shape = args.shape;
     const dim3 scan_grid(shape.op.n_heads * shape.head_blocks, args.n_spans);
     const bool is_fused = stages == (PS_STAGE_CONVOLVE | PS_STAGE_SCAN | PS_STAGE_GATE);
     if (is_fused && args.longest_span <= PS_SHORT_SPAN_ROWS) {
-        launch(device, mix_short_spans<SIZE>, scan_grid, SCAN_THREADS, 0, args);
+        launch(device, mix_short_spans<State>, scan_grid, SCAN_THREADS, 0, args);
         return;
     }
     if (stages & PS_STAGE_CONVOLVE) {
@@ -166,11 +201,17 @@ void launch_stages(ps_gpu_device *device, const ps_gpu_mixer_args &args, unsigne
         launch(device, convolve_rows, grid, ROW_THREADS, 0, args);
     }
     if (stages & PS_STAGE_SCAN)
-        launch(device, is_fused ? scan_rows<SIZE, true> : scan_rows<SIZE, false>, scan_grid,
-               SCAN_THREADS, sizeof(ScanMemory<SIZE>), args);
-    if (stages == PS_STAGE_GATE)
-        launch(device, gate_rows, dim3(args.n_rows, PS_CEIL_DIV(shape.inner_width, ROW_THREADS)),
-               ROW_THREADS, 0, args);
+        launch(device, is_fused ? scan_rows<State, !State::IS_DELTA> : scan_rows<State, false>,
+               scan_grid, SCAN_THREADS, sizeof(ScanMemory<State>), args);
+}
+
+template <template <int> class State>
+void convolve_and_scan(ps_gpu_device *device, const ps_gpu_mixer_args &args, unsigned stages)
+{
+    if (args.shape.padded_state_size == 128)
+        launch_stages<State<128>>(device, args, stages);
+    else
+        launch_stages<State<256>>(device, args, stages);
 }
 
 } // namespace
@@ -194,8 +235,22 @@ ps_gpu_mixer_shape ps_gpu_mixer_shape_of(const ps_mixer_op *op)
 
 void ps_gpu_mix(ps_gpu_device *device, const ps_gpu_mixer_args *args, unsigned stages)
 {
-    if (args->shape.padded_state_size == 128)
-        launch_stages<128>(device, *args, stages);
-    else
-        launch_stages<256>(device, *args, stages);
+    const ps_gpu_mixer_shape &shape = args->shape;
+    if (shape.op.kind == PS_MIXER_MAMBA) {
+        convolve_and_scan<MambaState>(device, *args, stages);
+        if (stages == PS_STAGE_GATE)
+            launch(device, gate_rows,
+                   dim3(args->n_rows, PS_CEIL_DIV(shape.inner_width, ROW_THREADS)), ROW_THREADS, 0,
+                   *args);
+        return;
+    }
+    if (stages & PS_STAGE_SCAN)
+        ps_gpu_begin_stage(device, PS_STAGE_SCAN);
+    convolve_and_scan<DeltaState>(device, *args, stages);
+    if (stages & PS_STAGE_GATE) {
+        ps_gpu_begin_stage(device, PS_STAGE_GATE);
+        launch(device, norm_and_gate_heads,
+               dim3(args->n_rows, PS_CEIL_DIV(shape.op.n_heads, GATED_HEADS)), ROW_THREADS, 0,
+               *args);
+    }
 }

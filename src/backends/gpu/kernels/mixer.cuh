@@ -3,10 +3,11 @@
 #ifndef PS_BACKENDS_GPU_MIXER_CUH
 #define PS_BACKENDS_GPU_MIXER_CUH
 
+#include "backends/gpu/kernels/mixer_states.cuh"
 #include "backends/gpu/kernels/product.cuh"
+#include "backends/gpu/kernels/rows.cuh"
 
-constexpr int SCAN_THREADS = 128, SCAN_CHANNELS = PS_GPU_SCAN_CHANNELS;
-constexpr int STEP_FLOATS = PS_GPU_STEP_FLOATS, HISTORY = PS_CONV_TAPS - 1;
+constexpr int HISTORY = PS_CONV_TAPS - 1;
 
 /* A span's positions, and where its rows are. */
 struct MixerSpan : ps_gpu_span {
@@ -37,7 +38,7 @@ struct MixerSpan : ps_gpu_span {
                (size_t)(first_row + position - first_position) * buffer.pitch;
     }
 
-    /* [x | B | C | dt] as the product gave them, in this step or an earlier one. */
+    /* All of a row but z, as the product gave them, in this step or an earlier one. */
     DEVICE_FN const float *raw_row(int position) const
     {
         return position < first_position ? ring_row(slot, position)
@@ -64,7 +65,7 @@ DEVICE_FN int first_step_column(const ps_gpu_mixer_shape &shape)
 
 /* One column of the convolved rows, position after position. */
 struct ConvolvedColumn {
-    enum Kind { PADDING, CONVOLVED, STEP, DECAY };
+    enum Kind { PADDING, CONVOLVED, STEP, DECAY, STRENGTH };
     Kind kind = PADDING;
     int source = 0;                          /* in a raw row */
     float bias = 0, taps[PS_CONV_TAPS] = {}; /* a decay has the rate as its first tap */
@@ -88,6 +89,10 @@ struct ConvolvedColumn {
             const int index = column - first_step_column(shape);
             kind = index % STEP_FLOATS == 0 ? STEP : index % STEP_FLOATS == 1 ? DECAY : PADDING;
             source = shape.conv_width + index / STEP_FLOATS;
+            if (index % STEP_FLOATS == 2 && op.kind == PS_MIXER_DELTA) {
+                kind = STRENGTH;
+                source += op.n_heads;
+            }
         }
     }
 
@@ -104,7 +109,7 @@ struct ConvolvedColumn {
 #pragma unroll
             for (int i = 0; i < HISTORY; i++)
                 window[i] = read(span, position - HISTORY + i);
-        } else if (kind != PADDING) {
+        } else if (kind == STEP || kind == DECAY) {
             bias = args.step_bias[source - args.shape.conv_width];
             taps[0] = args.rate[source - args.shape.conv_width];
         }
@@ -125,6 +130,8 @@ struct ConvolvedColumn {
                 fminf(op.max_step, fmaxf(op.min_step, raw > 20 ? raw : log1pf(expf(raw))));
             return kind == STEP ? step : expf(taps[0] * step);
         }
+        if (kind == STRENGTH)
+            return sigmoid_of(raw);
         float sum = fmaf(taps[HISTORY], raw, bias);
 #pragma unroll
         for (int i = 0; i < HISTORY; i++) {
@@ -150,58 +157,57 @@ struct ConvolvedColumn {
     }
 };
 
-/* 32 channels of one head, with their S in registers: a thread has 4 channels by a sixteenth of the
- * SIZE states. Rows come through shared memory, a chunk at a time. Each updates S by itself, in
- * float32, so neither a chunk's bounds nor a span's change a bit. */
-template <int SIZE, int CHUNK>
+/* 32 channels of one head, with their S in registers, as a MambaState or a DeltaState. Rows come
+ * through shared memory, a chunk at a time. Each updates S by itself, in float32, so neither a
+ * chunk's bounds nor a span's change a bit. */
+template <class State, int CHUNK>
 struct ScanBlock {
-    static constexpr int PARTS = 16, QUADS = SIZE / PARTS / 4, TEAMS = SCAN_THREADS / TEAM;
+    static constexpr int SIZE = State::SIZE, QUADS = State::QUADS, TEAMS = SCAN_THREADS / TEAM;
     static_assert(SCAN_CHANNELS == TEAM && CHUNK % TEAMS == 0, "a team finishes a row");
-
-    /* The block's columns of a convolved row. */
-    struct alignas(16) Row {
-        float4 b[SIZE / 4], c[SIZE / 4];
-        float x[SCAN_CHANNELS];
-        float step, decay, padding[STEP_FLOATS - 2];
-    };
+    using Row = ScanRow<SIZE>;
     static constexpr int ROW_FLOATS = sizeof(Row) / sizeof(float);
 
     struct alignas(16) Sums {
-        float of_parts[CHUNK][PARTS][SCAN_CHANNELS];
+        typename State::Parts of_rows[CHUNK];
     };
 
     const MixerSpan &span;
     int head, group;
     int output; /* the column that this thread finishes, or -1 */
     float skip;
-    float4 state[4][QUADS];
+    State state;
 
     /* It reads nothing that this step writes. */
     DEVICE_FN explicit ScanBlock(const MixerSpan &of)
         : span(of), head(blockIdx.x / of.args.shape.head_blocks)
     {
-        const ps_gpu_mixer_shape &shape = of.args.shape;
-        const int channel = blockIdx.x % shape.head_blocks * SCAN_CHANNELS + team_lane();
+        const ps_mixer_op &op = of.args.shape.op;
+        const int channel = blockIdx.x % of.args.shape.head_blocks * SCAN_CHANNELS + team_lane();
 #pragma unroll
-        for (int i = 0; i < 4 * QUADS; i++)
-            state[i / QUADS][i % QUADS] =
+        for (int i = 0; i < State::CHANNELS * QUADS; i++)
+            state.values[i / QUADS][i % QUADS] =
                 of.start ? load_once(stored(of.slot, i)) : make_float4(0, 0, 0, 0);
-        group = head / (shape.op.n_heads / shape.op.n_groups);
-        output = channel < shape.op.head_size ? head * shape.op.head_size + channel : -1;
-        skip = of.args.skip[head];
+        group = groups_cycle() ? head % op.n_groups : head / (op.n_heads / op.n_groups);
+        output = channel < op.head_size ? head * op.head_size + channel : -1;
+        skip = State::IS_DELTA ? 0 : of.args.skip[head];
+    }
+
+    DEVICE_FN bool groups_cycle() const
+    {
+        return State::IS_DELTA && span.args.shape.op.groups_cycle;
     }
 
     DEVICE_FN float4 *stored(int which, int quad) const
     {
         return reinterpret_cast<float4 *>(span.state(which)) +
-               (blockIdx.x * 4 * QUADS + quad) * SCAN_THREADS + threadIdx.x;
+               (blockIdx.x * State::CHANNELS * QUADS + quad) * SCAN_THREADS + threadIdx.x;
     }
 
     DEVICE_FN void store(int which) const
     {
 #pragma unroll
-        for (int i = 0; i < 4 * QUADS; i++)
-            *stored(which, i) = state[i / QUADS][i % QUADS];
+        for (int i = 0; i < State::CHANNELS * QUADS; i++)
+            *stored(which, i) = state.values[i / QUADS][i % QUADS];
     }
 
     /* Where a float of a Row is in a convolved row; past a Row's end, past that row's. */
@@ -222,32 +228,10 @@ struct ScanBlock {
     {
         const ps_gpu_mixer_shape &shape = span.args.shape;
         const bool starts_head = (int)blockIdx.x == head * shape.head_blocks;
+        const int group_stride = groups_cycle() ? 1 : shape.op.n_heads / shape.op.n_groups;
         if (index < 2 * SIZE)
-            return starts_head && head == group * (shape.op.n_heads / shape.op.n_groups);
+            return starts_head && head == group * group_stride;
         return starts_head || index < 2 * SIZE + SCAN_CHANNELS;
-    }
-
-    DEVICE_FN void update(const Row &row, float (&sums)[PARTS][SCAN_CHANNELS])
-    {
-        const int first_channel = threadIdx.x % 8 * 4, part = threadIdx.x / 8;
-        const float4 x = *reinterpret_cast<const float4 *>(row.x + first_channel);
-        const float step = row.step, decay = row.decay;
-        const float inputs[4] = {step * x.x, step * x.y, step * x.z, step * x.w};
-        float y[4] = {};
-#pragma unroll
-        for (int quad = 0; quad < QUADS; quad++) {
-            const float4 b = row.b[quad * PARTS + part], c = row.c[quad * PARTS + part];
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                float4 &s = state[i][quad];
-                s = make_float4(
-                    fmaf(decay, s.x, inputs[i] * b.x), fmaf(decay, s.y, inputs[i] * b.y),
-                    fmaf(decay, s.z, inputs[i] * b.z), fmaf(decay, s.w, inputs[i] * b.w));
-                y[i] = fmaf(s.w, c.w, fmaf(s.z, c.z, fmaf(s.y, c.y, fmaf(s.x, c.x, y[i]))));
-            }
-        }
-        *reinterpret_cast<float4 *>(sums[part] + first_channel) =
-            make_float4(y[0], y[1], y[2], y[3]);
     }
 
     DEVICE_FN void update_chunk(const Row *rows, int first, Sums &sums)
@@ -255,14 +239,12 @@ struct ScanBlock {
         const int committed = span.end - span.n_tentative;
         const bool saves = span.save_position > first && span.save_position <= first + CHUNK;
         if (first + CHUNK < committed && !saves) {
-#pragma unroll
-            for (int i = 0; i < CHUNK; i++)
-                update(rows[i], sums.of_parts[i]);
+            state.template update<CHUNK>(rows, sums.of_rows);
             return;
         }
 #pragma unroll 1
         for (int i = 0; i < min(CHUNK, span.end - first); i++) {
-            update(rows[i], sums.of_parts[i]);
+            state.template update<1>(rows + i, sums.of_rows + i);
             if (first + i + 1 == committed)
                 store(span.slot);
             if (first + i + 1 == span.save_position)
@@ -286,9 +268,13 @@ struct ScanBlock {
     }
 
     /* The chunk from position `first` on. A barrier must come between two calls. */
-    DEVICE_FN void scan(const Row *rows, int first, Sums &sums, const float (&z)[CHUNK / TEAMS],
+    DEVICE_FN void scan(Row *rows, int first, Sums &sums, const float (&z)[CHUNK / TEAMS],
                         bool gates)
     {
+        if constexpr (State::IS_DELTA) {
+            State::template scale_keys_and_queries<CHUNK>(rows, span.args.shape.op.state_size);
+            __syncthreads();
+        }
         update_chunk(rows, first, sums);
         __syncthreads();
 #pragma unroll
@@ -298,11 +284,11 @@ struct ScanBlock {
                 continue;
             float quarters[4] = {};
 #pragma unroll
-            for (int part = 0; part < PARTS; part++)
-                quarters[part % 4] += sums.of_parts[row][part][team_lane()];
+            for (int part = 0; part < State::PARTS; part++)
+                quarters[part % 4] += sums.of_rows[row][part][team_lane()];
             const float y = fmaf(skip, rows[row].x[team_lane()],
                                  (quarters[0] + quarters[1]) + (quarters[2] + quarters[3]));
-            span.row_of(span.args.output, first + row)[output] =
+            span.row_of(span.args.scanned, first + row)[output] =
                 gates ? y * activate(PS_ACTIVATION_SILU, z[i]) : y;
         }
     }

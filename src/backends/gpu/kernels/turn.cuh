@@ -2,7 +2,7 @@
 #ifndef PS_BACKENDS_GPU_TURN_CUH
 #define PS_BACKENDS_GPU_TURN_CUH
 
-#include "backends/gpu/kernels/tiles.cuh"
+#include "backends/gpu/kernels/rows.cuh"
 
 constexpr int PAGE = PS_PAGE_TOKENS, TEAM_QUERIES = 16;
 static_assert(PAGE == 32, "a page is one run of fragment_slot");
@@ -55,11 +55,6 @@ template <class Args>
 DEVICE_FN size_t page_at(const Args &args, int slot, int page_index)
 {
     return args.page_table[(size_t)slot * args.page_table_pitch + page_index];
-}
-
-DEVICE_FN float *floats_of_row(const ps_gpu_buffer &buffer, int row)
-{
-    return static_cast<float *>(buffer.data) + (size_t)row * buffer.pitch;
 }
 
 #endif
