@@ -306,9 +306,7 @@ static sizing least_sizes(const ps_housing *housing, int32_t default_context)
                     .has_state = ps_plan_count(plan, PS_OP_MIXER) > 0,
                     .has_snapshots = ps_part_count(ps_plan_part(plan, false), PS_OP_MIXER) > 0,
                     .needs_whole_prompts = ps_plan_needs_whole_prompts(plan),
-                    .window = settings->swa_full || housing->device.backend->ops->offload
-                                  ? 0
-                                  : ps_plan_paged_window(plan),
+                    .window = settings->swa_full ? 0 : ps_plan_paged_window(plan),
                     .n_slots = (int32_t)settings->parallel,
                     .n_pages = pages_for(n_tokens)};
     sizes.has_snapshots &= !sizes.needs_whole_prompts;

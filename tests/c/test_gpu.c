@@ -312,6 +312,8 @@ static void test_under_the_scheduler(void **state)
     skip_without_gpu();
     check_crowd(ps_gpu_open, settings.kernels);
     check_hybrid_crowd(ps_gpu_open, settings.kernels);
+    if (!IS_EMULATED || is_second_variant)
+        check_windowed_crowd(ps_gpu_open, settings.kernels);
 }
 
 static void check_trace(const char *unfused, int32_t batch)
