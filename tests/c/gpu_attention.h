@@ -36,12 +36,18 @@ static inline void read_cached_head(ps_cache_type type, int32_t row, int32_t hea
     ps_ref_round_head(type, to, size);
 }
 
+/* Among the scores, or so far from them that its weight is beyond a float's range. */
+static inline float head_sink(const ps_attention_op *op, int32_t head)
+{
+    return head == 0 ? 2 : op->key_type == PS_CACHE_Q8 ? 200 : -200;
+}
+
 /* Keys, values, weights and the result are each rounded to float16 once. */
 static inline void check_attended_head(const ps_attention_op *op, int32_t row, int32_t head,
                                        const uint16_t *found)
 {
     double sums[PS_MAX_HEAD_SIZE] = {0}, magnitudes[PS_MAX_HEAD_SIZE] = {0};
-    double total = 0, score_magnitude = 0;
+    double total = op->sinks == PS_NONE ? 0 : exp((double)head_sink(op, head)), score_magnitude = 0;
     for (int32_t seen = 0; seen <= row; seen++) {
         float key[PS_MAX_HEAD_SIZE], value[PS_MAX_HEAD_SIZE];
         read_cached_head(op->key_type, seen, N_HEADS + head, op->head_size, key);
@@ -72,6 +78,7 @@ static inline void check_attended_head(const ps_attention_op *op, int32_t row, i
 /* All that the kernels read and write but the cache, for one copy each way. */
 typedef struct {
     _Alignas(16) uint16_t queries[HEADS_ROWS * N_HEADS * PS_MAX_HEAD_SIZE];
+    float sinks[PS_ROUND_UP(N_HEADS, 4)];
     float inputs[HEADS_ROWS][HEADS_PER_ROW * PS_MAX_HEAD_SIZE];
     uint16_t outputs[HEADS_ROWS][N_HEADS * PS_MAX_HEAD_SIZE];
     ps_gpu_row rows[HEADS_ROWS];
@@ -89,6 +96,7 @@ static inline void run_attention(ps_gpu_device *device, const ps_attention_op *o
         .scale = op->scale,
         .key_type = op->key_type,
         .value_type = op->value_type,
+        .sinks = op->sinks == PS_NONE ? NULL : arrays->sinks,
         .rows = arrays->rows,
         .n_rows = HEADS_PROMPT,
         .input = {.data = arrays->inputs, .pitch = PS_COUNT(arrays->inputs[0])},
@@ -114,13 +122,16 @@ static inline void run_attention(ps_gpu_device *device, const ps_attention_op *o
 }
 
 static inline void check_attention(int32_t head_size, ps_cache_type keys, ps_cache_type values,
-                                   bool portable)
+                                   bool has_sinks, bool portable)
 {
     const ps_op op = {PS_OP_ATTENTION,
                       .attention = {N_HEADS, N_HEADS, head_size, 1 / sqrtf((float)head_size),
-                                    .key_type = keys, .value_type = values}};
+                                    .key_type = keys, .value_type = values,
+                                    .sinks = has_sinks ? 0 : PS_NONE}};
     static attention_arrays arrays;
     arrays = (attention_arrays){.prompt = {.n_rows = HEADS_PROMPT}, .pages = {1, 0}};
+    for (int32_t head = 0; head < N_HEADS; head++)
+        arrays.sinks[head] = head_sink(&op.attention, head);
     for (int32_t row = 0; row < HEADS_ROWS; row++) {
         arrays.rows[row] =
             (ps_gpu_row){.position = row, .span_position = row < HEADS_PROMPT ? 0 : HEADS_PROMPT};

@@ -2,7 +2,7 @@
 #ifndef PS_TESTS_GPU_DRAFTS_H
 #define PS_TESTS_GPU_DRAFTS_H
 
-#include "engine_crowd.h"
+#include "gpu_plans.h"
 
 enum { MOST_DRAFT_ROWS = 200 };
 
@@ -75,13 +75,9 @@ static inline void check_draft_logits(ps_kernels kernels, drafting_case pair, in
     record_run(ps_ref_open, kernels, pair, 1, n_rows, expected);
     assert_memory_equal(ahead, in_turn, n_rows * sizeof *ahead);
     for (int32_t row = 0; row < n_near; row++) {
-        float squares = 0, worst = 0;
-        for (int32_t i = 0; i < VOCAB_SIZE; i++) {
-            squares += expected[row][i] * expected[row][i];
-            worst = fmaxf(worst, fabsf(ahead[row][i] - expected[row][i]));
-        }
-        if (!(worst < tolerance * sqrtf(squares / VOCAB_SIZE)))
-            fail_msg("draft %d is off by %g", row, worst / sqrtf(squares / VOCAB_SIZE));
+        const float distance = relative_error(ahead[row], expected[row], VOCAB_SIZE);
+        if (!(distance < tolerance))
+            fail_msg("draft %d is off by %g", row, distance);
     }
     test_free(ahead);
 }

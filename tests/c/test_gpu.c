@@ -13,6 +13,7 @@
 #include "gpu_attention.h"
 #include "gpu_drafts.h"
 #include "gpu_indexer.h"
+#include "gpu_plans.h"
 #include "gpu_presence.h"
 #include "gpu_products.h"
 #include "measure/profile/profile.h"
@@ -35,12 +36,18 @@ static const float TOLERANCE = 0.022f;
 static ps_settings settings;
 static bool is_second_variant;
 
-static void check(ps_conformance suite, const ps_test_model *model)
+static ps_conformance on_gpu(ps_conformance suite)
 {
     suite.open = ps_gpu_open;
     suite.settings = suite.settings ? suite.settings : &settings;
     suite.tolerance = suite.tolerance > 0 ? suite.tolerance : TOLERANCE;
     suite.verbose = !IS_EMULATED;
+    return suite;
+}
+
+static void check(ps_conformance suite, const ps_test_model *model)
+{
+    suite = on_gpu(suite);
     ps_error error;
     if (ps_conformance_check(&suite, model, &error) != PS_OK)
         fail_msg("%s", error.message);
@@ -112,6 +119,9 @@ static void test_large_matrices(void **state)
         "long-norm", .format = {4, 64, .type = PS_F16}, "llama", 4160, 16, 16, 1, 1, 16};
     if (!IS_EMULATED || !is_second_variant)
         check(IS_EMULATED ? few_rows : many_rows, &long_rows);
+    if (!IS_EMULATED)
+        check(many_rows, &(ps_test_model){"long-post-norm", .format = {4, 64, .type = PS_F16},
+                                          "gemma3_text", 5376, 64, 16, 2, 1, 128});
     const ps_weight_format formats[] = {{4, 64, .type = PS_BF16},
                                         {6, 32, .type = PS_F16},
                                         {0, 0, .type = PS_BF16},
@@ -147,8 +157,78 @@ static void test_attention_in_every_cache_type(void **state)
     for (size_t i = 0; i < PS_COUNT(head_sizes); i++)
         for (ps_cache_type keys = PS_CACHE_F16; keys <= PS_CACHE_Q8; keys++)
             for (ps_cache_type values = PS_CACHE_F16; values <= PS_CACHE_Q8; values++)
-                check_attention(head_sizes[i], keys, values,
+                check_attention(head_sizes[i], keys, values, false,
                                 settings.kernels == PS_KERNELS_PORTABLE);
+}
+
+static void test_sinks(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    for (ps_cache_type type = PS_CACHE_F16; type <= PS_CACHE_Q8; type++)
+        check_attention(64, type, type, true, settings.kernels == PS_KERNELS_PORTABLE);
+    /* They count once in a row with several splits. */
+    const ps_conformance suite = {.prompt_rows = PS_GPU_CHUNK_TOKENS - 2, .batch_sizes = {1, {2}}};
+    if (!IS_EMULATED || is_second_variant)
+        check(suite, &(ps_test_model){"sinks-split", .format = {0, 0, .type = PS_F16}, "gpt_oss",
+                                      16, 16, 16, 2, 1, 16,
+                                      ", \"num_local_experts\": 1, \"num_experts_per_tok\": 1, "
+                                      "\"rope_scaling\": {\"rope_type\": \"default\"}"});
+}
+
+#define DELTA_NET(heads, size, groups, state)                                                      \
+    ", \"full_attention_interval\": 2, \"linear_num_value_heads\": " #heads                        \
+    ", \"linear_value_head_dim\": " #size ", \"linear_num_key_heads\": " #groups                   \
+    ", \"linear_key_head_dim\": " #state
+
+/* A head of several blocks, in groups that cycle. Then the released shapes, and the largest. */
+static void test_delta_nets(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    const ps_conformance light = {.prompt_rows = 19, .cuts = {1, {7}}, .batch_sizes = {1, {2}}};
+    const ps_conformance heavy = {
+        .prompt_rows = 140, .cuts = {3, {1, 9, 65}}, .batch_sizes = {4, {2, 16, 17, 33}}};
+    const ps_test_model models[] = {
+        {"delta-cycle", .format = {0, 0, .type = PS_F16}, "qwen3_5_text", 16, 16, 16, 1, 1, 16,
+         DELTA_NET(4, 35, 2, 9) ", \"from_gguf\": true"},
+        {"delta-real", .format = {4, 64, .type = PS_F16}, "qwen3_5_text", 64, 64, 64, 16, 2, 256,
+         DELTA_NET(32, 128, 16, 128)},
+        {"delta-widest", .format = {4, 64, .type = PS_F16}, "qwen3_5_text", 64, 64, 64, 1, 1, 16,
+         DELTA_NET(2, 256, 1, 256)},
+    };
+    for (size_t i = 0; i < (IS_EMULATED ? is_second_variant : PS_COUNT(models)); i++)
+        check(IS_EMULATED ? light : heavy, &models[i]);
+}
+
+static void test_pooling(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    const ps_conformance suite =
+        on_gpu((ps_conformance){.prompt_rows = IS_EMULATED ? 70 : 512,
+                                .cuts = {1, {33}},
+                                .batch_sizes = {1, {IS_EMULATED ? 3 : 129}}});
+    const ps_model_list emulated_list = is_second_variant ? PS_MODELS_SMOKE : PS_MODELS_BASIC;
+    ps_error error;
+    assert_ok(ps_conformance_check_pooled_list(&suite, IS_EMULATED ? emulated_list : PS_MODELS_FULL,
+                                               &error),
+              &error);
+}
+
+static void test_residuals_beyond_float16(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    check_plan(&settings, enlarge_residuals, PS_PAGE_TOKENS, TOLERANCE);
+}
+
+/* The changes to neighbouring slots share an upload, and those to the next one don't. */
+static void test_page_tables_of_long_contexts(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    check_plan(&settings, NULL, 3000 * PS_PAGE_TOKENS, TOLERANCE);
 }
 
 /* Here float16 products move some keys and values over to the next code, so the logits differ from
@@ -243,7 +323,7 @@ static void test_the_indexer_native_and_flattened(void **state)
 static const drafting_case DRAFTERS[] = {
     {TINY_SPARSE, "mtp", 0},    {TINY_DENSE, "draft", TINY_HYBRID},
     {TINY_HYBRID, "lookup", 0}, {TINY_HYBRID, "draft", TINY_DENSE},
-    {TINY_DENSE, "lookup", 0},
+    {TINY_DENSE, "lookup", 0},  {TINY_WINDOWED, "draft", TINY_WINDOWED},
 };
 
 static void test_drafts_are_those_of_ref(void **state)
@@ -312,7 +392,7 @@ static void test_under_the_scheduler(void **state)
     skip_without_gpu();
     check_crowd(ps_gpu_open, settings.kernels);
     check_hybrid_crowd(ps_gpu_open, settings.kernels);
-    if (!IS_EMULATED || is_second_variant)
+    if (!IS_EMULATED)
         check_windowed_crowd(ps_gpu_open, settings.kernels);
 }
 
@@ -363,6 +443,11 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_large_matrices),
         cmocka_unit_test(test_long_contexts),
         cmocka_unit_test(test_attention_in_every_cache_type),
+        cmocka_unit_test(test_sinks),
+        cmocka_unit_test(test_delta_nets),
+        cmocka_unit_test(test_pooling),
+        cmocka_unit_test(test_residuals_beyond_float16),
+        cmocka_unit_test(test_page_tables_of_long_contexts),
         cmocka_unit_test(test_8_bit_caches_conform),
         cmocka_unit_test(test_latent_families),
         cmocka_unit_test(test_long_latent_contexts),

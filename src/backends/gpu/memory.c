@@ -76,16 +76,27 @@ static int32_t count_pages(const ps_op *op, const ps_limits *limits)
     return ps_op_has_window_pages(op, limits) ? limits->n_window_pages : limits->n_pages;
 }
 
+static bool is_bidirectional(const ps_op *op)
+{
+    return op->kind == PS_OP_ATTENTION && op->attention.bidirectional;
+}
+
+/* Bidirectional attention reads only what it has just stored, so an encoder's layers share pages.
+ */
 static void carve_cache(carver *from, const ps_plan *plan, const ps_limits *limits,
                         ps_gpu_memory *memory)
 {
-    for (int32_t i = 0; i < plan->n_ops; i++) {
-        if (!ps_op_has_pages(&plan->ops[i]))
+    const ps_op *last = NULL;
+    uint16_t *cache = NULL;
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (!ps_op_has_pages(op))
             continue;
-        uint16_t *cache =
-            carve(from, count_pages(&plan->ops[i], limits), ps_gpu_page_bytes(&plan->ops[i]));
+        if (!last || !is_bidirectional(last) || !is_bidirectional(op) ||
+            ps_gpu_page_bytes(last) != ps_gpu_page_bytes(op))
+            cache = carve(from, count_pages(op, limits), ps_gpu_page_bytes(op));
         if (from->block)
-            memory->of_ops[i].cache = cache;
+            memory->of_ops[op - plan->ops].cache = cache;
+        last = op;
     }
 }
 
