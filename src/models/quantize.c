@@ -357,12 +357,30 @@ static ps_status convert_items(job *work)
     return PS_OK;
 }
 
+/* A copy has no place for what follows an embedding model's pooling. */
+static ps_status open_to_generate(job *work)
+{
+    PS_TRY(ps_model_open(work->folder, &work->model, work->error));
+    if (!ps_model_readout(work->model))
+        return PS_OK;
+    const ps_model_source source = {.folder = work->folder, .pooling.choice = PS_POOL_NONE};
+    ps_model_destroy(work->model);
+    if (ps_model_open_source(&source, &work->model, work->error) != PS_OK)
+        return PS_FAIL(work->error, PS_ERROR_UNSUPPORTED,
+                       "%s: the model only embeds or reranks, and quantize writes models that "
+                       "generate; a GGUF file of it would run",
+                       work->folder);
+    ps_log(work->settings, "the copy won't have the files that say how the model embeds: its "
+                           "pooling, its prompts and any layers after them");
+    return PS_OK;
+}
+
 static ps_status run(job *work)
 {
     const ps_settings *settings = work->settings;
     const ps_path config_path = ps_path_join(work->folder, "config.json");
     PS_TRY(ps_weight_check_affine(settings->bits, settings->group_size, work->error));
-    PS_TRY(ps_model_open(work->folder, &work->model, work->error));
+    PS_TRY(open_to_generate(work));
     PS_TRY(check_model(work));
     PS_TRY(ps_json_read_file(config_path.text, &work->config, work->error));
     const ps_weight_format asked = {.bits = (int32_t)settings->bits,
