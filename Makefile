@@ -4,6 +4,7 @@
 #   make demo           install what is missing, build, download a small model and stream an answer
 #   make test           install what is missing, build and run the tests
 #   make test-clients   the same for the tests that point lm-eval and guidellm at a server
+#   make test-peers     the same for those that compare with llama.cpp's programs, which it compiles
 #   make lint           the formatters' checks, the linters, the layering rules and the names in docs
 #   make format         reformat the sources
 #   make docs           rewrite the tables in docs/settings.md from the code
@@ -21,7 +22,7 @@ CONFIGURE = cmake -S . -B "$(BUILD)" --log-level=NOTICE $(CMAKE_FLAGS)
 # Without this make's flags, so that the inner one runs its own number of jobs.
 COMPILE = env -u MAKEFLAGS -u MAKELEVEL cmake --build "$(BUILD)" --parallel $(JOBS)
 
-.PHONY: all demo test test-clients lint format docs clean
+.PHONY: all demo test test-clients test-peers lint format docs clean
 .NOTPARALLEL:
 
 all:
@@ -49,6 +50,12 @@ test-clients:
 	$(CONFIGURE)
 	$(COMPILE) --target penstock
 	scripts/python.sh clients -m pytest -o pythonpath=tests/python tests/clients
+
+test-peers:
+	@scripts/packages.sh install build download test
+	$(CONFIGURE) -DPENSTOCK_TESTS=ON
+	$(COMPILE) --target penstock logits plan tokenize
+	scripts/python.sh test -m pytest -o pythonpath=tests/python -s tests/peers
 
 lint:
 	@scripts/packages.sh install build download test lint

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 from checkpoints import assert_refused
 from gguf import GGMLQuantizationType as Type
+from gguf_files import BLOCKS, FLOATS, Model, Tensor
 from paths import DRIVERS
 
-SUPPORTED = (
-    "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()
-)
+SUPPORTED = [kind.name for kind in FLOATS + BLOCKS]
 
 
 def write_blocks(path, kind, n_rows, n_columns):
@@ -19,12 +18,7 @@ def write_blocks(path, kind, n_rows, n_columns):
     n_weights, n_bytes = gguf.GGML_QUANT_SIZES[kind]
     shape = (n_rows, n_columns // n_weights * n_bytes)
     blocks = np.random.default_rng(kind.value).integers(256, size=shape, dtype=np.uint8)
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tensor("matrix", blocks, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    Model({}, {"matrix": Tensor(blocks, kind)}).write(path)
     return blocks
 
 
