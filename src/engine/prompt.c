@@ -7,7 +7,7 @@ static ps_status encode(const ps_engine *engine, const char *text, size_t size, 
                         int32_t **ids, size_t *n_ids, ps_error *error)
 {
     if (!engine->tokenizer)
-        return PS_FAIL(error, PS_ERROR_UNSUPPORTED, "a model of random weights has no tokenizer");
+        return PS_FAIL(error, PS_ERROR_UNSUPPORTED, "the model has no tokenizer");
     return ps_tokenizer_encode(engine->tokenizer, text, size, add_special, ids, n_ids, error);
 }
 

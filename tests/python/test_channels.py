@@ -203,6 +203,8 @@ def test_run(parrot):
     result = penstock("run", "-m", parrot, stdin=b"Hi\nHo\n")
     assert (result.stdout, result.stderr.count(b"?\n\n")) == (b"!\n!\n", 2)
     second = "<|start|>system<|message|>Effort: medium<|end|><|start|>user<|message|>Hi<|end|>"
-    second += f"<|start|>assistant{FINAL}!<|end|><|start|>user<|message|>Ho<|end|><|start|>assistant"
+    second += (
+        f"<|start|>assistant{FINAL}!<|end|><|start|>user<|message|>Ho<|end|><|start|>assistant"
+    )
     n_prompt = len(Tokenizer.from_file(str(parrot / "tokenizer.json")).encode(second).ids)
     assert f"[prompt: {n_prompt} tokens".encode() in result.stderr

@@ -281,7 +281,10 @@ ANALYSIS, COMMENTARY, FINAL = (f"<|channel|>{name}" for name in ("analysis", "co
         ([(COMMENTARY, "So."), (" to=functions.now" + COMMENTARY, "{}", "")], ("", "So.", NOW)),
         ([(ANALYSIS + " to=now code", "{}", "")], ("", "", NOW)),
         ([(COMMENTARY + " to=functions.now<|channel|>commentary", "", "")], ("", "", NOW)),
-        ([(ANALYSIS + " to=browser.open", '{"id": 1}', "")], ("", "", [("browser.open", {"id": 1})])),
+        (
+            [(ANALYSIS + " to=browser.open", '{"id": 1}', "")],
+            ("", "", [("browser.open", {"id": 1})]),
+        ),
         ([(ANALYSIS, "a", "<|end|><|start|>assistant<|channel|>fin")], ("a", "", [])),
     ],
 )

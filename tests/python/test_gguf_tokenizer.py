@@ -1,4 +1,4 @@
-"""A GGUF file's tokenizer, templates and defaults, against `tokenizers`, SentencePiece and Jinja."""
+"""A GGUF file's tokenizer, templates and defaults, against llama.cpp and the original libraries."""
 
 import functools
 import io
@@ -7,6 +7,7 @@ import random
 from pathlib import Path
 
 import gguf
+import llama_cpp
 import pytest
 import sentencepiece
 from gguf import TokenType
@@ -62,6 +63,22 @@ def published(repository):
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer
+
+
+# ---- llama.cpp's own cases ----
+
+VOCABULARIES = "bert-bge command-r deepseek-coder deepseek-llm falcon gpt-2 llama-bpe llama-spm"
+VOCABULARIES += " mpt phi-3 qwen2 qwen35 refact starcoder"
+
+
+@pytest.mark.parametrize("name", VOCABULARIES.split())
+def test_published_vocabulary(name):
+    path = llama_cpp.folder("source") / f"models/ggml-vocab-{name}.gguf"
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = Path(f"{path}.out").read_text().splitlines()
+    assert len(texts) > 40
+    replies = ask([{"load": str(path)}, *map(encode, texts)])[1:]
+    assert replies == [list(map(int, line.split())) for line in lines]
 
 
 # ---- Byte-level BPE ----

@@ -177,6 +177,18 @@ def test_modules_and_templates_come_along(hub, user):
     assert files_under(user.resolve()) == NEEDED | BESIDE_THE_WEIGHTS
 
 
+@pytest.mark.parametrize("generates", [True, False])
+def test_a_download_from_before_modules_were_fetched(hub, user, generates):
+    files = {name: NEEDED[name] for name in NEEDED if generates or "generation" not in name}
+    hub.publish(NAME, files)
+    user.download()
+    (record,) = user.repository.glob(".no_exist/*/modules.json")
+    record.unlink()
+    hub.requests.clear()
+    user.resolve()
+    assert (hub.requests == [], record.exists()) == (generates, not generates)
+
+
 def test_huggingface_hub_reuses_our_download(hub, user):
     snapshot = user.download()
     assert user.python_client(snapshot_download, local_files_only=True) == snapshot

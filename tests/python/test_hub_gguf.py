@@ -69,7 +69,9 @@ def test_a_quant_fetches_its_own_files_once(hub, user, ending, files):
 
 @pytest.mark.parametrize("quant", ["Q4_K", "Q4_NL", "Q5_0", "K_M", "mmproj-F16.gguf"])
 def test_an_unknown_quant_lists_the_others(user, quant):
-    others = "BF16, F16, UD-Q4_K_M, Q4_K_M, UD-Q4_K_XL, IQ4_NL, Q4_0, Q8_0, Q3_K_S, plain.gguf, Q6_K"
+    others = (
+        "BF16, F16, UD-Q4_K_M, Q4_K_M, UD-Q4_K_XL, IQ4_NL, Q4_0, Q8_0, Q3_K_S, plain.gguf, Q6_K"
+    )
     assert user.resolve_error(f"{NAME}:{quant}").endswith(f"there is no {quant}, only {others}")
     assert not user.cache.exists()
 

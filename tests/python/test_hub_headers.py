@@ -4,6 +4,7 @@ import json
 import re
 import struct
 
+import gguf_files
 import hybrids
 import latents
 import pytest
@@ -106,6 +107,20 @@ def test_a_name_gives_what_its_folder_does_from_its_headers(hub, user, model, tm
     assert not user.cache.exists()
 
 
+@pytest.mark.parametrize("split_max_tensors", [0, 8])
+def test_a_quant_gives_what_its_file_does_from_its_headers(hub, user, split_max_tensors, tmp_path):
+    config = LLAMA | {"intermediate_size": 4096}
+    model = gguf_files.llama(write_model(tmp_path / "source", config, llama_tensors(config)))
+    model = model.changed({"tokenizer.ggml.model": "none"})
+    path = model.write(tmp_path / "tiny-F32.gguf", split_max_tensors=split_max_tensors)
+    files = {f"F32/{name}": content for name, content in contents(tmp_path).items()}
+    hub.publish(NAME, files)
+    assert inspect(user, NAME + ":f32") == load(user, path)
+    assert sent_by_storage(hub) < sum(map(len, files.values())) / 4
+    assert not user.cache.exists()
+    assert load(user, NAME) == load(user, path)
+
+
 def test_an_mtp_layer_and_a_draft_model_count(hub, user, tmp_path):
     target = publish(hub, MODELS["sharded"](tmp_path / "target"))
     draft = publish(hub, MODELS["hybrid"](tmp_path / "draft"), "acme/draft")
@@ -154,7 +169,7 @@ def test_the_token_goes_to_the_hub_alone(hub, user, dense):
 def test_refusals_are_those_of_a_download(hub, user, fault):
     name = {"name": "acme/unknown", "revision": f"{NAME}@v9"}.get(fault, NAME)
     repositories = {
-        "gguf": {"config.json": b"{}", "model.gguf": b""},
+        "gguf": {"tiny-00001-of-00002.gguf": b""},
         "path": sharded("../up.safetensors"),
         "gone": sharded() | {INDEX: b'{"weight_map": {"a": "gone"}}'},
     }
@@ -168,8 +183,8 @@ def test_refusals_are_those_of_a_download(hub, user, fault):
 
 
 def test_another_family_is_refused_before_any_header(hub, user, tmp_path):
-    publish(hub, write_model(tmp_path / "model", LLAMA | {"model_type": "bert"}))
-    assert f'{NAME}/config.json: model_type is "bert"' in inspect_error(user)
+    publish(hub, write_model(tmp_path / "model", LLAMA | {"model_type": "t5"}))
+    assert f'{NAME}/config.json: model_type is "t5"' in inspect_error(user)
     assert hub.downloads() == []
 
 

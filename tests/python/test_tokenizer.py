@@ -425,3 +425,23 @@ def test_damaged_file_loads_or_is_refused(name, tmp_path):
             assert i >= n_cut and len(chunks(decoded)) == 6
         else:
             assert "tokenizer.json: " in loaded["error"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "source"),
+    [("GemmaTokenizer", "gemma3"), ("Qwen3_5Tokenizer", "qwen"), ("LlamaTokenizer", "llama2")],
+)
+def test_a_pipeline_as_transformers_builds_it(kind, source, tmp_path):
+    """Gemma 3's, Qwen3.5's and Phi-3's, around a small vocabulary."""
+    import transformers
+
+    model = json.loads(PIPELINES[source]().to_str())["model"]
+    built = getattr(transformers, kind)(model["vocab"], list(map(tuple, model["merges"])))
+    built.add_tokens([transformers.AddedToken("<|end|>", rstrip=True, special=True), "\n\n"])
+    built.save_pretrained(tmp_path)
+    oracle = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    load, texts = {"load": str(tmp_path)}, [PROSE, CODE, *random_texts(200, ["<|end|>"])]
+    check_ids(load, oracle, texts)
+    id_lists = [encoding.ids for encoding in oracle.encode_batch(texts)]
+    replies = ask([load, *({"decode": ids, "skip_special": True} for ids in id_lists)])[1:]
+    assert ["".join(chunks(reply)) for reply in replies] == oracle.decode_batch(id_lists)

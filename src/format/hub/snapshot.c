@@ -223,8 +223,13 @@ ps_snapshot_state ps_hub_checkpoint_state(const ps_hub_repository *repository, c
         return PS_SNAPSHOT_INCOMPLETE;
     facts.listed = read_record(repository, commit);
     ps_snapshot_state state = PS_SNAPSHOT_COMPLETE;
+    /* Earlier versions left no record of the extra files, which a model that generates seldom has.
+     * Their downloads must still need no network. */
+    const bool skips_extras =
+        !facts.listed && has_file(facts.snapshot.text, "generation_config.json");
     for (const ps_hub_small_file *file = ps_hub_small_files; file->name; file++)
-        lower(&state, state_of_file(&facts, *file));
+        if (file->need != PS_HUB_EXTRA || !skips_extras)
+            lower(&state, state_of_file(&facts, *file));
     json_object_iter file;
     json_object_object_foreachC(of_modules, file)
     {
