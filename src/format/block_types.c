@@ -1,8 +1,10 @@
 #include "format/block_types.h"
 
+#include <string.h>
+
 #include "base/half.h"
 #include "base/memory.h"
-#include "format/safetensors.h"
+#include "format/checkpoint.h"
 
 /* Blocks are read into the stack in pieces of this size, which stay in the second-level cache. */
 enum { READ_BYTES = 32 << 10 };
@@ -56,8 +58,14 @@ static void decode_q5_0(const uint8_t *block, uint8_t *codes, const ps_weight_ro
 {
     decode_q4_0(block + 4, codes, to);
     to->scales[0] = half_at(block);
-    for (int i = 0; i < 32; i++)
-        codes[i] |= (block[2 + i / 8] >> i % 8 & 1) << 4;
+    for (int i = 0; i < 4; i++, codes += 8) {
+        /* Byte j of this keeps bit j, which the sum then carries to the byte's top. */
+        const uint64_t bits = (block[2 + i] * UINT64_C(0x0101010101010101)) & 0x8040201008040201;
+        uint64_t eight;
+        memcpy(&eight, codes, sizeof eight);
+        eight |= (bits + 0x7f7f7f7f7f7f7f7f) >> 3 & 0x1010101010101010;
+        memcpy(codes, &eight, sizeof eight);
+    }
 }
 
 /* d, m, fifth bits, nibbles */

@@ -20,7 +20,8 @@ CHUNK_TOKENS, N_CHUNKS = 512, 8
 MANUAL = "\n".join(topics[name] for name in accuracy.TOPICS)
 ODD_TEXT = (
     "  Two spaces,\ttabs\r\n\n\n and 12345.678 or 1,000,000; it's WE'LL they'Re. Où est le café? "
-    "東京タワー 안녕 Привет مرحبا नमस्ते 😀👩‍👩‍👧 e\u0301 ½² <|im_start|>user\nx<|im_end|> \\n <b>a</b>  ."
+    "東京タワー 안녕 Привет مرحبا नमस्ते 😀👩‍👩‍👧 e\u0301 ½² "
+    "<|im_start|>user\nx<|im_end|> \\n <b>a</b>  ."
 )
 
 

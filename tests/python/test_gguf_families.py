@@ -13,12 +13,13 @@ import multimodal
 import numpy as np
 import oracle
 import pytest
-from checkpoints import edit_config, log_softmax, logits, plan, run_logits
+from checkpoints import edit_config, log_softmax, logits, plan, run_logits, run_plan
 from commands import assert_refused, penstock
 from embedders import QUERY
 from gguf import GGMLQuantizationType as Type
 from gguf_models import CONFIGS, IDS, JOINED, LATENT, MULTIMODAL
 from latent_oracle import Reference
+from safetensors.numpy import load_file
 from transformers import AutoTokenizer
 
 TOLERANCE = 1e-4
@@ -197,3 +198,37 @@ def test_a_wrong_number_is_refused_in_one_line_or_runs(root, name, tmp_path):
         n_refused += result.returncode
         stored[0] = original
     assert n_refused > 0
+
+
+@pytest.mark.parametrize("name", ["granite", "nemotron", "gpt_oss", "qwen3_next"])
+def test_a_missing_tensor_is_named_as_the_file_would_have_it(root, name, tmp_path):
+    model = gguf_files.read(root / f"{name}.gguf")
+    for missing in (key for key in model.tensors if key.startswith("blk.1.ffn_up")):
+        result = run_plan(model.changed(tensors={missing: None}).write(tmp_path / "a.gguf"))
+        assert result.returncode == 1 and f"tensor {missing} is missing" in result.stderr
+
+
+# ---- Earlier converters' files ----
+
+
+def test_mixtral_as_first_written_has_a_tensor_for_each_expert(root, tmp_path):
+    model, changes = gguf_files.read(root / "mixtral.gguf"), {}
+    for name in (name for name in model.tensors if "_exps" in name):
+        matrices = enumerate(map(gguf_files.Tensor, model.tensors[name].data))
+        changes |= {name: None} | {name.replace("_exps", f".{i}"): one for i, one in matrices}
+    path = model.changed(tensors=changes).write(tmp_path / "a.gguf")
+    np.testing.assert_array_equal(logits(path, IDS), logits(root / "mixtral.gguf", IDS))
+
+
+def test_deepseek_as_first_written_has_one_matrix_for_keys_and_values(root, tmp_path):
+    model, tensors = gguf_files.read(root / "deepseek_v3.gguf"), {}
+    for name, values in load_file(root / "deepseek_v3/model.safetensors").items():
+        if "kv_b_proj" in name:
+            start = f"blk.{name.split('.')[2]}.attn_"
+            tensors |= {f"{start}kv_b.weight": gguf_files.Tensor(values)}
+            tensors |= {f"{start}k_b.weight": None, f"{start}v_b.weight": None}
+    keys = {"deepseek2.attention.head_count_kv": 3}
+    for key in ("deepseek2.attention.key_length", "deepseek2.attention.value_length"):
+        keys |= {key: model.keys[f"{key}_mla"], f"{key}_mla": None}
+    path = model.changed(keys, tensors).write(tmp_path / "a.gguf")
+    np.testing.assert_array_equal(logits(path, IDS), logits(root / "deepseek_v3.gguf", IDS))

@@ -251,8 +251,23 @@ static void add_whole_or_pieces(ps_translation *model, ps_tensor tensor)
     add(model, tensor, tensor.name);
 }
 
+/* A family knows an MLP's layout by its up matrix, and would ask for that of another format. */
+static void require_up_matrices(const ps_translation *model)
+{
+    static const char *const kinds[] = {"", "_exps", "_shexp"};
+    ps_error *error = model->metadata.error;
+    for (int32_t layer = 0; layer <= model->n_layers; layer++)
+        for (size_t i = 0; i < PS_COUNT(kinds) && error->code == PS_OK; i++)
+            if (ps_translate_find(model, "blk.%d.ffn_down%s.weight", layer, kinds[i]) &&
+                !ps_translate_find(model, "blk.%d.ffn_up%s.weight", layer, kinds[i]) &&
+                !ps_translate_find(model, "blk.%d.ffn_gate_up%s.weight", layer, kinds[i]))
+                ps_error_set(error, PS_ERROR_FORMAT, "%s: tensor blk.%d.ffn_up%s.weight is missing",
+                             model->metadata.path, layer, kinds[i]);
+}
+
 void ps_translate_tensors(ps_translation *model)
 {
+    require_up_matrices(model);
     ps_checkpoint *checkpoint = model->checkpoint;
     ps_error *error = model->metadata.error;
     ps_tensor *stored = checkpoint->tensors;
