@@ -60,11 +60,13 @@
 /* Random values seldom reach the released limit. */
 #define GPT_OSS(window, count, picks)                                                              \
     WINDOW(window) EXPERTS(count, picks) YARN ", \"swiglu_limit\": 1.25"
-/* The first layer has the delta net, and the second attention. */
+/* The first layer has the delta net, and the second attention. Early on a random head's result may
+ * nearly cancel, and the epsilon keeps its norm from magnifying the rounding. */
 #define DELTA(heads, size, groups, state, taps)                                                    \
-    ", \"full_attention_interval\": 2, \"linear_num_value_heads\": " #heads                        \
-    ", \"linear_value_head_dim\": " #size ", \"linear_num_key_heads\": " #groups                   \
-    ", \"linear_key_head_dim\": " #state ", \"linear_conv_kernel_dim\": " #taps
+    ", \"rms_norm_eps\": 1e-4, \"full_attention_interval\": 2, "                                   \
+    "\"linear_num_value_heads\": " #heads ", \"linear_value_head_dim\": " #size                    \
+    ", \"linear_num_key_heads\": " #groups ", \"linear_key_head_dim\": " #state                    \
+    ", \"linear_conv_kernel_dim\": " #taps
 #define CYCLING_GROUPS ", \"from_gguf\": true"
 #define GATED_SHARED(count, picks, width, shared_width)                                            \
     ", \"num_experts\": " #count PICKS(picks)                                                      \
