@@ -149,8 +149,9 @@ static ps_status read_flag(const ps_command *command, char ***cursor, ps_setting
         return read_pair(setting, flag, cursor, settings, error);
     if (!flag.value && setting->type == PS_SETTING_BOOLEAN)
         flag.value = "on";
-    PS_TRY(take_value(&flag, cursor, setting->placeholder, setting->type == PS_SETTING_ANY_TEXT,
-                      error));
+    const bool is_any_text = setting->type == PS_SETTING_ANY_TEXT ||
+                             (setting->placeholder && !strcmp(setting->placeholder, "TEXT"));
+    PS_TRY(take_value(&flag, cursor, setting->placeholder, is_any_text, error));
     return ps_setting_read(setting, flag.label, flag.value, settings, error);
 }
 

@@ -32,12 +32,11 @@ static ps_pooling_choice choice_of(ps_pooling pooling)
 static ps_pooling_choice checkpoints_choice(const ps_builder *builder, const ps_config *config,
                                             const ps_modules *modules)
 {
-    if (ps_config_has(config, "pooling")) {
-        const int choice = ps_name_index(PS_POOL_WORDS, ps_config_text(config, "pooling", NULL));
-        if (choice < 0)
-            ps_config_refuse(config, "pooling");
-        return choice < 0 ? PS_POOL_AUTO : (ps_pooling_choice)choice;
-    }
+    /* From a GGUF file. A published config may use the key for something else. */
+    const char *word = ps_json_get_string(config->object, "pooling");
+    const int named = word ? ps_name_index(PS_POOL_WORDS, word) : -1;
+    if (named > PS_POOL_AUTO)
+        return (ps_pooling_choice)named;
     if (ps_modules_have_pooling(modules))
         return choice_of(ps_modules_pooling(modules));
     const bool classifies = is_architecture(config, "ForSequenceClassification") ||
@@ -194,7 +193,8 @@ ps_readout *ps_pooling_build(ps_builder *builder, const ps_config *config, ps_fa
                              ps_pooling_wish wish)
 {
     const ps_tensor_source *source = &builder->source;
-    const bool has_files = source->checkpoint && ps_checkpoint_has_values(source->checkpoint) &&
+    const bool has_files = wish.choice != PS_POOL_NONE && source->checkpoint &&
+                           ps_checkpoint_has_values(source->checkpoint) &&
                            ps_path_is_folder(source->folder);
     ps_modules modules = ps_modules_open(has_files ? source->folder : NULL, config->error);
     const ps_pooling_choice choice = wish.choice == PS_POOL_AUTO

@@ -28,8 +28,9 @@ static ps_engine *load(const char *config, ps_settings *settings)
     ps_engine *engine;
     settings->device = PS_DEVICE_CPU;
     settings->threads = 1;
-    assert_ok(ps_model_open_random_text(config, (ps_weight_format){.type = PS_BF16}, &model, &error),
-              &error);
+    assert_ok(
+        ps_model_open_random_text(config, (ps_weight_format){.type = PS_BF16}, &model, &error),
+        &error);
     assert_ok(ps_engine_open_model(settings, model, &engine, &error), &error);
     assert_ok(ps_engine_load(engine, settings, &error), &error);
     ps_settings_destroy(settings);

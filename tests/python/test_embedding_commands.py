@@ -30,17 +30,19 @@ def test_thousands_of_lines_keep_their_order(tiny_embedder):
 def test_vectors_are_cut_and_then_scaled(tiny_embedder):
     whole = embed(tiny_embedder, TEXTS, "--no-normalize")
     assert np.linalg.norm(whole, axis=1).min() > 2
-    assert np.allclose(embed(tiny_embedder, TEXTS, "--dimensions", 5), unit(whole[:, :5]), atol=1e-6)
+    assert np.allclose(
+        embed(tiny_embedder, TEXTS, "--dimensions", 5), unit(whole[:, :5]), atol=1e-6
+    )
     too_many = penstock("embed", tiny_embedder, "-p", "x", "--dimensions", WIDTH + 1)
     assert_refused(too_many, f"{WIDTH + 1} dimensions", str(WIDTH))
 
 
 @pytest.mark.shows_effect("query", "document", "top-n")
 def test_rerank_lists_the_best_documents_first(tiny_reranker):
-    documents = [*TEXTS, TEXTS[1]]
+    documents = [*TEXTS, "--- like a flag", TEXTS[1]]
     results = rerank(tiny_reranker, QUERY, documents)["results"]
     keys = [(-result["relevance_score"], result["index"]) for result in results]
-    assert keys == sorted(keys) and len({score for score, _ in keys}) == len(TEXTS)
+    assert keys == sorted(keys) and len({score for score, _ in keys}) == len(documents) - 1
     assert all(result["document"]["text"] == documents[result["index"]] for result in results)
     assert rerank(tiny_reranker, "Another?", documents)["results"] != results
 

@@ -6,8 +6,9 @@ import shutil
 import numpy as np
 import pytest
 from checkpoints import edit_config
-from commands import assert_refused, penstock, trained
+from commands import assert_refused, penstock, penstock_json, trained, variant
 from embedders import (
+    LIMIT,
     POSITIONS,
     QUERY,
     TEXTS,
@@ -97,6 +98,25 @@ def test_tiny_rerankers_match_sentence_transformers(tmp_path, family):
         assert_close(scores_of(rerank(model, query, TEXTS)), reference_scores(model, query, TEXTS))
 
 
+def test_a_reranker_that_answers_a_question_keeps_the_questions_end(tmp_path):
+    import torch
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    model = write_reranker(tmp_path, "qwen3", labels=2)
+    question = "Q: {query} D: {document} Yes?"
+    edit_config(model, rerank_template=question)  # which a GGUF file gives
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    reference, expected = AutoModelForSequenceClassification.from_pretrained(model), []
+    for text in TEXTS:
+        ids = tokenizer.encode(
+            question.format(query=QUERY, document=text), add_special_tokens=False
+        )
+        ids = ids[:-4][: LIMIT - 4] + ids[-4:]
+        expected.append(reference(torch.tensor([ids])).logits.softmax(-1)[0, 0].item())
+    assert_close(scores_of(rerank(model, QUERY, TEXTS)), np.array(expected))
+    assert_refused(penstock("rerank", model, "-q", "x", "-d", "y", "-c", 4), "no room")
+
+
 @pytest.mark.shows_effect("prompt-name")
 def test_layers_prompts_case_and_size_are_the_checkpoints(tmp_path):
     import torch
@@ -138,7 +158,19 @@ def test_the_flag_goes_over_the_checkpoints_pooling(tiny_embedder, copy):
     first = embed(tiny_embedder, TEXTS, "--pooling", "cls")
     assert_close(first, reference_vectors(copy, TEXTS, normalize_embeddings=True))
     assert_refused(penstock("embed", copy, "-p", "x", "--pooling", "none"), "--pooling none")
-    assert_refused(penstock("rerank", copy, "-q", "x", "-d", "y", "--pooling", "rank"), "classifier")
+    assert_refused(
+        penstock("rerank", copy, "-q", "x", "-d", "y", "--pooling", "rank"), "classifier"
+    )
+
+
+def test_a_decoder_that_pools_can_still_generate(tiny_model, tmp_path):
+    model = variant(tiny_model, tmp_path / "model", {"config.json": {"pooling": "last"}})
+    command = ["generate", "-p", "x", "-n", 3, "--seed", 1, "-m"]
+    assert_refused(penstock(*command, model), "penstock embed")
+    expected = penstock_json(*command, tiny_model)["ids"]
+    assert penstock_json(*command, model, "--pooling", "none")["ids"] == expected
+    edit_config(model, pooling={"of": "another kind"})
+    assert penstock_json(*command, model)["ids"] == expected
 
 
 def test_a_longer_context_goes_as_far_as_the_model_has_positions(tiny_embedder, copy):

@@ -87,8 +87,12 @@ def test_a_long_text_is_refused_unless_it_may_be_cut(embedder, reranker):
     cut = embed(embedder.model, [LONG])
     assert np.array_equal(vectors(embedder, LONG, truncate=True), cut)
     assert np.array_equal(vectors(embedder, LONG, truncate_prompt_tokens=-1), cut)
-    assert np.array_equal(vectors(embedder, LONG, truncate_prompt_tokens=6), vectors(embedder, "Dogs"))
-    assert np.array_equal(vectors(embedder, [9] * 99, truncate=True), vectors(embedder, [9] * LIMIT))
+    assert np.array_equal(
+        vectors(embedder, LONG, truncate_prompt_tokens=6), vectors(embedder, "Dogs")
+    )
+    assert np.array_equal(
+        vectors(embedder, [9] * 99, truncate=True), vectors(embedder, [9] * LIMIT)
+    )
     with Server(embedder.model, "--truncate", "on") as cutting:
         assert np.array_equal(vectors(cutting, LONG), cut)
     whole = {"query": QUERY, "documents": [LONG], "truncate": False}
