@@ -10,6 +10,7 @@
 #include "engine/sizing.h"
 #include "engine_crowd.h"
 #include "gpu_presence.h"
+#include "support/conformance.h"
 
 /* Of two layers, the CPU gets the first, and the second's experts. */
 static void split_layers(ps_settings *settings)
@@ -73,6 +74,61 @@ static void every_placement_agrees_with_ref(void **state)
         ps_engine_destroy(ref);
         ps_engine_destroy(split);
     }
+}
+
+/* A GPU that splits whatever plan it loads, as the engine does. */
+static struct {
+    ps_placement placement;
+    ps_split *split;
+    ps_backend *host;
+    const ps_backend_ops *gpu_ops;
+} shared;
+
+static ps_status load_split(ps_backend *gpu, const ps_plan *plan, const ps_limits *limits,
+                            ps_error *error)
+{
+    PS_TRY(ps_split_create(plan, shared.placement, &shared.split, error));
+    assert_non_null(shared.split);
+    gpu->ops->offload(gpu, shared.split, shared.host);
+    PS_TRY(shared.host->ops->load(shared.host, &shared.split->host, limits, error));
+    return shared.gpu_ops->load(gpu, &shared.split->device, limits, error);
+}
+
+static void destroy_split(ps_backend *gpu)
+{
+    shared.gpu_ops->destroy(gpu);
+    ps_backend_destroy(shared.host);
+    ps_split_destroy(shared.split);
+}
+
+static ps_status open_split(const ps_settings *settings, ps_backend **gpu, ps_error *error)
+{
+    static ps_backend_ops ops;
+    PS_TRY(ps_cpu_open(settings, &shared.host, error));
+    PS_TRY(ps_gpu_open(settings, gpu, error));
+    shared.gpu_ops = (*gpu)->ops;
+    ops = *shared.gpu_ops;
+    ops.load = load_split;
+    ops.destroy = destroy_split;
+    (*gpu)->ops = &ops;
+    return PS_OK;
+}
+
+/* The CPU gets the layers with a window or a delta net, a gated shared MLP's experts, and all of an
+ * encoder but its ends. */
+static void windows_delta_nets_and_pools_conform(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    const ps_conformance suite = {open_split,          &(ps_settings){.threads = 1},
+                                  .tolerance = 0.022f, .prompt_rows = 9,
+                                  .cuts = {1, {5}},    .batch_sizes = {1, {3}}};
+    ps_error error;
+    shared.placement = (ps_placement){1, 2};
+    assert_ok(ps_conformance_check(&suite, ps_test_model_named("gemma3-odd"), &error), &error);
+    assert_ok(ps_conformance_check(&suite, ps_test_model_named("qwen3-next-odd"), &error), &error);
+    for (shared.placement.n_layers = 1; shared.placement.n_layers <= 2; shared.placement.n_layers++)
+        assert_ok(ps_conformance_check_pooled_list(&suite, PS_MODELS_SMOKE, &error), &error);
 }
 
 static reply answer_long_prompt(const char *bits, const char *copy_bytes, int64_t n_hits)
@@ -139,6 +195,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_placement_agrees_with_ref),
         cmocka_unit_test(crowds_and_drafts_change_no_bit),
+        cmocka_unit_test(windows_delta_nets_and_pools_conform),
         cmocka_unit_test(dequantised_copies_change_no_bit),
 #ifdef SHAPES_FOLDER
         cmocka_unit_test(every_size_of_card_leaves_a_useful_context),
