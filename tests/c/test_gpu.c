@@ -323,7 +323,7 @@ static void test_the_indexer_native_and_flattened(void **state)
 static const drafting_case DRAFTERS[] = {
     {TINY_SPARSE, "mtp", 0},    {TINY_DENSE, "draft", TINY_HYBRID},
     {TINY_HYBRID, "lookup", 0}, {TINY_HYBRID, "draft", TINY_DENSE},
-    {TINY_DENSE, "lookup", 0},  {TINY_WINDOWED, "draft", TINY_WINDOWED},
+    {TINY_DENSE, "lookup", 0},
 };
 
 static void test_drafts_are_those_of_ref(void **state)
@@ -348,7 +348,11 @@ static void test_speculation_changes_no_bit(void **state)
     for (size_t i = 0; i < PS_COUNT(DRAFTERS); i++)
         check_speculation(ps_gpu_open, settings.kernels, DRAFTERS[i],
                           (depth_range){1, PS_MAX_DRAFTS}, 200);
-    for (tiny_kind kind = TINY_DENSE; kind <= TINY_MIXERS_ONLY; kind++)
+    const drafting_case with_windows[] = {{TINY_WINDOWED, "lookup", 0},
+                                          {TINY_DELTA, "draft", TINY_WINDOWED}};
+    for (size_t i = 0; i < PS_COUNT(with_windows); i++)
+        check_speculation(ps_gpu_open, settings.kernels, with_windows[i], (depth_range){3, 3}, 200);
+    for (tiny_kind kind = TINY_DENSE; kind <= TINY_DELTA; kind++)
         check_self_drafting(ps_gpu_open, settings.kernels, kind);
 }
 

@@ -23,7 +23,7 @@ void mix_short_spans(ps_gpu_mixer_args args)
     if (span.n_rows == 0)
         return;
     Block block(span);
-    ConvolvedColumn<State::IS_DELTA> columns[OWN];
+    ConvolvedColumn columns[OWN];
 #pragma unroll
     for (int i = 0; i < OWN; i++)
         columns[i].begin(span, block.column_of(i * SCAN_THREADS + threadIdx.x), span.start);
@@ -71,7 +71,7 @@ KERNEL(ROW_THREADS, 2) void convolve_rows(ps_gpu_mixer_args args)
     if (first >= span.end)
         return;
     await_earlier_kernels();
-    ConvolvedColumn<true> column;
+    ConvolvedColumn column;
     column.begin(span, index, first);
     float raw[CONVOLVE_ROWS];
 #pragma unroll

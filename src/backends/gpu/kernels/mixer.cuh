@@ -63,9 +63,7 @@ DEVICE_FN int first_step_column(const ps_gpu_mixer_shape &shape)
     return shape.convolved_width - shape.op.n_heads * STEP_FLOATS;
 }
 
-/* One column of the convolved rows, position after position. Mamba's fused kernel has no register
- * to spare for a kind that it never meets. */
-template <bool MAY_BE_DELTA>
+/* One column of the convolved rows, position after position. */
 struct ConvolvedColumn {
     enum Kind { PADDING, CONVOLVED, STEP, DECAY, STRENGTH };
     Kind kind = PADDING;
@@ -91,7 +89,7 @@ struct ConvolvedColumn {
             const int index = column - first_step_column(shape);
             kind = index % STEP_FLOATS == 0 ? STEP : index % STEP_FLOATS == 1 ? DECAY : PADDING;
             source = shape.conv_width + index / STEP_FLOATS;
-            if (MAY_BE_DELTA && index % STEP_FLOATS == 2 && op.kind == PS_MIXER_DELTA) {
+            if (index % STEP_FLOATS == 2 && op.kind == PS_MIXER_DELTA) {
                 kind = STRENGTH;
                 source += op.n_heads;
             }
@@ -132,7 +130,7 @@ struct ConvolvedColumn {
                 fminf(op.max_step, fmaxf(op.min_step, raw > 20 ? raw : log1pf(expf(raw))));
             return kind == STEP ? step : expf(taps[0] * step);
         }
-        if (MAY_BE_DELTA && kind == STRENGTH)
+        if (kind == STRENGTH)
             return sigmoid_of(raw);
         float sum = fmaf(taps[HISTORY], raw, bias);
 #pragma unroll
