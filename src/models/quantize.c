@@ -209,12 +209,9 @@ static ps_status add_tensor(job *work, const ps_tensor *source, bool transposed)
     return add_item(work, (item){weight, 1, 0, weight->rows, .format = format}, output);
 }
 
-static ps_status check_model(const job *work)
+static ps_status refuse_quantized(const job *work)
 {
     const ps_plan *plan = ps_model_plan(work->model);
-    if (ps_plan_pool(plan))
-        return PS_FAIL(work->error, PS_ERROR_UNSUPPORTED,
-                       "%s: only a model that generates text can be quantised", work->folder);
     for (int32_t i = 0; i < plan->n_weights; i++)
         for (int32_t part = 0; part < plan->weights[i].n_parts; part++)
             if (plan->weights[i].parts[part].scales)
@@ -381,7 +378,7 @@ static ps_status run(job *work)
     const ps_path config_path = ps_path_join(work->folder, "config.json");
     PS_TRY(ps_weight_check_affine(settings->bits, settings->group_size, work->error));
     PS_TRY(open_to_generate(work));
-    PS_TRY(check_model(work));
+    PS_TRY(refuse_quantized(work));
     PS_TRY(ps_json_read_file(config_path.text, &work->config, work->error));
     const ps_weight_format asked = {.bits = (int32_t)settings->bits,
                                     .group_size = (int32_t)settings->group_size};

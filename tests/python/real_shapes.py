@@ -109,7 +109,6 @@ MODELS = {
     "gemma3-4bit": (GEMMA3_1B, 4),
     "phi4-mini-4bit": (PHI4_MINI_4B, 4),
     "gpt-oss-4bit": (GPT_OSS_20B, 4),
-    "qwen3.5-bf16": (QWEN3_5_35B, 16),
     "qwen3.5-4bit": (QWEN3_5_35B, 4),
 }
 
