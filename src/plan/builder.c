@@ -146,7 +146,7 @@ static float *add_vector(ps_builder *builder, int32_t size, int32_t *index)
     if (!make_room(builder, &plan->vectors, &builder->vectors_capacity, plan->n_vectors,
                    sizeof *plan->vectors))
         return NULL;
-    float *values = calloc(size, sizeof *values);
+    float *values = calloc(PS_MAX(size, 1), sizeof *values);
     if (!values) {
         (void)PS_FAIL_MEMORY(error_of(builder));
         return NULL;
