@@ -20,7 +20,7 @@ enum { PS_GPU_TILE_ROWS = 16, PS_GPU_TILE_COLUMNS = 64, PS_GPU_SCALE_RECORD_BYTE
 typedef enum {
     PS_GPU_RECORDS_AFFINE,       /* the scale and the bias of one group */
     PS_GPU_RECORDS_SCALES,       /* the scales of two groups */
-    PS_GPU_RECORDS_FACTOR_PAIRS, /* the factors of scale and bias, of two groups */
+    PS_GPU_RECORDS_FACTOR_PAIRS, /* the factors of two groups' scales, then of their biases */
     PS_GPU_RECORDS_FACTORS,      /* the factors of four groups' scales */
 } ps_gpu_records;
 

@@ -64,6 +64,7 @@ constexpr int ANY = -1;
 template <int BITS, int LEVELS, int RECORDS, int N_RECORDS>
 struct CodeTile {
     static constexpr int DEPTH = BITS == ANY ? 2 : 4;
+    static constexpr bool HAS_OWN_RECORD = N_RECORDS == 1 && RECORDS != PS_GPU_RECORDS_AFFINE;
     /* In x the words of the lane's upper row, in y those of its lower. */
     uint2 records[2], nest;
     uint4 low, high; /* planes */
@@ -189,28 +190,28 @@ struct CodeTile {
     {
         const uint32_t word = is_lower ? records[step / 2].y : records[step / 2].x;
         const uint32_t of_nest = is_lower ? nest.y : nest.x;
-        /* Each of these takes away 1024 + BYTE_CENTRE. The first also undoes NEST_BIAS_SHIFT. */
-        const auto factor_pair = [&](int half) {
-            return fma_pairs(bytes_plus_1024(word, half), 0x04003c00, 0xac80e480);
-        };
-        const auto two_factors = [&](int half) {
-            return fma_pairs(bytes_plus_1024(word, half), 0x3c003c00, 0xe480e480);
-        };
         if (kind(matrix) == PS_GPU_RECORDS_AFFINE)
             return {first_twice(word), second_twice(word)};
-        if (kind(matrix) == PS_GPU_RECORDS_FACTOR_PAIRS) {
-            const int group = n_records(matrix) == 2 ? step % 2 : step / 2;
-            const uint32_t both = multiply_pairs(factor_pair(group), of_nest);
-            return {first_twice(both), second_twice(both)};
+
+        /* Of two groups. A factor is its byte plus 1024, less 1152. */
+        uint32_t scales = word, biases = 0;
+        const bool are_pairs = kind(matrix) == PS_GPU_RECORDS_FACTOR_PAIRS;
+        if (are_factors(kind(matrix))) {
+            const uint32_t bytes = bytes_plus_1024(word, are_pairs ? 0 : step / 2);
+            scales = multiply_pairs(fma_pairs(bytes, 0x3c003c00, 0xe480e480), first_twice(of_nest));
         }
-        const bool is_nested = kind(matrix) == PS_GPU_RECORDS_FACTORS;
-        const uint32_t scales =
-            is_nested ? multiply_pairs(two_factors(step / 2), first_twice(of_nest)) : word;
-        const uint32_t centre = level_centre(bits(matrix), levels(matrix))
-                                << (24 - level_shift(bits(matrix), levels(matrix), is_lower));
-        const uint32_t biases =
-            LEVELS == PS_LEVELS_E2M1 ? 0 : multiply_pairs(scales, (0x8000 | centre) * 0x00010001);
-        if (is_nested ? step % 2 : step / 2)
+        if (are_pairs) {
+            static_assert(NEST_BIAS_SHIFT == 14, "these are 2^-14 times the constants above");
+            biases = multiply_pairs(fma_pairs(bytes_plus_1024(word, 1), 0x04000400, 0xac80ac80),
+                                    second_twice(of_nest));
+        } else if (LEVELS != PS_LEVELS_E2M1) {
+            const uint32_t centre = level_centre(bits(matrix), levels(matrix))
+                                    << (24 - level_shift(bits(matrix), levels(matrix), is_lower));
+            biases = multiply_pairs(scales, (0x8000 | centre) * 0x00010001);
+        }
+        const bool is_group_a_step =
+            kind(matrix) == PS_GPU_RECORDS_FACTORS || n_records(matrix) == 2;
+        if (is_group_a_step ? step % 2 : step / 2)
             return {second_twice(scales), second_twice(biases)};
         return {first_twice(scales), first_twice(biases)};
     }

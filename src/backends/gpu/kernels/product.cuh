@@ -178,7 +178,7 @@ DEVICE_FN float activate(ps_activation activation, float x, float limit = 0)
     if (activation == PS_ACTIVATION_GELU_TANH) {
         logit = 1.59576912f * x * fmaf(0.044715f * x, x, 1); /* 2 * sqrt(2 / pi) */
     } else if (activation == PS_ACTIVATION_CLAMPED_SWIGLU) {
-        height = fminf(x, limit);
+        height = x > limit ? limit : x;
         logit = 1.702f * height;
     } else if (activation == PS_ACTIVATION_SOFTCAP) {
         height = 2 * limit;
@@ -188,10 +188,12 @@ DEVICE_FN float activate(ps_activation activation, float x, float limit = 0)
     return __fdividef(height, 1 + fast_exp2(-LOG2_E * logit)) + base;
 }
 
-/* What a gated product's activation multiplies. */
+/* What a gated product's activation multiplies. NaN stays NaN. */
 DEVICE_FN float gated_value(ps_activation activation, float x, float limit)
 {
-    return activation == PS_ACTIVATION_CLAMPED_SWIGLU ? fmaxf(-limit, fminf(x, limit)) + 1 : x;
+    if (activation != PS_ACTIVATION_CLAMPED_SWIGLU)
+        return x;
+    return (fabsf(x) > limit ? copysignf(limit, x) : x) + 1;
 }
 
 /* Of an expert's matrix, in bytes. */

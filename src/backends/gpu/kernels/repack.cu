@@ -181,8 +181,8 @@ DEVICE_FN uint32_t record_word(const SourceRow &source, float gain, int record)
     const bool are_pairs = matrix.records == PS_GPU_RECORDS_FACTOR_PAIRS;
     uint32_t word = 0;
     for (int byte = 0; byte < 4; byte++) {
-        const Scaling both = source.factors((4 * record + byte) >> are_pairs);
-        word |= (uint32_t)(BYTE_CENTRE + (are_pairs && byte % 2 ? both.bias : both.scale))
+        const Scaling both = source.factors(are_pairs ? 2 * record + byte % 2 : 4 * record + byte);
+        word |= (uint32_t)(BYTE_CENTRE + (are_pairs && byte >= 2 ? both.bias : both.scale))
                 << 8 * byte;
     }
     return word;

@@ -4,7 +4,8 @@
  * power of two that fits it to float16, and `factors` undoes that after the sum.
  *
  * A tile type, here and in code_tile.cuh, is a lane's share of one tile. DEPTH is how many of them
- * a lane keeps in flight when it streams a matrix. */
+ * a lane keeps in flight when it streams a matrix. HAS_OWN_RECORD promises that a record spans
+ * just one tile, which makes addresses cheaper. */
 #ifndef PS_BACKENDS_GPU_TILES_CUH
 #define PS_BACKENDS_GPU_TILES_CUH
 
@@ -52,6 +53,7 @@ __host__ DEVICE_FN int count_records(const ps_gpu_matrix &matrix)
  * has two fragments' pairs: one in just those places, and the other in the bits that are left. */
 struct Fp8Tile {
     static constexpr int DEPTH = 2;
+    static constexpr bool HAS_OWN_RECORD = false;
     uint4 words[2]; /* of each 32 inputs, as are the scales */
     uint2 scales[2];
 
@@ -102,6 +104,7 @@ struct Fp8Tile {
 /* float16 fragments, ready for use. */
 struct HalfTile {
     static constexpr int DEPTH = 2;
+    static constexpr bool HAS_OWN_RECORD = false;
     uint4 steps[TILE_STEPS];
 
     static __host__ DEVICE_FN int code_bytes(const ps_gpu_matrix &)
@@ -152,17 +155,21 @@ struct TileRow {
 
     DEVICE_FN const char *codes(int column_tile) const
     {
-        return first_codes + column_tile * Tile::code_bytes(matrix);
+        return first_codes + (ptrdiff_t)column_tile * Tile::code_bytes(matrix);
     }
 
     DEVICE_FN const char *records(int column_tile) const
     {
+        if (Tile::HAS_OWN_RECORD)
+            return first_records + (ptrdiff_t)column_tile * RECORD_BYTES;
         return first_records + (column_tile * TILE_COLUMNS >> matrix.record_shift) * RECORD_BYTES;
     }
 
     DEVICE_FN const char *nest(int column_tile) const
     {
-        return records(matrix.column_tiles) + (unsigned)column_tile / NEST_TILES * RECORD_BYTES;
+        const unsigned n_before = matrix.column_tiles * (Tile::record_bytes(matrix) / RECORD_BYTES);
+        return first_records +
+               (size_t)(n_before + (unsigned)column_tile / NEST_TILES) * RECORD_BYTES;
     }
 
     DEVICE_FN void load(Tile &tile, int column_tile, int lane) const
