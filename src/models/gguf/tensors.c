@@ -185,7 +185,7 @@ static bool add_pieces(ps_translation *model, ps_tensor tensor, const joined *mo
     int64_t n_rows = 0;
     for (size_t i = 0; i < PS_COUNT(module->pieces); i++)
         n_rows += module->pieces[i].rows;
-    if (!suffix || tensor.shape[axis] != n_rows)
+    if (!suffix || n_rows == 0 || tensor.shape[axis] != n_rows)
         return false;
     int32_t first = 0;
     for (size_t i = 0; i < PS_COUNT(module->pieces) && module->pieces[i].name; i++) {
