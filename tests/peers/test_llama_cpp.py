@@ -16,6 +16,9 @@ from gguf_models import IDS
 from serving import Server
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+# llama-quantize refuses the first, and the second is quantised already.
+LEFT_OUT = ("deepseek_v3-one-query-matrix", "gpt_oss-mxfp4")
+QUANTISABLE = [name for name in gguf_models.CONFIGS if name not in LEFT_OUT]
 CHUNK_TOKENS, N_CHUNKS = 512, 8
 MANUAL = "\n".join(topics[name] for name in accuracy.TOPICS)
 ODD_TEXT = (
@@ -99,18 +102,24 @@ def root(tmp_path_factory):
     return gguf_models.write_all(tmp_path_factory.mktemp("converted"))
 
 
+def divergence(expected, found):
+    """The median, since a router's near-tie changes a few rows by far more."""
+    return np.median(accuracy.divergences(log_softmax(expected) / accuracy.STEP, found))
+
+
 @pytest.mark.parametrize("kind", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ4_XS"])
-@pytest.mark.parametrize("name", [name for name in gguf_models.CONFIGS if "mxfp4" not in name])
+@pytest.mark.parametrize("name", QUANTISABLE)
 def test_llama_quantizes_mixes_in_parts(root, name, kind, tmp_path):
-    """ref has the values that the gguf package has, and the CPU stays near it."""
+    """ref has the values that the gguf package has. As in test_accuracy.py, the CPU may add a
+    tenth of what quantising costs."""
     whole = quantize(root / f"{name}.gguf", kind)
     llama_cpp.run("llama-gguf-split", "--split-max-tensors", 9, whole, tmp_path / "part")
     first, *others = sorted(tmp_path.glob("part-*"))
-    assert others and plan(first)["weight_bytes"] < 1.05 * whole.stat().st_size
+    growth = 100 / 84 if kind == "Q2_K" else 1.05  # each factor takes a whole byte in memory
+    assert others and plan(first)["weight_bytes"] < growth * whole.stat().st_size
     expected = gguf_models.assert_values_kept(first, gguf_files.read(whole))
-    on_cpu = logits(first, IDS, device="cpu", threads=1, prompt=50)
-    divergences = accuracy.divergences(log_softmax(expected) / accuracy.STEP, on_cpu)
-    assert np.median(divergences) < 2e-3  # a router's near-tie changes a few rows by more
+    caused = divergence(logits(root / f"{name}.gguf", IDS), expected)
+    assert divergence(expected, logits(first, IDS, "cpu", threads=1, prompt=50)) < caused / 10
 
 
 def test_parts_that_were_merged_again(root, tmp_path):

@@ -49,7 +49,8 @@ NO_EXPERTS = {"num_local_experts": 0, "num_experts_per_tok": 0}
 NO_MAMBA = {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
 NEMOTRON = hybrids.NEMOTRON | WIDE | {"hybrid_override_pattern": "ME*EM", "num_hidden_layers": 5}
 NEMOTRON |= {"n_group": 4, "topk_group": 2, "vocab_size": 72}
-NEMOTRON_DENSE = {key: value for key, value in NEMOTRON.items() if key != "num_experts_per_tok"}
+EXPERT_KEYS = ("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group")
+NEMOTRON_DENSE = {key: value for key, value in NEMOTRON.items() if key not in EXPERT_KEYS}
 # The converter doesn't write the period of Gemma's windows, which is 6 in every release.
 GEMMA3 = decoders.GEMMA3 | WIDE | {"num_hidden_layers": 6, "sliding_window_pattern": 6}
 # These are spelled as they are published.
