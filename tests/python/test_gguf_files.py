@@ -2,7 +2,6 @@
 
 import os
 import random
-import resource
 import struct
 import subprocess
 
@@ -17,7 +16,8 @@ from paths import BUILD, DRIVERS
 
 KEYS = "blk.1.attn_k.weight"
 ROOMY_SIZE = 1 << 36  # of a sparse file, in which a large count or length would fit
-MEMORY_LIMIT = 256 << 20
+# AddressSanitizer reserves terabytes.
+WITHIN_MEMORY = [] if "asan" in BUILD.name else ["prlimit", f"--data={256 << 20}"]
 
 
 @pytest.fixture(scope="module")
@@ -41,15 +41,10 @@ def parts(model, tmp_path):
     return sorted(tmp_path.glob("split-*"))
 
 
-def limit_memory():
-    if "asan" not in BUILD.name:  # which reserves terabytes
-        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
-
-
 def opened(path):
     """Within 5 s, and without a large allocation."""
     options = {"capture_output": True, "text": True, "errors": "replace", "timeout": 5}
-    result = subprocess.run([DRIVERS / "plan", path], preexec_fn=limit_memory, **options)
+    result = subprocess.run([*WITHIN_MEMORY, DRIVERS / "plan", path], **options)
     assert "out of memory" not in result.stderr
     return result
 
