@@ -1,10 +1,8 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
-# The back ends' conformance suite. Include it as "support/conformance.h".
-file(GLOB support_sources CONFIGURE_DEPENDS c/support/*.c)
-add_library(test_support STATIC ${support_sources})
+add_library(test_support INTERFACE)
 target_include_directories(test_support INTERFACE c)
-target_link_libraries(test_support PUBLIC penstock_server)
+target_link_libraries(test_support INTERFACE penstock_server)
 
 # c/test_NAME.c is a cmocka program that ctest runs.
 file(GLOB unit_tests CONFIGURE_DEPENDS c/test_*.c)

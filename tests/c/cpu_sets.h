@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "backends/cpu/cpu.h"
-#include "support/conformance.h"
+#include "measure/selftest/conformance.h"
 
 /* Of the worst logit. Rounding to int8 moves a product by 0.6%, and two random layers make that
  * about 2% of a logit; test_products_are_exact checks those kernels closely. Otherwise the error is

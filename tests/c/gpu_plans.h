@@ -6,7 +6,7 @@
 
 #include "backends/sampling.h"
 #include "engine_crowd.h"
-#include "support/conformance.h"
+#include "measure/selftest/conformance.h"
 
 enum { PLAN_SLOTS = 3, PLAN_PROMPT = 5, PLAN_VOCAB = 32 };
 

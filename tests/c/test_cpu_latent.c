@@ -12,7 +12,7 @@
 #include "backends/ref/ref.h"
 #include "backends/sampling.h"
 #include "cpu_sets.h"
-#include "support/latent_models.h"
+#include "measure/selftest/latent_models.h"
 
 /* ---- Conformance ---- */
 

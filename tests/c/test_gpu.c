@@ -17,10 +17,10 @@
 #include "gpu_presence.h"
 #include "gpu_products.h"
 #include "measure/profile/profile.h"
+#include "measure/selftest/conformance.h"
+#include "measure/selftest/draws.h"
+#include "measure/selftest/latent_models.h"
 #include "measure/trial.h"
-#include "support/conformance.h"
-#include "support/draws.h"
-#include "support/latent_models.h"
 
 #ifdef EMULATED
 enum { IS_EMULATED = true };
@@ -41,7 +41,6 @@ static ps_conformance on_gpu(ps_conformance suite)
     suite.open = ps_gpu_open;
     suite.settings = suite.settings ? suite.settings : &settings;
     suite.tolerance = suite.tolerance > 0 ? suite.tolerance : TOLERANCE;
-    suite.verbose = !IS_EMULATED;
     return suite;
 }
 

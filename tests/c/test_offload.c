@@ -10,7 +10,7 @@
 #include "engine/sizing.h"
 #include "engine_crowd.h"
 #include "gpu_presence.h"
-#include "support/conformance.h"
+#include "measure/selftest/conformance.h"
 
 /* Of two layers, the CPU gets the first, and the second's experts. */
 static void split_layers(ps_settings *settings)

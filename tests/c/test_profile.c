@@ -9,7 +9,7 @@
 
 #include "engine_fixture.h"
 #include "measure/profile/profile.h"
-#include "support/conformance.h"
+#include "measure/selftest/conformance.h"
 
 enum { SCAN = PS_FIRST_PLAN_ROLE, PRODUCT, N_ROLES };
 

@@ -11,7 +11,7 @@
 #include "backends/sampler.h"
 #include "backends/sampler/adjust.h"
 #include "backends/sampler/rejection.h"
-#include "support/draws.h"
+#include "measure/selftest/draws.h"
 
 enum { MAX_VOCAB = 2000 };
 

@@ -1,5 +1,5 @@
 /* The conformance suite's stage for attention with a window, whose pages a sequence uses again. */
-#include "session.h"
+#include "measure/selftest/session.h"
 
 enum { CHUNK_ROWS = 11, ROWS_BESIDE_EDGE = 3, WIDEST_WINDOW = 2 * PS_PAGE_TOKENS };
 

@@ -1,9 +1,9 @@
 /* Inside the conformance suite: one model's texts, and the steps that take them through a back
  * end. Each step's logits and draws are checked as it is collected. */
-#ifndef PS_TESTS_SESSION_H
-#define PS_TESTS_SESSION_H
+#ifndef PS_MEASURE_SELFTEST_SESSION_H
+#define PS_MEASURE_SELFTEST_SESSION_H
 
-#include "conformance.h"
+#include "measure/selftest/conformance.h"
 
 enum { N_TEXTS = 3, SHORT_PROMPT = 5, MIN_SLOTS = 4, N_SNAPSHOTS = 3 };
 /* The last text's generated rows, in a model with mixers or experts. It still fits in one page. */
@@ -48,7 +48,7 @@ typedef struct {
     ps_backend *backend;
     const char *stage;
     row_check check;
-    float worst_error, least_margin;
+    float worst_error;
     uint64_t counter; /* of random numbers */
 
     text texts[N_TEXTS];

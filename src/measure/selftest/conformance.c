@@ -1,14 +1,12 @@
-#include "conformance.h"
+#include "measure/selftest/conformance.h"
 
 #include <math.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "backends/ref/ref.h"
 #include "backends/sampler.h"
 #include "backends/sampling.h"
-#include "session.h"
+#include "measure/selftest/session.h"
 
 enum { CHAINED_STEPS = 4 };
 
@@ -359,7 +357,6 @@ static ps_status avoid_ties(session *run, text *source)
             *token = best;
             PS_TRY(try_token(run, source, position, true, &margin));
         }
-        run->least_margin = fminf(run->least_margin, best_margin);
     }
     return PS_OK;
 }
@@ -467,7 +464,7 @@ static ps_status check_model(const ps_conformance *suite, const ps_test_model *m
                              const ps_pooling *pooling, ps_error *error)
 {
     ps_test_plan opened;
-    session run = {.suite = suite, .plan = &opened.plan, .error = error, .least_margin = INFINITY};
+    session run = {.suite = suite, .plan = &opened.plan, .error = error};
     ps_status status = ps_test_plan_open(model, &opened, error);
     if (status == PS_OK && pooling)
         end_with_pool(&opened.plan, *pooling);
@@ -479,12 +476,9 @@ static ps_status check_model(const ps_conformance *suite, const ps_test_model *m
     close_backend(&run);
     ps_arena_free(&run.memory);
     ps_test_plan_close(&opened);
-    if (status != PS_OK)
-        return ps_error_prefix(error, "%s", model->name);
-    if (suite->verbose)
-        printf("%-12s worst error %.2e, least margin %.3f\n", model->name, run.worst_error,
-               run.least_margin);
-    return PS_OK;
+    if (suite->worst_error)
+        *suite->worst_error = fmaxf(*suite->worst_error, run.worst_error);
+    return status == PS_OK ? PS_OK : ps_error_prefix(error, "%s", model->name);
 }
 
 ps_status ps_conformance_check(const ps_conformance *suite, const ps_test_model *model,
@@ -505,8 +499,7 @@ const ps_test_model *ps_test_model_named(const char *name)
     for (size_t i = 0; (model = ps_test_model_at(PS_MODELS_FULL, i)); i++)
         if (strcmp(model->name, name) == 0)
             return model;
-    fprintf(stderr, "no test model is named %s\n", name);
-    abort();
+    return NULL;
 }
 
 ps_status ps_conformance_check_list(const ps_conformance *suite, ps_model_list list,

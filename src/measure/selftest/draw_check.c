@@ -4,9 +4,9 @@
 
 #include "backends/sampler.h"
 #include "backends/sampling.h"
-#include "conformance.h"
-#include "draws.h"
 #include "engine/request.h"
+#include "measure/selftest/conformance.h"
+#include "measure/selftest/draws.h"
 
 typedef struct {
     ps_draw_check check;

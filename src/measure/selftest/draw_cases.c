@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "backends/sampling.h"
-#include "draws.h"
+#include "measure/selftest/draws.h"
 
 /* A few tokens get the best logits, fill the history and are singled out by every set, so that
  * each stage changes the result even in a large vocabulary. */

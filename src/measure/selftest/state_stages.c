@@ -1,7 +1,7 @@
 /* The conformance suite's stages for models with mixers: what plan/state.h promises. */
 #include <string.h>
 
-#include "session.h"
+#include "measure/selftest/session.h"
 
 /* A span, how many of its last rows are tentative, and how many of those then stand. */
 typedef struct {

@@ -1,11 +1,11 @@
-#include "session.h"
+#include "measure/selftest/session.h"
 
 #include <math.h>
 #include <string.h>
 
 #include "backends/sampler.h"
 #include "backends/sampling.h"
-#include "draws.h"
+#include "measure/selftest/draws.h"
 
 int32_t ps_session_random(session *run, int32_t limit)
 {
@@ -56,10 +56,10 @@ static ps_status check_result(session *run, float *stored)
     const size_t width = ps_plan_result_width(run->plan), size = width * sizeof(float);
     const float distance = relative_error(run->row, stored, (int32_t)width);
     if (run->check == COMPARE) {
+        run->worst_error = fmaxf(run->worst_error, distance);
         if (!(distance <= run->suite->tolerance))
             return PS_FAIL(run->error, PS_ERROR_DEVICE, "a result is %g from ref's, above %g",
                            distance, run->suite->tolerance);
-        run->worst_error = fmaxf(run->worst_error, distance);
     }
     if (run->check == EQUAL && memcmp((const void *)run->row, (const void *)stored, size) != 0)
         return PS_FAIL(run->error, PS_ERROR_DEVICE,

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "latent_models.h"
+#include "measure/selftest/latent_models.h"
 #include "models/model.h"
 
 #define TIED ", \"tie_word_embeddings\": true"

@@ -12,8 +12,8 @@
  *   - the same bits with every unit unfused;
  *   - for a plan that pools, rows near ref's, with the same bits alone and in any batch.
  * It reports through ps_error, so it also runs on a machine without a test framework. */
-#ifndef PS_TESTS_CONFORMANCE_H
-#define PS_TESTS_CONFORMANCE_H
+#ifndef PS_MEASURE_SELFTEST_CONFORMANCE_H
+#define PS_MEASURE_SELFTEST_CONFORMANCE_H
 
 #include "backends/backend.h"
 
@@ -46,14 +46,14 @@ typedef struct {
     int32_t prompt_rows;  /* of the longest sequence */
     ps_integer_list cuts; /* that prompt is run again in chunks of each of these sizes */
     ps_integer_list
-        batch_sizes; /* a step of each of these many sequences; fastest in rising order */
-    bool verbose;    /* prints each model's worst error */
+        batch_sizes;    /* a step of each of these many sequences; fastest in rising order */
+    float *worst_error; /* raised to the largest error from ref that is found; or NULL */
 } ps_conformance;
 
 /* The models of a list, one by one; NULL after the last. */
 const ps_test_model *ps_test_model_at(ps_model_list list, size_t index);
 
-/* Of PS_MODELS_FULL. It must be there. */
+/* Of PS_MODELS_FULL. NULL if there is none. */
 const ps_test_model *ps_test_model_named(const char *name);
 
 /* The message names the model, the check and the row. */

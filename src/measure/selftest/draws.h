@@ -1,6 +1,6 @@
 /* Hard cases for a sampler, and checks that a back end draws from them what the host does. */
-#ifndef PS_TESTS_DRAWS_H
-#define PS_TESTS_DRAWS_H
+#ifndef PS_MEASURE_SELFTEST_DRAWS_H
+#define PS_MEASURE_SELFTEST_DRAWS_H
 
 #include "backends/backend.h"
 

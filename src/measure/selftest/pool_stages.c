@@ -1,5 +1,5 @@
 /* The conformance suite's stages and models for plans that pool. */
-#include "session.h"
+#include "measure/selftest/session.h"
 
 /* The first rows of a text. */
 typedef struct {
