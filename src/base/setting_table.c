@@ -10,6 +10,7 @@
 #define DEVICE_COMMANDS LOADING_COMMANDS ", tune"
 #define TEXT_COMMANDS "run, generate, serve"
 #define DRAFT_COMMANDS TEXT_COMMANDS ", bench"
+#define RANK_COMMANDS DRAFT_COMMANDS ", " POOLING_COMMANDS
 
 /* A sampler stage's value, which the model's generation_config.json may also give. */
 #define SAMPLING_ROW(flag, kind, member, usual)                                                    \
@@ -259,6 +260,20 @@ const ps_setting ps_setting_table[] = {
      .help = "Let the sampler take its rejection route, which gives the same tokens"},
     {ROW("tuning-dir", TEXT, tuning_dir), .variable = "PENSTOCK_TUNING_DIR",
      .default_words = "XDG_CACHE_HOME/penstock/tuning", .help = "The folder of tuning files"},
+
+    /* Tensor parallelism */
+    {ROW("tp", INTEGER, n_ranks), .alias = "tensor-parallel-size", .variable = "PENSTOCK_TP",
+     .min = 1, .max = 64, .default_value = "1", .placeholder = "N",
+     .commands = RANK_COMMANDS ", inspect",
+     .help = "Split the model among N processes, each with a GPU or a share of the cores; under "
+             "mpirun, among the N that it started"},
+    {ROW("rank-timeout", OPTIONAL_REAL, rank_seconds), .variable = "PENSTOCK_RANK_TIMEOUT",
+     .max = LARGE, .default_value = "20", .placeholder = "S", .commands = RANK_COMMANDS,
+     .help = "Seconds without a sign of life after which a rank is lost; 0 is no limit"},
+    {ROW("mpirun", TEXT, mpirun), .variable = "PENSTOCK_MPIRUN", .default_value = "mpirun",
+     .help = "The program of Open MPI or MPICH with which --tp starts ranks"},
+    {ROW("mpi-library", TEXT, mpi_library), .variable = "PENSTOCK_MPI_LIBRARY",
+     .default_words = "that of the mpirun in use", .help = "The file of the MPI library"},
 
     /* Memory */
     {ROW("cache-type-k", CHOICE, key_type), .variable = "PENSTOCK_CACHE_TYPE_K",

@@ -141,6 +141,13 @@ struct ps_settings {
     const char *tuning_dir;
     ps_optional_integer state_cache_mib; /* for snapshots; not set: to suit the free memory */
 
+    /* Tensor parallelism */
+    int64_t n_ranks;
+    const char *mpirun, *mpi_library;
+    ps_optional_real rank_seconds; /* of silence, after which a rank is lost; 0: never */
+    struct ps_world *world;        /* the ranks, once the program has joined them; else NULL */
+    int32_t local_rank;            /* this process's place among the ranks on its machine */
+
     /* Memory */
     int key_type, value_type;    /* ps_cache_type */
     int64_t gpu_layers;          /* the model's last so many; -1: as many as fit */
