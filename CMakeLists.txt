@@ -4,6 +4,7 @@ project(penstock VERSION 0.1.0 LANGUAGES C)
 option(PENSTOCK_TESTS "Build the tests" OFF)
 option(PENSTOCK_WERROR "Treat compiler warnings as errors" OFF)
 option(PENSTOCK_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(PENSTOCK_PORTABLE_SYSTEM "Do without the calls that only Linux has, even on Linux" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -37,6 +38,11 @@ file(GLOB library_sources CONFIGURE_DEPENDS
      src/base/*.c src/format/*.c src/text/*.c src/text/*/*.c src/plan/*.c src/models/*.c
      src/backends/*.c src/backends/ref/*.c src/backends/cpu/*.c src/cache/*.c src/engine/*.c
      src/measure/*.c src/measure/*/*.c src/format/*/*.c src/models/*/*.c src/backends/sampler/*.c)
+if(PENSTOCK_PORTABLE_SYSTEM OR NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
+  list(FILTER library_sources EXCLUDE REGEX "/system_linux.c$")
+else()
+  list(FILTER library_sources EXCLUDE REGEX "/system_portable.c$")
+endif()
 add_library(penstock_objects OBJECT ${library_sources})
 target_link_libraries(penstock_objects PUBLIC ${library_dependencies})
 

@@ -12,7 +12,8 @@ bool ps_array_reserve(void *items, size_t *capacity, size_t count, size_t item_s
     const size_t wanted = PS_MAX(count, *capacity + *capacity / 2 + 16);
     void *array;
     memcpy(&array, items, sizeof array);
-    array = reallocarray(array, wanted, item_size);
+    size_t size;
+    array = __builtin_mul_overflow(wanted, item_size, &size) ? NULL : realloc(array, size);
     if (!array)
         return false;
     memcpy(items, &array, sizeof array);

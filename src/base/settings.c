@@ -10,6 +10,8 @@
 
 #include "base/setting.h"
 
+extern char **environ; // NOLINT(readability-redundant-declaration): macOS's headers lack it
+
 #define PREFIX "PENSTOCK_"
 /* The Python package reads this one, and its server inherits it. */
 #define BINARY_VARIABLE "PENSTOCK_BINARY"

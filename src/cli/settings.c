@@ -14,7 +14,9 @@ static json_object *text_value(const char *text)
     if (!text)
         return NULL;
     const char *scheme_end = strstr(text, "://");
-    const char *at = scheme_end ? memrchr(scheme_end, '@', 3 + strcspn(scheme_end + 3, "/")) : NULL;
+    const char *at = NULL;
+    for (const char *next = scheme_end ? scheme_end + 3 : ""; *next && *next != '/'; next++)
+        at = *next == '@' ? next : at;
     if (!at)
         return json_object_new_string(text);
     ps_buffer shown = {0};

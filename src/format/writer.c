@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/system.h"
 
 static const char STAGING[] = ".penstock-partial", WEIGHTS[] = "model.safetensors",
                   CONFIG[] = "config.json";
@@ -195,7 +196,7 @@ static ps_status start_weights(ps_writer *writer, const ps_buffer *header, uint6
         !write_at(writer->weights, sizeof size, header->data, size))
         return fail(writer, WEIGHTS, error);
     /* A disk that is too small shows now rather than after minutes of work. */
-    errno = posix_fallocate(writer->weights, 0, (off_t)(sizeof size + size + data_bytes));
+    errno = ps_system_reserve_file(writer->weights, sizeof size + size + data_bytes);
     return errno == ENOSPC || errno == EFBIG || errno == EDQUOT ? fail(writer, WEIGHTS, error)
                                                                 : PS_OK;
 }

@@ -152,8 +152,9 @@ static ps_status watch_attempt(const ps_guard *guard, ps_attempt_fn *attempt, vo
 
 ps_guard ps_guard_for(const ps_settings *settings, const ps_backend *backend)
 {
-    ps_guard guard = {settings, backend->pci_vendor,
-                      .sources = {"/proc/stat", "libnvidia-ml.so.1", "/sys/class/kfd/kfd"}};
+    ps_guard guard = {
+        settings, backend->pci_vendor,
+        .sources = {ps_system_paths.cpu_times, "libnvidia-ml.so.1", ps_system_paths.kfd_folder}};
     memcpy(guard.pci_address, backend->pci_address, sizeof guard.pci_address);
     return guard;
 }

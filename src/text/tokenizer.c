@@ -1,6 +1,6 @@
-#include <malloc.h>
 #include <stdlib.h>
 
+#include "base/system.h"
 #include "format/gguf.h"
 #include "text/tokenizer/pipeline.h"
 
@@ -64,7 +64,7 @@ ps_status ps_tokenizer_load(const char *folder, ps_tokenizer **tokenizer, ps_err
         ps_tokenizer_destroy(*tokenizer);
         *tokenizer = NULL;
     }
-    malloc_trim(0); /* or the arrays that were outgrown stay resident beside the weights */
+    ps_system_trim_heap(); /* or the arrays that were outgrown stay resident beside the weights */
     return status;
 }
 

@@ -4,7 +4,6 @@
 #include <event2/thread.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "base/system.h"
@@ -24,7 +23,7 @@ typedef struct {
     ps_connections connections;
     ps_keys keys;
     struct event *events[N_EVENTS];
-    int updates_fd; /* an eventfd, which the engine's thread writes */
+    ps_wakeup updates; /* which the engine's thread wakes */
 
     ps_engine_loader *loader;
     ps_work loading;
@@ -111,12 +110,11 @@ static void check_step(evutil_socket_t unused, short what, void *user)
     }
 }
 
-static void poll_runner(evutil_socket_t updates_fd, short what, void *user)
+static void poll_runner(evutil_socket_t unused, short what, void *user)
 {
-    (void)what;
+    (void)unused, (void)what;
     http_server *server = user;
-    eventfd_t n_wakes;
-    eventfd_read(updates_fd, &n_wakes);
+    ps_system_clear_wakeup(&server->updates);
     ps_error error;
     if (server->calls.runner && ps_runner_poll(server->calls.runner, &error) != PS_OK)
         fail_server(server, &error);
@@ -124,9 +122,9 @@ static void poll_runner(evutil_socket_t updates_fd, short what, void *user)
 
 /* event_active would wake the loop while holding its lock. With every core busy the loop takes the
  * waker's core and then blocks on that lock, which costs two more switches for each token. */
-static void wake(void *updates_fd)
+static void wake(void *updates)
 {
-    eventfd_write(*(const int *)updates_fd, 1);
+    ps_system_wake(updates);
 }
 
 static void load(void *user)
@@ -147,7 +145,7 @@ static void on_loaded(void *user)
     ps_calls *calls = &server->calls;
     server->is_loading = false;
     if (server->load_error.code != PS_OK ||
-        ps_runner_create(server->service, &ps_call_callbacks, wake, &server->updates_fd,
+        ps_runner_create(server->service, &ps_call_callbacks, wake, &server->updates,
                          &calls->runner, &server->load_error) != PS_OK) {
         fail_server(server, &server->load_error);
         return;
@@ -163,12 +161,11 @@ static ps_status create_events(http_server *server, ps_error *error)
 {
     struct event_base *loop = server->calls.loop =
         evthread_use_pthreads() ? NULL : event_base_new();
-    server->updates_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (!loop || server->updates_fd < 0)
+    if (!loop || !ps_system_open_wakeup(&server->updates))
         return PS_FAIL(error, PS_ERROR_MEMORY, "can't start the event loop");
     struct event **events = server->events;
     events[EVENT_UPDATES] =
-        event_new(loop, server->updates_fd, EV_READ | EV_PERSIST, poll_runner, server);
+        event_new(loop, server->updates.readable, EV_READ | EV_PERSIST, poll_runner, server);
     events[EVENT_WATCHDOG] = server->calls.watchdog = event_new(loop, -1, 0, check_step, server);
     events[EVENT_ENDING] = event_new(loop, -1, EV_PERSIST, check_ending, server);
     events[EVENT_SIGTERM] = evsignal_new(loop, SIGTERM, on_signal, server);
@@ -211,8 +208,7 @@ static void destroy(http_server *server)
             event_free(server->events[i]);
     if (server->calls.loop)
         event_base_free(server->calls.loop);
-    if (server->updates_fd >= 0)
-        close(server->updates_fd);
+    ps_system_close_wakeup(&server->updates);
     ps_buffer_free(&server->keys);
 }
 
@@ -225,7 +221,7 @@ ps_status ps_server_run(const ps_settings *settings, ps_engine_loader *loader, p
         .calls = {.settings = settings,
                   .bodies = {.limit_bytes = (size_t)settings->body_memory_mib << 20}},
         .connections = {.settings = settings, .requested = on_requested, .user = &server},
-        .updates_fd = -1,
+        .updates = {-1, -1},
         .loader = loader};
     const ps_status status = serve(&server, error);
     /* Another thread is busy or stuck, or the device has failed and may hang when it is closed. */

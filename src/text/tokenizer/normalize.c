@@ -1,5 +1,4 @@
 /* The normalizers, which rewrite text before it is cut up. */
-#include <endian.h>
 #include <utf8proc.h>
 
 #include "text/tokenizer/bert_text.h"
@@ -46,7 +45,7 @@ static uint32_t read_unit(ps_slice units, size_t index)
     uint32_t unit = 0;
     if (index < units.size / sizeof unit)
         memcpy(&unit, units.data + index * sizeof unit, sizeof unit);
-    return le32toh(unit);
+    return unit;
 }
 
 /* The map is the trie's size in bytes, the trie, and zero-terminated replacements. */

@@ -77,7 +77,7 @@ static ps_status read_merge(void *context)
         if (!strncmp(joined->data, "#version", strlen("#version")))
             return PS_OK;
         char *space = memchr(joined->data, ' ', joined->size);
-        if (!space || space != memrchr(joined->data, ' ', joined->size))
+        if (!space || memchr(space + 1, ' ', joined->data + joined->size - space - 1))
             return ps_cursor_fail(cursor, "a merge of two tokens");
         left_size = space - joined->data;
         memmove(space, space + 1, joined->size - left_size - 1);

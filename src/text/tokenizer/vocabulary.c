@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/system.h"
+
 /* Each token follows one unused byte, so that an offset of 0 marks an id without a token. */
 struct ps_vocabulary_span {
     uint32_t offset, size;
@@ -121,7 +123,7 @@ ps_status ps_prefix_index_build(ps_prefix_index *index, const ps_vocabulary *voc
     }
     for (int byte = 0; byte < 256; byte++)
         index->starts[byte + 1] += index->starts[byte];
-    qsort_r(index->ids, count, sizeof *index->ids, compare_tokens, (void *)vocabulary);
+    ps_system_sort(index->ids, count, sizeof *index->ids, compare_tokens, (void *)vocabulary);
     return PS_OK;
 }
 
