@@ -2,6 +2,7 @@
 #ifndef PS_BACKENDS_BACKEND_H
 #define PS_BACKENDS_BACKEND_H
 
+#include "backends/collectives.h"
 #include "backends/trace.h"
 #include "base/settings.h"
 #include "base/system.h"
@@ -100,6 +101,10 @@ struct ps_backend {
     size_t bandwidth_test_bytes; /* the most memory for measure_bandwidth; 0: what it likes */
     /* Products of long prompts with quantised matrices, by whether they had a dequantised copy. */
     int64_t n_copy_hits, n_copy_misses;
+    /* To run a shard (plan/shard.h), set before `footprint` and `load`. Borrowed until the back end
+     * is destroyed. All ranks then load with the same limits, and submit the same steps. `load` may
+     * gather too. After a failed exchange, the back end is only good for destroying. */
+    ps_collectives *collectives;
 };
 
 /* The most prompt rows that the device wants in a step. */

@@ -171,7 +171,13 @@ typedef struct {
     int32_t n_parts;
     ps_weight_part parts[PS_WEIGHT_MAX_PARTS];
     bool gated; /* the first half of its rows are the gates of the second */
+    /* Above 0, its parts have rows of this length, of which it takes some from `first_column` on.
+     */
+    int32_t whole_columns, first_column;
 } ps_weight;
+
+/* Its columns can be cut at the multiples of this. */
+int32_t ps_weight_column_unit(const ps_weight *weight);
 
 /* Rows in the weight's format, in the caller's memory. */
 typedef struct {

@@ -86,7 +86,8 @@ void ps_decoder_add(ps_builder *builder, const ps_decoder *model, ps_layer_fn *a
     const int32_t table =
         ps_builder_matrix(builder, "embed_tokens", model->vocab_size, model->width);
     const ps_block last = ps_decoder_block(builder, model, "norm");
-    ps_builder_embed(builder, (ps_embed_op){table, PS_NONE, model->embedding_gain, PS_NONE},
+    ps_builder_embed(builder,
+                     (ps_embed_op){table, PS_NONE, model->embedding_gain, .segments = PS_NONE},
                      last.residual);
     for (int32_t layer = 0; layer < model->n_layers; layer++) {
         ps_builder_scope(builder, layer, "model.layers.%d.", layer);

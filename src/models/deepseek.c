@@ -160,7 +160,7 @@ static void add_mtp_layer(ps_builder *builder, const ps_config *config, const de
         .role = "mtp_join", .output = last.residual, .modules = {{"eh_proj", width}}};
     join.input = ps_builder_buffer(builder, "joined", 2 * width);
     join.norm = ps_builder_norm_pair(builder, "enorm", "hnorm", width, model->epsilon);
-    ps_builder_embed(builder, (ps_embed_op){table, PS_NONE, 1, PS_NONE}, join.input);
+    ps_builder_embed(builder, (ps_embed_op){table, PS_NONE, 1, .segments = PS_NONE}, join.input);
     ps_builder_recall(builder, (ps_recall_op){width, width}, join.input);
     ps_builder_product(builder, join);
     add_layer(builder, model, is_sparse, true);
@@ -189,7 +189,7 @@ static void build(ps_builder *builder, const ps_config *config, variant family)
     ps_builder_scope(builder, PS_NONE, "model.");
     const int32_t table = ps_builder_matrix(builder, "embed_tokens", model.vocab_size, model.width);
     const ps_block last = block(builder, &model, "norm");
-    ps_builder_embed(builder, (ps_embed_op){table, PS_NONE, 1, PS_NONE}, last.residual);
+    ps_builder_embed(builder, (ps_embed_op){table, PS_NONE, 1, .segments = PS_NONE}, last.residual);
     for (int32_t layer = 0; layer < model.n_layers; layer++) {
         const bool chooses = family.shares_indexers ? has_own_indexer(config, model.n_layers, layer)
                                                     : family.is_sparse;

@@ -93,7 +93,8 @@ void ps_gpt2_build(ps_builder *builder, const ps_config *config)
     const int32_t table = ps_builder_matrix(builder, "wte", vocab_size, model.width);
     const int32_t positions = ps_builder_matrix(builder, "wpe", n_positions, model.width);
     const ps_norm final_norm = layer_norm(builder, &model, "ln_f");
-    ps_builder_embed(builder, (ps_embed_op){table, positions, 1, PS_NONE}, model.buffers.residual);
+    ps_builder_embed(builder, (ps_embed_op){table, positions, 1, .segments = PS_NONE},
+                     model.buffers.residual);
     for (int32_t layer = 0; layer < n_layers; layer++) {
         ps_builder_scope(builder, layer, "%sh.%d.", prefix, layer);
         add_layer(builder, &model, layer_attention(config, model.width, layer));

@@ -144,7 +144,8 @@ void ps_granite_hybrid_build(ps_builder *builder, const ps_config *config)
     ps_builder_scope(builder, PS_NONE, "model.");
     const int32_t table = ps_builder_matrix(builder, "embed_tokens", vocab_size, model.width);
     const ps_block last = ps_family_block(builder, "norm", model.width, model.epsilon, 1);
-    const ps_embed_op embed = {table, PS_NONE, multiplier(config, "embedding_multiplier"), PS_NONE};
+    const ps_embed_op embed = {table, PS_NONE, multiplier(config, "embedding_multiplier"),
+                               .segments = PS_NONE};
     ps_builder_embed(builder, embed, last.residual);
     for (int32_t layer = 0; layer < model.n_layers; layer++) {
         ps_builder_scope(builder, layer, "model.layers.%d.", layer);

@@ -124,7 +124,7 @@ void ps_nemotron_h_build(ps_builder *builder, const ps_config *config)
     ps_builder_scope(builder, PS_NONE, "backbone.");
     const int32_t table = ps_builder_matrix(builder, "embeddings", vocab_size, width);
     const ps_block last = ps_family_block(builder, "norm_f", width, epsilon, 1);
-    ps_builder_embed(builder, (ps_embed_op){table, PS_NONE, 1, PS_NONE}, last.residual);
+    ps_builder_embed(builder, (ps_embed_op){table, PS_NONE, 1, .segments = PS_NONE}, last.residual);
     for (int32_t layer = 0; layers.kinds[layer]; layer++) {
         ps_builder_scope(builder, layer, "backbone.layers.%d.", layer);
         const ps_block block = ps_family_block(builder, "norm", width, epsilon, 1);

@@ -109,6 +109,7 @@ static void move_op(const ps_plan *plan, ps_op *op)
         break;
     case PS_OP_GATE:
     case PS_OP_POOL:
+    case PS_OP_EXCHANGE:
     case PS_OP_KEEP:
     case PS_OP_RECALL:
     case PS_OP_SAMPLE:

@@ -38,6 +38,7 @@ static const struct {
     {PS_OP_NORM, PS_STAGE_NORM, NULL},
     {PS_OP_GATE, PS_STAGE_GATE, NULL},
     {PS_OP_POOL, PS_STAGE_POOL, NULL},
+    {PS_OP_EXCHANGE, PS_STAGE_EXCHANGE, NULL},
 };
 
 ps_action ps_stage_action(const ps_op *op, ps_stage stage)

@@ -34,6 +34,7 @@ typedef enum {
     PS_STAGE_KEEP = 1 << 18,
     PS_STAGE_RECALL = 1 << 19,
     PS_STAGE_POOL = 1 << 20,
+    PS_STAGE_EXCHANGE = 1 << 21,
 } ps_stage;
 
 typedef struct {

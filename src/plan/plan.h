@@ -68,6 +68,8 @@ typedef struct {
     int32_t position_table; /* weight or PS_NONE */
     float gain;
     int32_t segments; /* vector [2, the table's columns] or PS_NONE; see ps_span.second_segment */
+    /* The token of the table's first row. In a shard, a token outside the table has zeros. */
+    int32_t first_token;
 } ps_embed_op;
 
 /* y = gain * (weight . norm(input) + bias). The result is activation(y) or, when gated,
@@ -79,7 +81,7 @@ typedef struct {
     ps_activation activation;
     bool gated;
     bool accumulate;       /* adds the result to the output: a residual connection */
-    int32_t output_column; /* where the result starts in the output's rows */
+    int32_t output_column; /* where the result starts in the output's rows, or the logits' */
     float gain;
     bool precise; /* a choice hangs on the result, so its inputs keep more than 8 bits */
     float limit;  /* of the activation */
@@ -274,7 +276,11 @@ static inline int32_t ps_rule_experts(const ps_expert_rule *rule)
 
 /* Adds to the output, for each of a row's picks in order, its weight times
  * (down . activation(up . norm(input) + up_bias) + down_bias), gated as in a product if `up` is.
- * The input and the output are the same buffer. */
+ * The input and the output are the same buffer.
+ *
+ * In a shard they differ, and the output starts from zeros. Every rank makes and counts all picks,
+ * but leaves out those of experts that it doesn't hold. Its weights and biases are those of the
+ * held ones only, in the places that ps_experts_place gives. */
 typedef struct {
     ps_norm norm;
     int32_t logits; /* buffer [n_experts], from the router's product */
@@ -284,7 +290,49 @@ typedef struct {
     ps_activation activation;
     float limit;                /* of the activation */
     int32_t up_bias, down_bias; /* vectors [experts, their weight's rows], or both PS_NONE */
+    int32_t rank, n_ranks;      /* of a shard; else 0 */
 } ps_experts_op;
+
+/* Experts are dealt to the ranks in turn, which spreads the shared ones and those of a group.
+ * Returns an expert's place among those that the op holds, or PS_NONE. */
+static inline int32_t ps_experts_place(const ps_experts_op *op, int32_t expert)
+{
+    if (!op->n_ranks)
+        return expert;
+    return expert % op->n_ranks == op->rank ? expert / op->n_ranks : PS_NONE;
+}
+
+/* How many it holds, shared ones included: at least one. */
+static inline int32_t ps_experts_held(const ps_experts_op *op)
+{
+    const int32_t count = ps_rule_experts(&op->rule);
+    return op->n_ranks ? (count - op->rank + op->n_ranks - 1) / op->n_ranks : count;
+}
+
+/* Where the ranks of a sharded plan meet (plan/shard.h). Each is one all-gather of floats, and each
+ * sum goes in rank order, ((first + second) + third) + ..., so all ranks get the same bits.
+ *
+ *   SUM     s = the sum of the ranks' inputs, which are `width` wide. The start of the output's row
+ *           becomes s, or with `accumulate` itself + s
+ *   NORM    an RMS norm, in place, of a row that `n_sharing` consecutive ranks each have `width`
+ *           elements of. Each gives the sum of its squares. The norm's weight is the rank's part
+ *   LOGITS  follows PS_OP_LOGITS, has its rows, and has no buffers. Rank r has made the logits from
+ *           r * width on, `width` of them or as many as are left, and gets the others' */
+typedef enum { PS_EXCHANGE_SUM, PS_EXCHANGE_NORM, PS_EXCHANGE_LOGITS } ps_exchange_kind;
+
+typedef struct {
+    ps_exchange_kind kind;
+    int32_t width;
+    bool accumulate;
+    ps_norm norm;
+    int32_t n_sharing;
+} ps_exchange_op;
+
+/* Floats that each rank gives for a row. */
+static inline int32_t ps_exchange_floats(const ps_exchange_op *op)
+{
+    return op->kind == PS_EXCHANGE_NORM ? 1 : op->width;
+}
 
 typedef enum {
     PS_OP_EMBED,
@@ -301,6 +349,7 @@ typedef enum {
     PS_OP_LOGITS, /* a product over only the step's output rows, into the logits */
     PS_OP_SAMPLE, /* one token for each row of the logits */
     PS_OP_POOL,
+    PS_OP_EXCHANGE, /* only in a shard */
 } ps_op_kind;
 
 typedef struct {
@@ -321,6 +370,7 @@ typedef struct {
         ps_norm_op norm;
         ps_gate_op gate;
         ps_pool_op pool;
+        ps_exchange_op exchange;
     };
 } ps_op;
 
@@ -328,7 +378,8 @@ typedef enum { PS_DRAFTER_NONE, PS_DRAFTER_MTP, PS_DRAFTER_MODEL } ps_drafter;
 
 /* The target model's ops, and then those of its drafter if it has one (plan/drafting.h). Each part
  * starts with PS_OP_EMBED and ends with PS_OP_LOGITS and PS_OP_SAMPLE. A plan that pools ends with
- * PS_OP_POOL instead, and has no drafter. Immutable once loaded. */
+ * PS_OP_POOL instead, and has no drafter. In a shard an exchange comes between the logits and the
+ * sampler. Immutable once loaded. */
 typedef struct ps_plan {
     int32_t vocab_size;
     int32_t max_positions; /* the longest sequence that the config allows */
@@ -343,6 +394,7 @@ typedef struct ps_plan {
     ps_activation_buffer *buffers;
     ps_weight *weights;
     ps_vector *vectors;
+    int32_t rank, n_ranks; /* of a shard, which is one of at least two; else 0 */
 } ps_plan;
 
 void ps_plan_destroy(ps_plan *plan);

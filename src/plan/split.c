@@ -97,6 +97,7 @@ static void take_op(const copier *copy, ps_plan *part, int32_t index)
     case PS_OP_RECALL:
     case PS_OP_SAMPLE:
     case PS_OP_POOL:
+    case PS_OP_EXCHANGE:
         break;
     }
     if (index < copy->whole->target.n_ops) {

@@ -267,6 +267,8 @@ static void run_action(ps_cpu_step *state, const ps_action *action)
     case PS_OP_GATE:
         ps_cpu_run_gate(state);
         break;
+    case PS_OP_EXCHANGE:
+        break;
     case PS_OP_POOL:
         ps_cpu_run_pool(state);
         break;

@@ -330,6 +330,8 @@ void ps_ref_run(ps_ref *ref, const ps_op *op, unsigned stages)
     case PS_OP_GATE:
         gate(ref, op);
         break;
+    case PS_OP_EXCHANGE:
+        break;
     case PS_OP_POOL:
         pool(ref, op);
         break;

@@ -34,6 +34,7 @@ static ps_unit unit_of(const ps_action *action)
     case PS_OP_KEEP:
     case PS_OP_RECALL:
     case PS_OP_POOL:
+    case PS_OP_EXCHANGE:
         break;
     }
     return PS_UNIT_OTHER;
