@@ -18,6 +18,8 @@ struct ps_collectives {
      * order. Both are in RAM, and don't overlap. If a rank is lost, it fails in bounded time. */
     ps_status (*all_gather)(ps_collectives *collectives, const void *own, size_t bytes, void *all,
                             ps_error *error);
+    /* May be NULL. Fails once a rank is lost, and doesn't wait: for polling beside another wait. */
+    ps_status (*check)(ps_collectives *collectives, ps_error *error);
 };
 
 #ifdef __cplusplus

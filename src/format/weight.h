@@ -161,7 +161,7 @@ ps_weight_part ps_weight_part_rows(ps_weight_part part, int32_t first_row, int32
  * their type. Codes become float32, since their groups no longer lie along a row. */
 ps_weight_part ps_weight_part_turned(ps_weight_part part, int32_t columns);
 
-enum { PS_WEIGHT_MAX_PARTS = 5 };
+enum { PS_WEIGHT_MAX_PARTS = 6 };
 
 /* [rows, columns], a row for each output: the rows of its parts, one part after another. Where
  * the parts' formats differ, `format` holds the values of them all without loss. */
@@ -171,9 +171,9 @@ typedef struct {
     int32_t n_parts;
     ps_weight_part parts[PS_WEIGHT_MAX_PARTS];
     bool gated; /* the first half of its rows are the gates of the second */
-    /* Above 0, its parts have rows of this length, of which it takes some from `first_column` on.
-     */
-    int32_t whole_columns, first_column;
+    /* Above 0, its parts have longer rows, of `whole_columns`. Of each of their `n_sections` equal
+     * sections it takes as many columns, from `first_column` on. */
+    int32_t whole_columns, n_sections, first_column;
 } ps_weight;
 
 /* Its columns can be cut at the multiples of this. */
