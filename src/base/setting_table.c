@@ -202,11 +202,11 @@ const ps_setting ps_setting_table[] = {
     /* The engine */
     {ROW("device", CHOICE, device), .variable = "PENSTOCK_DEVICE",
      .choices = "auto, cpu, cuda, ref", .default_value = "auto", .placeholder = "DEVICE",
-     .commands = DEVICE_COMMANDS ", inspect",
+     .commands = DEVICE_COMMANDS ", inspect, selftest",
      .help = "Where the model runs; ref is the slow, plain reference"},
     {ROW("kernels", CHOICE, kernels), .variable = "PENSTOCK_KERNELS",
      .choices = "best, avx2, portable", .default_value = "best", .placeholder = "SET",
-     .commands = DEVICE_COMMANDS ", inspect",
+     .commands = DEVICE_COMMANDS ", inspect, selftest",
      .help = "The newest instructions that kernels may use"},
     {ROW("unfused", CHOICE_SET, unfused), .variable = "PENSTOCK_UNFUSED",
      .choices = "ssm, moe, norm_rope, graphs", .default_value = "none",
@@ -232,7 +232,8 @@ const ps_setting ps_setting_table[] = {
      .help = "A token and its drafts read the indexer's keys once if they are at most so many "
              "rows, and else each for itself"},
     {ROW("threads", INTEGER, threads), .short_flag = 't', .variable = "PENSTOCK_THREADS",
-     .max = 1024, .default_value = "0", .placeholder = "N", .commands = DEVICE_COMMANDS ", inspect",
+     .max = 1024, .default_value = "0", .placeholder = "N",
+     .commands = DEVICE_COMMANDS ", inspect, selftest",
      .help = "CPU threads; 0 is one for each physical core"},
     {ROW("ctx-size", INTEGER, ctx_size), .short_flag = 'c', .variable = "PENSTOCK_CTX_SIZE",
      .max = 1 << 30, .default_value = "0", .placeholder = "N",
@@ -274,6 +275,18 @@ const ps_setting ps_setting_table[] = {
      .help = "The program of Open MPI or MPICH with which --tp starts ranks"},
     {ROW("mpi-library", TEXT, mpi_library), .variable = "PENSTOCK_MPI_LIBRARY",
      .default_words = "that of the mpirun in use", .help = "The file of the MPI library"},
+
+    /* The self-test */
+    {ROW("no-selftest", BOOLEAN, no_selftest), .variable = "PENSTOCK_NO_SELFTEST",
+     .commands = DEVICE_COMMANDS,
+     .help = "Use a GPU that no one has verified without checking it first"},
+    {ROW("quick", BOOLEAN, quick_checks), .commands = "selftest",
+     .help = "Only the checks of a GPU's first start, up to the first that fails"},
+    {ROW("only", TEXT, only_checks), .placeholder = "NAME", .commands = "selftest",
+     .help = "Only the checks whose names start with this"},
+    {ROW("check-timeout", OPTIONAL_REAL, check_seconds), .variable = "PENSTOCK_CHECK_TIMEOUT",
+     .max = LARGE, .default_value = "120", .placeholder = "S", .commands = "selftest",
+     .help = "Seconds after which a check of the self-test has hung; 0 is no limit"},
 
     /* Memory */
     {ROW("cache-type-k", CHOICE, key_type), .variable = "PENSTOCK_CACHE_TYPE_K",
@@ -375,7 +388,7 @@ const ps_setting ps_setting_table[] = {
 
     {ROW("json", BOOLEAN, json),
      .commands = "generate, embed, rerank, bench, profile, profile report, profile import, tune, "
-                 "list, inspect, settings",
+                 "list, inspect, selftest, settings",
      .help = "Print the result as JSON"},
 
     /* The model hub, under the variables that Hugging Face's own tools read */

@@ -148,6 +148,13 @@ struct ps_settings {
     struct ps_world *world;        /* the ranks, once the program has joined them; else NULL */
     int32_t local_rank;            /* this process's place among the ranks on its machine */
 
+    /* The self-test */
+    bool no_selftest, quick_checks;
+    const char *only_checks; /* the start of their names */
+    ps_optional_real check_seconds;
+    /* Unless it is NULL, a GPU that has just been opened is used only if this succeeds. */
+    ps_status (*vet_gpu)(const ps_settings *settings, const char *identity, ps_error *error);
+
     /* Memory */
     int key_type, value_type;    /* ps_cache_type */
     int64_t gpu_layers;          /* the model's last so many; -1: as many as fit */

@@ -45,6 +45,8 @@ void ps_system_trim_heap(void);
 uint64_t ps_system_random(void);
 /* The file of the running program. False if it isn't known, or doesn't fit. */
 bool ps_system_program_path(char *path, size_t size);
+/* The start of the linker's id for the program or library that this code is in; "" without one. */
+void ps_system_build_id(char id[17]);
 /* Lengthens an open file to `size` bytes, if its disk has them. Returns an errno value. */
 int ps_system_reserve_file(int file, uint64_t size);
 

@@ -1,6 +1,7 @@
 /* Every call and path that only Linux or its C libraries have. */
 #include <fcntl.h>
 #include <glob.h>
+#include <link.h>
 #include <malloc.h>
 #include <sched.h>
 #include <stdio.h>
@@ -242,6 +243,39 @@ bool ps_system_open_wakeup(ps_wakeup *wakeup)
 {
     wakeup->readable = wakeup->writable = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     return wakeup->readable >= 0;
+}
+
+static void read_build_id(const char *notes, size_t size, size_t alignment, char *id)
+{
+    for (size_t at = 0; at + sizeof(ElfW(Nhdr)) <= size;) {
+        const ElfW(Nhdr) *note = (const void *)(notes + at);
+        const size_t value = PS_ROUND_UP(at + sizeof *note + note->n_namesz, alignment);
+        if (note->n_type == NT_GNU_BUILD_ID && !strcmp((const char *)(note + 1), "GNU"))
+            for (size_t i = 0; i < PS_MIN(note->n_descsz, 8); i++)
+                snprintf(id + 2 * i, 3, "%02x", (unsigned char)notes[value + i]);
+        at = PS_ROUND_UP(value + note->n_descsz, alignment);
+    }
+}
+
+static int read_own_build_id(struct dl_phdr_info *file, size_t size, void *id)
+{
+    (void)size;
+    const uintptr_t own = (uintptr_t)read_build_id - file->dlpi_addr;
+    const ElfW(Phdr) *first = file->dlpi_phdr, *end = first + file->dlpi_phnum;
+    bool is_own = false;
+    for (const ElfW(Phdr) *part = first; part < end; part++)
+        is_own |= part->p_type == PT_LOAD && own - part->p_vaddr < part->p_memsz;
+    for (const ElfW(Phdr) *part = first; is_own && part < end; part++)
+        if (part->p_type == PT_NOTE) // NOLINTNEXTLINE(performance-no-int-to-ptr)
+            read_build_id((const char *)(file->dlpi_addr + part->p_vaddr), part->p_memsz,
+                          PS_MAX(part->p_align, 4), id);
+    return is_own;
+}
+
+void ps_system_build_id(char id[17])
+{
+    id[0] = '\0';
+    dl_iterate_phdr(read_own_build_id, id);
 }
 
 bool ps_system_program_path(char *path, size_t size)

@@ -125,6 +125,11 @@ bool ps_system_program_path(char *path, size_t size)
 
 const ps_kernel_paths ps_system_paths = {.cpu_times = "", .kfd_folder = ""};
 
+void ps_system_build_id(char id[17])
+{
+    id[0] = '\0';
+}
+
 ps_cpu_times ps_system_cpu_times(const char *path)
 {
     (void)path;
