@@ -37,7 +37,8 @@ include(cmake/gpu.cmake)
 file(GLOB library_sources CONFIGURE_DEPENDS
      src/base/*.c src/format/*.c src/text/*.c src/text/*/*.c src/plan/*.c src/models/*.c
      src/backends/*.c src/backends/ref/*.c src/backends/cpu/*.c src/cache/*.c src/engine/*.c
-     src/measure/*.c src/measure/*/*.c src/format/*/*.c src/models/*/*.c src/backends/sampler/*.c)
+     src/measure/*.c src/measure/*/*.c src/format/*/*.c src/models/*/*.c src/backends/sampler/*.c
+     src/engine/*/*.c)
 if(PENSTOCK_PORTABLE_SYSTEM OR NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
   list(FILTER library_sources EXCLUDE REGEX "/system_linux.c$")
 else()

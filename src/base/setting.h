@@ -98,4 +98,7 @@ int ps_name_distance(const char *as_typed, const char *real_name);
 ps_status ps_settings_variable(const ps_settings *settings, const char *name, const char **value,
                                ps_error *error);
 
+/* Every NAME=VALUE, then NULL: for a program that is to be started. */
+char *const *ps_settings_environment(void);
+
 #endif

@@ -201,13 +201,13 @@ const ps_setting ps_setting_table[] = {
 
     /* The engine */
     {ROW("device", CHOICE, device), .variable = "PENSTOCK_DEVICE",
-     .choices = "auto, cpu, cuda, ref", .default_value = "auto", .placeholder = "DEVICE",
+     .choices = "auto, cpu, cuda, hip, ref", .default_value = "auto", .placeholder = "DEVICE",
      .commands = DEVICE_COMMANDS ", inspect, selftest",
      .help = "Where the model runs; ref is the slow, plain reference"},
     {ROW("kernels", CHOICE, kernels), .variable = "PENSTOCK_KERNELS",
      .choices = "best, avx2, portable", .default_value = "best", .placeholder = "SET",
      .commands = DEVICE_COMMANDS ", inspect, selftest",
-     .help = "The newest instructions that kernels may use"},
+     .help = "The newest instructions that kernels may use; portable also leaves hipBLASLt out"},
     {ROW("unfused", CHOICE_SET, unfused), .variable = "PENSTOCK_UNFUSED",
      .choices = "ssm, moe, norm_rope, graphs", .default_value = "none",
      .placeholder = "UNIT[,UNIT]", .commands = LOADING_COMMANDS,

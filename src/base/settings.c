@@ -77,6 +77,12 @@ ps_status ps_settings_variable(const ps_settings *settings, const char *name, co
     return PS_OK;
 }
 
+char *const *ps_settings_environment(void)
+{
+    static char *const empty[] = {NULL};
+    return environ ? environ : empty;
+}
+
 static ps_status read_variable(const ps_setting *setting, const char *variable,
                                ps_settings *settings, ps_error *error)
 {
@@ -111,7 +117,7 @@ ps_status ps_settings_read_environment(ps_settings *settings, ps_error *error)
         PS_TRY(read_variable(setting, setting->older_variable, settings, error));
         PS_TRY(read_variable(setting, setting->variable, settings, error));
     }
-    for (char **entry = environ; entry && *entry; entry++)
+    for (char *const *entry = ps_settings_environment(); *entry; entry++)
         notice_if_unknown(settings, *entry);
     return PS_OK;
 }

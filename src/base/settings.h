@@ -8,7 +8,13 @@
 extern "C" {
 #endif
 
-typedef enum { PS_DEVICE_AUTO, PS_DEVICE_CPU, PS_DEVICE_CUDA, PS_DEVICE_REF } ps_device;
+typedef enum {
+    PS_DEVICE_AUTO,
+    PS_DEVICE_CPU,
+    PS_DEVICE_CUDA,
+    PS_DEVICE_HIP,
+    PS_DEVICE_REF
+} ps_device;
 /* "portable" is AVX-free C on a CPU, and on a GPU what an sm_80 card with 99 KB would run. */
 typedef enum { PS_KERNELS_BEST, PS_KERNELS_AVX2, PS_KERNELS_PORTABLE } ps_kernels;
 

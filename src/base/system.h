@@ -27,6 +27,8 @@ size_t ps_system_peak_bytes(void);
 bool ps_system_reset_peak(void);
 /* Physical cores that the process may use, within its affinity mask and its container's quota. */
 int32_t ps_system_cores(void);
+/* Equal in processes that may use the same processors. */
+uint64_t ps_system_affinity_key(void);
 /* The processor's model, such as "AMD EPYC 9654 96-Core Processor". */
 void ps_system_cpu_name(char *name, size_t size);
 

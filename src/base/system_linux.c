@@ -125,6 +125,16 @@ int32_t ps_system_cores(void)
     return (int32_t)PS_MAX(cores, 1);
 }
 
+uint64_t ps_system_affinity_key(void)
+{
+    cpu_set_t allowed;
+    uint64_t key = 0;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+        for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
+            key = key * 3 + (CPU_ISSET(cpu, &allowed) != 0);
+    return key;
+}
+
 void ps_system_cpu_name(char *name, size_t size)
 {
     /* On Arm the kernel gives a part number and no name. */

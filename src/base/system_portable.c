@@ -211,3 +211,8 @@ bool ps_system_open_wakeup(ps_wakeup *wakeup)
     *wakeup = (ps_wakeup){.readable = ends[0], .writable = ends[1]};
     return true;
 }
+
+uint64_t ps_system_affinity_key(void)
+{
+    return 0;
+}
