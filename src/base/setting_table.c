@@ -205,7 +205,7 @@ const ps_setting ps_setting_table[] = {
      .commands = DEVICE_COMMANDS ", inspect, selftest",
      .help = "Where the model runs; ref is the slow, plain reference"},
     {ROW("kernels", CHOICE, kernels), .variable = "PENSTOCK_KERNELS",
-     .choices = "best, avx2, portable", .default_value = "best", .placeholder = "SET",
+     .choices = "best, avx2, portable, dotprod, neon", .default_value = "best", .placeholder = "SET",
      .commands = DEVICE_COMMANDS ", inspect, selftest",
      .help = "The newest instructions that kernels may use; portable also leaves hipBLASLt out"},
     {ROW("unfused", CHOICE_SET, unfused), .variable = "PENSTOCK_UNFUSED",

@@ -16,7 +16,13 @@ typedef enum {
     PS_DEVICE_REF
 } ps_device;
 /* "portable" is AVX-free C on a CPU, and on a GPU what an sm_80 card with 99 KB would run. */
-typedef enum { PS_KERNELS_BEST, PS_KERNELS_AVX2, PS_KERNELS_PORTABLE } ps_kernels;
+typedef enum {
+    PS_KERNELS_BEST,
+    PS_KERNELS_AVX2,
+    PS_KERNELS_PORTABLE,
+    PS_KERNELS_DOTPROD,
+    PS_KERNELS_NEON
+} ps_kernels;
 
 /* The units that `unfused` may name, in the order of its choices. */
 typedef enum {

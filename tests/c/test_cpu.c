@@ -374,16 +374,14 @@ static void test_unused_pages_and_states_take_no_memory(void **state)
 static void test_the_setting_caps_the_instruction_set(void **state)
 {
     (void)state;
-    for (int level = PS_KERNELS_BEST; level <= PS_KERNELS_PORTABLE; level++) {
+    for (const ps_cpu_kernels *const *set = ps_cpu_sets; *set; set++) {
+        if (!(*set)->is_supported() || ((*set)->level == PS_KERNELS_BEST && set != ps_cpu_sets))
+            continue;
         ps_backend *backend;
         ps_error error;
-        assert_int_equal(ps_cpu_open(&(ps_settings){.kernels = level}, &backend, &error), PS_OK);
-        const ps_cpu_kernels *chosen = ((ps_cpu *)backend)->kernels;
-        assert_true(chosen->is_supported() && (int)chosen->level >= level);
-#ifdef __x86_64__
-        if (level < PS_KERNELS_PORTABLE && ps_cpu_avx2.is_supported())
-            assert_ptr_not_equal(chosen, &ps_cpu_portable);
-#endif
+        const ps_settings settings = {.kernels = (*set)->level, .threads = 1};
+        assert_int_equal(ps_cpu_open(&settings, &backend, &error), PS_OK);
+        assert_ptr_equal(((ps_cpu *)backend)->kernels, *set);
         ps_backend_destroy(backend);
     }
 }

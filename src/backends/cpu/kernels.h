@@ -127,7 +127,7 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    ps_kernels level; /* the lowest setting that allows it */
+    ps_kernels level; /* the cap that names it, or PS_KERNELS_BEST */
     bool (*is_supported)(void);
     int32_t lanes;
 
@@ -175,6 +175,13 @@ typedef struct {
 extern const ps_cpu_kernels ps_cpu_portable;
 #ifdef __x86_64__
 extern const ps_cpu_kernels ps_cpu_avx2, ps_cpu_avx512, ps_cpu_avx512_vnni;
+#elif defined(__aarch64__)
+extern const ps_cpu_kernels ps_cpu_neon, ps_cpu_neon_dotprod, ps_cpu_neon_i8mm;
 #endif
+
+/* Those of this build, best first, and then NULL. */
+extern const ps_cpu_kernels *const ps_cpu_sets[];
+/* The best that the processor has, from `cap` down. A cap of another architecture is refused. */
+ps_status ps_cpu_choose_set(ps_kernels cap, const ps_cpu_kernels **chosen, ps_error *error);
 
 #endif
