@@ -94,6 +94,7 @@ struct ps_backend {
     int32_t prompt_rows_beside_replies;
     bool kinds_agree; /* prompt rows and generated rows give the same bits */
     bool is_gpu;      /* set by ps_backend_open */
+    bool borrows_ram; /* an integrated GPU, whose free bytes are the CPU's too */
     /* Kind, model and kernel set, under which tuning is stored: "cpu (AMD EPYC 9654, AVX-512)". */
     char identity[320];
     unsigned pci_vendor;         /* of a real GPU; else 0 */
