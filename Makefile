@@ -1,6 +1,6 @@
 # A thin front for CMake.
 #
-#   make                build/penstock and libpenstock
+#   make                build/penstock and libpenstock, for a GPU if there is nvcc or ROCm
 #   make demo           install what is missing, build, download a small model and stream an answer
 #   make test           install what is missing, build and run the tests
 #   make test-clients   the same for the tests that point lm-eval and guidellm at a server

@@ -1,10 +1,9 @@
 # Builds the one GPU tree with CUDA, with HIP or for the host, and sets gpu_objects.
-set(PENSTOCK_GPU auto CACHE STRING "auto (cuda when nvcc is found), cuda, hip, host or none")
+set(PENSTOCK_GPU auto CACHE STRING
+    "auto (cuda when nvcc is found, else hip when ROCm is), cuda, hip, host or none")
 set(PENSTOCK_CUDA_ARCHITECTURES "80;90a" CACHE STRING
     "CUDA targets. The first is also kept as PTX, which the driver compiles for newer cards")
-set(PENSTOCK_HIP_COMPILER clang++ CACHE STRING "A clang++ that targets AMD GPUs")
-set(PENSTOCK_HIP_DEVICE_LIBS "" CACHE PATH "The folder of ROCm's device libraries (*.bc)")
-set(PENSTOCK_HIP_ARCHITECTURES "gfx942;gfx1151" CACHE STRING "HIP targets")
+include(${CMAKE_CURRENT_LIST_DIR}/rocm.cmake)
 
 set(gpu_folder ${PROJECT_SOURCE_DIR}/src/backends/gpu)
 file(GLOB gpu_c_sources CONFIGURE_DEPENDS ${gpu_folder}/*.c)
@@ -22,6 +21,21 @@ if(gpu STREQUAL auto)
     else()
       message(WARNING "${nvcc} is older than CUDA 12, so this build has no GPU support")
     endif()
+  endif()
+endif()
+if(gpu STREQUAL hip OR (PENSTOCK_GPU STREQUAL auto AND gpu STREQUAL none))
+  find_rocm()
+  if(rocm_root AND NOT rocm_fault)
+    set(gpu hip)
+    list(JOIN hip_targets "," hip_targets)
+    message(NOTICE "Building for ${hip_targets} with the ROCm in ${rocm_root}")
+  elseif(gpu STREQUAL hip AND rocm_root)
+    message(FATAL_ERROR "The ROCm in ${rocm_root} can't be used: ${rocm_fault}")
+  elseif(gpu STREQUAL hip)
+    message(FATAL_ERROR "ROCm was not found. Install it, or set ROCM_PATH to its folder.")
+  elseif(rocm_root)
+    message(WARNING "This build has no GPU support, since the ROCm in ${rocm_root} can't be used: "
+                    "${rocm_fault}")
   endif()
 endif()
 message(STATUS "GPU support: ${gpu}")
@@ -65,29 +79,25 @@ if(gpu STREQUAL cuda)
   list(APPEND library_dependencies CUDA::cudart_static stdc++)
 elseif(gpu STREQUAL hip)
   # Custom commands, since CMake's own HIP language doesn't find Debian's packages.
-  list(JOIN PENSTOCK_HIP_ARCHITECTURES "," hip_targets)
   set(hip_flags -x hip -std=c++17 -O2 -fPIC -ffp-contract=off -fvisibility=hidden -Wall
       -Wno-pass-failed # a loop that is not unrolled is no fault
-      --rocm-path=/usr --offload-arch=${hip_targets}
+      --offload-arch=${hip_targets} "-DPS_HIP_TARGETS=\"${hip_targets}\""
       -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src)
-  if(PENSTOCK_HIP_DEVICE_LIBS)
-    list(APPEND hip_flags --rocm-device-lib-path=${PENSTOCK_HIP_DEVICE_LIBS})
-  endif()
   if(PENSTOCK_WERROR)
     list(APPEND hip_flags -Werror)
   endif()
   foreach(source ${gpu_folder}/device.cu ${kernel_sources})
     get_filename_component(name ${source} NAME_WE)
     set(object ${PROJECT_BINARY_DIR}/hip_${name}.o)
-    add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d
-      COMMAND ${PENSTOCK_HIP_COMPILER} ${hip_flags} -MD -MF ${object}.d -c ${source} -o ${object})
+    add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d VERBATIM
+      COMMAND ${hip_command} ${hip_flags} -MD -MF ${object}.d -c ${source} -o ${object})
     list(APPEND gpu_objects ${object})
   endforeach()
   add_custom_target(penstock_hip_kernels DEPENDS ${gpu_objects})
   add_library(penstock_gpu OBJECT ${gpu_c_sources})
   add_dependencies(penstock_gpu penstock_hip_kernels)
   list(APPEND gpu_objects $<TARGET_OBJECTS:penstock_gpu>)
-  list(APPEND library_dependencies amdhip64 stdc++)
+  list(APPEND library_dependencies ${hip_library} stdc++)
 elseif(gpu STREQUAL host)
   set(gpu_objects $<TARGET_OBJECTS:penstock_gpu_host>)
   list(APPEND library_dependencies stdc++)
@@ -95,7 +105,11 @@ elseif(NOT gpu STREQUAL none)
   message(FATAL_ERROR "PENSTOCK_GPU is ${gpu}; expected auto, cuda, hip, host or none")
 endif()
 
+if(gpu MATCHES "cuda|hip")
+  add_link_options(LINKER:--build-id) # under which a passed self-test is remembered
+endif()
 if(gpu_objects)
+  string(TOUPPER ${gpu} runtime)
   set_source_files_properties(${PROJECT_SOURCE_DIR}/src/backends/backend.c
-                              PROPERTIES COMPILE_DEFINITIONS PS_HAVE_GPU)
+                              PROPERTIES COMPILE_DEFINITIONS "PS_HAVE_GPU;PS_HAVE_${runtime}")
 endif()

@@ -68,7 +68,7 @@ void ps_system_close_wakeup(const ps_wakeup *wakeup);
 
 /* Where the kernel publishes its facts; "" where it doesn't. Tests pass their own files instead. */
 typedef struct {
-    const char *cpu_times, *kfd_folder;
+    const char *cpu_times, *kfd_folder, *pci_folder;
 } ps_kernel_paths;
 
 extern const ps_kernel_paths ps_system_paths;

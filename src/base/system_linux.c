@@ -17,7 +17,8 @@
 #include "base/system.h"
 
 const ps_kernel_paths ps_system_paths = {.cpu_times = "/proc/stat",
-                                         .kfd_folder = "/sys/class/kfd/kfd"};
+                                         .kfd_folder = "/sys/class/kfd/kfd",
+                                         .pci_folder = "/sys/bus/pci/devices"};
 
 /* What a version of control groups calls things. The last two count the groups below too. */
 typedef struct {

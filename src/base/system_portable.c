@@ -123,7 +123,7 @@ bool ps_system_program_path(char *path, size_t size)
 
 #endif
 
-const ps_kernel_paths ps_system_paths = {.cpu_times = "", .kfd_folder = ""};
+const ps_kernel_paths ps_system_paths = {.cpu_times = "", .kfd_folder = "", .pci_folder = ""};
 
 void ps_system_build_id(char id[17])
 {

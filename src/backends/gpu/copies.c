@@ -36,8 +36,9 @@ ps_status ps_gpu_copies_create(ps_gpu_device *device, const ps_plan *plan,
                                ps_gpu_copies *copies, ps_error *error)
 {
     const size_t size = ps_gpu_copies_bytes(plan, limits);
-    *copies = (ps_gpu_copies){.block = size ? ps_gpu_alloc(device, size) : NULL,
-                              .matrices = calloc(plan->n_ops, sizeof *copies->matrices)};
+    PS_TRY(ps_gpu_gemm_load(copies->gemm, plan, matrices, error));
+    copies->block = size ? ps_gpu_alloc(device, size) : NULL;
+    copies->matrices = calloc(plan->n_ops, sizeof *copies->matrices);
     if (!copies->matrices)
         return PS_FAIL_MEMORY(error);
     PS_TRY(ps_gpu_check(device, error));
@@ -52,7 +53,10 @@ ps_status ps_gpu_copies_create(ps_gpu_device *device, const ps_plan *plan,
         copy->codes = copies->block + used;
         copy->bits = 16;
         copy->is_fp8 = false;
-        ps_gpu_dequantise(device, own, copy->codes);
+        if (ps_gpu_gemm_takes(copies->gemm, i))
+            ps_gpu_unpack_rows(device, own, copy->codes);
+        else
+            ps_gpu_dequantise(device, own, copy->codes);
         used += bytes;
     }
     return PS_OK;
@@ -60,6 +64,7 @@ ps_status ps_gpu_copies_create(ps_gpu_device *device, const ps_plan *plan,
 
 void ps_gpu_copies_release(ps_gpu_copies *copies)
 {
+    ps_gpu_gemm_close(copies->gemm);
     ps_gpu_free(copies->block);
     free(copies->matrices);
 }
@@ -73,4 +78,16 @@ ps_gpu_matrix ps_gpu_copies_choose(ps_gpu_copies *copies, int32_t index, const p
     copies->n_hits += copy->codes != NULL;
     copies->n_misses += copy->codes == NULL;
     return copy->codes ? *copy : *own;
+}
+
+void ps_gpu_copies_multiply(ps_gpu_device *device, ps_gpu_copies *copies, int32_t index,
+                            const ps_gpu_product_args *args, unsigned stages)
+{
+    ps_gpu_product_args product = *args;
+    if (stages & PS_STAGE_MULTIPLY)
+        product.matrix = ps_gpu_copies_choose(copies, index, &args->matrix, args->n_rows);
+    if (ps_gpu_gemm_takes(copies->gemm, index))
+        ps_gpu_gemm_multiply(copies->gemm, index, args, stages, copies->matrices[index].codes);
+    else
+        ps_gpu_product(device, &product, stages);
 }

@@ -2,17 +2,20 @@
  *
  * A copy holds the very fragments that the product would unpack, so using it changes no bit. Layers
  * come round in a cycle, in which replacing the least recently used would never hit. So the first
- * matrices that fit are copied at load, and stay. */
+ * matrices that fit are copied at load, and stay.
+ *
+ * Where gemm.h takes a product, its copy has the rows that the library reads. */
 #ifndef PS_BACKENDS_GPU_COPIES_H
 #define PS_BACKENDS_GPU_COPIES_H
 
-#include "backends/gpu/kernels.h"
+#include "backends/gpu/gemm.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
 typedef struct {
+    ps_gpu_gemm *gemm; /* owned; it is set before the copies are created */
     char *block;
     ps_gpu_matrix *matrices; /* [n_ops]; without codes where the op has no copy */
     int64_t n_hits, n_misses;
@@ -24,6 +27,9 @@ ps_status ps_gpu_copies_create(ps_gpu_device *device, const ps_plan *plan,
                                const ps_gpu_matrix *matrices, const ps_limits *limits,
                                ps_gpu_copies *copies, ps_error *error);
 void ps_gpu_copies_release(ps_gpu_copies *copies);
+/* As ps_gpu_product, for the prompt rows of op `index`. */
+void ps_gpu_copies_multiply(ps_gpu_device *device, ps_gpu_copies *copies, int32_t index,
+                            const ps_gpu_product_args *args, unsigned stages);
 /* What the product of op `index` should multiply so many prompt rows by. */
 ps_gpu_matrix ps_gpu_copies_choose(ps_gpu_copies *copies, int32_t index, const ps_gpu_matrix *own,
                                    int32_t n_rows);

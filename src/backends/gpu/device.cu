@@ -2,7 +2,9 @@
 #include "backends/gpu/device.h"
 
 #include <stdio.h>
+#include <string.h>
 
+#include "backends/gpu/amd.h"
 #include "backends/gpu/cupti.h"
 #include "backends/gpu/kernels/portable.cuh"
 #include "base/system.h"
@@ -41,11 +43,12 @@ RUNTIME(Stream_t) stream_of(const ps_gpu_device *device)
  * the build's architectures, and then runs the portable code. */
 struct CompiledFeatures {
     bool dependent_launch, warpgroup_products;
+    int wave_size;
 };
 
 __global__ void report_features(CompiledFeatures *features)
 {
-    *features = {HAS_DEPENDENT_LAUNCH, HAS_WARPGROUP_PRODUCTS};
+    *features = {HAS_DEPENDENT_LAUNCH, HAS_WARPGROUP_PRODUCTS, wave_size()};
 }
 
 CompiledFeatures probe_features(ps_gpu_device *device)
@@ -62,17 +65,37 @@ CompiledFeatures probe_features(ps_gpu_device *device)
 
 #ifdef __HIP__
 
-ps_status check_driver(ps_error *)
+ps_status check_driver(ps_error *error)
 {
-    return PS_OK;
+    int n_cards = 0;
+    if (hipGetDeviceCount(&n_cards) == hipSuccess && n_cards > 0)
+        return PS_OK;
+    return PS_FAIL(error, PS_ERROR_DEVICE,
+                   "hip: ROCm finds no GPU; it needs the amdgpu driver, the user in the groups "
+                   "render and video, and in a container the devices kfd and dri");
 }
 
-ps_status describe(const Properties &properties, ps_gpu_device *device, ps_error *)
+/* It comes before any launch, since HIP may abort over a kernel that it lacks for the card. */
+ps_status describe(const Properties &properties, ps_gpu_device *device, ps_error *error)
 {
-    device->pci_vendor = PS_PCI_AMD;
-    device->block_shared_bytes = (int32_t)properties.sharedMemPerBlock;
-    device->multiprocessor_shared_bytes = (int32_t)properties.maxSharedMemoryPerMultiProcessor;
-    return PS_OK;
+    const ps_amd_card card = {properties.name, properties.gcnArchName, properties.sharedMemPerBlock,
+                              properties.maxSharedMemoryPerMultiProcessor,
+                              properties.integrated != 0};
+    device->runtime_major = HIP_VERSION_MAJOR;
+    return ps_amd_describe(&card, PS_HIP_TARGETS, device, error);
+}
+
+/* hipMalloc keeps to one of an integrated GPU's two pools, and managed memory is any RAM. */
+Result allocate(const ps_gpu_device *device, void **memory, size_t size)
+{
+    Result result = hipMalloc(memory, size);
+    if (result == hipErrorOutOfMemory && device->is_integrated && size < ps_system_free_bytes()) {
+        result = hipMallocManaged(memory, size);
+        if (result == hipSuccess) /* lets the GPU cache it */
+            (void)hipMemAdvise(*memory, size, hipMemAdviseSetCoarseGrain, device->index);
+        (void)hipGetLastError();
+    }
+    return result;
 }
 
 bool graphs_keep_dependent_launches()
@@ -106,10 +129,17 @@ ps_status describe(const Properties &properties, ps_gpu_device *device, ps_error
     if (properties.major < 8)
         return PS_FAIL(error, PS_ERROR_DEVICE, "cuda: %s is sm_%d%d, and sm_80 or later is needed",
                        properties.name, properties.major, properties.minor);
+    snprintf(device->name, sizeof device->name, "%.200s", properties.name);
+    device->runtime_major = CUDART_VERSION / 1000;
     device->pci_vendor = PS_PCI_NVIDIA;
     device->block_shared_bytes = (int32_t)properties.sharedMemPerBlockOptin;
     device->multiprocessor_shared_bytes = (int32_t)properties.sharedMemPerMultiprocessor;
     return PS_OK;
+}
+
+Result allocate(const ps_gpu_device *, void **memory, size_t size)
+{
+    return cudaMalloc(memory, size);
 }
 
 bool graphs_keep_dependent_launches()
@@ -119,7 +149,24 @@ bool graphs_keep_dependent_launches()
 
 #endif
 
+ps_amd_room measure_room(const ps_gpu_device *device)
+{
+    size_t free_bytes = 0, total_bytes = 0;
+    (void)RUNTIME(MemGetInfo)(&free_bytes, &total_bytes);
+    if (!device->is_integrated)
+        return {free_bytes, false};
+    return ps_amd_integrated_room(ps_system_paths.pci_folder, device->pci_address, free_bytes,
+                                  ps_system_free_bytes());
+}
+
 } // namespace
+
+void ps_gpu_device_choose(int32_t ordinal)
+{
+    int n_cards = 0;
+    if (RUNTIME(GetDeviceCount)(&n_cards) == RUNTIME(Success) && n_cards > 0)
+        (void)RUNTIME(SetDevice)(ordinal % n_cards);
+}
 
 ps_status ps_gpu_device_open(bool portable, ps_gpu_device *device, ps_error *error)
 {
@@ -131,9 +178,16 @@ ps_status ps_gpu_device_open(bool portable, ps_gpu_device *device, ps_error *err
         return ps_gpu_check(device, error);
     PS_TRY(describe(properties, device, error));
     device->n_multiprocessors = properties.multiProcessorCount;
+    device->wave_size = properties.warpSize;
     (void)RUNTIME(DeviceGetPCIBusId)(device->pci_address, sizeof device->pci_address,
                                      device->index);
-    snprintf(device->name, sizeof device->name, RUNTIME_NAME " (%.200s%s)", properties.name,
+    int driver = 0, runtime = 0;
+    (void)RUNTIME(DriverGetVersion)(&driver);
+    (void)RUNTIME(RuntimeGetVersion)(&runtime);
+    snprintf(device->driver, sizeof device->driver, "driver %d, runtime %d", driver, runtime);
+    char card[sizeof device->name];
+    memcpy(card, device->name, sizeof card);
+    snprintf(device->name, sizeof device->name, RUNTIME_NAME " (%.200s%s)", card,
              portable ? ", portable kernels" : "");
 
     RUNTIME(Stream_t) stream;
@@ -149,14 +203,21 @@ ps_status ps_gpu_device_open(bool portable, ps_gpu_device *device, ps_error *err
     }
 
     const CompiledFeatures features = probe_features(device);
+    PS_TRY(ps_gpu_check(device, error));
+    if (features.wave_size != device->wave_size)
+        return PS_FAIL(error, PS_ERROR_DEVICE,
+                       RUNTIME_NAME ": %s has waves of %d, and the kernels were compiled for %d",
+                       card, device->wave_size, features.wave_size);
+    device->borrows_ram = measure_room(device).borrows_ram;
     if (portable) {
         device->block_shared_bytes = PS_MIN(device->block_shared_bytes, PORTABLE_SHARED_BYTES);
-        device->multiprocessor_shared_bytes = device->block_shared_bytes + 1024;
+        device->multiprocessor_shared_bytes =
+            PS_MIN(device->multiprocessor_shared_bytes, device->block_shared_bytes + 1024);
     } else {
         device->dependent_launch = features.dependent_launch && graphs_keep_dependent_launches();
         device->warpgroup_products = features.warpgroup_products;
     }
-    return ps_gpu_check(device, error);
+    return PS_OK;
 }
 
 void ps_gpu_device_close(ps_gpu_device *device)
@@ -176,23 +237,22 @@ void ps_gpu_device_select(const ps_gpu_device *device)
 
 size_t ps_gpu_free_bytes(const ps_gpu_device *device)
 {
-    size_t free_bytes = 0, total_bytes = 0;
     ps_gpu_device_select(device);
-    (void)RUNTIME(MemGetInfo)(&free_bytes, &total_bytes);
-    return free_bytes;
+    return measure_room(device).free_bytes;
 }
 
 void *ps_gpu_alloc(ps_gpu_device *device, size_t size)
 {
     void *memory;
-    return note(device, RUNTIME(Malloc)(&memory, size), "allocate GPU memory") ? memory : nullptr;
+    return note(device, allocate(device, &memory, size), "allocate GPU memory") ? memory : nullptr;
 }
 
 void *ps_gpu_alloc_pinned(ps_gpu_device *device, size_t size)
 {
     void *memory;
 #ifdef __HIP__
-    const Result result = hipHostMalloc(&memory, size);
+    /* The host reads what kernels wrote after only an event, which need flush no cache. */
+    const Result result = hipHostMalloc(&memory, size, hipHostMallocCoherent);
 #else
     const Result result = cudaMallocHost(&memory, size);
 #endif

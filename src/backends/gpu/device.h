@@ -21,21 +21,30 @@ typedef struct {
 } ps_gpu_census;
 
 typedef struct {
-    char name[280]; /* "cuda (NVIDIA H100 80GB HBM3)" */
+    char name[280];  /* "cuda (NVIDIA H100 80GB HBM3)" */
+    char driver[64]; /* "driver 13000, runtime 12080", in the numbers of their own calls */
     unsigned pci_vendor;
     char pci_address[24];
+    char architecture[32]; /* of an AMD card: "gfx942" */
     int32_t index;
+    int32_t runtime_major; /* CUDA's or HIP's version */
+    int32_t wave_size;
     int32_t n_multiprocessors;
     int32_t block_shared_bytes;          /* the most shared memory for one block */
     int32_t multiprocessor_shared_bytes; /* and for all the blocks on a multiprocessor */
     bool dependent_launch;               /* a kernel may start while the one before it runs */
     bool warpgroup_products;             /* Hopper's wgmma */
+    bool is_integrated;
+    bool borrows_ram;         /* its free bytes are the CPU's too */
+    const char *gemm_library; /* the hipBLASLt that would suit it, or NULL */
     void *stream, *marks[PS_GPU_MARKS];
     ps_gpu_census *census;
     ps_trace *trace;
     ps_error failure;
 } ps_gpu_device;
 
+/* Makes the calling thread open this card, counting round those that it sees, and not the first. */
+void ps_gpu_device_choose(int32_t ordinal);
 /* `portable` keeps to what an sm_80 card with 99 KB of shared memory can do. Close the device
  * whatever the result. */
 ps_status ps_gpu_device_open(bool portable, ps_gpu_device *device, ps_error *error);

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <vector>
 
+#include "backends/gpu/gemm.h"
 #include "backends/gpu/host/emulator.h"
 #include "base/system.h"
 
@@ -50,11 +51,25 @@ ps_status ps_gpu_set_trace(ps_gpu_device *device, ps_trace *trace, ps_error *)
     return PS_OK;
 }
 
+static const char *gemm_library;
+
+void ps_gpu_emulate_gemm(const char *library)
+{
+    gemm_library = library;
+}
+
+void ps_gpu_device_choose(int32_t)
+{
+}
+
 ps_status ps_gpu_device_open(bool, ps_gpu_device *device, ps_error *)
 {
     *device = {};
     snprintf(device->name, sizeof device->name, "emulated GPU (waves of %d)",
              emulator::wave_size());
+    snprintf(device->driver, sizeof device->driver, "none");
+    device->wave_size = emulator::wave_size();
+    device->gemm_library = gemm_library;
     /* So few that small tests reach the shapes that a real card uses for large models. */
     device->n_multiprocessors = 2;
     device->block_shared_bytes = 99 << 10;

@@ -1,0 +1,146 @@
+# Finds ROCm: AMD's own installation of any layout, or a distribution's packages.
+set(PENSTOCK_HIP_COMPILER "" CACHE STRING "A clang++ that targets AMD GPUs; empty finds ROCm's")
+set(PENSTOCK_HIP_DEVICE_LIBS "" CACHE PATH
+    "The folder of ROCm's device libraries (*.bc); empty finds it")
+set(PENSTOCK_HIP_ARCHITECTURES "" CACHE STRING
+    "HIP targets; empty takes the installed cards', or else gfx1151, gfx942 and gfx950")
+
+# Sets `result` to the first of the further arguments that has `file` in it, or to "".
+function(first_folder_with result file)
+  set(${result} "" PARENT_SCOPE)
+  foreach(folder ${ARGN})
+    if(EXISTS ${folder}/${file})
+      set(${result} ${folder} PARENT_SCOPE)
+      return()
+    endif()
+  endforeach()
+endfunction()
+
+function(ask_hipconfig result question)
+  execute_process(COMMAND hipconfig ${question} OUTPUT_VARIABLE answer ERROR_QUIET
+                  OUTPUT_STRIP_TRAILING_WHITESPACE)
+  set(${result} ${answer} PARENT_SCOPE)
+endfunction()
+
+# The driver gives gfx90a as 90010, and a CPU as 0.
+function(list_installed_cards result)
+  set(cards "")
+  file(GLOB nodes ${CMAKE_SYSROOT}/sys/class/kfd/kfd/topology/nodes/*/properties)
+  foreach(node ${nodes})
+    # A container may not read the nodes of cards that it wasn't given.
+    execute_process(COMMAND ${CMAKE_COMMAND} -E cat ${node} OUTPUT_VARIABLE facts ERROR_QUIET)
+    if(facts MATCHES "gfx_target_version ([1-9][0-9]*)")
+      math(EXPR major "${CMAKE_MATCH_1} / 10000")
+      math(EXPR minor "${CMAKE_MATCH_1} / 100 % 100")
+      math(EXPR step "${CMAKE_MATCH_1} % 100" OUTPUT_FORMAT HEXADECIMAL)
+      string(REPLACE 0x "" step ${step})
+      list(APPEND cards gfx${major}${minor}${step})
+    endif()
+  endforeach()
+  list(REMOVE_DUPLICATES cards)
+  set(${result} ${cards} PARENT_SCOPE)
+endfunction()
+
+function(find_hip_compiler result root)
+  ask_hipconfig(its_choice --hipclangpath)
+  file(GLOB of_distribution ${root}/lib/llvm-*/bin)
+  list(SORT of_distribution COMPARE NATURAL ORDER DESCENDING)
+  first_folder_with(folder clang++ ${root}/lib/llvm/bin ${root}/llvm/bin ${root}/lib64/rocm/llvm/bin
+                    ${its_choice} ${of_distribution} ${root}/bin)
+  if(PENSTOCK_HIP_COMPILER)
+    set(${result} ${PENSTOCK_HIP_COMPILER} PARENT_SCOPE)
+  elseif(folder)
+    set(${result} ${folder}/clang++ PARENT_SCOPE)
+  else()
+    set(${result} clang++ PARENT_SCOPE)
+  endif()
+endfunction()
+
+# Sets `result` to the first error of the compiler, with the flags that follow, or to "".
+function(try_hip_target result target)
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/hip_probe.cu)
+  file(WRITE ${source}
+       "#include <cstddef>\n#if __clang_major__ < 17\n#error clang 17 or later is needed\n#endif\n")
+  execute_process(
+    COMMAND ${ARGN} -x hip -fsyntax-only -nogpuinc --cuda-device-only --offload-arch=${target}
+            ${source}
+    RESULT_VARIABLE status ERROR_VARIABLE errors OUTPUT_QUIET)
+  set(fault "")
+  if(NOT status EQUAL 0)
+    set(fault "${ARGV2} for ${target}: ${status}")
+    if(errors MATCHES "error: ([^\n;]*)")
+      set(fault "${ARGV2} for ${target}: ${CMAKE_MATCH_1}")
+    endif()
+  endif()
+  set(${result} "${fault}" PARENT_SCOPE)
+endfunction()
+
+# Sets rocm_root, which is "" without an installation. With one it sets rocm_fault if that can't be
+# used, and else hip_command (the compiler and its paths), hip_library and hip_targets.
+function(find_rocm)
+  ask_hipconfig(its_root --rocmpath)
+  file(GLOB releases ${CMAKE_SYSROOT}/opt/rocm-* ${CMAKE_SYSROOT}/opt/rocm/core*)
+  list(SORT releases COMPARE NATURAL ORDER DESCENDING)
+  first_folder_with(root include/hip/hip_runtime.h $ENV{ROCM_PATH} ${its_root}
+                    ${CMAKE_SYSROOT}/opt/rocm ${releases} ${CMAKE_SYSROOT}/usr)
+  set(rocm_root "${root}" PARENT_SCOPE)
+  set(rocm_fault "" PARENT_SCOPE)
+  if(NOT "$ENV{ROCM_PATH}" STREQUAL "" AND NOT root STREQUAL "$ENV{ROCM_PATH}")
+    message(WARNING "ROCM_PATH is passed over: $ENV{ROCM_PATH} has no include/hip/hip_runtime.h")
+  endif()
+  if(NOT root)
+    return()
+  endif()
+
+  set(library_folders ${root}/lib ${root}/lib64 ${root}/lib/${CMAKE_LIBRARY_ARCHITECTURE})
+  first_folder_with(library_folder libamdhip64.so ${library_folders})
+  if(NOT library_folder)
+    set(rocm_fault "it has no libamdhip64.so" PARENT_SCOPE)
+    return()
+  endif()
+
+  find_hip_compiler(command ${root})
+  list(APPEND command --rocm-path=${root})
+  if(NOT root STREQUAL /usr) # or a distribution's headers would come first
+    list(APPEND command -isystem ${root}/include)
+  endif()
+  # Where none of these has them, the compiler may bring its own.
+  list(TRANSFORM library_folders APPEND /amdgcn/bitcode)
+  first_folder_with(device_libs ocml.bc $ENV{HIP_DEVICE_LIB_PATH} ${root}/amdgcn/bitcode
+                    ${root}/lib/llvm/amdgcn/bitcode ${library_folders})
+  if(PENSTOCK_HIP_DEVICE_LIBS)
+    set(device_libs ${PENSTOCK_HIP_DEVICE_LIBS})
+  endif()
+  if(device_libs)
+    list(APPEND command --rocm-device-lib-path=${device_libs})
+  endif()
+
+  string(REPLACE , ";" wanted "${PENSTOCK_HIP_ARCHITECTURES}")
+  if(NOT wanted)
+    list_installed_cards(wanted)
+  endif()
+  if(NOT wanted)
+    set(wanted gfx1151 gfx942 gfx950)
+  endif()
+  set(targets "")
+  set(faults "")
+  foreach(target ${wanted})
+    try_hip_target(fault ${target} ${command})
+    if(fault)
+      list(APPEND faults ${fault})
+    else()
+      list(APPEND targets ${target})
+    endif()
+  endforeach()
+  if(NOT targets OR (faults AND PENSTOCK_HIP_ARCHITECTURES))
+    list(GET faults 0 fault)
+    set(rocm_fault ${fault} PARENT_SCOPE)
+    return()
+  endif()
+  foreach(fault ${faults})
+    message(WARNING "A HIP target is left out. ${fault}")
+  endforeach()
+  set(hip_command ${command} PARENT_SCOPE)
+  set(hip_library ${library_folder}/libamdhip64.so PARENT_SCOPE)
+  set(hip_targets ${targets} PARENT_SCOPE)
+endfunction()
