@@ -33,6 +33,17 @@ size_t ps_weight_bytes(const ps_weight *weight)
            ps_format_factors(format, count) * n_kinds;
 }
 
+int32_t ps_weight_column_unit(const ps_weight *weight)
+{
+    int32_t unit = 1; /* all are powers of two */
+    for (int32_t i = 0; i <= weight->n_parts; i++) {
+        const ps_weight_format format =
+            i < weight->n_parts ? weight->parts[i].format : weight->format;
+        unit = PS_MAX(unit, format.nested ? PS_WEIGHT_NEST : format.group_size);
+    }
+    return unit;
+}
+
 ps_weight_part ps_weight_part_rows(ps_weight_part part, int32_t first_row, int32_t n_rows)
 {
     part.first_row += first_row;
@@ -57,8 +68,10 @@ static ps_status read_transposed(slice from, char *values, ps_error *error)
     const size_t size = ps_float_type_bytes(from.part->format.type);
     const int32_t matrix_rows = from.part->transposed_rows;
     const size_t stride = matrix_rows * size, run = from.n_rows * size;
-    const size_t start = (size_t)(from.first_row / matrix_rows) * from.columns * stride +
-                         from.first_row % matrix_rows * size;
+    const size_t stored_columns = PS_MAX(from.part->stored_columns, from.columns);
+    const size_t start =
+        (from.first_row / matrix_rows * stored_columns + from.part->first_column) * stride +
+        from.first_row % matrix_rows * size;
     /* Neighbouring runs are read in one call, with what lies between them, while that is short. */
     const int32_t per_read = stride <= 16384 ? (int32_t)(STAGING_ELEMENTS / stride) : 1;
     char *staged = malloc((per_read - 1) * stride + run);
@@ -235,8 +248,8 @@ static ps_status read_widened(slice from, ps_weight_format format, const ps_weig
     return status;
 }
 
-static ps_status read_as(const ps_weight *weight, ps_weight_format format, int32_t first_row,
-                         int32_t n_rows, const ps_weight_rows *rows, ps_error *error)
+static ps_status read_parts(const ps_weight *weight, ps_weight_format format, int32_t first_row,
+                            int32_t n_rows, const ps_weight_rows *rows, ps_error *error)
 {
     int32_t part_start = 0;
     for (int32_t i = 0; i < weight->n_parts; part_start += weight->parts[i++].rows) {
@@ -253,6 +266,59 @@ static ps_status read_as(const ps_weight *weight, ps_weight_format format, int32
                    : read_widened(from, format, &out, error));
     }
     return PS_OK;
+}
+
+static void copy_run(ps_weight_format format, ps_weight_rows from, size_t count, ps_weight_rows to)
+{
+    memcpy(to.values, from.values, ps_format_value_bytes(format, count));
+    if (format.bits) {
+        memcpy(to.scales, from.scales, ps_format_scales(format, count) * sizeof *to.scales);
+        memcpy(to.biases, from.biases, ps_format_scales(format, count) * sizeof *to.biases);
+    }
+    if (format.nested)
+        memcpy(to.factors, from.factors, ps_format_factors(format, count) * sizeof *to.factors);
+}
+
+/* Takes the weight's columns out of whole rows. */
+static ps_status read_sections(const ps_weight *weight, ps_weight_format format, int32_t first_row,
+                               int32_t n_rows, const ps_weight_rows *rows, ps_error *error)
+{
+    ps_weight whole = *weight;
+    whole.columns = weight->whole_columns;
+    const size_t section = whole.columns / weight->n_sections;
+    const size_t run = weight->columns / weight->n_sections;
+    const int32_t batch = PS_MIN(n_rows, STAGING_ELEMENTS / whole.columns + 1);
+    void *memory = calloc(1, ps_rows_bytes(format, (size_t)batch * whole.columns));
+    if (!memory)
+        return PS_FAIL_MEMORY(error);
+    const ps_weight_rows staged = ps_rows_place(format, (size_t)batch * whole.columns, memory);
+    ps_status status = PS_OK;
+    for (int32_t done = 0; done < n_rows && status == PS_OK; done += batch) {
+        const int32_t count = PS_MIN(batch, n_rows - done);
+        status = read_parts(&whole, format, first_row + done, count, &staged, error);
+        for (int32_t i = 0; i < count * weight->n_sections; i++)
+            copy_run(format, ps_rows_skip(format, staged, i * section + weight->first_column), run,
+                     ps_rows_skip(format, *rows, (size_t)done * weight->columns + i * run));
+    }
+    free(memory);
+    return status;
+}
+
+static ps_status read_as(const ps_weight *weight, ps_weight_format format, int32_t first_row,
+                         int32_t n_rows, const ps_weight_rows *rows, ps_error *error)
+{
+    if (!weight->whole_columns)
+        return read_parts(weight, format, first_row, n_rows, rows, error);
+    /* A random row is made as a whole, and several sections' runs are shorter than a disk's page.
+     */
+    if (ps_weight_is_random(weight) || weight->n_sections > 1)
+        return read_sections(weight, format, first_row, n_rows, rows, error);
+    ps_weight rectangle = *weight;
+    for (ps_weight_part *part = rectangle.parts; part < rectangle.parts + weight->n_parts; part++) {
+        part->stored_columns = PS_MAX(part->stored_columns, weight->whole_columns);
+        part->first_column += weight->first_column;
+    }
+    return read_parts(&rectangle, format, first_row, n_rows, rows, error);
 }
 
 ps_status ps_weight_read(const ps_weight *weight, int32_t first_row, int32_t n_rows,

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "plan/op_fields.h"
 
 int32_t ps_plan_kept_width(const ps_plan *plan)
 {
@@ -44,77 +45,21 @@ static void move(int32_t *index, int32_t offset)
     *index += *index == PS_NONE ? 0 : offset;
 }
 
-static void move_norm(ps_norm *norm, int32_t vectors)
+static void move_all(int32_t *const *fields, int32_t offset)
 {
-    move(&norm->weight, vectors);
-    move(&norm->bias, vectors);
+    for (; *fields; fields++)
+        move(*fields, offset);
 }
 
 /* Makes an op of the other plan name what it did there, now that this lies after the target's. */
 static void move_op(const ps_plan *plan, ps_op *op)
 {
-    const int32_t buffers = plan->target.n_buffers, weights = plan->target.n_weights;
-    const int32_t vectors = plan->target.n_vectors;
-    move(&op->input, buffers);
-    move(&op->output, buffers);
-    switch (op->kind) {
-    case PS_OP_EMBED:
-        move(&op->embed.table, weights);
-        move(&op->embed.position_table, weights);
-        move(&op->embed.segments, vectors);
-        break;
-    case PS_OP_PRODUCT:
-    case PS_OP_LOGITS:
-        move_norm(&op->product.norm, vectors);
-        move(&op->product.weight, weights);
-        move(&op->product.bias, vectors);
-        break;
-    case PS_OP_ATTENTION:
-        move_norm(&op->attention.query_norm, vectors);
-        move_norm(&op->attention.key_norm, vectors);
-        move(&op->attention.rope, vectors);
-        move(&op->attention.sinks, vectors);
-        break;
-    case PS_OP_LATENT:
-        move(&op->latent.latents, buffers);
-        move_norm(&op->latent.latent_norm, vectors);
-        move(&op->latent.rope.frequencies, vectors);
-        move(&op->latent.keys, weights);
-        move(&op->latent.values, weights);
-        break;
-    case PS_OP_INDEXER:
-        move(&op->indexer.keys, buffers);
-        move_norm(&op->indexer.key_norm, vectors);
-        move(&op->indexer.rope.frequencies, vectors);
-        break;
-    case PS_OP_MIXER:
-        move(&op->mixer.taps, vectors);
-        move(&op->mixer.conv_bias, vectors);
-        move(&op->mixer.step_bias, vectors);
-        move(&op->mixer.rate, vectors);
-        move(&op->mixer.skip, vectors);
-        move_norm(&op->mixer.head_norm, vectors);
-        break;
-    case PS_OP_EXPERTS:
-        move_norm(&op->experts.norm, vectors);
-        move(&op->experts.logits, buffers);
-        move(&op->experts.score_bias, vectors);
-        move(&op->experts.up, weights);
-        move(&op->experts.down, weights);
-        move(&op->experts.up_bias, vectors);
-        move(&op->experts.down_bias, vectors);
-        break;
-    case PS_OP_NORM:
-        move_norm(&op->norm.norm, vectors);
-        break;
-    case PS_OP_GATE:
-    case PS_OP_POOL:
-    case PS_OP_EXCHANGE:
-    case PS_OP_KEEP:
-    case PS_OP_RECALL:
-    case PS_OP_SAMPLE:
-        break;
-    }
+    const ps_op_fields fields = ps_op_fields_of(op);
+    move(&op->input, plan->target.n_buffers);
+    move(&op->output, plan->target.n_buffers);
+    move_all(fields.buffers, plan->target.n_buffers);
+    move_all(fields.weights, plan->target.n_weights);
+    move_all(fields.vectors, plan->target.n_vectors);
 }
 
 /* Models of one family pad their vocabularies differently. Rows that are missing repeat the last

@@ -48,7 +48,11 @@ size_t ps_op_weight_bytes(const ps_plan *plan, const ps_op *op, int32_t n_rows)
     const double unchosen = pow(1 - (double)rule->n_chosen / rule->n_experts, n_rows);
     const size_t expert_bytes = ps_weight_bytes(&plan->weights[op->experts.up]) +
                                 ps_weight_bytes(&plan->weights[op->experts.down]);
-    return llround((rule->n_experts * (1 - unchosen) + rule->n_shared) * (double)expert_bytes);
+    int32_t n_shared = 0;
+    for (int32_t expert = rule->n_experts; expert < ps_rule_experts(rule); expert++)
+        n_shared += ps_experts_place(&op->experts, expert) != PS_NONE;
+    const int32_t n_routed = ps_experts_held(&op->experts) - n_shared;
+    return llround((n_routed * (1 - unchosen) + n_shared) * (double)expert_bytes);
 }
 
 size_t ps_part_weight_bytes(const ps_plan *plan, ps_part part, int32_t n_rows)

@@ -44,9 +44,7 @@ static size_t free_bytes(const ps_backend *backend)
 
 static ps_status submit(ps_backend *backend, const ps_step *step, ps_error *error)
 {
-    (void)error;
-    ps_cpu_run_step((ps_cpu *)backend, step);
-    return PS_OK;
+    return ps_cpu_run_step((ps_cpu *)backend, step, error);
 }
 
 static ps_status collect(ps_backend *backend, ps_sampled *sampled, ps_error *error)

@@ -17,7 +17,7 @@ typedef struct {
 /* The inputs, hidden values and results of so many rows fit in the second-level cache. */
 enum { PS_CPU_BATCH_ROWS = 64 };
 
-/* Consecutive entries, of one expert. */
+/* Consecutive entries, of one expert: the one at this ps_experts_place. */
 typedef struct {
     int32_t expert, first_entry, n_rows;
 } ps_cpu_batch;
@@ -26,7 +26,7 @@ typedef struct {
  * their experts. */
 typedef struct {
     ps_pick *picks;      /* [rows, picks] */
-    int32_t *entries;    /* [rows, picks] */
+    int32_t *entries;    /* [rows, picks]; PS_NONE for an expert of another rank */
     int32_t *entry_rows; /* [entries] */
     ps_cpu_batch *batches;
     int32_t most_batch_rows;
@@ -82,6 +82,7 @@ typedef struct {
     float **row_hidden;      /* [max_rows], for an MTP layer */
     float **slot_hidden;     /* [max_sequences, PS_KEPT_POSITIONS] */
     float *results;          /* for each output: its logits, or its pooled row */
+    float *exchanged;        /* a ps_exchange's memory */
     ps_sampled *sampled;     /* [max_outputs] */
     int32_t *drawn;          /* [max_sequences, PS_DRAWN_POSITIONS] */
     uint8_t *thread_scratch; /* [threads, thread_bytes] */
@@ -156,8 +157,8 @@ static inline ps_cpu_input_type ps_cpu_product_input_type(const ps_plan *plan, c
                                 op->product.precise || op->kind == PS_OP_LOGITS);
 }
 
-/* Fills the memory's `results` and `sampled`. */
-void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step);
+/* Fills the memory's `results` and `sampled`. Only a shard's exchange can fail. */
+ps_status ps_cpu_run_step(ps_cpu *cpu, const ps_step *step, ps_error *error);
 void ps_cpu_run_stretch(ps_backend *backend, const ps_step *step, const ps_stretch *stretch,
                         const ps_host_rows *buffers);
 

@@ -61,7 +61,8 @@ static void add_batches(ps_cpu_step *state, int32_t expert, int32_t first, int32
 static void sort_picks(ps_cpu_step *state)
 {
     const ps_cpu_routing *routing = routing_of(state);
-    const ps_expert_rule *rule = &state->op->experts.rule;
+    const ps_experts_op *op = &state->op->experts;
+    const ps_expert_rule *rule = &op->rule;
     const int32_t n_picks = state->n_selected * picks_in_row(state);
     int32_t next[PS_MAX_EXPERTS + PS_MAX_PICKS]; /* each expert's count, then its next entry */
     memset(next, 0, ps_rule_experts(rule) * sizeof *next);
@@ -69,17 +70,20 @@ static void sort_picks(ps_cpu_step *state)
         next[routing->picks[i].expert]++;
     state->n_batches = 0;
     for (int32_t expert = 0, first = 0; expert < ps_rule_experts(rule); expert++) {
-        const int32_t count = next[expert];
-        if (count > 0)
-            add_batches(state, expert, first, count);
+        const int32_t count = next[expert], place = ps_experts_place(op, expert);
         if (expert < rule->n_experts)
             routing->counts[state->first_count + expert] += count;
-        next[expert] = first;
-        first += count;
+        next[expert] = place == PS_NONE ? PS_NONE : first;
+        if (place != PS_NONE && count > 0) {
+            add_batches(state, place, first, count);
+            first += count;
+        }
     }
     for (int32_t i = 0; i < n_picks; i++) {
-        const int32_t entry = routing->entries[i] = next[routing->picks[i].expert]++;
-        routing->entry_rows[entry] = i / picks_in_row(state);
+        int32_t *entry = &next[routing->picks[i].expert];
+        routing->entries[i] = *entry;
+        if (*entry != PS_NONE)
+            routing->entry_rows[(*entry)++] = i / picks_in_row(state);
     }
     state->first_count += rule->n_experts;
 }
@@ -201,10 +205,14 @@ static void combine_task(void *context, int32_t row, int32_t thread)
     const ps_cpu_step *state = context;
     const ps_cpu *cpu = state->cpu;
     const ps_cpu_routing *routing = routing_of(state);
+    const int32_t width = cpu->plan->buffers[state->op->output].width;
+    float *output = cpu->memory.outputs[row];
+    if (state->op->experts.n_ranks)
+        memset(output, 0, width * sizeof *output);
     for (int32_t i = row * picks_in_row(state); i < (row + 1) * picks_in_row(state); i++)
-        cpu->kernels->add_scaled(routing->results[routing->entries[i]], routing->picks[i].weight,
-                                 cpu->plan->buffers[state->op->output].width,
-                                 cpu->memory.outputs[row]);
+        if (routing->entries[i] != PS_NONE)
+            cpu->kernels->add_scaled(routing->results[routing->entries[i]],
+                                     routing->picks[i].weight, width, output);
 }
 
 /* Whether whole batches keep every thread busy. Otherwise the threads share out their tiles. */

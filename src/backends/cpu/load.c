@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "backends/cpu/cpu.h"
+#include "backends/exchange.h"
 #include "backends/sampler.h"
 #include "base/system.h"
 
@@ -269,6 +270,7 @@ static void lay_out(const ps_cpu *cpu, const ps_plan *plan, const ps_limits *lim
     memory->sampled = take(scratch, limits->max_outputs, sizeof(ps_sampled));
     memory->drawn = take(scratch, limits->max_sequences, PS_DRAWN_POSITIONS * sizeof(int32_t));
     memory->thread_scratch = take(scratch, cpu->n_threads, memory->thread_bytes);
+    memory->exchanged = take(scratch, ps_exchange_memory_floats(plan, limits), sizeof(float));
     memory->results =
         take(scratch, limits->max_outputs, ps_plan_result_width(plan) * sizeof(float));
 }
@@ -336,6 +338,7 @@ ps_status ps_cpu_load(ps_backend *backend, const ps_plan *plan, const ps_limits 
                       ps_error *error)
 {
     ps_cpu *cpu = (ps_cpu *)backend;
+    PS_TRY(ps_exchange_check_rank(backend, plan, error));
     PS_TRY(ps_plan_fuse(plan, cpu->unfused, &cpu->actions, error));
     cpu->plan = plan;
     lay_out(cpu, plan, limits, &cpu->memory);

@@ -1,4 +1,5 @@
-/* The ops that have no matrix to multiply and no cache: embedding, norms, gates and pooling. */
+/* The ops that have no matrix to multiply and no cache: embedding, norms, gates, pooling and
+ * exchanges. */
 #include <string.h>
 
 #include "backends/cpu/step.h"
@@ -19,7 +20,9 @@ static void embed_task(void *context, int32_t row, int32_t thread)
     const int32_t width = matrices[op->table].columns;
     float *output = ps_cpu_buffer_row(cpu, state->op->output, row);
     memset(output, 0, width * sizeof *output);
-    ps_cpu_matrix_add_row(&matrices[op->table], at->token, output);
+    const int32_t index = at->token - op->first_token;
+    if (index >= 0 && index < matrices[op->table].n_outputs)
+        ps_cpu_matrix_add_row(&matrices[op->table], index, output);
     if (op->position_table != PS_NONE)
         ps_cpu_matrix_add_row(&matrices[op->position_table], at->position, output);
     if (op->segments != PS_NONE) {
@@ -100,4 +103,32 @@ static void pool_task(void *context, int32_t output, int32_t thread)
 void ps_cpu_run_pool(ps_cpu_step *state)
 {
     ps_pool_run(state->cpu->pool, pool_task, state, state->n_outputs);
+}
+
+static void give_task(void *context, int32_t row, int32_t thread)
+{
+    (void)thread;
+    const ps_cpu_step *state = context;
+    ps_exchange_give(&state->exchange, row, state->cpu->memory.inputs[row]);
+}
+
+static void take_task(void *context, int32_t row, int32_t thread)
+{
+    (void)thread;
+    const ps_cpu_step *state = context;
+    ps_exchange_take(&state->exchange, row, state->cpu->memory.outputs[row]);
+}
+
+ps_status ps_cpu_run_exchange(ps_cpu_step *state, ps_error *error)
+{
+    const ps_cpu *cpu = state->cpu;
+    const ps_exchange_op *op = &state->op->exchange;
+    if (op->kind == PS_EXCHANGE_LOGITS) /* the head has just selected its rows */
+        memcpy((void *)cpu->memory.inputs, (const void *)cpu->memory.outputs,
+               state->n_selected * sizeof(float *));
+    state->exchange = (ps_exchange){cpu->plan, op, state->n_selected, cpu->memory.exchanged};
+    ps_pool_run(cpu->pool, give_task, state, state->n_selected);
+    PS_TRY(ps_exchange_gather(&state->exchange, cpu->base.collectives, error));
+    ps_pool_run(cpu->pool, take_task, state, state->n_selected);
+    return PS_OK;
 }

@@ -228,7 +228,7 @@ static void pass_over(ps_cpu_step *state, int32_t n_ops)
     }
 }
 
-static void run_action(ps_cpu_step *state, const ps_action *action)
+static ps_status run_action(ps_cpu_step *state, const ps_action *action, ps_error *error)
 {
     const ps_cpu *cpu = state->cpu;
     if (ps_op_has_pages(action->op)) {
@@ -268,7 +268,7 @@ static void run_action(ps_cpu_step *state, const ps_action *action)
         ps_cpu_run_gate(state);
         break;
     case PS_OP_EXCHANGE:
-        break;
+        return ps_cpu_run_exchange(state, error);
     case PS_OP_POOL:
         ps_cpu_run_pool(state);
         break;
@@ -282,6 +282,7 @@ static void run_action(ps_cpu_step *state, const ps_action *action)
         run_sample(state);
         break;
     }
+    return PS_OK;
 }
 
 static ps_cpu_step start_step(const ps_cpu *cpu, const ps_step *step)
@@ -301,7 +302,7 @@ static ps_cpu_step start_step(const ps_cpu *cpu, const ps_step *step)
     return state;
 }
 
-void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step)
+ps_status ps_cpu_run_step(ps_cpu *cpu, const ps_step *step, ps_error *error)
 {
     const ps_op *last_for_all = last_op_for_all_rows(cpu->plan, step->drafts);
     ps_cpu_step state = start_step(cpu, step);
@@ -317,7 +318,7 @@ void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step)
         if (state.op->input != PS_NONE)
             select_rows(&state, state.op > last_for_all);
         const int64_t start_ns = cpu->trace ? ps_system_nanoseconds() : 0;
-        run_action(&state, &action);
+        PS_TRY(run_action(&state, &action, error));
         if (cpu->trace)
             ps_trace_add(cpu->trace, start_ns, ps_system_nanoseconds(), action.role);
     }
@@ -325,6 +326,7 @@ void ps_cpu_run_step(ps_cpu *cpu, const ps_step *step)
         cpu->n_outputs = state.n_outputs;
     if (!step->drafts || state.n_outputs > 0)
         cpu->n_logits = ps_plan_pool(cpu->plan) ? 0 : state.n_outputs;
+    return PS_OK;
 }
 
 static void copy_rows(ps_host_rows to, ps_host_rows from, int32_t n_rows, int32_t width)
@@ -345,6 +347,7 @@ void ps_cpu_run_stretch(ps_backend *backend, const ps_step *step, const ps_stret
     const ps_cpu *cpu = (ps_cpu *)backend;
     const ps_plan *plan = cpu->plan;
     ps_cpu_step state = start_step(cpu, step);
+    ps_error unused; /* a stretch has no exchange */
     pass_over(&state, stretch->first_op);
     for (int32_t i = 0; i < stretch->n_buffers; i++)
         copy_rows(own_rows(cpu, stretch->buffers[i]), buffers[i], state.n_rows,
@@ -355,7 +358,7 @@ void ps_cpu_run_stretch(ps_backend *backend, const ps_step *step, const ps_stret
             continue;
         state.op = action->op;
         select_rows(&state, false);
-        run_action(&state, action);
+        (void)run_action(&state, action, &unused);
     }
     copy_rows(buffers[0], own_rows(cpu, stretch->buffers[0]), state.n_rows,
               plan->buffers[stretch->buffers[0]].width);

@@ -4,6 +4,7 @@
 #define PS_BACKENDS_CPU_STEP_H
 
 #include "backends/cpu/cpu.h"
+#include "backends/exchange.h"
 
 /* Only the calling thread writes this, between jobs. */
 typedef struct {
@@ -26,6 +27,8 @@ typedef struct {
     int32_t first_count; /* of the running experts, in the memory's `counts` */
     int32_t n_batches;
     ps_product_op up; /* what every expert's first product does */
+
+    ps_exchange exchange;
 } ps_cpu_step;
 
 /* Fills the memory's table of cosines and sines, unless it holds this rope's already. */
@@ -37,6 +40,7 @@ void ps_cpu_run_embed(ps_cpu_step *state);
 void ps_cpu_run_norm(ps_cpu_step *state);
 void ps_cpu_run_gate(ps_cpu_step *state);
 void ps_cpu_run_pool(ps_cpu_step *state);
+ps_status ps_cpu_run_exchange(ps_cpu_step *state, ps_error *error);
 void ps_cpu_run_latent(ps_cpu_step *state, unsigned stages);
 void ps_cpu_run_indexer(ps_cpu_step *state, unsigned stages);
 void ps_cpu_run_keep(ps_cpu_step *state);

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "backends/choice.h"
+#include "backends/exchange.h"
 #include "backends/ref/ref.h"
 #include "backends/sampler.h"
 
@@ -83,10 +84,13 @@ static float activate(ps_activation activation, float limit, float x)
 
 static void embed(ps_ref *ref, const ps_op *op)
 {
-    const int32_t width = ref->plan->weights[op->embed.table].columns;
+    const ps_weight *table = &ref->plan->weights[op->embed.table];
+    const int32_t width = table->columns;
     for (int32_t row = 0; row < ref->n_rows; row++) {
         float *x = ps_ref_buffer_row(ref, op->output, row);
-        const float *token = weight_row(ref, op->embed.table, ref->tokens[row]);
+        const int32_t index = ref->tokens[row] - op->embed.first_token;
+        const float *token =
+            index >= 0 && index < table->rows ? weight_row(ref, op->embed.table, index) : NULL;
         const float *position =
             op->embed.position_table == PS_NONE
                 ? NULL
@@ -95,8 +99,8 @@ static void embed(ps_ref *ref, const ps_op *op)
         const float *segment = vector_row(ref, op->embed.segments,
                                           second > 0 && ref->rows[row].position >= second, width);
         for (int32_t i = 0; i < width; i++)
-            x[i] = op->embed.gain *
-                   (token[i] + element_or_zero(position, i) + element_or_zero(segment, i));
+            x[i] = op->embed.gain * (element_or_zero(token, i) + element_or_zero(position, i) +
+                                     element_or_zero(segment, i));
     }
 }
 
@@ -176,6 +180,11 @@ static float result(const ps_ref *ref, const ps_product_op *op, const float *bia
     return y * (1 + (fabsf(value) > op->limit ? copysignf(op->limit, value) : value));
 }
 
+static float *logits_row(const ps_ref *ref, int32_t output)
+{
+    return ref->results + (size_t)output * ref->plan->vocab_size;
+}
+
 static void product(ps_ref *ref, const ps_op *op)
 {
     const ps_product_op *options = &op->product;
@@ -194,9 +203,9 @@ static void product(ps_ref *ref, const ps_op *op)
         for (int32_t row = 0; row < n_rows; row++) {
             const float y =
                 result(ref, options, bias, i, ref->normed + (size_t)row * weight->columns);
-            float *out = is_logits
-                             ? ref->results + (size_t)row * n_results
-                             : ps_ref_buffer_row(ref, op->output, row) + options->output_column;
+            float *out =
+                (is_logits ? logits_row(ref, row) : ps_ref_buffer_row(ref, op->output, row)) +
+                options->output_column;
             out[i] = options->accumulate ? out[i] + y : y;
         }
 }
@@ -206,15 +215,18 @@ static void product(ps_ref *ref, const ps_op *op)
 static void add_expert(const ps_ref *ref, const ps_experts_op *op, ps_pick pick, const float *x,
                        float *out)
 {
-    const ps_product_op up = {.weight = op->up + pick.expert,
+    const int32_t place = ps_experts_place(op, pick.expert);
+    if (place == PS_NONE)
+        return;
+    const ps_product_op up = {.weight = op->up + place,
                               .activation = op->activation,
                               .gated = ref->plan->weights[op->up].gated,
                               .gain = 1,
                               .limit = op->limit};
-    const ps_product_op down = {.weight = op->down + pick.expert, .gain = pick.weight};
+    const ps_product_op down = {.weight = op->down + place, .gain = pick.weight};
     const ps_weight *weights = ref->plan->weights;
-    const float *up_bias = vector_row(ref, op->up_bias, pick.expert, weights[op->up].rows);
-    const float *down_bias = vector_row(ref, op->down_bias, pick.expert, weights[op->down].rows);
+    const float *up_bias = vector_row(ref, op->up_bias, place, weights[op->up].rows);
+    const float *down_bias = vector_row(ref, op->down_bias, place, weights[op->down].rows);
     for (int32_t i = 0; i < count_results(ref, &up); i++)
         ref->mixed[i] = result(ref, &up, up_bias, i, x);
     for (int32_t i = 0; i < count_results(ref, &down); i++)
@@ -235,8 +247,11 @@ static void experts(ps_ref *ref, const ps_op *op)
         for (int32_t i = 0; i < mixture->rule.n_chosen; i++)
             counts[picks[i].expert]++;
         const float *x = normed_input(ref, op, &mixture->norm, row);
+        float *out = ps_ref_buffer_row(ref, op->output, row);
+        if (mixture->n_ranks)
+            memset(out, 0, ref->plan->buffers[op->output].width * sizeof *out);
         for (int32_t i = 0; i < ps_rule_picks(&mixture->rule); i++)
-            add_expert(ref, mixture, picks[i], x, ps_ref_buffer_row(ref, op->output, row));
+            add_expert(ref, mixture, picks[i], x, out);
     }
 }
 
@@ -291,7 +306,7 @@ static void sample(ps_ref *ref)
     for (int32_t output = 0; output < ref->n_outputs; output++) {
         const ps_ref_row *row = &ref->rows[ref->output_rows[output]];
         const ps_span *span = row->span;
-        ps_sample_output(ref->results + (size_t)output * vocab_size, vocab_size, span,
+        ps_sample_output(logits_row(ref, output), vocab_size, span,
                          row->index - (span->n_rows - span->n_outputs), ps_ref_drawn(ref, span),
                          ref->sampler_scratch, &ref->sampled[output]);
         if (row->index == span->n_rows - 1)
@@ -299,7 +314,22 @@ static void sample(ps_ref *ref)
     }
 }
 
-void ps_ref_run(ps_ref *ref, const ps_op *op, unsigned stages)
+static ps_status exchange(ps_ref *ref, const ps_op *op, ps_error *error)
+{
+    const bool is_logits = op->exchange.kind == PS_EXCHANGE_LOGITS;
+    const ps_exchange rows = {ref->plan, &op->exchange, is_logits ? ref->n_outputs : ref->n_rows,
+                              ref->exchanged};
+    for (int32_t i = 0; i < rows.n_rows; i++)
+        ps_exchange_give(&rows, i,
+                         is_logits ? logits_row(ref, i) : ps_ref_buffer_row(ref, op->input, i));
+    PS_TRY(ps_exchange_gather(&rows, ref->base.collectives, error));
+    for (int32_t i = 0; i < rows.n_rows; i++)
+        ps_exchange_take(&rows, i,
+                         is_logits ? logits_row(ref, i) : ps_ref_buffer_row(ref, op->output, i));
+    return PS_OK;
+}
+
+ps_status ps_ref_run(ps_ref *ref, const ps_op *op, unsigned stages, ps_error *error)
 {
     switch (op->kind) {
     case PS_OP_EMBED:
@@ -331,7 +361,7 @@ void ps_ref_run(ps_ref *ref, const ps_op *op, unsigned stages)
         gate(ref, op);
         break;
     case PS_OP_EXCHANGE:
-        break;
+        return exchange(ref, op, error);
     case PS_OP_POOL:
         pool(ref, op);
         break;
@@ -345,4 +375,5 @@ void ps_ref_run(ps_ref *ref, const ps_op *op, unsigned stages)
         sample(ref);
         break;
     }
+    return PS_OK;
 }

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backends/exchange.h"
 #include "backends/sampler.h"
 #include "backends/sampling.h"
 #include "base/system.h"
@@ -62,6 +63,7 @@ static ps_footprint footprint(const ps_backend *backend, const ps_plan *plan,
     const size_t scratch = limits->max_rows * (row_width + choice + kept) +
                            limits->max_sequences * (choice + PS_KEPT_POSITIONS * kept) +
                            3 * (size_t)limits->max_positions +
+                           ps_exchange_memory_floats(plan, limits) +
                            limits->max_outputs * ps_plan_result_width(plan);
     return (ps_footprint){weights * sizeof(float), cache * sizeof(float),
                           scratch * sizeof(float) + ps_sample_scratch_bytes(plan->vocab_size)};
@@ -86,6 +88,7 @@ static bool allocate(ps_ref *ref)
               ALLOCATE(ref, ref->scores, limits->max_positions) &&
               ALLOCATE(ref, ref->results, max_outputs * ps_plan_result_width(plan)) &&
               ALLOCATE(ref, ref->sampler_scratch, ps_sample_scratch_bytes(plan->vocab_size)) &&
+              ALLOCATE(ref, ref->exchanged, ps_exchange_memory_floats(plan, limits)) &&
               ALLOCATE(ref, ref->tokens, max_rows) &&
               ALLOCATE(ref, ref->drawn, n_slots * PS_DRAWN_POSITIONS) &&
               ALLOCATE(ref, ref->candidates, limits->max_positions) &&
@@ -110,6 +113,7 @@ static ps_status load(ps_backend *backend, const ps_plan *plan, const ps_limits 
                       ps_error *error)
 {
     ps_ref *ref = (ps_ref *)backend;
+    PS_TRY(ps_exchange_check_rank(backend, plan, error));
     ref->plan = plan;
     ref->limits = *limits;
     if (!allocate(ref))
@@ -270,7 +274,7 @@ static ps_status submit(ps_backend *backend, const ps_step *step, ps_error *erro
     for (const ps_op *op = ref->plan->ops; op < ref->plan->ops + ref->plan->n_ops; op++) {
         const unsigned stages = ps_step_stages(ref->plan, step, ref->n_outputs > 0, op, ~0u);
         if (stages)
-            ps_ref_run(ref, op, stages);
+            PS_TRY(ps_ref_run(ref, op, stages, error));
     }
     if (!step->drafts || ref->n_outputs > 0)
         ref->n_logits = ps_plan_pool(ref->plan) ? 0 : ref->n_outputs;

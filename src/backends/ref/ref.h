@@ -31,9 +31,10 @@ typedef struct {
     float **states;  /* for each mixer op: [slots + snapshots, S | ring] */
     float *mixed;    /* [2, widest buffer]: one row's values between the stages of an op */
     uint32_t *expert_counts;
-    float *normed;  /* [max_rows, widest buffer]: a product's input */
-    float *scores;  /* [max_positions] */
-    float *results; /* for each output: its logits, or its pooled row */
+    float *normed;    /* [max_rows, widest buffer]: a product's input */
+    float *scores;    /* [max_positions] */
+    float *results;   /* for each output: its logits, or its pooled row */
+    float *exchanged; /* a ps_exchange's memory */
     uint8_t *sampler_scratch;
     int32_t *drawn; /* [max_sequences, PS_DRAWN_POSITIONS] */
 
@@ -97,8 +98,8 @@ void ps_ref_turn(const ps_ref *ref, ps_rope rope, int32_t position, float *x);
 void ps_ref_round_head(ps_cache_type type, float *head, int32_t size);
 
 /* Runs some stages of one op of the plan over the step's rows. Only latent attention and the
- * indexer may lack any. */
-void ps_ref_run(ps_ref *ref, const ps_op *op, unsigned stages);
+ * indexer may lack any, and only an exchange may fail. */
+ps_status ps_ref_run(ps_ref *ref, const ps_op *op, unsigned stages, ps_error *error);
 void ps_ref_attend(ps_ref *ref, const ps_op *op);
 void ps_ref_attend_latents(ps_ref *ref, const ps_op *op, unsigned stages);
 void ps_ref_index(ps_ref *ref, const ps_op *op, unsigned stages);
