@@ -1,4 +1,4 @@
-/* Choosing the instruction set, and the back end's table of functions. */
+/* The back end's table of functions. */
 #include "backends/cpu/cpu.h"
 
 #include <math.h>
@@ -16,16 +16,6 @@ enum {
     BANDWIDTH_BYTES = 1 << 30, /* more than any processor's caches */
     BANDWIDTH_TASK_BYTES = 1 << 20,
     BANDWIDTH_PASSES = 4,
-};
-
-/* Best first. */
-static const ps_cpu_kernels *const instruction_sets[] = {
-#ifdef __x86_64__
-    &ps_cpu_avx512_vnni,
-    &ps_cpu_avx512,
-    &ps_cpu_avx2,
-#endif
-    &ps_cpu_portable,
 };
 
 static void destroy(ps_backend *backend)
@@ -202,9 +192,7 @@ ps_status ps_cpu_open_with(const ps_cpu_kernels *kernels, const ps_settings *set
 
 ps_status ps_cpu_open(const ps_settings *settings, ps_backend **backend, ps_error *error)
 {
-    const ps_cpu_kernels *const *kernels = instruction_sets;
-    while (*kernels != &ps_cpu_portable &&
-           ((int)(*kernels)->level < settings->kernels || !(*kernels)->is_supported()))
-        kernels++;
-    return ps_cpu_open_with(*kernels, settings, backend, error);
+    const ps_cpu_kernels *kernels;
+    PS_TRY(ps_cpu_choose_set(settings->kernels, &kernels, error));
+    return ps_cpu_open_with(kernels, settings, backend, error);
 }
