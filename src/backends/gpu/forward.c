@@ -44,6 +44,7 @@ static void embed(const pass *rows, const ps_op *op)
                               .histories = memory->histories,
                               .history_pitch = memory->history_pitch,
                               .row_lag = ps_plan_row_lag(rows->plan, rows->flags->drafts),
+                              .first_token = op->embed.first_token,
                               .gain = op->embed.gain,
                               .segments = vector_of(rows, op->embed.segments),
                               .output = buffer_of(rows, op->output)};
@@ -55,6 +56,7 @@ static void embed(const pass *rows, const ps_op *op)
     if (op->embed.position_table != PS_NONE) {
         args.table = memory->matrices[op->embed.position_table];
         args.add_position = true;
+        args.first_token = 0;
         args.segments = NULL; /* they are added once */
         ps_gpu_embed(rows->device, &args, rows->shape.n_rows);
     }
@@ -327,13 +329,13 @@ static void mix(const pass *rows, const ps_op *op, unsigned stages)
     ps_gpu_mix(rows->device, &args, stages);
 }
 
-static ps_gpu_product_args expert_product(const pass *rows, const ps_expert_rule *rule,
+static ps_gpu_product_args expert_product(const pass *rows, const ps_experts_op *experts,
                                           int32_t first_weight, int32_t bias)
 {
     const ps_gpu_matrix *first = &rows->memory->matrices[first_weight];
     return (ps_gpu_product_args){
         .matrix = *first,
-        .expert_stride = stride_of(first, ps_rule_experts(rule)),
+        .expert_stride = stride_of(first, ps_experts_held(experts)),
         .kind = rows->kind,
         .n_rows = rows->shape.n_rows,
         .bias = vector_of(rows, bias),
@@ -346,9 +348,13 @@ static void run_experts(const pass *rows, const ps_op *op, unsigned stages)
     const ps_gpu_memory *memory = rows->memory;
     const ps_experts_op *experts = &op->experts;
     ps_gpu_experts_args args = {
-        .up = expert_product(rows, &experts->rule, experts->up, experts->up_bias),
-        .down = expert_product(rows, &experts->rule, experts->down, experts->down_bias),
+        .up = expert_product(rows, experts, experts->up, experts->up_bias),
+        .down = expert_product(rows, experts, experts->down, experts->down_bias),
         .rule = experts->rule,
+        .rank = experts->rank,
+        .n_ranks = PS_MAX(experts->n_ranks, 1),
+        .n_held = ps_experts_held(experts),
+        .output = buffer_of(rows, op->output),
         .logits = buffer_of(rows, experts->logits),
         .score_bias = vector_of(rows, experts->score_bias),
         .rows = rows->step.rows,
@@ -366,6 +372,26 @@ static void run_experts(const pass *rows, const ps_op *op, unsigned stages)
         memory->expert_hidden, args.down.matrix.column_tiles * PS_GPU_TILE_COLUMNS, true};
     args.down.output = (ps_gpu_buffer){memory->expert_results, args.up.input.pitch, false};
     ps_gpu_experts(rows->device, &args, stages);
+}
+
+static bool gathers_logits(const ps_op *op)
+{
+    return op->kind == PS_OP_EXCHANGE && op->exchange.kind == PS_EXCHANGE_LOGITS;
+}
+
+static void exchange(const pass *rows, const ps_op *op)
+{
+    const ps_gpu_memory *memory = rows->memory;
+    const bool is_norm = op->exchange.kind == PS_EXCHANGE_NORM;
+    const ps_gpu_exchange_args args = {
+        .op = op->exchange,
+        .norm_weight = is_norm ? vector_of(rows, op->exchange.norm.weight) : NULL,
+        .vocab_size = rows->plan->vocab_size,
+        .n_rows = rows->shape.n_rows,
+        .input = gathers_logits(op) ? memory->logits : buffer_of(rows, op->input),
+        .output = gathers_logits(op) ? memory->logits : buffer_of(rows, op->output),
+    };
+    ps_gpu_exchange(&rows->model->links, &args);
 }
 
 void ps_gpu_draw(ps_gpu_model *model, ps_gpu_output *outputs, int32_t n_outputs, bool of_drafter)
@@ -418,6 +444,9 @@ static void run_op(const pass *rows, const ps_op *op, unsigned stages)
         break;
     case PS_OP_POOL:
         pool(rows, op);
+        break;
+    case PS_OP_EXCHANGE:
+        exchange(rows, op);
         break;
     case PS_OP_KEEP:
     case PS_OP_RECALL:
@@ -476,7 +505,9 @@ static void run_pass(pass *rows, bool has_outputs, bool of_outputs)
         }
         const unsigned stages =
             ps_step_stages(rows->plan, rows->flags, has_outputs, op, action->stages);
-        if (!stages || of_outputs != (op->kind == PS_OP_LOGITS || op->kind == PS_OP_SAMPLE))
+        const bool is_of_outputs =
+            op->kind == PS_OP_LOGITS || gathers_logits(op) || op->kind == PS_OP_SAMPLE;
+        if (!stages || of_outputs != is_of_outputs)
             continue;
         if (rows->device->census)
             rows->device->census->current = *action;

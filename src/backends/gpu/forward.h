@@ -3,6 +3,7 @@
 #define PS_BACKENDS_GPU_FORWARD_H
 
 #include "backends/gpu/copies.h"
+#include "backends/gpu/exchange.h"
 #include "backends/gpu/memory.h"
 
 /* The rows of one kind in a step. */
@@ -41,11 +42,13 @@ typedef struct {
     ps_gpu_copies copies;
     int32_t indexer_native_rows;
     ps_gpu_offload offload;
+    ps_gpu_links links; /* of a shard */
 } ps_gpu_model;
 
 /* Refuses a plan that asks for something that the kernels lack. */
 ps_status ps_gpu_check_plan(const ps_plan *plan, const ps_gpu_memory *memory, ps_error *error);
-/* With an offload it also runs the CPU's stretches, and so waits for the GPU before each. */
+/* With an offload it also runs the CPU's stretches, and so waits for the GPU before each.
+ * Exchanges that go through the host wait likewise. */
 void ps_gpu_forward(ps_gpu_model *model, const ps_gpu_step_shape *shape);
 /* Only the sampler, on the logits that are there. */
 void ps_gpu_draw(ps_gpu_model *model, ps_gpu_output *outputs, int32_t n_outputs, bool of_drafter);

@@ -9,6 +9,8 @@
 enum {
     STEPS_IN_FLIGHT = PS_GPU_MARKS,
     STEP_ROWS = 2048,
+    /* Left free for NCCL's or RCCL's own buffers. An allowance: several cards were not measured. */
+    LIBRARY_BYTES = 1 << 30,
     /* Enough that the scheduler never finds the oldest still waiting for its upload. */
     DRAFTER_DESCRIPTIONS = (STEPS_IN_FLIGHT + 2) * PS_MAX_DRAFTER_STEPS,
 };
@@ -30,6 +32,7 @@ typedef struct {
     ps_gpu_mirror mirror;
     int32_t n_load_threads;
     unsigned unfused;
+    size_t reserved_bytes;
     /* [largest_graph + 1], set at the sizes that graph_rows gives */
     ps_gpu_graph *(*graphs)[GRAPH_KINDS];
     flight flights[STEPS_IN_FLIGHT];
@@ -40,13 +43,21 @@ typedef struct {
     uint64_t n_drafter_steps;
 } gpu_backend;
 
+/* Once a rank is lost, the device's work ends without a fault but has no meaning. */
+static ps_status check(gpu_backend *gpu, ps_error *error)
+{
+    ps_gpu_links_check(&gpu->model.links);
+    return ps_gpu_check(&gpu->model.device, error);
+}
+
 /* ---- Graphs ---- */
 
 /* Any more generated rows occur only when a pre-empted sequence replays its own. */
 static int32_t largest_graph(const gpu_backend *gpu)
 {
     const ps_limits *limits = &gpu->model.limits;
-    if (gpu->unfused & PS_UNFUSED_GRAPHS || gpu->model.offload.split || gpu->model.memory.pooled)
+    if (gpu->unfused & PS_UNFUSED_GRAPHS || gpu->model.offload.split || gpu->model.memory.pooled ||
+        ps_gpu_links_use_host(&gpu->model.links))
         return 0;
     return PS_MIN(limits->max_sequences * (limits->max_drafts + 1), limits->max_outputs);
 }
@@ -159,6 +170,24 @@ static void allocate_pinned(gpu_backend *gpu)
             device, limits->max_rows * stretch_floats(&gpu->model) * sizeof(float));
 }
 
+static ps_status join_ranks(gpu_backend *gpu, ps_error *error)
+{
+    ps_gpu_model *model = &gpu->model;
+    ps_backend *backend = &gpu->backend;
+    if (!backend->collectives || backend->collectives->n_ranks != model->plan->n_ranks)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "a shard needs the collectives of its %d ranks",
+                       model->plan->n_ranks);
+    model->links =
+        (ps_gpu_links){.device = &model->device,
+                       .host = backend->collectives,
+                       .scratch = model->memory.exchanged,
+                       .most_floats = ps_gpu_exchange_scratch(model->plan, &model->limits)};
+    PS_TRY(ps_gpu_links_open(&model->links, backend->pci_address, error));
+    snprintf(backend->description, sizeof backend->description, "%.220s, %s", model->device.name,
+             model->links.description);
+    return PS_OK;
+}
+
 static ps_status gpu_load(ps_backend *backend, const ps_plan *plan, const ps_limits *limits,
                           ps_error *error)
 {
@@ -172,6 +201,8 @@ static ps_status gpu_load(ps_backend *backend, const ps_plan *plan, const ps_lim
     PS_TRY(ps_plan_fuse(plan, gpu->unfused, &model->actions, error));
     PS_TRY(ps_gpu_memory_create(device, plan, &model->limits, &model->memory, error));
     PS_TRY(ps_gpu_check_plan(plan, &model->memory, error));
+    if (plan->n_ranks)
+        PS_TRY(join_ranks(gpu, error));
     PS_TRY(ps_gpu_load_weights(device, plan, &model->memory, gpu->n_load_threads, error));
     PS_TRY(
         ps_gpu_copies_create(device, plan, model->memory.matrices, limits, &model->copies, error));
@@ -191,7 +222,7 @@ static ps_status gpu_load(ps_backend *backend, const ps_plan *plan, const ps_lim
         capture_graphs(gpu, DRAFTER_GRAPH, INT32_MAX);
     if (plan->drafts_reuse_choices)
         capture_graphs(gpu, REUSING_GRAPH, limits->max_sequences);
-    return ps_gpu_check(device, error);
+    return check(gpu, error);
 }
 
 /* ---- Steps ---- */
@@ -274,6 +305,7 @@ static ps_status gpu_submit(ps_backend *backend, const ps_step *step, ps_error *
 {
     gpu_backend *gpu = (gpu_backend *)backend;
     ps_gpu_device *device = &gpu->model.device;
+    PS_TRY(check(gpu, error));
     ps_gpu_device_select(device);
     if (step->drafts) {
         submit_drafter(gpu, step);
@@ -306,7 +338,7 @@ static ps_status gpu_collect(ps_backend *backend, ps_sampled *sampled, ps_error 
     ps_gpu_wait(&gpu->model.device, mark);
     for (int32_t i = 0; i < own->n_outputs; i++)
         sampled[i] = own->results[i];
-    return ps_gpu_check(&gpu->model.device, error);
+    return check(gpu, error);
 }
 
 static ps_status gpu_read_pooled(ps_backend *backend, float *rows, ps_error *error)
@@ -318,7 +350,7 @@ static ps_status gpu_read_pooled(ps_backend *backend, float *rows, ps_error *err
     ps_gpu_wait(&model->device, mark);
     if (n_floats > 0)
         ps_gpu_download(&model->device, rows, model->memory.pooled, n_floats * sizeof *rows);
-    return ps_gpu_check(&model->device, error);
+    return check(gpu, error);
 }
 
 static float *logits_of(const gpu_backend *gpu, int32_t output)
@@ -412,7 +444,9 @@ static ps_status gpu_set_trace(ps_backend *backend, ps_trace *trace, ps_error *e
 
 static size_t gpu_free_bytes(const ps_backend *backend)
 {
-    return ps_gpu_free_bytes(&((const gpu_backend *)backend)->model.device);
+    const gpu_backend *gpu = (const gpu_backend *)backend;
+    const size_t size = ps_gpu_free_bytes(&gpu->model.device);
+    return size - PS_MIN(size, gpu->reserved_bytes);
 }
 
 static ps_footprint gpu_footprint(const ps_backend *backend, const ps_plan *plan,
@@ -430,9 +464,14 @@ static void gpu_destroy(ps_backend *backend)
     gpu_backend *gpu = (gpu_backend *)backend;
     for (; gpu->n_collected != gpu->n_submitted; gpu->n_collected++)
         ps_gpu_wait(&gpu->model.device, gpu->n_collected % STEPS_IN_FLIGHT);
+    if (gpu->model.links.nccl) { /* a drafter's steps have no mark */
+        ps_gpu_mark(&gpu->model.device, 0);
+        ps_gpu_wait(&gpu->model.device, 0);
+    }
     for (int32_t size = 1; gpu->graphs && size <= largest_graph(gpu); size++)
         for (int kind = 0; kind < GRAPH_KINDS; kind++)
             ps_gpu_graph_destroy(gpu->graphs[size][kind]);
+    ps_gpu_links_close(&gpu->model.links);
     ps_gpu_free_pinned(gpu->drafter_descriptions);
     ps_gpu_free_pinned(gpu->model.offload.rows);
     for (flight *step = gpu->flights; step < gpu->flights + STEPS_IN_FLIGHT; step++) {
@@ -481,6 +520,7 @@ ps_status ps_gpu_open(const ps_settings *settings, ps_backend **backend, ps_erro
     gpu->unfused = settings->unfused;
     gpu->model.indexer_native_rows = (int32_t)settings->indexer_native_rows;
     gpu->n_load_threads = settings->threads ? (int32_t)settings->threads : ps_system_cores();
+    ps_gpu_device_choose(settings->local_rank);
     if (ps_gpu_device_open(settings->kernels == PS_KERNELS_PORTABLE, &gpu->model.device, error) !=
         PS_OK) {
         gpu_destroy(&gpu->backend);
@@ -488,6 +528,8 @@ ps_status ps_gpu_open(const ps_settings *settings, ps_backend **backend, ps_erro
     }
     snprintf(gpu->backend.description, sizeof gpu->backend.description, "%s",
              gpu->model.device.name);
+    if (settings->n_ranks > 1 && gpu->model.device.pci_vendor)
+        gpu->reserved_bytes = LIBRARY_BYTES;
     gpu->backend.pci_vendor = gpu->model.device.pci_vendor;
     memcpy(gpu->backend.pci_address, gpu->model.device.pci_address,
            sizeof gpu->backend.pci_address);

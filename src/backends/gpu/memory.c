@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "backends/gpu/exchange.h"
+
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #else
@@ -119,13 +121,18 @@ static void carve_states(carver *from, const ps_plan *plan, const ps_limits *lim
         memory->of_ops[i].states = part;
 }
 
+static bool writes_floats(const ps_op *op)
+{
+    return op->kind == PS_OP_NORM || (op->kind == PS_OP_EXCHANGE && op->output != PS_NONE);
+}
+
 /* What a product reads without a norm is float16, and all else float32. So is an encoder's
- * residual, which its norm ops write: products read a rounded copy of that. */
+ * residual, which its norm ops write, and what an exchange writes: products read a rounded copy. */
 static bool is_half(const ps_plan *plan, int32_t buffer)
 {
     bool is_read_as_it_is = false;
     for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
-        if (op->kind == PS_OP_NORM && op->output == buffer)
+        if (writes_floats(op) && op->output == buffer)
             return false;
         is_read_as_it_is |=
             is_product(op) && op->input == buffer && op->product.norm.kind == PS_NORM_NONE;
@@ -158,7 +165,7 @@ static void carve_product_scratch(carver *from, const ps_plan *plan, const ps_li
 {
     size_t normed_width = 0, partial_width = 0;
     for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
-        if (op->kind == PS_OP_NORM)
+        if (writes_floats(op))
             normed_width = PS_MAX(normed_width, (size_t)pitch_of(plan->buffers[op->output].width));
         if (!is_product(op))
             continue;
@@ -368,6 +375,9 @@ static ps_footprint lay_out(const ps_plan *plan, const ps_limits *limits, ps_gpu
     carve_mixer_scratch(&from, plan, limits, memory);
     carve_expert_scratch(&from, plan, limits, memory);
     carve_sampler_scratch(&from, plan, limits, memory);
+    if (plan->n_ranks)
+        memory->exchanged = carve(
+            &from, ps_gpu_exchange_scratch(plan, limits) * (plan->n_ranks + 1), sizeof(float));
     const ps_gpu_counts most = {limits->max_outputs, limits->max_sequences, limits->max_rows};
     memory->description = carve(&from, ps_gpu_description_bytes(most), 1);
     memory->staging_bytes = staging_bytes(plan);

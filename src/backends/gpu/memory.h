@@ -48,6 +48,7 @@ typedef struct {
     ps_gpu_chunk_summary *summaries;
     ps_gpu_pass *passes;
     int32_t *drawn;
+    float *exchanged;          /* see ps_gpu_exchange_scratch */
     ps_sampled *draft_results; /* [max_outputs], which nobody reads */
 
     /* For each slot */

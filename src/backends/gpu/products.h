@@ -95,7 +95,8 @@ typedef struct {
     const ps_gpu_row *rows;
     int32_t *histories; /* a token that the host gave is written there */
     int32_t history_pitch, row_lag;
-    bool add_position; /* adds the position's row instead of writing the token's */
+    int32_t first_token; /* of the table; a token outside it has zeros */
+    bool add_position;   /* adds the position's row instead of writing the token's */
     float gain;
     const float *segments; /* NULL, or [2, the table's inputs] to add as well */
     ps_gpu_buffer output;
@@ -136,7 +137,7 @@ void ps_gpu_product(ps_gpu_device *device, const ps_gpu_product_args *args, unsi
 /* ---- Experts ---- */
 
 typedef struct {
-    int32_t expert;
+    int32_t expert; /* its place among the held ones, or PS_NONE if another rank has it */
     float weight;
     int32_t place; /* among its expert's rows, and after the gather among all */
 } ps_gpu_pick;
@@ -157,6 +158,9 @@ typedef struct {
      * `down` goes from there to scratch of float32, likewise. */
     ps_gpu_product_args up, down;
     ps_expert_rule rule;
+    /* As ps_experts_place and ps_experts_held, but a whole plan has 1 rank. */
+    int32_t rank, n_ranks, n_held;
+    ps_gpu_buffer output; /* the residual, or with several ranks a partial sum */
     ps_gpu_buffer logits;
     const float *score_bias;
     const ps_gpu_row *rows;

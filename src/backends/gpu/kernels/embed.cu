@@ -23,8 +23,11 @@ void embed(ps_gpu_embed_args args)
         else if (threadIdx.x == 0)
             in_history = index;
     }
+    index -= args.first_token;
+    const bool is_held = index >= 0 && index < args.table.n_outputs;
+    index = is_held ? index : 0;
     const TileRow<Tile> tiles(args.table, index / TILE_ROWS);
-    const float factor = args.table.factors[index] * args.gain;
+    const float factor = args.table.factors[index] * (is_held ? args.gain : 0);
     const bool is_lower = index % TILE_ROWS >= 8;
     float *output = static_cast<float *>(args.output.data) + (size_t)blockIdx.x * args.output.pitch;
     const auto addend = [&](int column) {

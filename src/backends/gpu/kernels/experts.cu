@@ -22,14 +22,16 @@ KERNEL(THREADS, 1) void choose_experts(ps_gpu_experts_args args)
         return;
     await_earlier_kernels();
     choice.make(args, row);
-    if (pick < count_picks(args.rule))
-        choice.record(args, row, pick, atomicAdd(args.expert_rows + choice.experts[pick], 1));
+    if (pick >= count_picks(args.rule))
+        return;
+    const int expert = place_of(args, choice.experts[pick]);
+    choice.record(args, row, pick, expert == PS_NONE ? 0 : atomicAdd(args.expert_rows + expert, 1));
 }
 
 DEVICE_FN void list_groups(const ps_gpu_experts_args &args)
 {
     __shared__ int counts[MOST_EXPERTS];
-    const int n_experts = args.rule.n_experts + args.rule.n_shared, size = args.up.group_rows;
+    const int n_experts = args.n_held, size = args.up.group_rows;
     const int shift = exponent_of(size);
     for (int expert = threadIdx.x; expert < n_experts; expert += THREADS)
         counts[expert] = args.expert_rows[expert];
@@ -66,6 +68,8 @@ void gather_rows(ps_gpu_experts_args args)
     __syncthreads();
     for (int index = team_index(); index < count_picks(args.rule); index += TEAMS) {
         ps_gpu_pick &pick = args.picks[row * count_picks(args.rule) + index];
+        if (pick.expert == PS_NONE)
+            continue;
         int place = team_lane() == 0 ? pick.place : 0;
         for (int earlier = team_lane(); earlier < pick.expert; earlier += TEAM)
             place += args.expert_rows[earlier];
@@ -86,21 +90,25 @@ KERNEL(THREADS, 1) void combine_picks(ps_gpu_experts_args args)
     allow_next_kernel();
     await_earlier_kernels();
     if (row == 0 && blockIdx.y == 0)
-        for (int i = threadIdx.x; i < args.rule.n_experts + args.rule.n_shared; i += THREADS)
+        for (int i = threadIdx.x; i < args.n_held; i += THREADS)
             args.expert_rows[i] = 0;
     if (args.rows[row].position < 0 || quad * 4 >= args.down.matrix.n_outputs)
         return;
-    float4 &residual = static_cast<float4 *>(args.up.input.data)[row * row_quads + quad];
-    float4 total = residual;
+    const float4 zeros = make_float4(0, 0, 0, 0);
+    float4 &output =
+        static_cast<float4 *>(args.output.data)[(size_t)row * (args.output.pitch / 4) + quad];
+    float4 total = args.n_ranks == 1 ? output : zeros;
 #pragma unroll 8
     for (int index = 0; index < count_picks(args.rule); index++) {
         const ps_gpu_pick pick = args.picks[row * count_picks(args.rule) + index];
-        const float4 y = load_once(static_cast<const float4 *>(args.down.output.data) +
-                                   pick.place * row_quads + quad);
+        /* Another rank's pick has the place 0, so the load needs no branch. */
+        const float4 found = load_once(static_cast<const float4 *>(args.down.output.data) +
+                                       pick.place * row_quads + quad);
+        const float4 y = pick.expert == PS_NONE ? zeros : found;
         total = make_float4(fmaf(pick.weight, y.x, total.x), fmaf(pick.weight, y.y, total.y),
                             fmaf(pick.weight, y.z, total.z), fmaf(pick.weight, y.w, total.w));
     }
-    residual = total;
+    output = total;
 }
 
 /* Generated rows are summed in the slices that suit the fused kernels, whichever kernels run. */
@@ -122,7 +130,10 @@ void choose_groups(const ps_gpu_device *device, ps_gpu_experts_args &args)
                       wide_group_rows(device, args.down, mean_rows));
     args.up.groups = args.down.groups = args.groups;
     args.up.group_rows = args.down.group_rows = size;
-    args.up.n_groups = args.down.n_groups = ps_gpu_max_groups(&args.rule, args.up.n_rows, size);
+    ps_expert_rule held = args.rule; /* at most */
+    held.n_experts = PS_CEIL_DIV(held.n_experts, args.n_ranks);
+    held.n_shared = PS_CEIL_DIV(held.n_shared, args.n_ranks);
+    args.up.n_groups = args.down.n_groups = ps_gpu_max_groups(&held, args.up.n_rows, size);
 }
 
 void launch_stages(ps_gpu_device *device, const ps_gpu_experts_args &args, unsigned stages)

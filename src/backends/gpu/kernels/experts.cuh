@@ -12,6 +12,14 @@ __host__ DEVICE_FN int count_picks(const ps_expert_rule &rule)
     return rule.n_chosen + rule.n_shared;
 }
 
+/* As ps_experts_place. One rank is spared the division. */
+DEVICE_FN int place_of(const ps_gpu_experts_args &args, int expert)
+{
+    if (args.n_ranks == 1)
+        return expert;
+    return expert % args.n_ranks == args.rank ? expert / args.n_ranks : PS_NONE;
+}
+
 /* One row's choice, in shared memory, made by a block of NARROW_THREADS. */
 struct Choice {
     /* The higher merit has the larger key, and then the lower index. No two are equal, whatever
@@ -106,8 +114,8 @@ struct Choice {
     /* By one thread for each of a row's picks. */
     DEVICE_FN void record(const ps_gpu_experts_args &args, int row, int pick, int place) const
     {
-        args.picks[row * count_picks(args.rule) + pick] = {experts[pick], weight(args.rule, pick),
-                                                           place};
+        args.picks[row * count_picks(args.rule) + pick] = {place_of(args, experts[pick]),
+                                                           weight(args.rule, pick), place};
         if (pick < args.rule.n_chosen)
             atomicAdd(args.times_chosen + experts[pick], 1u);
     }

@@ -14,7 +14,7 @@ DEVICE_FN void prefetch_share(const ps_gpu_product_args &product, int expert)
     const uint32_t n_pieces = product.expert_stride / 16, n_shares = gridDim.x * TEAM;
     const uint32_t share = PS_CEIL_DIV(n_pieces, n_shares);
     const uint32_t first = (blockIdx.x * TEAM + team_lane()) * share;
-    if (first < n_pieces)
+    if (first < n_pieces && expert != PS_NONE)
         prefetch(product.matrix.codes + expert * product.expert_stride + (size_t)first * 16,
                  min(share, n_pieces - first) * 16);
 }
@@ -26,24 +26,31 @@ void choose_and_go_up(ps_gpu_experts_args args)
 {
     __shared__ Choice choice;
     const int pick = blockIdx.y, row = blockIdx.z;
-    const bool prefetches = team_index() == NARROW_TEAMS - 1 &&
-                            args.down.expert_stride * gridDim.y * gridDim.z <= PREFETCH_BYTES;
+    const bool prefetches =
+        team_index() == NARROW_TEAMS - 1 &&
+        args.down.expert_stride * gridDim.y * gridDim.z <= PREFETCH_BYTES * args.n_ranks;
     allow_next_kernel();
     if (args.rows[row].position < 0)
         return;
     if (prefetches && pick >= args.rule.n_chosen)
-        prefetch_share(args.up, args.rule.n_experts + pick - args.rule.n_chosen);
+        prefetch_share(args.up, place_of(args, args.rule.n_experts + pick - args.rule.n_chosen));
     const RowNorm<FUSED_NORM_QUADS> norm(args.up);
     await_earlier_kernels();
 
     float4 x[FUSED_NORM_QUADS];
     norm.load(row, x);
     choice.make(args, row);
-    const int expert = choice.experts[pick];
+    const int expert = place_of(args, choice.experts[pick]);
+    const bool records = blockIdx.x == 0 && threadIdx.x == 0;
+    if (expert == PS_NONE) {
+        if (records)
+            choice.record(args, row, pick, 0);
+        return;
+    }
     NarrowBlock<Tile, 1> block(args.up, blockIdx.x, expert);
     if (prefetches)
         prefetch_share(args.down, expert);
-    if (blockIdx.x == 0 && threadIdx.x == 0)
+    if (records)
         choice.record(args, row, pick, 0);
     uint16_t *normed = reinterpret_cast<uint16_t *>(dynamic_shared());
     norm.finish(row, x, normed, true);
@@ -67,12 +74,19 @@ void go_down_and_combine(ps_gpu_experts_args args)
     await_earlier_kernels();
 
     const bool finishes = threadIdx.x < TILE_ROWS && output < matrix.n_outputs;
-    float *residual = static_cast<float *>(args.up.input.data) + (size_t)row * args.up.input.pitch;
-    float total = finishes ? residual[output] : 0;
+    float *totals = static_cast<float *>(args.output.data) + (size_t)row * args.output.pitch;
+    float total = finishes && args.n_ranks == 1 ? totals[output] : 0;
 #pragma unroll 1
     for (int part = team_index(); part < n_picks * n_slices; part += NARROW_TEAMS) {
         const int index = row * n_picks + part / n_slices;
         const ps_gpu_pick pick = args.picks[index];
+        if (pick.expert == PS_NONE) {
+            if (lane < TILE_ROWS)
+                slice_sums[part][lane] = factors[part][lane] = biases[part][lane] = 0;
+            if (lane == 0)
+                weights[part] = 0;
+            continue;
+        }
         const size_t offset = offset_of(args.down, pick.expert);
         SliceStream<Tile, 1> stream(matrix, blockIdx.x, part % n_slices, offset);
         const float factor = factors_at(matrix, offset)[blockIdx.x * TILE_ROWS + lane % TILE_ROWS];
@@ -102,7 +116,7 @@ void go_down_and_combine(ps_gpu_experts_args args)
             sum += slice_sums[part + slice][lane];
         total = fmaf(weights[part], fmaf(sum, factors[part][lane], biases[part][lane]), total);
     }
-    residual[output] = total;
+    totals[output] = total;
 }
 
 } // namespace
