@@ -16,6 +16,8 @@ ps_housing ps_engine_housing(const ps_engine *engine, const ps_settings *setting
     if (settings->device_bytes)
         housing.device.free_bytes =
             PS_MIN(housing.device.free_bytes, (size_t)settings->device_bytes);
+    if (device->borrows_ram)
+        housing.host.free_bytes -= PS_MIN(housing.host.free_bytes, housing.device.free_bytes);
     return ps_housing_with(housing, engine->split);
 }
 
