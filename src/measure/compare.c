@@ -16,7 +16,7 @@ typedef struct {
     int32_t n_pairs;
 } samples;
 
-static ps_status run_pair(ps_compare_fn *run, void *user, int32_t n_steps, samples *taken,
+static ps_status run_pair(ps_timed_run_fn *run, void *user, int32_t n_steps, samples *taken,
                           ps_error *error)
 {
     const int32_t pair = taken->n_pairs++;
@@ -31,8 +31,8 @@ static ps_status run_pair(ps_compare_fn *run, void *user, int32_t n_steps, sampl
     return PS_OK;
 }
 
-static ps_status run_pairs(ps_compare_fn *run, void *user, ps_compare_budget budget, samples *taken,
-                           ps_error *error)
+static ps_status run_pairs(ps_timed_run_fn *run, void *user, ps_compare_budget budget,
+                           samples *taken, ps_error *error)
 {
     const double end = ps_system_seconds() + budget.seconds;
     const double pair_seconds = budget.seconds / PS_MIN(WANTED_PAIRS, budget.max_pairs + 1);
@@ -47,7 +47,7 @@ static ps_status run_pairs(ps_compare_fn *run, void *user, ps_compare_budget bud
     return PS_OK;
 }
 
-ps_status ps_compare_routes(ps_compare_fn *run, void *user, ps_compare_budget budget,
+ps_status ps_compare_routes(ps_timed_run_fn *run, void *user, ps_compare_budget budget,
                             ps_route_times *times, ps_error *error)
 {
     const size_t room = (size_t)budget.max_pairs + 1;

@@ -11,8 +11,8 @@ typedef struct {
 } ps_compare_run;
 
 /* Gives the seconds that the run's steps took together. */
-typedef ps_status ps_compare_fn(void *user, const ps_compare_run *run, double *seconds,
-                                ps_error *error);
+typedef ps_status ps_timed_run_fn(void *user, const ps_compare_run *run, double *seconds,
+                                  ps_error *error);
 
 typedef struct {
     double seconds;
@@ -21,7 +21,7 @@ typedef struct {
 } ps_compare_budget;
 
 /* Runs pairs until the budget is spent, each in the other order than the one before. */
-ps_status ps_compare_routes(ps_compare_fn *run, void *user, ps_compare_budget budget,
+ps_status ps_compare_routes(ps_timed_run_fn *run, void *user, ps_compare_budget budget,
                             ps_route_times *times, ps_error *error);
 
 #endif
