@@ -18,6 +18,13 @@ add_library(mock_nvml MODULE c/mock_nvml.c)
 target_compile_options(mock_nvml PRIVATE -fvisibility=default -Wno-missing-prototypes)
 target_compile_definitions(test_guard PRIVATE MOCK_NVML="$<TARGET_FILE:mock_nvml>")
 add_dependencies(test_guard mock_nvml)
+add_library(mock_hipblaslt MODULE c/mock_hipblaslt.c)
+target_compile_options(mock_hipblaslt PRIVATE -O3 -fno-sanitize=all -fvisibility=default
+                       -Wno-missing-prototypes)
+target_sources(test_amd PRIVATE $<TARGET_OBJECTS:penstock_gpu_host>)
+target_link_libraries(test_amd PRIVATE stdc++)
+target_compile_definitions(test_amd PRIVATE MOCK_HIPBLASLT="$<TARGET_FILE:mock_hipblaslt>")
+add_dependencies(test_amd mock_hipblaslt)
 
 # The emulation's objects come before the archive, and so stand in for the program's GPU.
 add_executable(test_gpu_emulated c/test_gpu.c $<TARGET_OBJECTS:penstock_gpu_host>)

@@ -69,8 +69,9 @@ void ps_gpu_copies_release(ps_gpu_copies *copies)
     free(copies->matrices);
 }
 
-ps_gpu_matrix ps_gpu_copies_choose(ps_gpu_copies *copies, int32_t index, const ps_gpu_matrix *own,
-                                   int32_t n_rows)
+/* What our kernel should multiply so many rows by. */
+static ps_gpu_matrix choose(ps_gpu_copies *copies, int32_t index, const ps_gpu_matrix *own,
+                            int32_t n_rows)
 {
     if (own->bits == 16 || n_rows < LEAST_ROWS)
         return *own;
@@ -85,7 +86,7 @@ void ps_gpu_copies_multiply(ps_gpu_device *device, ps_gpu_copies *copies, int32_
 {
     ps_gpu_product_args product = *args;
     if (stages & PS_STAGE_MULTIPLY)
-        product.matrix = ps_gpu_copies_choose(copies, index, &args->matrix, args->n_rows);
+        product.matrix = choose(copies, index, &args->matrix, args->n_rows);
     if (ps_gpu_gemm_takes(copies->gemm, index))
         ps_gpu_gemm_multiply(copies->gemm, index, args, stages, copies->matrices[index].codes);
     else

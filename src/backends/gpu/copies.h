@@ -30,9 +30,6 @@ void ps_gpu_copies_release(ps_gpu_copies *copies);
 /* As ps_gpu_product, for the prompt rows of op `index`. */
 void ps_gpu_copies_multiply(ps_gpu_device *device, ps_gpu_copies *copies, int32_t index,
                             const ps_gpu_product_args *args, unsigned stages);
-/* What the product of op `index` should multiply so many prompt rows by. */
-ps_gpu_matrix ps_gpu_copies_choose(ps_gpu_copies *copies, int32_t index, const ps_gpu_matrix *own,
-                                   int32_t n_rows);
 
 /* The kernel. `codes` gets the matrix's float16 tiles. */
 void ps_gpu_dequantise(ps_gpu_device *device, const ps_gpu_matrix *matrix, char *codes);

@@ -144,10 +144,11 @@ static void multiply(const pass *rows, const ps_op *op, unsigned stages)
         .normed = memory->normed,
         .partials = memory->partials,
     };
-    if (rows->kind == PS_ROWS_PROMPT && stages & PS_STAGE_MULTIPLY)
-        args.matrix = ps_gpu_copies_choose(&rows->model->copies, (int32_t)(op - rows->plan->ops),
-                                           &args.matrix, args.n_rows);
-    ps_gpu_product(rows->device, &args, stages);
+    if (rows->kind == PS_ROWS_PROMPT)
+        ps_gpu_copies_multiply(rows->device, &rows->model->copies, (int32_t)(op - rows->plan->ops),
+                               &args, stages);
+    else
+        ps_gpu_product(rows->device, &args, stages);
 }
 
 static void attend(const pass *rows, const ps_op *op, unsigned stages)

@@ -452,10 +452,10 @@ static size_t gpu_free_bytes(const ps_backend *backend)
 static ps_footprint gpu_footprint(const ps_backend *backend, const ps_plan *plan,
                                   const ps_limits *limits)
 {
-    (void)backend;
     const ps_limits padded = with_graph_rows(limits);
     ps_footprint footprint = ps_gpu_footprint(plan, &padded);
     footprint.cache += ps_gpu_copies_bytes(plan, limits);
+    footprint.scratch += ps_gpu_gemm_bytes(((const gpu_backend *)backend)->model.copies.gemm, plan);
     return footprint;
 }
 
@@ -530,6 +530,8 @@ ps_status ps_gpu_open(const ps_settings *settings, ps_backend **backend, ps_erro
              gpu->model.device.name);
     if (settings->n_ranks > 1 && gpu->model.device.pci_vendor)
         gpu->reserved_bytes = LIBRARY_BYTES;
+    gpu->model.copies.gemm = ps_gpu_gemm_open(&gpu->model.device, settings);
+    gpu->backend.borrows_ram = gpu->model.device.borrows_ram;
     gpu->backend.pci_vendor = gpu->model.device.pci_vendor;
     memcpy(gpu->backend.pci_address, gpu->model.device.pci_address,
            sizeof gpu->backend.pci_address);
