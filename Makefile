@@ -11,7 +11,7 @@
 #   make clean          delete the build folder
 
 BUILD ?= build
-JOBS ?= $(shell nproc)
+JOBS ?= $(shell nproc 2>/dev/null || sysctl -n hw.ncpu)
 # For example CMAKE_FLAGS=-DPENSTOCK_GPU=none. The build folder remembers them.
 CMAKE_FLAGS ?=
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
