@@ -111,13 +111,13 @@ void launch_fused_experts(ps_gpu_device *device, const ps_gpu_experts_args &args
 {
     const int n_rows = args.up.n_rows;
     ps_gpu_begin_stage(device, PS_STAGE_UP);
-    with_streamed_tile_type(args.up.matrix, [&](auto tile) {
+    with_tuned_tile_type(args.up.matrix, [&](auto tile) {
         const dim3 grid(count_narrow_blocks(args.up.matrix), count_picks(args.rule), n_rows);
         launch(device, choose_and_go_up<decltype(tile)>, grid, NARROW_THREADS,
                sizeof(uint16_t) * args.up.input.pitch, args);
     });
     ps_gpu_begin_stage(device, PS_STAGE_DOWN);
-    with_streamed_tile_type(args.down.matrix, [&](auto tile) {
+    with_tuned_tile_type(args.down.matrix, [&](auto tile) {
         launch(device, go_down_and_combine<decltype(tile)>,
                dim3(args.down.matrix.row_tiles, n_rows), NARROW_THREADS, 0, args);
     });

@@ -45,7 +45,7 @@ void launch_narrow_product(ps_gpu_device *device, const ps_gpu_product_args &arg
 {
     static_assert(PS_GPU_NARROW_ROWS == 16, "one or two octets of rows");
     const dim3 grid(count_narrow_blocks(args.matrix) * (args.groups ? args.n_groups : 1));
-    with_streamed_tile_type(args.matrix, [&](auto tile) {
+    with_tuned_tile_type(args.matrix, [&](auto tile) {
         using Tile = decltype(tile);
         auto kernel =
             args.n_rows <= 8 ? narrow_product<Tile, 1, false> : narrow_product<Tile, 2, false>;

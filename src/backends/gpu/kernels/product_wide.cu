@@ -41,13 +41,6 @@ __host__ DEVICE_FN int tile_bytes(const ps_gpu_matrix &matrix)
     return Tile::code_bytes(matrix) + Tile::record_bytes(matrix) + Tile::nest_bytes(matrix);
 }
 
-/* Unpacking is shared by 32 rows or more, so fewer formats are worth a type of their own. */
-template <class Use>
-void with_wide_tile_type(const ps_gpu_matrix &matrix, Use use)
-{
-    with_tile_type<Affine4Tile, AnyAffineTile, Q4Tile, Q4KTile, Mxfp4Tile>(matrix, use);
-}
-
 /* The stages: each has 64 inputs of the block's rows, and the block's tiles for those inputs. */
 template <class Tile, int OCTETS>
 struct Ring {
@@ -369,7 +362,7 @@ template <class Suits>
 int choose_block_rows(const ps_gpu_device *device, const ps_gpu_matrix &matrix, Suits suits)
 {
     int weight_bytes = 0, block_rows = 128;
-    with_wide_tile_type(matrix, [&](auto tile) {
+    with_tuned_tile_type(matrix, [&](auto tile) {
         weight_bytes = BLOCK_TILES * tile_bytes<decltype(tile)>(matrix);
     });
     const auto fits = [&] {
@@ -406,7 +399,7 @@ void launch_wide_product(ps_gpu_device *device, const ps_gpu_product_args &args)
     };
     const int block_rows =
         args.groups ? args.group_rows : choose_block_rows(device, args.matrix, suits);
-    with_wide_tile_type(args.matrix, [&](auto tile) {
+    with_tuned_tile_type(args.matrix, [&](auto tile) {
         using Tile = decltype(tile);
         if (block_rows == 128)
             launch_blocks<Tile, 16>(device, args, n_slices);
