@@ -308,7 +308,7 @@ static void test_an_overflow_gives_no_token(void **state)
 {
     (void)state;
     const char *const names[] = {"qwen3-q4", "granite-q4", "nemotron-q8", "gpt-oss-q4",
-                                 "qwen3-next-q4"};
+                                 "qwen3-next-q5"};
     for (size_t i = 0; i < PS_COUNT(names); i++) {
         prompt_run run;
         open_model(&run, ps_test_model_named(names[i]), 1);

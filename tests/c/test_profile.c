@@ -249,10 +249,10 @@ static void test_norms_gates_and_delta_nets_have_roles(void **state)
     (void)state;
     assert_int_equal(find_role("gemma3-q4", PS_UNFUSED_NORM_ROPE, "post_norm").unit,
                      PS_UNIT_NORM_ROPE);
-    assert_int_equal(find_role("qwen3-next-q4", PS_UNFUSED_SSM, "gate").unit, PS_UNIT_OTHER);
-    assert_int_equal(find_role("qwen3-next-q4", PS_UNFUSED_SSM, "ssm_gate").unit, PS_UNIT_SSM);
+    assert_int_equal(find_role("qwen3-next-q5", PS_UNFUSED_SSM, "gate").unit, PS_UNIT_OTHER);
+    assert_int_equal(find_role("qwen3-next-q5", PS_UNFUSED_SSM, "ssm_gate").unit, PS_UNIT_SSM);
     /* It reads and writes 4 heads' states of 16 by 24. */
-    assert_int_equal(llround(find_role("qwen3-next-q4", 0, "ssm").step_bytes),
+    assert_int_equal(llround(find_role("qwen3-next-q5", 0, "ssm").step_bytes),
                      2 * sizeof(float) * 4 * 16 * 24);
 }
 

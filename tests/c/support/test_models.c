@@ -103,7 +103,7 @@ static const ps_test_model MODELS[] = {
     {"gemma3-q4",    BASIC, {4, 32, .type = PS_BF16},  "gemma3_text", 64, 96, 101, 2, 1, 32, GEMMA(7, 24) SOFTCAP, false},
     {"phi3-q8",      BASIC, {8, 32, .type = PS_F16},   "phi3",    64,  32,  70,  4, 2, 16, WINDOW(11), false},
     {"gpt-oss-q4",   BASIC, {4, 32, .type = PS_BF16},  "gpt_oss", 64,  32,  90,  4, 2, 16, GPT_OSS(6, 5, 2), false},
-    {"qwen3-next-q4", BASIC, {4, 32, .type = PS_F16},  "qwen3_next", 64, 32, 90, 2, 1, 32,
+    {"qwen3-next-q5", BASIC, {5, 32, .type = PS_F16},  "qwen3_next", 64, 32, 90, 2, 1, 32,
      DELTA(4, 16, 2, 24, 4) GATED_SHARED(6, 2, 32, 32), false},
 
     {"smollm-q4",    FULL,  {4, 64, .type = PS_BF16},  "llama",   576, 1536, 257, 9, 3, 64, TIED, false},
