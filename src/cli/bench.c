@@ -35,6 +35,8 @@ static json_object *result_json(const ps_bench_report *report, const ps_bench_re
     json_object_object_add(object, "bandwidth_gb_per_second",
                            ps_json_new_real(report->bandwidth / 1e9));
     json_object_object_add(object, "device", json_object_new_string(report->device));
+    if (report->n_ranks > 1)
+        ps_json_set_integer(object, "ranks", report->n_ranks);
     json_object_object_add(object, "weights_bytes", json_object_new_uint64(report->weights_bytes));
     json_object_object_add(object, "cache_bytes", json_object_new_uint64(report->cache_bytes));
     json_object_object_add(object, "scratch_bytes", json_object_new_uint64(report->scratch_bytes));
@@ -97,9 +99,9 @@ static void print_table(const ps_bench_report *report)
         ps_verdict_keep_worse(&idle, &result->idle);
     }
     printf("\n%s reads %.1f GB/s.\n", report->device, report->bandwidth / 1e9);
-    printf("Peak memory is %.1f MB, for weights of %.1f, a cache of %.1f and scratch of %.1f.\n",
-           report->peak_bytes / 1e6, report->weights_bytes / 1e6, report->cache_bytes / 1e6,
-           report->scratch_bytes / 1e6);
+    printf("Peak memory is %.1f MB%s, for weights of %.1f, a cache of %.1f and scratch of %.1f.\n",
+           report->peak_bytes / 1e6, report->n_ranks > 1 ? " on rank 0" : "",
+           report->weights_bytes / 1e6, report->cache_bytes / 1e6, report->scratch_bytes / 1e6);
     if (report->n_copy_hits > 0)
         printf("%lld of %lld products of long prompts had a dequantised copy.\n",
                (long long)report->n_copy_hits,

@@ -61,6 +61,8 @@ static void print_json(const ps_inspection *inspection)
         ps_json_set_integer(host, "expert_layers", inspection->placement.n_expert_layers);
         add_share(host, &inspection->shares[1]);
     }
+    if (inspection->n_ranks > 1)
+        ps_json_set_integer(object, "ranks", inspection->n_ranks);
     json_object_object_add(object, "fits", json_object_new_boolean(fits(inspection, true)));
     json_object_object_add(object, "fits_without_headroom",
                            json_object_new_boolean(fits(inspection, false)));
@@ -103,7 +105,10 @@ static void print_text(const ps_inspection *inspection)
     const ps_limits *limits = &inspection->limits;
     printf("A context of %d tokens, %d at once, in a cache of %lld.\n\n", limits->max_positions,
            limits->max_sequences, (long long)limits->n_pages * PS_PAGE_TOKENS);
-    printf("On %s:\n", inspection->shares[0].device);
+    if (inspection->n_ranks > 1)
+        printf("For each of %d ranks on %s:\n", inspection->n_ranks, inspection->shares[0].device);
+    else
+        printf("On %s:\n", inspection->shares[0].device);
     print_share(&inspection->shares[0]);
     if (inspection->n_shares > 1) {
         printf("On %s, %s:\n", inspection->shares[1].device,

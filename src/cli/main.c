@@ -11,7 +11,9 @@
 #include "base/setting.h"
 #include "cli/cli.h"
 #include "cli/flags.h"
+#include "cli/launch.h"
 #include "cli/progress.h"
+#include "cli/ranks.h"
 
 #define DEFAULT_CHAT_MODEL "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -124,7 +126,7 @@ static ps_status run_command(const ps_command *command, ps_settings settings, ps
         settings.progress = ps_progress_bar_update;
         settings.progress_user = &bar;
     }
-    return command->run(&settings, error);
+    return ps_cli_run_on_ranks(command, &settings, error);
 }
 
 /* `arguments` are those after the program's name: at least one, then NULL. */
@@ -134,6 +136,8 @@ static ps_status dispatch(char **arguments, ps_settings *settings, ps_error *err
         printf("penstock %s\n", PS_VERSION);
         return PS_OK;
     }
+    if (!strcmp(arguments[0], PS_LAUNCH_ARGUMENT) && arguments[1])
+        return ps_cli_serve_as_rank(arguments[1], settings, error);
     const bool is_help = ps_flags_is_help(arguments[0]) || !strcmp(arguments[0], "help");
     if (is_help && !arguments[1]) {
         print_overview(stdout);

@@ -25,6 +25,11 @@ struct ps_engine {
     ps_backend *backend;
     ps_routing routing; /* read as each request is submitted; the tuner alone changes it */
 
+    /* Set by ps_engine_open too, for several ranks (engine/ranks/ranks.h) */
+    ps_plan *shard;    /* this rank's part of `plan`; else NULL */
+    size_t rank_bytes; /* the least memory that any rank has */
+    ps_collectives inspected_ranks;
+
     /* Set by ps_engine_place. The last two are NULL unless a GPU leaves some ops to the CPU. */
     const ps_plan *device_plan; /* what `backend` runs itself */
     ps_split *split;
@@ -61,6 +66,9 @@ ps_status ps_engine_open_model(const ps_settings *settings, ps_model *model, ps_
 /* Opens one that will never be loaded, for its plan and its device. */
 ps_status ps_engine_open_to_inspect(const ps_settings *settings, ps_engine **engine,
                                     ps_error *error);
+/* Opens a follower's, for its shard and its device. */
+ps_status ps_engine_open_to_follow(const ps_settings *settings, ps_engine **engine,
+                                   ps_error *error);
 /* Settles which device runs each op, unless that is done. Loading begins with it. */
 ps_status ps_engine_place(ps_engine *engine, const ps_settings *settings, ps_error *error);
 ps_status ps_engine_load(ps_engine *engine, const ps_settings *settings, ps_error *error);

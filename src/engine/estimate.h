@@ -14,7 +14,7 @@ typedef struct {
 /* Where a model is to run. The host is the CPU beside a GPU that can't hold it all. */
 typedef struct {
     const ps_settings *settings;
-    const ps_plan *plan; /* the whole */
+    const ps_plan *plan; /* the whole, or a rank's shard of it */
     int32_t max_drafts;
     ps_share device, host;
 } ps_housing;

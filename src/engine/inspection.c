@@ -48,6 +48,8 @@ static ps_status inspect_shares(ps_engine *engine, const ps_housing *housing,
         PS_TRY(ps_estimate_groups(shares[i], limits, share->groups, error));
         backends[i]->bandwidth_test_bytes = bandwidth_test_bytes(backends[i], &share->estimate);
         PS_TRY(backends[i]->ops->measure_bandwidth(backends[i], &share->bandwidth, error));
+        if (!backends[i]->is_gpu)
+            share->bandwidth /= inspection->n_ranks;
         empty_seconds += token_seconds(shares[i]->plan, 1, share->bandwidth);
         full_seconds += token_seconds(shares[i]->plan, limits->max_positions, share->bandwidth);
     }
@@ -60,12 +62,14 @@ static ps_status inspect_engine(ps_engine *engine, const ps_settings *settings,
                                 ps_inspection *inspection, ps_error *error)
 {
     const ps_settings sized = as_loaded(settings);
-    ps_plan *plan = ps_model_edit_plan(engine->model);
-    *inspection =
-        (ps_inspection){.model_context = plan->max_positions, .generates = !ps_plan_pool(plan)};
+    ps_plan *plan = engine->shard ? engine->shard : ps_model_edit_plan(engine->model);
+    *inspection = (ps_inspection){.n_ranks = PS_MAX(plan->n_ranks, 1),
+                                  .model_context = plan->max_positions,
+                                  .generates = !ps_plan_pool(plan)};
     memcpy(inspection->shares[0].device, engine->backend->description,
            sizeof engine->backend->description);
     plan->max_positions = (int32_t)PS_MAX(plan->max_positions, settings->ctx_size);
+    ps_model_edit_plan(engine->model)->max_positions = plan->max_positions;
     PS_TRY(ps_engine_place(engine, &sized, error));
     const ps_housing housing = ps_engine_housing(engine, &sized);
     PS_TRY(ps_sizing_choose(&housing, &inspection->limits, error));

@@ -14,6 +14,7 @@ typedef struct {
 typedef struct {
     ps_limits limits;
     ps_placement placement;
+    int32_t n_ranks; /* the share is the largest one's, with a GPU or an equal part of this CPU */
     int32_t n_shares;
     ps_inspected_share shares[2]; /* the device's, then the CPU's if a GPU leaves it some ops */
     int32_t model_context;

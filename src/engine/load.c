@@ -5,14 +5,18 @@
 
 #include "engine/engine.h"
 #include "engine/placing.h"
+#include "engine/ranks/ranks.h"
 #include "engine/sizing.h"
 
 ps_housing ps_engine_housing(const ps_engine *engine, const ps_settings *settings)
 {
     const ps_backend *device = engine->backend, *host = engine->host;
-    ps_housing housing = {settings, engine->plan, engine->speculation.max_drafts,
+    ps_housing housing = {settings, engine->shard ? engine->shard : engine->plan,
+                          engine->speculation.max_drafts,
                           .device = {device, .free_bytes = device->ops->free_bytes(device)},
                           .host = {host, .free_bytes = host ? host->ops->free_bytes(host) : 0}};
+    if (engine->shard)
+        housing.device.free_bytes = engine->rank_bytes;
     if (settings->device_bytes)
         housing.device.free_bytes =
             PS_MIN(housing.device.free_bytes, (size_t)settings->device_bytes);
@@ -45,7 +49,7 @@ ps_status ps_engine_place(ps_engine *engine, const ps_settings *settings, ps_err
         return PS_OK;
     PS_TRY(ps_sizing_check(settings, engine->plan, error));
     ps_housing housing = ps_engine_housing(engine, settings);
-    if (ps_placing_needs_host(&housing)) {
+    if (!engine->shard && ps_placing_needs_host(&housing)) {
         PS_TRY(ps_cpu_open(settings, &engine->host, error));
         housing = ps_engine_housing(engine, settings);
         PS_TRY(ps_placing_choose(&housing, &engine->split, error));
@@ -79,6 +83,8 @@ ps_status ps_engine_load(ps_engine *engine, const ps_settings *settings, ps_erro
     PS_TRY(backend->ops->load(backend, engine->device_plan, &engine->limits, error));
     if (engine->host)
         PS_TRY(engine->host->ops->load(engine->host, housing.host.plan, &engine->limits, error));
+    if (engine->shard)
+        ps_ranks_log(engine, settings);
     return PS_OK;
 }
 
@@ -101,6 +107,7 @@ void ps_engine_destroy(ps_engine *engine)
     ps_backend_destroy(engine->backend);
     ps_backend_destroy(engine->host);
     ps_split_destroy(engine->split);
+    ps_plan_destroy(engine->shard);
     ps_scheduler_destroy(engine->scheduler);
     ps_token_sets_free(&engine->token_sets);
     ps_defaults_free(&engine->defaults);

@@ -4,7 +4,11 @@
 
 #include "engine/drafter.h"
 #include "engine/engine.h"
+#include "engine/ranks/ranks.h"
 #include "engine/wanted_model.h"
+
+/* Only an engine that is to run needs the model's text files. */
+typedef enum { TO_RUN, TO_INSPECT, TO_FOLLOW } purpose;
 
 static ps_status read_defaults(ps_engine *engine, const ps_settings *settings, const char *folder,
                                ps_error *error)
@@ -51,7 +55,7 @@ static ps_status load_text_files(ps_engine *engine, const ps_settings *settings,
     return PS_OK;
 }
 
-static ps_status open_model(ps_engine *engine, const ps_settings *settings, bool only_plan,
+static ps_status open_model(ps_engine *engine, const ps_settings *settings, purpose aim,
                             ps_error *error)
 {
     if (settings->model && settings->config)
@@ -60,10 +64,10 @@ static ps_status open_model(ps_engine *engine, const ps_settings *settings, bool
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
                        "no model given: name a folder, a GGUF file or a hub model with -m");
     const ps_wanted_model wanted = {.name = settings->model ? settings->model : settings->config,
-                                    .only_plan = only_plan};
+                                    .only_plan = aim == TO_INSPECT};
     ps_path folder;
     PS_TRY(ps_wanted_model_open(settings, wanted, &engine->model, &folder, error));
-    if (only_plan)
+    if (aim != TO_RUN)
         return PS_OK;
     /* Parsing a tokenizer briefly takes much memory, so it comes before the weights. */
     if (settings->model || ps_path_exists(ps_path_join(folder.text, "tokenizer.json").text))
@@ -71,24 +75,34 @@ static ps_status open_model(ps_engine *engine, const ps_settings *settings, bool
     return read_defaults(engine, settings, settings->model ? folder.text : NULL, error);
 }
 
-static ps_status open_parts(ps_engine *engine, const ps_settings *settings, bool only_plan,
+static ps_status open_parts(ps_engine *engine, const ps_settings *settings, purpose aim,
                             ps_error *error)
 {
+    /* A model without files is the tuner's or a test's, for one device. */
+    const bool is_shared = settings->n_ranks > 1 && !engine->model;
+    if (is_shared && !settings->world && aim != TO_INSPECT)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "tp is %d (--tp or PENSTOCK_TP), but only the commands run, generate, "
+                       "serve, embed, rerank and bench without --ab run on several ranks",
+                       (int)settings->n_ranks);
     PS_TRY(engine->model ? read_defaults(engine, settings, NULL, error)
-                         : open_model(engine, settings, only_plan, error));
+                         : open_model(engine, settings, aim, error));
     engine->plan = ps_model_plan(engine->model);
-    PS_TRY(ps_drafter_open(engine, settings, only_plan, error));
+    PS_TRY(ps_drafter_open(engine, settings, aim == TO_INSPECT, error));
     PS_TRY(ps_plan_set_cache_types(ps_model_edit_plan(engine->model), settings->key_type,
                                    settings->value_type, error));
     if (!engine->backend)
         PS_TRY(ps_backend_open(settings, &engine->backend, error));
     engine->routing = ps_routing_load(settings, engine->backend->identity, ps_built_in_caps);
-    return PS_OK;
+    if (!is_shared)
+        return PS_OK;
+    PS_TRY(ps_ranks_shard(engine, settings, error));
+    return aim == TO_RUN ? ps_ranks_lead(engine, settings, error) : PS_OK;
 }
 
 /* Takes the model and the back end, and opens those that are NULL. */
 static ps_status open_engine(const ps_settings *settings, ps_model *model, ps_backend *backend,
-                             bool only_plan, ps_engine **engine, ps_error *error)
+                             purpose aim, ps_engine **engine, ps_error *error)
 {
     *engine = calloc(1, sizeof **engine);
     if (!*engine) {
@@ -98,7 +112,7 @@ static ps_status open_engine(const ps_settings *settings, ps_model *model, ps_ba
     }
     (*engine)->model = model;
     (*engine)->backend = backend;
-    const ps_status status = open_parts(*engine, settings, only_plan, error);
+    const ps_status status = open_parts(*engine, settings, aim, error);
     if (status != PS_OK) {
         ps_engine_destroy(*engine);
         *engine = NULL;
@@ -109,17 +123,22 @@ static ps_status open_engine(const ps_settings *settings, ps_model *model, ps_ba
 ps_status ps_engine_open(const ps_settings *settings, ps_backend *backend, ps_engine **engine,
                          ps_error *error)
 {
-    return open_engine(settings, NULL, backend, false, engine, error);
+    return open_engine(settings, NULL, backend, TO_RUN, engine, error);
 }
 
 ps_status ps_engine_open_model(const ps_settings *settings, ps_model *model, ps_engine **engine,
                                ps_error *error)
 {
-    return open_engine(settings, model, NULL, false, engine, error);
+    return open_engine(settings, model, NULL, TO_RUN, engine, error);
 }
 
 ps_status ps_engine_open_to_inspect(const ps_settings *settings, ps_engine **engine,
                                     ps_error *error)
 {
-    return open_engine(settings, NULL, NULL, true, engine, error);
+    return open_engine(settings, NULL, NULL, TO_INSPECT, engine, error);
+}
+
+ps_status ps_engine_open_to_follow(const ps_settings *settings, ps_engine **engine, ps_error *error)
+{
+    return open_engine(settings, NULL, NULL, TO_FOLLOW, engine, error);
 }

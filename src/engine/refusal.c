@@ -47,7 +47,11 @@ static void advise(const ps_housing *housing, const ps_share *share, const ps_li
         ps_buffer_printf(advice, "a smaller --step-tokens, ");
     if (housing->plan->drafter)
         ps_buffer_printf(advice, "--speculate off, ");
-    if (share->backend->is_gpu && (settings->gpu_layers > 1 || settings->cpu_expert_layers >= 0))
+    if (housing->plan->n_ranks)
+        ps_buffer_printf(advice, "more ranks on more %s, ",
+                         share->backend->is_gpu ? "GPUs" : "machines");
+    else if (share->backend->is_gpu &&
+             (settings->gpu_layers > 1 || settings->cpu_expert_layers >= 0))
         ps_buffer_printf(advice, "more layers on the CPU (-ngl, --n-cpu-moe), ");
     if (share->backend->is_gpu)
         ps_buffer_printf(advice, "the CPU alone (--device cpu), ");
@@ -75,7 +79,9 @@ static ps_status refuse_share(const ps_housing *housing, const ps_share *share,
                  "not enough memory on %s%s: %s needed (weights %s, cache of %d tokens %s, "
                  "%sactivations %s), %s available; try %s; --force loads it anyway",
                  share->backend->description,
-                 share == &housing->host ? " for what the GPU can't hold" : "",
+                 share == &housing->host  ? " for what the GPU can't hold"
+                 : housing->plan->n_ranks ? ", for each rank"
+                                          : "",
                  ps_hub_size_words(estimate.needed).text, ps_hub_size_words(estimate.weights).text,
                  limits->n_pages * PS_PAGE_TOKENS, ps_hub_size_words(estimate.cache - states).text,
                  state_words, ps_hub_size_words(estimate.activations).text,

@@ -243,12 +243,13 @@ static ps_status measure(ps_engine *engine, const ps_settings *settings, size_t 
                              : growth(empty_process_bytes, PS_MAX(opening_peak, running_peak));
     const ps_footprint footprint =
         backend->ops->footprint(backend, engine->device_plan, &engine->limits);
-    report->weights_bytes = ps_plan_weight_bytes(engine->plan);
+    report->weights_bytes = ps_plan_weight_bytes(engine->shard ? engine->shard : engine->plan);
     report->cache_bytes = footprint.cache;
     report->scratch_bytes = footprint.scratch;
     report->estimate_bytes = ps_estimate_share(&sized, &housing.device, &engine->limits).peak;
     report->n_copy_hits = backend->n_copy_hits;
     report->n_copy_misses = backend->n_copy_misses;
+    report->n_ranks = (int32_t)settings->n_ranks;
     memcpy(report->device, backend->description, sizeof report->device);
     return PS_OK;
 }

@@ -37,6 +37,7 @@ typedef struct {
     char device[sizeof((ps_backend *)0)->description];
     double bandwidth;          /* bytes/s, as measured */
     ps_verdict bandwidth_idle; /* no result's is better, since each has a share of the bandwidth */
+    int32_t n_ranks;           /* the sizes that follow are the first one's */
     size_t weights_bytes, cache_bytes, scratch_bytes;
     size_t peak_bytes;                  /* above an empty process, or on a GPU an empty context */
     size_t estimate_bytes;              /* of that peak */

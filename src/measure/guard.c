@@ -6,6 +6,7 @@
 #include <time.h>
 
 #include "base/system.h"
+#include "engine/ranks/ranks.h"
 #include "measure/gpu_users.h"
 #include "text/tokenizer/unicode.h"
 
@@ -130,11 +131,19 @@ static void judge_cpu(const ps_cpu_times *before, const ps_cpu_times *after, boo
 
 /* ---- Attempts ---- */
 
+static ps_cpu_times read_times(const ps_guard *guard)
+{
+    const double of_ranks = guard->backend ? ps_ranks_neighbours_seconds(guard->backend) : 0;
+    ps_cpu_times times = ps_system_cpu_times(guard->sources.cpu_times);
+    times.own_seconds += of_ranks;
+    return times;
+}
+
 static ps_status watch_attempt(const ps_guard *guard, ps_attempt_fn *attempt, void *user,
                                ps_verdict *verdict, ps_error *error)
 {
     *verdict = (ps_verdict){0};
-    const ps_cpu_times before = ps_system_cpu_times(guard->sources.cpu_times);
+    const ps_cpu_times before = read_times(guard);
     if (guard->pci_vendor) {
         PS_TRY(watch_gpu(guard, attempt, user, verdict, error));
     } else {
@@ -142,7 +151,7 @@ static ps_status watch_attempt(const ps_guard *guard, ps_attempt_fn *attempt, vo
         while (ps_system_seconds() - before.now_seconds < LEAST_CPU_WATCH_SECONDS)
             pause_for(before.now_seconds + LEAST_CPU_WATCH_SECONDS - ps_system_seconds());
     }
-    const ps_cpu_times after = ps_system_cpu_times(guard->sources.cpu_times);
+    const ps_cpu_times after = read_times(guard);
     if (verdict->state != PS_IDLE_CONTENDED)
         judge_cpu(&before, &after, !guard->pci_vendor, verdict);
     verdict->n_attempts = 1;
@@ -150,11 +159,12 @@ static ps_status watch_attempt(const ps_guard *guard, ps_attempt_fn *attempt, vo
     return PS_OK;
 }
 
-ps_guard ps_guard_for(const ps_settings *settings, const ps_backend *backend)
+ps_guard ps_guard_for(const ps_settings *settings, ps_backend *backend)
 {
     ps_guard guard = {
         settings, backend->pci_vendor,
-        .sources = {ps_system_paths.cpu_times, "libnvidia-ml.so.1", ps_system_paths.kfd_folder}};
+        .sources = {ps_system_paths.cpu_times, "libnvidia-ml.so.1", ps_system_paths.kfd_folder},
+        .backend = backend};
     memcpy(guard.pci_address, backend->pci_address, sizeof guard.pci_address);
     return guard;
 }

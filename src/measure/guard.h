@@ -26,9 +26,10 @@ typedef struct {
     unsigned pci_vendor;         /* 0 when the CPU does the work */
     char pci_address[sizeof((ps_backend *)0)->pci_address];
     ps_guard_sources sources;
+    ps_backend *backend; /* or NULL; the ranks that it leads are no others */
 } ps_guard;
 
-ps_guard ps_guard_for(const ps_settings *settings, const ps_backend *backend);
+ps_guard ps_guard_for(const ps_settings *settings, ps_backend *backend);
 
 typedef ps_status ps_attempt_fn(void *user, ps_error *error);
 

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/system.h"
+#include "engine/ranks/world.h"
 #include "server/http/dispatch.h"
 
 /* After the last requests have been failed, their clients get this long to take the news. */
@@ -118,6 +119,9 @@ static void poll_runner(evutil_socket_t unused, short what, void *user)
     ps_error error;
     if (server->calls.runner && ps_runner_poll(server->calls.runner, &error) != PS_OK)
         fail_server(server, &error);
+    ps_world *world = server->calls.settings->world;
+    if (world && ps_world_check(world, &error) != PS_OK)
+        fail_server(server, &error);
 }
 
 /* event_active would wake the loop while holding its lock. With every core busy the loop takes the
@@ -125,6 +129,13 @@ static void poll_runner(evutil_socket_t unused, short what, void *user)
 static void wake(void *updates)
 {
     ps_system_wake(updates);
+}
+
+/* So that even an idle server ends with a lost rank. */
+static void wake_for_rank(void *updates, const ps_error *error)
+{
+    (void)error;
+    wake(updates);
 }
 
 static void load(void *user)
@@ -182,6 +193,8 @@ static ps_status serve(http_server *server, ps_error *error)
     ps_calls *calls = &server->calls;
     PS_TRY(ps_guard_read_keys(calls->settings, &server->keys, error));
     PS_TRY(create_events(server, error));
+    if (calls->settings->world)
+        ps_world_set_alarm(calls->settings->world, wake_for_rank, &server->updates);
     PS_TRY(ps_helpers_create(calls->loop, &calls->helpers, error));
     PS_TRY(ps_connections_open(&server->connections, calls->loop, error));
     if (!server->connections.is_loopback && !server->keys.size)
@@ -224,6 +237,8 @@ ps_status ps_server_run(const ps_settings *settings, ps_engine_loader *loader, p
         .updates = {-1, -1},
         .loader = loader};
     const ps_status status = serve(&server, error);
+    if (settings->world)
+        ps_world_set_alarm(settings->world, NULL, NULL);
     /* Another thread is busy or stuck, or the device has failed and may hang when it is closed. */
     if (server.is_loading || !LIST_EMPTY(&server.calls.list) ||
         (status != PS_OK && server.calls.runner)) {
