@@ -21,6 +21,9 @@ build     libevent-dev          pkg-config --exists libevent_openssl
 download  ca-certificates       has_package ca-certificates
 test      libcmocka-dev         pkg-config --exists cmocka
 test      python3-venv          has_venv
+test      openmpi-bin           has_package openmpi-bin
+test      mpich                 has_package mpich
+test      iproute2              has_package iproute2
 browser   chromium              command -v chromium
 lint      python3-venv          has_venv
 lint      clang-format          command -v clang-format

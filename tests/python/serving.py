@@ -133,13 +133,16 @@ class Stream:
 class Server:
     """Runs from entering its block to leaving it. With `wait` false it may still be loading."""
 
-    def __init__(self, model, *flags, scripted=False, environment=None, wait=True):
+    def __init__(
+        self, model, *flags, scripted=False, environment=None, wait=True, start=(PENSTOCK,)
+    ):
+        self.start = start  # of the command
         self.model, self.flags, self.is_scripted = model, flags, scripted
         self.environment, self.waits = ENVIRONMENT | (environment or {}), wait
 
     def __enter__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="penstock-server-"))
-        command = [PENSTOCK, "serve"]
+        command = [*self.start, "serve"]
         if self.is_scripted:
             self.tokenizer = Tokenizer.from_file(str(self.model / "tokenizer.json"))
             self.script("Hello")

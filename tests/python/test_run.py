@@ -9,8 +9,10 @@ import subprocess
 import termios
 
 import pytest
-from commands import CHAT_MODEL, ENVIRONMENT, penstock, reference_choices, trained, write_babbler
+from commands import CHAT_MODEL, ENVIRONMENT, penstock, reference_choices, trained
 from paths import PENSTOCK
+from ranks import needs_open_mpi
+from serving import write_tiny_model
 
 SUMMARY = r"\[prompt: (\d+) tokens, (\d+) cached, .*?; reply: (\d+) tokens(.*?)\]"
 UP, BACKSPACE, CTRL_C, CTRL_D = "\x1b[A", "\x7f", "\x03", "\x04"
@@ -57,9 +59,10 @@ class Terminal:
         self.type(keys)
 
 
-@pytest.fixture
-def terminal(tmp_path):
-    session = Terminal(write_babbler(tmp_path), "--seed", 1)
+@pytest.fixture(params=[1, pytest.param(2, marks=needs_open_mpi)], ids="tp{}".format)
+def terminal(tmp_path, request):
+    model = write_tiny_model(tmp_path, template=None)
+    session = Terminal(model, "--seed", 1, "--ignore-eos", "--tp", request.param)
     yield session
     session.process.kill()
     session.process.wait()
