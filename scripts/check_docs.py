@@ -9,7 +9,7 @@ from pathlib import Path
 
 FOLDERS = [".ci", "bench", "cmake", "docs", "include", "python", "scripts", "src", "tests"]
 # Their flags, up to the end of the command or a bare "--", aren't ours to know.
-OTHER_PROGRAMS = ["cmake", "ctest", "curl", "docker", "nsys", "pip", "rocprofv3"]
+OTHER_PROGRAMS = ["cmake", "ctest", "curl", "docker", "mpirun", "nsys", "pip", "rocprofv3"]
 
 FLAG = re.compile(r"(?<![\w#-])--[a-z][\w-]*")
 VARIABLE = re.compile(r"\b(?:PENSTOCK|LLAMA|HF)_[A-Z0-9_]*[A-Z0-9](?![\w*])")

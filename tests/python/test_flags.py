@@ -80,7 +80,7 @@ def test_version(penstock):
         ("generate -n-2", 'invalid -n="-2"'),
         ("generate -t=two", 'invalid -t="two"'),
         ("generate --top-p=", 'invalid --top-p=""'),
-        ("generate --device gpu", "expected one of auto, cpu, cuda, ref"),
+        ("generate --device gpu", "expected one of auto, cpu, cuda, hip, ref"),
         ("generate -m a -p two words", 'unexpected argument "words"'),
         ("generate -p --help", "no model given"),
         ("bench -p hello", 'invalid -p="hello"'),
