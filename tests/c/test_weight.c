@@ -112,6 +112,35 @@ static void test_any_rows_of_any_two_formats_keep_their_values(void **state)
         }
 }
 
+/* The rows span both parts, and more than one batch of staging. */
+static void test_some_columns_of_any_formats_keep_their_values(void **state)
+{
+    (void)state;
+    enum { WHOLE = 8192, FIRST = PART_ROWS - 20, COUNT = 40 };
+    static float expected[COUNT * WHOLE], found[COUNT * WHOLE], memory[COUNT * WHOLE];
+    for (size_t i = 0; i < count_formats(); i++) {
+        ps_weight weight = random_weight(format_at(i), format_at(i % 2 ? i : i / 2));
+        weight.columns = weight.whole_columns = WHOLE;
+        weight.n_sections = 1 << i % 3;
+        weight.first_column = ps_weight_column_unit(&weight);
+        const int32_t run = 3 * weight.first_column, section = WHOLE / weight.n_sections;
+        ps_weight whole = weight;
+        whole.whole_columns = 0;
+        read_floats(&whole, FIRST, COUNT, expected);
+
+        weight.columns = weight.n_sections * run;
+        const int32_t count = COUNT * weight.columns;
+        const ps_weight_rows rows = ps_rows_place(weight.format, count, memory);
+        ps_error error;
+        assert_int_equal(ps_weight_read(&weight, FIRST, COUNT, &rows, &error), PS_OK);
+        read_floats(&weight, FIRST, COUNT, found);
+        for (int32_t j = 0; j < count; j++) {
+            const float value = expected[j / run * section + weight.first_column + j % run];
+            assert_true(found[j] == value && element(weight.format, &rows, j) == value);
+        }
+    }
+}
+
 static void test_turned_rows_of_any_format_keep_their_values(void **state)
 {
     (void)state;
@@ -246,6 +275,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_random_weights_have_the_promised_spread),
         cmocka_unit_test(test_any_rows_of_any_two_formats_keep_their_values),
+        cmocka_unit_test(test_some_columns_of_any_formats_keep_their_values),
         cmocka_unit_test(test_turned_rows_of_any_format_keep_their_values),
         cmocka_unit_test(test_rectangles_of_block_fp8_have_their_blocks_scales),
         cmocka_unit_test(test_walks_take_the_rows_that_they_name),

@@ -1,24 +1,26 @@
 /* Writes the float32 logits of every row of a text, straight from a back end.
  *
- *   logits FOLDER [prompt=N] [span=N] [drafts=N] [index=floats] [SETTING=VALUE ...] < ids > logits
+ *   logits FOLDER [prompt=N] [span=N] [drafts=N] [ranks=N] [index=floats] [SETTING=VALUE ...]
+ *          < ids > logits
  *
  * The ids are decimal and the result is [ids, vocabulary]. The first `prompt` rows (default: all)
  * are prompt rows. The rest are generated rows, `span` to a step (default: 1).
  *
  * With `drafts`, the last so many ids get no row. So many rows of the MTP layer follow the prompt's
  * and those of each later step, as if it drafted the text's next ids. `index=floats` keeps ref's
- * indexers from rounding to FP8. */
+ * indexers from rounding to FP8. `ranks` splits the model over so many threads. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "backends/ref/ref.h"
 #include "models/model.h"
+#include "thread_ranks.h"
 
 enum { PROMPT_CHUNK = 128 };
 
 typedef struct {
-    int32_t n_prompt, span, n_drafts;
+    int32_t n_prompt, span, n_drafts, n_ranks;
     bool indexes_floats;
     ps_settings *settings;
     ps_model *model;
@@ -49,6 +51,8 @@ static ps_status parse_option(job *work, char *option, ps_error *error)
         work->span = (int32_t)PS_MAX(strtol(value, NULL, 10), 1);
     else if (strcmp(option, "drafts") == 0)
         work->n_drafts = (int32_t)PS_MIN(PS_MAX(strtol(value, NULL, 10), 0), PS_MAX_DRAFTS);
+    else if (strcmp(option, "ranks") == 0)
+        work->n_ranks = (int32_t)PS_MIN(strtol(value, NULL, 10), MOST_THREAD_RANKS);
     else if (strcmp(option, "index") == 0)
         work->indexes_floats = strcmp(value, "floats") == 0;
     else
@@ -165,9 +169,13 @@ static ps_status run(job *work, int argc, char **argv, ps_error *error)
     if (work->n_drafts && work->plan->drafter != PS_DRAFTER_MTP)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "drafts: the model has no MTP layer");
     PS_TRY(read_ids(work, work->plan, error));
-    PS_TRY(ps_backend_open(work->settings, &work->backend, error));
-    if (work->indexes_floats && work->settings->device != PS_DEVICE_REF)
-        return PS_FAIL(error, PS_ERROR_ARGUMENT, "index=floats needs device=ref");
+    const bool has_ranks = work->n_ranks > 1;
+    thread_ranks_wanted.open = ps_backend_open;
+    thread_ranks_wanted.n_ranks = work->n_ranks;
+    PS_TRY(
+        (has_ranks ? open_thread_ranks : ps_backend_open)(work->settings, &work->backend, error));
+    if (work->indexes_floats && (work->settings->device != PS_DEVICE_REF || has_ranks))
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "index=floats needs device=ref and one rank");
     if (work->indexes_floats)
         ((ps_ref *)work->backend)->indexes_floats = true;
     PS_TRY(load(work, error));
