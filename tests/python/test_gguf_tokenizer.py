@@ -4,6 +4,7 @@ import functools
 import io
 import json
 import random
+import time
 from pathlib import Path
 
 import gguf
@@ -279,6 +280,14 @@ def test_phi3_takes_the_space_after_a_marker(tmp_path):
     for name, ids in [("Phi3", [3, 5, 0, 6, 0]), ("Other", [3, 5, 0, 6, 5, 0])]:
         load = write(tmp_path / "a.gguf", letters(*added, **{"general.name": name}))
         assert ask([load, encode("<s> a<|end|> a")])[1] == ids
+
+
+def test_a_long_name_is_not_searched_for_each_marker(tmp_path):
+    markers = [(f"<{i}>", 3) for i in range(5000)]
+    load = write(tmp_path / "a.gguf", letters(*markers, **{"general.name": "p" * (4 << 20)}))
+    start = time.monotonic()
+    assert ask([load, encode("<0>")])[1] == [5]
+    assert time.monotonic() - start < 5
 
 
 # ---- Defaults ----

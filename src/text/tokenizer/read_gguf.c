@@ -22,6 +22,7 @@ typedef struct {
     ps_config config;
     ps_gguf_keys keys;
     ps_error *error;
+    bool strips_after_added;
     ps_buffer text; /* a token or a merge, rewritten */
 } gguf_reader;
 
@@ -65,7 +66,7 @@ static ps_status add_token(gguf_reader *reader, ps_slice token, int32_t id, doub
         const ps_added_token added = {
             .id = id,
             .special = is_special,
-            .strip_right = strips_after_added_tokens(reader) && !is_spelled(token, "<unk>") &&
+            .strip_right = reader->strips_after_added && !is_spelled(token, "<unk>") &&
                            !is_spelled(token, "<s>") && !is_spelled(token, "<|endoftext|>")};
         PS_TRY(ps_added_add(&tokenizer->added, token, added, reader->error));
     } else if (reader->keys.model == PS_GGUF_WORDPIECE) {
@@ -331,6 +332,7 @@ static ps_status read_all(gguf_reader *reader)
     PS_TRY(ps_gguf_read_keys(reader->gguf, &reader->keys, reader->error));
     reader->tokenizer->unknown_id = reader->keys.unknown;
     reader->tokenizer->added.are_plain_text = true;
+    reader->strips_after_added = strips_after_added_tokens(reader);
     PS_TRY(read_tokens(reader));
     PS_TRY(set_up[reader->keys.model](reader));
     PS_TRY(read_frames(reader));
