@@ -16,7 +16,7 @@ MIXES = {
     "Q8_0": Type.Q8_0,
 }
 # A block's float16 fields: each one's byte offset, and its value for a scale of 1.
-HALF_FIELDS = {
+HALF_FIELDS: dict[Type, dict[int, float]] = {
     Type.Q4_0: {0: 1},
     Type.Q8_0: {0: 1},
     Type.Q4_K: {0: 1, 2: 7.5},

@@ -28,7 +28,7 @@ int32_t ps_format_level(ps_weight_format format, int32_t code)
     const int8_t *table = ps_levels_table(format.levels);
     if (table)
         return table[code];
-    return format.levels == PS_LEVELS_CENTRED ? code - (1 << (format.bits - 1)) : code;
+    return format.levels == PS_LEVELS_CENTRED ? code - (1 << format.bits) / 2 : code;
 }
 
 /* The bits of unsigned codes that span the format's levels. */
@@ -203,7 +203,7 @@ void ps_rows_dequantise(ps_weight_format format, const ps_weight_rows *rows, siz
 void ps_rows_widen(ps_weight_format from, const ps_weight_rows *in, size_t count,
                    ps_weight_format to, const ps_weight_rows *out)
 {
-    const int32_t offset = from.levels == to.levels ? 0 : 1 << (unsigned_bits(from) - 1);
+    const int32_t offset = from.levels == to.levels ? 0 : (1 << unsigned_bits(from)) / 2;
     for (size_t first = 0; first < count; first += to.group_size) {
         group read;
         read_group(from, in, first, to.group_size, &read);

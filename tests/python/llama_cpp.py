@@ -10,7 +10,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from paths import ROOT
 
 # The converter knows a tokenizer's way of splitting only by a list of the published ones.
@@ -19,11 +18,9 @@ TINY_TOKENIZER_BYTES = 100_000
 
 @functools.cache
 def folder(kind):
-    """Its "source" or its "tools". Skips the test where the source can't be downloaded."""
+    """Its "source" or its "tools"."""
     command = [ROOT / "scripts/llama-cpp.sh", kind]
     result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode and kind == "source":
-        pytest.skip(f"llama.cpp's source is not available: {result.stderr[-300:]}")
     assert result.returncode == 0, result.stderr[-3000:]
     return Path(result.stdout.strip())
 
