@@ -21,7 +21,7 @@ if(PENSTOCK_WERROR)
   list(APPEND host_flags -Werror)
 endif()
 if(PENSTOCK_SANITIZE)
-  list(APPEND host_flags -g -fno-omit-frame-pointer -fsanitize=address,undefined
+  list(APPEND host_flags -g1 -fno-omit-frame-pointer -fsanitize=address,undefined
        -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
@@ -37,6 +37,11 @@ file(GLOB library_sources CONFIGURE_DEPENDS
      src/base/*.c src/format/*.c src/text/*.c src/text/*/*.c src/plan/*.c src/models/*.c
      src/backends/*.c src/backends/ref/*.c src/backends/cpu/*.c src/cache/*.c src/engine/*.c
      src/measure/*.c src/measure/*/*.c src/format/*/*.c src/models/*/*.c src/backends/sampler/*.c)
+if(PENSTOCK_SANITIZE)
+  # Instrumented, the unrolled kernels take half as long again to compile at -O2.
+  file(GLOB kernel_sets src/backends/cpu/set_*.c)
+  set_source_files_properties(${kernel_sets} PROPERTIES COMPILE_OPTIONS -O1)
+endif()
 add_library(penstock_objects OBJECT ${library_sources})
 target_link_libraries(penstock_objects PUBLIC ${library_dependencies})
 
