@@ -40,6 +40,8 @@ static const ps_command commands[] = {
      "Make a profile from a trace of rocprofv3 or Nsight Systems"},
     {"tune", ps_cli_tune, "sampler [--csv FILE] [--json] [FLAGS]",
      "Time the sampler's routes on this device, and store which to take"},
+    {"selftest", ps_cli_selftest, "[--device DEVICE] [--json] [FLAGS]",
+     "Check this machine's kernels against the reference"},
     {"quantize", ps_cli_quantize, "-m MODEL -o DIR [--bits B] [--group-size G]",
      "Write a smaller copy of a model, in MLX's format"},
     {"download", ps_cli_download, "MODEL", "Download a model from the hub, or update it"},
@@ -121,6 +123,8 @@ static ps_status settle_model(const ps_command *command, ps_settings *settings, 
 
 static ps_status run_command(const ps_command *command, ps_settings settings, ps_error *error)
 {
+    if (ps_setting_is_flag_of(ps_setting_find("no-selftest"), command->name))
+        settings.vet_gpu = ps_cli_vet_gpu;
     ps_progress_bar bar = {0};
     if (isatty(STDERR_FILENO)) {
         settings.progress = ps_progress_bar_update;

@@ -88,17 +88,6 @@ ps_status ps_engine_load(ps_engine *engine, const ps_settings *settings, ps_erro
     return PS_OK;
 }
 
-ps_status ps_engine_create(const ps_settings *settings, ps_engine **engine, ps_error *error)
-{
-    PS_TRY(ps_engine_open(settings, NULL, engine, error));
-    const ps_status status = ps_engine_load(*engine, settings, error);
-    if (status != PS_OK) {
-        ps_engine_destroy(*engine);
-        *engine = NULL;
-    }
-    return status;
-}
-
 void ps_engine_destroy(ps_engine *engine)
 {
     if (!engine)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backends/gpu_checks.h"
 #include "backends/sampling.h"
 #include "base/system.h"
 #include "engine/engine.h"
@@ -210,7 +211,7 @@ static ps_status choose_device(tuner *tune, ps_tune_report *report, ps_error *er
     PS_TRY(ps_backend_open(settings, &backend, error));
     memcpy(report->device, backend->identity, sizeof report->device);
     if (settings->device == PS_DEVICE_AUTO)
-        settings->device = backend->is_gpu ? PS_DEVICE_CUDA : PS_DEVICE_CPU;
+        settings->device = backend->is_gpu ? ps_backend_gpu_device() : PS_DEVICE_CPU;
     tune->seconds = backend->is_gpu ? GPU_SECONDS : CPU_SECONDS;
     if (settings->tune_seconds.is_set)
         tune->seconds = settings->tune_seconds.value;

@@ -75,7 +75,7 @@ static inline void check_draft_logits(ps_kernels kernels, drafting_case pair, in
     record_run(ps_ref_open, kernels, pair, 1, n_rows, expected);
     assert_memory_equal(ahead, in_turn, n_rows * sizeof *ahead);
     for (int32_t row = 0; row < n_near; row++) {
-        const float distance = relative_error(ahead[row], expected[row], VOCAB_SIZE);
+        const float distance = ps_conformance_error(ahead[row], expected[row], VOCAB_SIZE);
         if (!(distance < tolerance))
             fail_msg("draft %d is off by %g", row, distance);
     }

@@ -58,18 +58,6 @@ static inline void run_plan(backend_opener *open, const ps_settings *settings, c
     backend->ops->destroy(backend);
 }
 
-/* The largest error, over the root mean square of `expected`. NaN if a value is. */
-static inline float relative_error(const float *found, const float *expected, int32_t size)
-{
-    float squares = 0, worst = 0;
-    for (int32_t i = 0; i < size; i++) {
-        const float distance = fabsf(found[i] - expected[i]);
-        squares += expected[i] * expected[i];
-        worst = distance > worst || isnan(distance) ? distance : worst;
-    }
-    return worst / sqrtf(squares / (float)size);
-}
-
 /* `change` may be NULL. */
 static inline void check_plan(const ps_settings *settings, void (*change)(ps_plan *plan),
                               int32_t max_positions, float tolerance)
@@ -84,9 +72,9 @@ static inline void check_plan(const ps_settings *settings, void (*change)(ps_pla
     run_plan(ps_ref_open, settings, &opened.plan, max_positions, expected);
     ps_test_plan_close(&opened);
     for (int32_t i = 0; i < PLAN_SLOTS; i++)
-        if (!(relative_error(found[i], expected[i], PLAN_VOCAB) < tolerance))
+        if (!(ps_conformance_error(found[i], expected[i], PLAN_VOCAB) < tolerance))
             fail_msg("output %d is off by %g", i,
-                     relative_error(found[i], expected[i], PLAN_VOCAB));
+                     ps_conformance_error(found[i], expected[i], PLAN_VOCAB));
 }
 
 /* As in the released Gemma 3, the residual and each block's result lie far beyond float16. */

@@ -10,12 +10,11 @@
 
 #include "backends/gpu/host/emulator.h"
 #include "backends/gpu/kernels.h"
-#include "gpu_attention.h"
+#include "backends/gpu_checks.h"
+#include "format/block_types.h"
 #include "gpu_drafts.h"
-#include "gpu_indexer.h"
 #include "gpu_plans.h"
 #include "gpu_presence.h"
-#include "gpu_products.h"
 #include "measure/profile/profile.h"
 #include "measure/selftest/conformance.h"
 #include "measure/selftest/draws.h"
@@ -28,10 +27,7 @@ enum { IS_EMULATED = true };
 enum { IS_EMULATED = false };
 #endif
 
-/* What float16 itself costs on these models, whose attention is sharp: rounding the operands of
- * ref's own products moves its worst logit by up to 0.011 in 35 rows. Twice that covers the
- * thousands of rows that a real card runs. */
-static const float TOLERANCE = 0.022f;
+static const float TOLERANCE = PS_GPU_TOLERANCE;
 
 static ps_settings settings;
 static bool is_second_variant;
@@ -50,6 +46,24 @@ static void check(ps_conformance suite, const ps_test_model *model)
     ps_error error;
     if (ps_conformance_check(&suite, model, &error) != PS_OK)
         fail_msg("%s", error.message);
+}
+
+static void check_products(ps_weight_format format)
+{
+    ps_error error;
+    assert_ok(ps_gpu_alone_checks.products(&settings, format, &(float){0}, &error), &error);
+}
+
+static void check_attention(ps_attention_case shape)
+{
+    ps_error error;
+    assert_ok(ps_gpu_alone_checks.attention(&settings, shape, &(float){0}, &error), &error);
+}
+
+static void check_indexer(ps_indexer_case shape, int32_t next_n_step)
+{
+    ps_error error;
+    assert_ok(ps_gpu_alone_checks.indexer(&settings, shape, next_n_step, &error), &error);
 }
 
 static void test_every_format_and_family(void **state)
@@ -72,7 +86,13 @@ static void test_products_in_every_format(void **state)
 {
     (void)state;
     skip_without_gpu();
-    check_products_in_every_format(settings.kernels == PS_KERNELS_PORTABLE);
+    size_t count;
+    const ps_block_type *types = ps_block_types(&count);
+    for (size_t i = 0; i < count; i++)
+        check_products(types[i].format);
+    for (int32_t bits = 2; bits <= 8; bits++)
+        if (ps_weight_bits_are_valid(bits))
+            check_products((ps_weight_format){bits, 64, .type = PS_F16});
 }
 
 /* Both sides of each count of rows at which another product kernel takes over. */
@@ -156,8 +176,7 @@ static void test_attention_in_every_cache_type(void **state)
     for (size_t i = 0; i < PS_COUNT(head_sizes); i++)
         for (ps_cache_type keys = PS_CACHE_F16; keys <= PS_CACHE_Q8; keys++)
             for (ps_cache_type values = PS_CACHE_F16; values <= PS_CACHE_Q8; values++)
-                check_attention(head_sizes[i], keys, values, false,
-                                settings.kernels == PS_KERNELS_PORTABLE);
+                check_attention((ps_attention_case){head_sizes[i], keys, values, false});
 }
 
 static void test_sinks(void **state)
@@ -165,7 +184,7 @@ static void test_sinks(void **state)
     (void)state;
     skip_without_gpu();
     for (ps_cache_type type = PS_CACHE_F16; type <= PS_CACHE_Q8; type++)
-        check_attention(64, type, type, true, settings.kernels == PS_KERNELS_PORTABLE);
+        check_attention((ps_attention_case){64, type, type, true});
     /* They count once in a row with several splits. */
     const ps_conformance suite = {.prompt_rows = PS_GPU_CHUNK_TOKENS - 2, .batch_sizes = {1, {2}}};
     if (!IS_EMULATED || is_second_variant)
@@ -230,15 +249,13 @@ static void test_page_tables_of_long_contexts(void **state)
     check_plan(&settings, NULL, 3000 * PS_PAGE_TOKENS, TOLERANCE);
 }
 
-/* Here float16 products move some keys and values over to the next code, so the logits differ from
- * ref's by a good part of what 8 bits cost. The test above checks the codes closely. */
 static void test_8_bit_caches_conform(void **state)
 {
     (void)state;
     skip_without_gpu();
     ps_settings own = settings;
     ps_conformance suite = {.settings = &own,
-                            .tolerance = 0.1f,
+                            .tolerance = PS_GPU_Q8_CACHE_TOLERANCE,
                             .prompt_rows = IS_EMULATED ? 35 : 300,
                             .cuts = {1, {19}},
                             .batch_sizes = {1, {IS_EMULATED ? 3 : 33}}};
@@ -306,17 +323,16 @@ static void test_the_indexer_native_and_flattened(void **state)
 {
     (void)state;
     skip_without_gpu();
-    const bool portable = settings.kernels == PS_KERNELS_PORTABLE;
     /* With one head, half of all scores tie at 0. */
-    check_indexer((index_shape){1, 21, 70, 6, .adjacent = true}, portable,
-                  is_second_variant ? 3 : 1);
+    check_indexer((ps_indexer_case){1, 21, 70, 6, .adjacent = true}, is_second_variant ? 3 : 1);
     if (!IS_EMULATED || is_second_variant)
-        check_indexer((index_shape){64, 128, 9, 3, .rounds_scales = true}, portable,
-                      IS_EMULATED ? 7 : 1);
+        check_indexer((ps_indexer_case){64, 128, 9, 3, .rounds_scales = true}, IS_EMULATED ? 7 : 1);
     if (IS_EMULATED)
         return;
-    check_indexer((index_shape){32, 128, 2048, 1900, .adjacent = true}, portable, 1);
-    check_indexer_on_a_prompt((index_shape){32, 128, 100, 40, .adjacent = true}, portable);
+    check_indexer((ps_indexer_case){32, 128, 2048, 1900, .adjacent = true}, 1);
+    const ps_indexer_case prompt = {32, 128, 100, 40, .adjacent = true};
+    ps_error error;
+    assert_ok(ps_gpu_alone_checks.indexer_on_a_prompt(&settings, prompt, &error), &error);
 }
 
 static const drafting_case DRAFTERS[] = {

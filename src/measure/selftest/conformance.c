@@ -228,7 +228,7 @@ static bool has_mixers(const session *run)
 
 static bool has_long_reply(const session *run)
 {
-    return has_mixers(run) || ps_plan_routed_experts(run->plan) > 0;
+    return !run->suite->is_brief && (has_mixers(run) || ps_plan_routed_experts(run->plan) > 0);
 }
 
 static void fill_text(session *run, text *made, int32_t second_token)
@@ -285,6 +285,7 @@ static ps_status prepare(session *run)
     const size_t table_size = PS_CEIL_DIV(limits->max_positions, PS_PAGE_TOKENS);
     limits->n_pages = (int32_t)table_size + limits->max_sequences;
     limits->n_snapshots = N_SNAPSHOTS;
+    limits->copy_bytes = run->suite->copy_bytes;
 
     run->slots = allocate(run, limits->max_sequences, sizeof *run->slots);
     for (int32_t i = 0; run->slots && i < MIN_SLOTS; i++)
@@ -444,6 +445,10 @@ static ps_status run_stages(session *run)
     PS_TRY(prepare(run));
     PS_TRY(compare_with_ref(run));
     run->check = EQUAL;
+    if (run->suite->is_brief) {
+        run_batches(run);
+        return run->error->code;
+    }
     PS_TRY(run->pooled ? ps_session_check_pooling(run) : check_generation(run));
     return check_unfused(run);
 }

@@ -48,7 +48,24 @@ typedef struct {
     ps_integer_list
         batch_sizes;    /* a step of each of these many sequences; fastest in rising order */
     float *worst_error; /* raised to the largest error from ref that is found; or NULL */
+    bool is_brief;      /* only the sequences alone, and the batches */
+    size_t copy_bytes;  /* as in ps_limits */
 } ps_conformance;
+
+/* What float16 itself costs on these models, whose attention is sharp: rounding the operands of
+ * ref's own products moves its worst logit by up to 0.011 in 35 rows. Twice that covers the
+ * thousands of rows that a real card runs. */
+#define PS_GPU_TOLERANCE 0.022f
+/* Float16 products move some keys and values over to the next code, so the logits differ from ref's
+ * by a good part of what 8 bits cost. gpu_checks.h checks the codes closely. */
+#define PS_GPU_Q8_CACHE_TOLERANCE 0.1f
+/* Rounding inputs to int8, for weights of up to 4 bits, moves a product by 0.6%, and two random
+ * layers make that about 2% of a logit. Otherwise the error is that of the float16 cache. */
+#define PS_CPU_INT8_TOLERANCE 0.2f
+#define PS_CPU_TOLERANCE 0.01f
+
+/* The largest error, over the root mean square of `expected`. Infinite if a value isn't finite. */
+float ps_conformance_error(const float *found, const float *expected, int32_t size);
 
 /* The models of a list, one by one; NULL after the last. */
 const ps_test_model *ps_test_model_at(ps_model_list list, size_t index);
@@ -66,6 +83,7 @@ ps_status ps_conformance_check_list(const ps_conformance *suite, ps_model_list l
 ps_status ps_conformance_check_pooled(const ps_conformance *suite, const ps_test_model *model,
                                       ps_pooling pooling, ps_error *error);
 /* Encoders and decoders with each pooling. No weight of theirs has fewer than 8 bits. */
+const ps_test_model *ps_test_pooled_model_at(ps_model_list list, size_t index, ps_pooling *pooling);
 ps_status ps_conformance_check_pooled_list(const ps_conformance *suite, ps_model_list list,
                                            ps_error *error);
 

@@ -79,16 +79,27 @@ static const struct {
     {PS_POOLING_FIRST, {"bert-first",  PS_MODELS_BASIC, {0, 0, .type = PS_F32},  "bert",    45,  19,  150, 3,  3,  15, POSITIONS, false}},
     {PS_POOLING_MEAN,  {"window-mean", PS_MODELS_BASIC, {0, 0, .type = PS_BF16}, "mistral", 40,  24,  30,  2,  1,  16,
                         TIED ", \"sliding_window\": 9", false}},
+    {PS_POOLING_FIRST, {"roberta",     PS_MODELS_FULL,  {0, 0, .type = PS_F16},  "roberta", 64,  48,  61,  2,  2,  32, POSITIONS, false}},
     /* The released models' widths. */
     {PS_POOLING_MEAN,  {"minilm",      PS_MODELS_FULL,  {0, 0, .type = PS_F32},  "bert",    384, 1536, 257, 12, 12, 32, POSITIONS, false}},
     {PS_POOLING_FIRST, {"bert-q8",     PS_MODELS_FULL,  {8, 32, .type = PS_F16}, "bert",    768, 128, 257, 12, 12, 64, POSITIONS, false}},
 };
 /* clang-format on */
 
+const ps_test_model *ps_test_pooled_model_at(ps_model_list list, size_t index, ps_pooling *pooling)
+{
+    if (index >= PS_COUNT(MODELS) || MODELS[index].model.list > list)
+        return NULL;
+    *pooling = MODELS[index].pooling;
+    return &MODELS[index].model;
+}
+
 ps_status ps_conformance_check_pooled_list(const ps_conformance *suite, ps_model_list list,
                                            ps_error *error)
 {
-    for (size_t i = 0; i < PS_COUNT(MODELS) && MODELS[i].model.list <= list; i++)
-        PS_TRY(ps_conformance_check_pooled(suite, &MODELS[i].model, MODELS[i].pooling, error));
+    const ps_test_model *model;
+    ps_pooling pooling;
+    for (size_t i = 0; (model = ps_test_pooled_model_at(list, i, &pooling)); i++)
+        PS_TRY(ps_conformance_check_pooled(suite, model, pooling, error));
     return PS_OK;
 }

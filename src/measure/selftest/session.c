@@ -39,7 +39,7 @@ static ps_sampling next_sampling(session *run)
 
 /* ---- Checking a step's outputs ---- */
 
-static float relative_error(const float *found, const float *expected, int32_t size)
+float ps_conformance_error(const float *found, const float *expected, int32_t size)
 {
     double squares = 0, worst = 0;
     for (int32_t i = 0; i < size; i++) {
@@ -54,7 +54,7 @@ static float relative_error(const float *found, const float *expected, int32_t s
 static ps_status check_result(session *run, float *stored)
 {
     const size_t width = ps_plan_result_width(run->plan), size = width * sizeof(float);
-    const float distance = relative_error(run->row, stored, (int32_t)width);
+    const float distance = ps_conformance_error(run->row, stored, (int32_t)width);
     if (run->check == COMPARE) {
         run->worst_error = fmaxf(run->worst_error, distance);
         if (!(distance <= run->suite->tolerance))

@@ -1,8 +1,5 @@
-#include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "measure/selftest/latent_models.h"
 #include "models/model.h"
@@ -206,21 +203,20 @@ const ps_test_model *ps_test_model_at(ps_model_list list, size_t index)
     return index < PS_COUNT(MODELS) && MODELS[index].list <= list ? &MODELS[index] : NULL;
 }
 
-static int write_config(int file, const ps_test_model *model)
+/* To be freed. NULL without memory. */
+static char *config_of(const ps_test_model *model)
 {
     const char *more = model->more_config ? model->more_config : "";
     if (strcmp(model->family, "gpt2") == 0)
-        return dprintf(file,
-                       "{\"model_type\": \"gpt2\", \"n_layer\": 2, \"n_positions\": 4096, "
-                       "\"n_embd\": %d, \"n_inner\": %d, \"vocab_size\": %d, \"n_head\": %d%s}",
-                       model->width, model->mlp_width, model->vocab_size, model->n_heads, more);
-    return dprintf(file,
-                   "{\"model_type\": \"%s\", \"num_hidden_layers\": 2, "
-                   "\"max_position_embeddings\": 65536, \"hidden_size\": %d, "
-                   "\"intermediate_size\": %d, \"vocab_size\": %d, \"num_attention_heads\": %d, "
-                   "\"num_key_value_heads\": %d, \"head_dim\": %d%s}",
-                   model->family, model->width, model->mlp_width, model->vocab_size, model->n_heads,
-                   model->n_kv_heads, model->head_size, more);
+        return ps_format("{\"model_type\": \"gpt2\", \"n_layer\": 2, \"n_positions\": 4096, "
+                         "\"n_embd\": %d, \"n_inner\": %d, \"vocab_size\": %d, \"n_head\": %d%s}",
+                         model->width, model->mlp_width, model->vocab_size, model->n_heads, more);
+    return ps_format("{\"model_type\": \"%s\", \"num_hidden_layers\": 2, "
+                     "\"max_position_embeddings\": 65536, \"hidden_size\": %d, "
+                     "\"intermediate_size\": %d, \"vocab_size\": %d, \"num_attention_heads\": %d, "
+                     "\"num_key_value_heads\": %d, \"head_dim\": %d%s}",
+                     model->family, model->width, model->mlp_width, model->vocab_size,
+                     model->n_heads, model->n_kv_heads, model->head_size, more);
 }
 
 /* Makes an op of each part, as the builder does for a checkpoint whose q, k and v differ. */
@@ -268,19 +264,28 @@ static ps_status mix_formats(ps_test_plan *opened, ps_error *error)
     return PS_OK;
 }
 
+/* Only GGUF has groups of 16, and a random model can't be opened with them. */
+static void set_group_size(ps_plan *plan, int32_t group_size)
+{
+    for (ps_weight *weight = plan->weights; weight < plan->weights + plan->n_weights; weight++)
+        for (int32_t i = 0; weight->format.bits && i < weight->n_parts; i++)
+            weight->format.group_size = weight->parts[i].format.group_size = group_size;
+}
+
 ps_status ps_test_plan_open(const ps_test_model *model, ps_test_plan *opened, ps_error *error)
 {
     *opened = (ps_test_plan){0};
-    char path[] = P_tmpdir "/penstock-config-XXXXXX";
-    const int file = mkstemp(path);
-    if (file < 0)
-        return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path, strerror(errno));
-    const ps_status status = write_config(file, model) < 0
-                                 ? PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path, strerror(errno))
-                                 : ps_model_open_random(path, model->format, &opened->model, error);
-    close(file);
-    unlink(path);
+    ps_weight_format format = model->format;
+    if (format.nested)
+        format.group_size = 32;
+    char *config = config_of(model);
+    const ps_status status = config
+                                 ? ps_model_open_random_text(config, format, &opened->model, error)
+                                 : PS_FAIL_MEMORY(error);
+    free(config);
     PS_TRY(status);
+    if (format.nested)
+        set_group_size(ps_model_edit_plan(opened->model), model->format.group_size);
     opened->plan = *ps_model_plan(opened->model);
     return model->mixed_formats ? mix_formats(opened, error) : PS_OK;
 }

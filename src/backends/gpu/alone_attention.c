@@ -1,10 +1,8 @@
 /* The GPU's attention on its own, against plain loops. Both start from the same keys and values, so
- * they must round them to the same codes, which two whole models don't. Include cmocka first. */
-#ifndef PS_TESTS_GPU_ATTENTION_H
-#define PS_TESTS_GPU_ATTENTION_H
-
+ * they must round them to the same codes, which two whole models don't. */
 #include <math.h>
 
+#include "backends/gpu/alone.h"
 #include "backends/gpu/memory.h"
 #include "backends/ref/ref.h"
 #include "backends/sampling.h"
@@ -16,7 +14,7 @@ enum { HEADS_PROMPT = 41, HEADS_CHECKED = HEADS_PROMPT + 2, HEADS_ROWS = HEADS_C
 enum { N_HEADS = 2, HEADS_PER_ROW = 3 * N_HEADS }; /* queries, keys and values */
 
 /* One channel in 40 of the keys and values is an outlier, and one row's first group is zero. */
-static inline float head_input(int32_t row, int32_t head, int32_t element)
+static float head_input(int32_t row, int32_t head, int32_t element)
 {
     const float noise = (float)(ps_sample_stream(row, head, element) >> 40) * 0x1p-23f - 1;
     if (head < N_HEADS)
@@ -28,8 +26,7 @@ static inline float head_input(int32_t row, int32_t head, int32_t element)
     return element % 40 == 7 ? 30 * noise : noise;
 }
 
-static inline void read_cached_head(ps_cache_type type, int32_t row, int32_t head, int32_t size,
-                                    float *to)
+static void read_cached_head(ps_cache_type type, int32_t row, int32_t head, int32_t size, float *to)
 {
     for (int32_t i = 0; i < size; i++)
         to[i] = head_input(row, head, i);
@@ -37,14 +34,14 @@ static inline void read_cached_head(ps_cache_type type, int32_t row, int32_t hea
 }
 
 /* Among the scores, or so far from them that its weight is beyond a float's range. */
-static inline float head_sink(const ps_attention_op *op, int32_t head)
+static float head_sink(const ps_attention_op *op, int32_t head)
 {
     return head == 0 ? 2 : op->key_type == PS_CACHE_Q8 ? 200 : -200;
 }
 
 /* Keys, values, weights and the result are each rounded to float16 once. */
-static inline void check_attended_head(const ps_attention_op *op, int32_t row, int32_t head,
-                                       const uint16_t *found)
+static void check_attended_head(ps_gpu_bench *bench, const ps_attention_op *op, int32_t row,
+                                int32_t head, const uint16_t *found, float *worst)
 {
     double sums[PS_MAX_HEAD_SIZE] = {0}, magnitudes[PS_MAX_HEAD_SIZE] = {0};
     double total = op->sinks == PS_NONE ? 0 : exp((double)head_sink(op, head)), score_magnitude = 0;
@@ -68,10 +65,11 @@ static inline void check_attended_head(const ps_attention_op *op, int32_t row, i
     }
     for (int32_t i = 0; i < op->head_size; i++) {
         const double bound = 0x1p-11 * (3 + 2 * score_magnitude) * magnitudes[i] / total + 0x1p-24;
-        if (!(fabs(ps_f16_to_float(found[i]) - sums[i] / total) <= bound))
-            fail_msg("types %d and %d, row %d, element %d of %d: %g for %g", op->key_type,
-                     op->value_type, row, i, op->head_size, ps_f16_to_float(found[i]),
-                     sums[i] / total);
+        const float value = ps_f16_to_float(found[i]);
+        if (!ps_gpu_bench_is_near(value, sums[i] / total, bound, worst))
+            ps_gpu_bench_fail(bench, "%s row %d, element %d: %g for %g",
+                              row < HEADS_PROMPT ? "prompt" : "generated", row, i, value,
+                              sums[i] / total);
     }
 }
 
@@ -86,8 +84,8 @@ typedef struct {
     int32_t pages[2];
 } attention_arrays;
 
-static inline void run_attention(ps_gpu_device *device, const ps_attention_op *op,
-                                 attention_arrays *arrays, uint16_t *cache)
+static void run_attention(ps_gpu_device *device, const ps_attention_op *op,
+                          attention_arrays *arrays, uint16_t *cache)
 {
     ps_gpu_attention_args args = {
         N_HEADS,
@@ -121,41 +119,43 @@ static inline void run_attention(ps_gpu_device *device, const ps_attention_op *o
     }
 }
 
-static inline void check_attention(int32_t head_size, ps_cache_type keys, ps_cache_type values,
-                                   bool has_sinks, bool portable)
+static void check_attention(ps_gpu_bench *bench, ps_attention_case shape, float *worst)
 {
+    const int32_t head_size = shape.head_size;
     const ps_op op = {PS_OP_ATTENTION,
                       .attention = {N_HEADS, N_HEADS, head_size, 1 / sqrtf((float)head_size),
-                                    .key_type = keys, .value_type = values,
-                                    .sinks = has_sinks ? 0 : PS_NONE}};
-    static attention_arrays arrays;
-    arrays = (attention_arrays){.prompt = {.n_rows = HEADS_PROMPT}, .pages = {1, 0}};
+                                    .key_type = shape.keys, .value_type = shape.values,
+                                    .sinks = shape.has_sinks ? 0 : PS_NONE}};
+    attention_arrays *arrays = ps_gpu_bench_host_array(bench, 1, sizeof *arrays);
+    if (!arrays)
+        return;
+    arrays->prompt.n_rows = HEADS_PROMPT;
+    arrays->pages[0] = 1;
     for (int32_t head = 0; head < N_HEADS; head++)
-        arrays.sinks[head] = head_sink(&op.attention, head);
+        arrays->sinks[head] = head_sink(&op.attention, head);
     for (int32_t row = 0; row < HEADS_ROWS; row++) {
-        arrays.rows[row] =
+        arrays->rows[row] =
             (ps_gpu_row){.position = row, .span_position = row < HEADS_PROMPT ? 0 : HEADS_PROMPT};
         for (int32_t i = 0; i < HEADS_PER_ROW * head_size; i++)
-            arrays.inputs[row][i] = head_input(row, i / head_size, i % head_size);
+            arrays->inputs[row][i] = head_input(row, i / head_size, i % head_size);
     }
-    ps_gpu_device device;
-    ps_error error;
-    assert_int_equal(ps_gpu_device_open(portable, &device, &error), PS_OK);
-    const size_t cache_bytes = PS_COUNT(arrays.pages) * ps_gpu_page_bytes(&op);
-    attention_arrays *on_device = ps_gpu_alloc(&device, sizeof arrays);
-    uint16_t *cache = ps_gpu_alloc(&device, cache_bytes);
-    assert_true(on_device && cache);
-    ps_gpu_zero(&device, cache, cache_bytes);
-    ps_gpu_upload(&device, on_device, &arrays, sizeof arrays);
-    run_attention(&device, &op.attention, on_device, cache);
-    ps_gpu_download(&device, &arrays, on_device, sizeof arrays);
-    assert_int_equal(ps_gpu_check(&device, &error), PS_OK);
-    ps_gpu_free(cache);
-    ps_gpu_free(on_device);
-    ps_gpu_device_close(&device);
+    uint16_t *cache =
+        ps_gpu_bench_array(bench, NULL, PS_COUNT(arrays->pages) * ps_gpu_page_bytes(&op));
+    attention_arrays *on_device = ps_gpu_bench_array(bench, arrays, sizeof *arrays);
+    if (!on_device)
+        return;
+    run_attention(&bench->device, &op.attention, on_device, cache);
+    ps_gpu_download(&bench->device, arrays, on_device, sizeof *arrays);
     for (int32_t i = 0; i < HEADS_CHECKED * N_HEADS; i++)
-        check_attended_head(&op.attention, i / N_HEADS, i % N_HEADS,
-                            &arrays.outputs[i / N_HEADS][i % N_HEADS * head_size]);
+        check_attended_head(bench, &op.attention, i / N_HEADS, i % N_HEADS,
+                            &arrays->outputs[i / N_HEADS][i % N_HEADS * head_size], worst);
 }
 
-#endif
+ps_status ps_gpu_check_attention(const ps_settings *settings, ps_attention_case shape, float *worst,
+                                 ps_error *error)
+{
+    ps_gpu_bench bench;
+    if (ps_gpu_bench_open(&bench, settings))
+        check_attention(&bench, shape, worst);
+    return ps_gpu_bench_close(&bench, error);
+}
