@@ -1,5 +1,6 @@
 #include "backends/backend.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "backends/gpu_checks.h"
