@@ -14,8 +14,10 @@
 
 #define SUCCEEDS(call)                                                                             \
     do {                                                                                           \
-        if ((call) != PS_OK)                                                                       \
+        if ((call) != PS_OK) {                                                                     \
             fail_msg("%s", error.message);                                                         \
+            abort(); /* static analysis doesn't know that cmocka has left */                       \
+        }                                                                                          \
     } while (0)
 
 typedef struct {

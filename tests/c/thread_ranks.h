@@ -20,6 +20,7 @@ typedef ps_status rank_call(thread_rank *rank);
 struct thread_rank {
     ps_collectives collectives;
     thread_ranks *all;
+    pthread_t thread;
     ps_backend *backend;
     ps_plan *shard;
     const void *given; /* to the running all-gather */
@@ -35,6 +36,9 @@ struct thread_ranks {
     thread_rank ranks[MOST_THREAD_RANKS];
     pthread_mutex_t lock;
     pthread_cond_t changed;
+    pthread_cond_t passed; /* the barrier where the ranks meet their caller, around each call */
+    int32_t n_at_barrier;
+    int64_t n_passes;
     int32_t n_waiting;
     int64_t n_meetings;     /* two for each all-gather */
     thread_rank *lost;      /* the first whose call failed */
@@ -43,7 +47,7 @@ struct thread_ranks {
     const ps_plan *plan;
     int32_t n_outputs[2], n_submitted, n_collected; /* of the steps in flight */
 
-    rank_call *call; /* and its arguments: */
+    rank_call *call; /* NULL ends the threads. Its arguments: */
     const void *argument;
     int32_t output;
     ps_sampled *sampled;
@@ -94,17 +98,34 @@ static inline ps_status ranks_gather(ps_collectives *collectives, const void *ow
 
 /* ---- Repeating a call ---- */
 
+static inline void ranks_pass_barrier(thread_ranks *all)
+{
+    pthread_mutex_lock(&all->lock);
+    const int64_t pass = all->n_passes;
+    if (++all->n_at_barrier > all->n_ranks) {
+        all->n_at_barrier = 0;
+        all->n_passes++;
+        pthread_cond_broadcast(&all->passed);
+    }
+    while (all->n_passes == pass)
+        pthread_cond_wait(&all->passed, &all->lock);
+    pthread_mutex_unlock(&all->lock);
+}
+
 static inline void *ranks_thread(void *context)
 {
     thread_rank *rank = context;
     thread_ranks *all = rank->all;
-    rank->status = all->call(rank);
-    pthread_mutex_lock(&all->lock);
-    if (rank->status != PS_OK && !all->lost) {
-        all->lost = rank;
-        pthread_cond_broadcast(&all->changed);
+    for (ranks_pass_barrier(all); all->call; ranks_pass_barrier(all)) {
+        rank->status = all->call(rank);
+        pthread_mutex_lock(&all->lock);
+        if (rank->status != PS_OK && !all->lost) {
+            all->lost = rank;
+            pthread_cond_broadcast(&all->changed);
+        }
+        pthread_mutex_unlock(&all->lock);
+        ranks_pass_barrier(all);
     }
-    pthread_mutex_unlock(&all->lock);
     return NULL;
 }
 
@@ -112,20 +133,16 @@ static inline void *ranks_thread(void *context)
 static inline ps_status ranks_call(thread_ranks *all, rank_call *call, void *result, size_t bytes,
                                    ps_error *error)
 {
-    pthread_t threads[MOST_THREAD_RANKS];
     const int32_t n_ranks = all->n_ranks;
     const size_t pitch = PS_ROUND_UP(bytes + 1, 16);
     char *results = calloc(n_ranks, pitch);
     if (!results)
         return PS_FAIL_MEMORY(error);
     all->call = call;
-    for (int32_t i = 0; i < n_ranks; i++) {
-        all->ranks[i].result = results + i * pitch;
-        if (pthread_create(&threads[i], NULL, ranks_thread, &all->ranks[i]) != 0)
-            abort();
-    }
     for (int32_t i = 0; i < n_ranks; i++)
-        pthread_join(threads[i], NULL);
+        all->ranks[i].result = results + i * pitch;
+    ranks_pass_barrier(all);
+    ranks_pass_barrier(all);
     ps_status status = all->lost ? all->lost->status : PS_OK;
     if (all->lost)
         *error = all->lost->error;
@@ -252,12 +269,16 @@ static inline ps_status ranks_read_counts(ps_backend *backend, uint32_t *counts,
 static inline void ranks_destroy(ps_backend *backend)
 {
     thread_ranks *all = (thread_ranks *)backend;
+    all->call = NULL;
+    ranks_pass_barrier(all);
     for (thread_rank *rank = all->ranks; rank < all->ranks + all->n_ranks; rank++) {
+        pthread_join(rank->thread, NULL);
         if (rank->backend)
             rank->backend->ops->destroy(rank->backend);
         ps_plan_destroy(rank->shard);
     }
     pthread_cond_destroy(&all->changed);
+    pthread_cond_destroy(&all->passed);
     pthread_mutex_destroy(&all->lock);
     free(all);
 }
@@ -280,10 +301,15 @@ static inline ps_status open_thread_ranks(const ps_settings *settings, ps_backen
     all->n_ranks = thread_ranks_wanted.n_ranks;
     pthread_mutex_init(&all->lock, NULL);
     pthread_cond_init(&all->changed, NULL);
+    pthread_cond_init(&all->passed, NULL);
+    for (thread_rank *rank = all->ranks; rank < all->ranks + all->n_ranks; rank++) {
+        rank->all = all;
+        if (pthread_create(&rank->thread, NULL, ranks_thread, rank) != 0)
+            abort();
+    }
     for (int32_t i = 0; i < all->n_ranks; i++) {
         thread_rank *rank = &all->ranks[i];
         rank->collectives = (ps_collectives){i, all->n_ranks, .all_gather = ranks_gather};
-        rank->all = all;
         const ps_status status = thread_ranks_wanted.open(settings, &rank->backend, error);
         if (status != PS_OK) {
             rank->backend = NULL;
