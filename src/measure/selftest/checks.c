@@ -1,5 +1,5 @@
 /* What the self-test checks, from single kernels up, so that the first failure is the plainest. */
-#include <stdio.h>
+#include <string.h>
 
 #include "backends/gpu/kernels.h"
 #include "format/block_types.h"
@@ -157,6 +157,16 @@ static void check_model(ps_checker *run, ps_check_size size, const char *group,
         ps_check_end(run, ps_conformance_check(&suite, model, &run->check.error));
 }
 
+/* A CPU's int8 inputs move the scores of many experts or positions by more than the gaps between
+ * them, and the worst of many rows far from ref's. It gets 8 bits, and their closer tolerance. */
+static void check_touchy_model(ps_checker *run, ps_check_size size, const char *group,
+                               ps_conformance suite, ps_test_model model)
+{
+    if (!run->gpu && model.format.bits && model.format.levels == PS_LEVELS_UNSIGNED)
+        model.format.bits = 8;
+    check_model(run, size, group, suite, &model);
+}
+
 static ps_check_size size_of(const ps_test_model *model)
 {
     return model->list == PS_MODELS_SMOKE   ? PS_CHECK_QUICK
@@ -168,14 +178,12 @@ static void check_families(ps_checker *run)
 {
     const ps_test_model *model;
     for (size_t i = 0; (model = ps_test_model_at(PS_MODELS_FULL, i)); i++)
-        check_model(run, size_of(model), "models", LIGHT, model);
-    for (size_t i = 0; (model = ps_test_latent_model_at(PS_MODELS_FULL, i)); i++) {
-        /* With a CPU's int8 inputs, an indexer's scores move by more than the gaps between them. */
-        ps_test_model own = *model;
-        if (!run->gpu && own.format.bits && own.list == PS_MODELS_FULL)
-            own.format.bits = 8;
-        check_model(run, size_of(model), "latent", LIGHT, &own);
-    }
+        if (model->list == PS_MODELS_FULL && model->more_config && strstr(model->more_config, "experts"))
+            check_touchy_model(run, PS_CHECK_LARGE, "models", LIGHT, *model);
+        else
+            check_model(run, size_of(model), "models", LIGHT, model);
+    for (size_t i = 0; (model = ps_test_latent_model_at(PS_MODELS_FULL, i)); i++)
+        check_touchy_model(run, size_of(model), "latent", LIGHT, *model);
     ps_pooling pooling;
     for (size_t i = 0; (model = ps_test_pooled_model_at(PS_MODELS_FULL, i, &pooling)); i++) {
         ps_conformance suite = {.prompt_rows = 70, .cuts = {1, {33}}, .batch_sizes = {1, {3}}};
@@ -246,6 +254,7 @@ static void check_boundaries(ps_checker *run)
         {SMALL, BRIEF, {"long-post-norms", HALF, "gemma3_text", 4160, 16, 16, 1, 1, 16}},
         {SMALL, LIGHT, {"mamba-256", HALF, "nemotron_h", 16, 16, 16, 1, 1, 16, MAMBA_256}},
         {SMALL, LIGHT, {"delta-net-256", HALF, "qwen3_5_text", 16, 16, 16, 1, 1, 16, DELTA_NET_256}},
+        {SMALL, BRIEF, {"latent-64", Q4, "deepseek_v3", 64, 64, 16, 1, 1, 16, LATENT(64)}},
         {SMALL, BRIEF, {"latent-512", .format = {8, 64, .type = PS_E4M3}, "deepseek_v3", 64, 64, 16, 1, 1, 16, LATENT(512)}},
         {LARGE, {.prompt_rows = 140, .cuts = {1, {50}}, .batch_sizes = {6, {2, 9, 17, 33, 65, 129}}},
                 {"large-matrices", Q4, "qwen3", 256, 4480, 12007, 4, 2, 128}},
@@ -258,7 +267,7 @@ static void check_boundaries(ps_checker *run)
     };
     /* clang-format on */
     for (size_t i = 0; i < PS_COUNT(cases); i++)
-        check_model(run, cases[i].size, "sizes", cases[i].suite, &cases[i].model);
+        check_touchy_model(run, cases[i].size, "sizes", cases[i].suite, cases[i].model);
 }
 
 void ps_check_all(ps_checker *run)

@@ -7,7 +7,7 @@
 #include "engine/engine.h"
 #include "measure/selftest/checker.h"
 
-enum { VOCAB_SIZE = 50, MOST_PROMPT = 9, N_REQUESTS = 2, N_TOKENS = 12, N_DRAFTS = 15 };
+enum { VOCAB_SIZE = 50, MOST_PROMPT = 9, N_REQUESTS = 2, N_TOKENS = 18, N_DRAFTS = 15 };
 enum { FAVOURITE = 20 };
 
 /* Both experts take every row, so that no near-tie can part a device from ref. */
@@ -105,6 +105,15 @@ static ps_status record_drafts(ps_engine *engine, record *made, ps_error *error)
 
 /* ---- Replies ---- */
 
+static void allow_all(void *user, int32_t previous_token, ps_token_set *allowed)
+{
+    (void)user;
+    (void)previous_token;
+    for (int32_t token = 0; token < VOCAB_SIZE; token++)
+        allowed[token / 32] |= 1u << token % 32;
+}
+
+/* Until the one with a mask has ended, the other's draws are held back with its own. */
 static ps_status record_replies(ps_engine *engine, record *made, ps_error *error)
 {
     ps_request_id ids[N_REQUESTS];
@@ -112,6 +121,8 @@ static ps_status record_replies(ps_engine *engine, record *made, ps_error *error
         ps_request request = make_request(engine, i);
         /* Random weights agree by luck alone. This lets the shared noise decide most draws. */
         request.sampling.temperature = i ? 12 : 3;
+        request.mask = i ? allow_all : NULL;
+        request.max_tokens = i ? N_TOKENS * 2 / 3 : N_TOKENS;
         PS_TRY(ps_engine_submit(engine, &request, &ids[i], error));
     }
     while (ps_engine_busy(engine)) {
