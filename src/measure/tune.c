@@ -216,6 +216,7 @@ static ps_status choose_device(tuner *tune, ps_tune_report *report, ps_error *er
     if (settings->tune_seconds.is_set)
         tune->seconds = settings->tune_seconds.value;
     tune->guard = ps_guard_for(settings, backend);
+    tune->guard.backend = NULL; /* the guard outlives it */
     ps_backend_destroy(backend);
     return PS_OK;
 }
