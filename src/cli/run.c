@@ -1,12 +1,15 @@
 /* penstock run: a chat in the terminal. Each turn submits the whole conversation, and the prefix
  * cache spares the engine the earlier ones. */
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <termios.h>
 #include <unistd.h>
 
 #include "cli/cli.h"
 #include "cli/line_reader.h"
 #include "cli/reply.h"
+#include "engine/ranks/world.h"
 
 #define HINT "Ctrl-C ends a reply, /clear starts afresh, and /exit or Ctrl-D leaves."
 
@@ -89,13 +92,35 @@ static bool is_command(const ps_buffer *line, const char *name)
     return !strncmp(line->data, name, strlen(name)) && is_blank(line->data + strlen(name));
 }
 
+static void end_with_rank(void *terminal, const ps_error *error)
+{
+    if (terminal)
+        tcsetattr(STDIN_FILENO, TCSANOW, terminal);
+    fprintf(stderr, "%spenstock: %s\n", terminal ? "\n" : "", error->message);
+    _exit(EXIT_FAILURE);
+}
+
+/* A lost rank can't wait for the next turn: Open MPI would soon end this process without a word. */
+static ps_status read_line(chat *session, ps_buffer *line, bool *ended, ps_error *error)
+{
+    ps_world *world = session->settings->world;
+    struct termios terminal;
+    if (world)
+        ps_world_set_alarm(world, end_with_rank,
+                           tcgetattr(STDIN_FILENO, &terminal) == 0 ? &terminal : NULL);
+    const ps_status status = ps_line_reader_next(session->reader, line, ended, error);
+    if (world)
+        ps_world_set_alarm(world, NULL, NULL);
+    return status;
+}
+
 static ps_status converse(chat *session, ps_buffer *line, ps_error *error)
 {
     for (;;) {
         /* Ctrl-C drops a half-typed line. While a pipe is silent, it ends the program. */
         on_interrupt(session->is_interactive ? note_interrupt : SIG_DFL, 0);
         bool ended;
-        PS_TRY(ps_line_reader_next(session->reader, line, &ended, error));
+        PS_TRY(read_line(session, line, &ended, error));
         if (ended || is_command(line, "/exit"))
             return PS_OK;
         if (is_command(line, "/clear"))

@@ -5,15 +5,17 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from subprocess import PIPE
 
 import embedders
 import numpy as np
 import pytest
 import ranks
 from checkpoints import edit_config, llama_tensors, read_config, write_model
-from commands import assert_refused, penstock, penstock_json
+from commands import ENVIRONMENT, assert_refused, penstock, penstock_json
 from paths import DRIVERS, PENSTOCK
 from ranks import assert_all_end, descendants, mpirun, run, run_two, started_rank
 from serving import Server, write_tiny_model
@@ -140,10 +142,14 @@ def test_a_server_of_four_ranks(models):
         time.sleep(0.7)
         assert ranks.cpu_seconds(everyone) - before < 0.1
 
-        with server.stream("/v1/completions", ENDLESS | {"max_tokens": 200}) as stream:
-            next(stream)
+        follower = started_rank(server.process.pid, 3)
+        os.kill(follower, signal.SIGSTOP)  # which holds the request until the signal has come
+        with server.stream("/v1/completions", ENDLESS | {"max_tokens": 8}) as stream:
+            server.wait_for(lambda: server.metric("vllm:num_requests_running") == 1)
             for pid in everyone:  # as a service manager does
                 os.kill(pid, signal.SIGTERM)
+            server.wait_for(lambda: "shutting down: 1 requests" in server.log)
+            os.kill(follower, signal.SIGCONT)
             *_, last, done = (event.data for event in stream if event.data)
         assert last["choices"][0]["finish_reason"] == "length" and done == "[DONE]"
         assert server.process.wait(60) == 0
@@ -190,6 +196,8 @@ def test_the_least_memory_sets_the_sizes(models):
     result = run_two(model, [*model, "--device-memory", "3MiB"])
     context = re.search(rb"context: (\d+) of the model's 16384 tokens", result.stderr)
     assert result.returncode == 0 and context, result.stderr
+    alike = penstock_json("inspect", *model, "--tp", 2, "--device-memory", "3MiB")
+    assert int(context[1]) == alike["ctx_size"]
 
 
 def test_bench_shares_out_the_cores(models):
@@ -207,8 +215,13 @@ def test_bench_shares_out_the_cores(models):
 # ---- Lost ranks ----
 
 
+def all_ranks(server):
+    """Without mpirun, which takes two seconds more to end."""
+    return [started_rank(server.process.pid, rank) for rank in (0, 1)]
+
+
 def assert_request_fails(server, harm, words):
-    everyone = descendants(server.process.pid)
+    everyone = all_ranks(server)
     with server.stream("/v1/completions", ENDLESS) as stream:
         next(stream)
         os.kill(started_rank(server.process.pid, 1), harm)
@@ -247,9 +260,28 @@ def test_an_idle_server_ends_with_a_rank(tiny_model):
         assert server.log.endswith("penstock: rank 1 has ended unexpectedly\n")
 
 
+def test_a_chat_that_waits_for_input_ends_with_a_rank(tiny_model):
+    command = [PENSTOCK, "run", tiny_model, "--tp", "2"]
+    with subprocess.Popen(command, stdin=PIPE, stderr=PIPE, env=ENVIRONMENT) as chat:
+        assert any(b"2 ranks" in line for line in chat.stderr)
+        os.kill(started_rank(chat.pid, 1), signal.SIGKILL)
+        assert chat.wait(10) == 1
+        assert chat.stderr.read() == b"penstock: rank 1 has ended unexpectedly\n"
+
+
+def test_a_follower_that_fails_to_load(tiny_model):
+    """Only it lacks the addresses for this cache."""
+    serve = [PENSTOCK, "serve", tiny_model, "--tp", 2, "--port", 0]
+    serve += ["--cache-tokens", 1 << 26, "--force"]
+    result = run(*mpirun(), "-n", 1, *serve, ":", "-n", 1, "prlimit", f"--as={4 << 30}", *serve)
+    failures = re.findall(rb"^penstock: .*", result.stderr, re.M)
+    assert result.returncode == 1 and len(failures) == 1, result.stderr
+    assert re.match(rb"penstock: rank 1: .*memory", failures[0])
+
+
 def test_followers_wait_for_a_stopped_leader_and_end_with_a_killed_one(tiny_model):
     with Server(tiny_model, "--tp", 2, "--rank-timeout", 1) as server:
-        everyone = descendants(server.process.pid)
+        everyone = all_ranks(server)
         server.process.send_signal(signal.SIGSTOP)
         time.sleep(1.5)
         server.process.send_signal(signal.SIGCONT)
