@@ -51,7 +51,7 @@ static ps_status compare(const report *first, const report *other, int32_t rank,
         if (other->alike_values[i] != first->alike_values[i])
             return PS_FAIL(error, PS_ERROR_ARGUMENT,
                            "rank %d has another --%s than rank 0; give it as a flag, since mpirun "
-                           "passes no variable on to other machines",
+                           "may pass no variable on to other machines",
                            rank, ALIKE_FLAGS[i]);
     if (other->model != first->model)
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
