@@ -43,7 +43,8 @@
          SAME(setting))
 
 #define EVERY_LAYER "9999"
-#define ONE_GPU "the model runs on one GPU, or with --tp on several, which CUDA_VISIBLE_DEVICES chooses"
+#define ONE_GPU                                                                                    \
+    "the model runs on one GPU, or with --tp on several, which CUDA_VISIBLE_DEVICES chooses"
 #define OWN_CACHE "all requests share one prefix cache, which --cache-tokens sizes"
 #define OWN_LOADING "Penstock chooses how to hold the weights"
 #define OWN_THREADS "--threads sets the threads that compute"

@@ -202,11 +202,15 @@ def test_the_least_memory_sets_the_sizes(models):
 
 def test_bench_shares_out_the_cores(models):
     flags = ["--tp", 2, "-p", 8, "-n", 4, "--repeats", 1, "--synthetic", "--depth", 40]
-    results = penstock_json("bench", "-m", models["expert"], *flags, "--device-memory", "64MiB", "-t", 0)
+    results = penstock_json(
+        "bench", "-m", models["expert"], *flags, "--device-memory", "64MiB", "-t", 0
+    )
     whole = penstock_json("inspect", "-m", models["expert"], "-t", 0)
     cores = int(re.search(r"(\d+) thread", whole["device"])[1])
     for result in results:
-        assert re.fullmatch(rf"2 ranks of cpu \(.*, {max(cores // 2, 1)} threads?\)", result["device"])
+        assert re.fullmatch(
+            rf"2 ranks of cpu \(.*, {max(cores // 2, 1)} threads?\)", result["device"]
+        )
         assert result["ranks"] == 2 and result["tokens_per_second"] > 0
         assert result["experts_touched"] > 0
     assert [result["test"] for result in results] == ["prefill", "decode"]
