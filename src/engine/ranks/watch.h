@@ -25,6 +25,7 @@ struct ps_world {
     ps_mpi_job job;
     ps_lines lines;
     double silence_limit; /* in seconds; 0: none */
+    bool is_crowded;      /* its cores are fewer than the ranks that share them */
     _Atomic ps_world_stage stage;
     ps_wakeup wakeup; /* of the watching thread */
 

@@ -15,15 +15,19 @@ typedef struct {
 /* MPI moves a long message only while both sides ask after it, so sleeps in a step are short. */
 static const patience BUSY = {5e-3, 1e-3, 1e-3}, IDLE = {2e-3, 1. / 32, 1e-2};
 
+/* With more ranks than cores only a sleep surely frees one. MPICH gives each rank a session, and
+ * Linux may yield only within a session. */
+static const double CROWDED_YIELD_SECONDS = 5e-5;
+
 static ps_world the_world = {.mpi_lock = PTHREAD_MUTEX_INITIALIZER,
                              .failure_lock = PTHREAD_MUTEX_INITIALIZER,
                              .wakeup = {-1, -1}};
 
 /* ---- Waiting ---- */
 
-static void rest(const patience *how, double waited_seconds)
+static void rest(const ps_world *world, const patience *how, double waited_seconds)
 {
-    if (waited_seconds < how->yield_seconds) {
+    if (waited_seconds < (world->is_crowded ? CROWDED_YIELD_SECONDS : how->yield_seconds)) {
         sched_yield();
         return;
     }
@@ -56,7 +60,7 @@ static ps_status finish(ps_world *world, ps_mpi_handle *request, const patience 
                         ps_error *error)
 {
     const ps_mpi *mpi = &world->mpi;
-    for (const double start = ps_system_seconds();; rest(how, ps_system_seconds() - start)) {
+    for (const double start = ps_system_seconds();; rest(world, how, ps_system_seconds() - start)) {
         int is_done = 0;
         PS_TRY(begin_call(world, 0, error));
         PS_TRY(end_call(world, mpi->test(request, &is_done, mpi->no_status), error));
@@ -147,6 +151,7 @@ static ps_status survey(ps_world *world, ps_error *error)
         layout->local_rank += is_here && rank < layout->rank;
         layout->n_sharing_cores += is_here && all[rank].affinity == own.affinity;
     }
+    world->is_crowded = layout->n_sharing_cores > ps_system_cores();
     return PS_OK;
 }
 
