@@ -278,7 +278,7 @@ const ps_setting ps_setting_table[] = {
 
     /* The self-test */
     {ROW("no-selftest", BOOLEAN, no_selftest), .variable = "PENSTOCK_NO_SELFTEST",
-     .commands = DEVICE_COMMANDS,
+     .default_value = "off", .commands = DEVICE_COMMANDS,
      .help = "Use a GPU that no one has verified without checking it first"},
     {ROW("quick", BOOLEAN, quick_checks), .commands = "selftest",
      .help = "Only the checks of a GPU's first start, up to the first that fails"},

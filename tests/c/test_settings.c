@@ -132,6 +132,7 @@ static void choices_match_their_enumerations(void **state)
     const char *devices[] = {[PS_DEVICE_AUTO] = "auto",
                              [PS_DEVICE_CPU] = "cpu",
                              [PS_DEVICE_CUDA] = "CUDA",
+                             [PS_DEVICE_HIP] = "hip",
                              [PS_DEVICE_REF] = "ref"};
     const char *kernels[] = {
         [PS_KERNELS_BEST] = "best", [PS_KERNELS_AVX2] = "avx2", [PS_KERNELS_PORTABLE] = "portable"};
