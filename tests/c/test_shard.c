@@ -172,9 +172,10 @@ static ps_conformance suite_for(const device *kind, const ps_test_model *model)
         .prompt_rows = 13, .cuts = {1, {5}}, .batch_sizes = {2, {2, 7}}};
 }
 
+/* ref is slow, and has the same exchanges as the CPU, so it takes only some of the models. */
 static void test_four_ranks_give_the_same_bits_in_any_batch(void **state)
 {
-    for (size_t i = 0; i < PS_COUNT(SHARD_MODELS); i++) {
+    for (size_t i = 0; i < PS_COUNT(SHARD_MODELS); i += *state == &REF ? 5 : 1) {
         const ps_conformance suite = suite_for(*state, &SHARD_MODELS[i]);
         ps_error error;
         SUCCEEDS(ps_conformance_check(&suite, &SHARD_MODELS[i], &error));

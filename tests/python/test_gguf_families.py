@@ -159,6 +159,16 @@ def test_a_usual_mix_is_not_widened(root, name, tmp_path):
     gguf_models.assert_values_kept(path, model, IDS[:8])
 
 
+@pytest.mark.parametrize("name", ["gpt2", "granite", "qwen3_next", "qwen3_5", "qwen3_5_moe-joined"])
+def test_two_ranks_read_their_shares(root, name, tmp_path):
+    """Qwen3.5's heads are reordered, so a rank's columns lie in several places."""
+    model = gguf_files.retyped(gguf_files.read(root / f"{name}.gguf"), lambda _: [Type.Q5_1])
+    path = model.write(tmp_path / "blocks.gguf")
+    np.testing.assert_allclose(
+        logits(path, IDS[:8], ranks=2), logits(path, IDS[:8]), atol=TOLERANCE
+    )
+
+
 # ---- Metadata that doesn't fit the tensors ----
 
 
