@@ -6,7 +6,7 @@ target_link_libraries(test_support INTERFACE penstock_server)
 
 # c/test_NAME.c is a cmocka program that ctest runs.
 file(GLOB unit_tests CONFIGURE_DEPENDS c/test_*.c)
-list(FILTER unit_tests EXCLUDE REGEX "/test_(gpu|offload).c$")
+list(FILTER unit_tests EXCLUDE REGEX "/test_(gpu|gpu_ranks|offload).c$")
 foreach(source ${unit_tests})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
@@ -38,11 +38,29 @@ target_link_libraries(test_offload_emulated PRIVATE test_support PkgConfig::CMOC
 target_compile_definitions(test_offload_emulated PRIVATE
                            SHAPES_FOLDER="${PROJECT_SOURCE_DIR}/bench/shapes")
 add_test(NAME test_offload_emulated COMMAND test_offload_emulated)
+add_library(mock_nccl SHARED c/mock_nccl.c)
+set_target_properties(mock_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2
+                      LIBRARY_OUTPUT_DIRECTORY mock_nccl)
+target_compile_options(mock_nccl PRIVATE -fvisibility=default -Wno-missing-prototypes)
+add_executable(test_gpu_ranks_emulated c/test_gpu_ranks.c c/mock_nccl_stream.cpp
+               $<TARGET_OBJECTS:penstock_gpu_host>)
+target_compile_definitions(test_gpu_ranks_emulated PRIVATE MOCK_NCCL="$<TARGET_FILE:mock_nccl>")
+target_link_libraries(test_gpu_ranks_emulated PRIVATE test_support PkgConfig::CMOCKA)
+add_dependencies(test_gpu_ranks_emulated mock_nccl)
+add_test(NAME test_gpu_ranks_emulated COMMAND test_gpu_ranks_emulated)
+add_executable(shard_times_emulated c/shard_times.c $<TARGET_OBJECTS:penstock_gpu_host>)
+target_link_libraries(shard_times_emulated PRIVATE test_support stdc++)
 add_executable(penstock_emulated ${cli_sources} ../src/backends/backend.c
                $<TARGET_OBJECTS:penstock_gpu_host>)
 target_compile_definitions(penstock_emulated PRIVATE PS_HAVE_GPU)
 target_link_libraries(penstock_emulated PRIVATE penstock_server ${cli_dependencies} stdc++)
 if(TARGET penstock_gpu)
+  add_executable(test_gpu_ranks c/test_gpu_ranks.c)
+  target_link_libraries(test_gpu_ranks PRIVATE test_support PkgConfig::CMOCKA)
+  add_test(NAME test_gpu_ranks COMMAND test_gpu_ranks)
+  set_tests_properties(test_gpu_ranks PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
+  add_executable(shard_times c/shard_times.c)
+  target_link_libraries(shard_times PRIVATE test_support)
   add_executable(test_offload c/test_offload.c)
   target_link_libraries(test_offload PRIVATE test_support PkgConfig::CMOCKA)
   add_test(NAME test_offload COMMAND test_offload)
