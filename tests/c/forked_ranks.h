@@ -17,7 +17,7 @@ static ps_collectives host;
 static struct {
     atomic_bool has_lost_rank; /* a test sets it */
     mailboxes of_host, of_library;
-} *shared;
+} * shared;
 
 static inline ps_status check_forked(ps_collectives *collectives, ps_error *error)
 {

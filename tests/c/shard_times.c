@@ -106,8 +106,8 @@ int main(int argc, char **argv)
     ps_settings *settings = ps_settings_create();
     ps_engine *engine = NULL;
     ps_error error;
-    const ps_status status = settings ? run(argv + 1, settings, &engine, &error)
-                                      : PS_FAIL_MEMORY(&error);
+    const ps_status status =
+        settings ? run(argv + 1, settings, &engine, &error) : PS_FAIL_MEMORY(&error);
     if (status != PS_OK)
         fprintf(stderr, "shard_times: %s\n", error.message);
     ps_engine_destroy(engine);

@@ -1,5 +1,7 @@
 /* Shards on the GPU. This file is built twice. test_gpu_ranks_emulated has a stand-in for NCCL.
- * test_gpu_ranks runs several ranks on one real card through the host, and one with NCCL. */
+ * test_gpu_ranks runs several ranks on one real card through the host, and one with NCCL.
+ *
+ * The first argument picks tests. With a second, the emulation takes all models, as a card does. */
 #include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -9,19 +11,25 @@
 #include <cmocka.h>
 
 #include "backends/gpu/exchange.h"
+#include "backends/gpu/host/emulator.h"
 #include "engine_crowd.h"
 #include "forked_ranks.h"
 #include "gpu_shard.h"
 #include "measure/selftest/conformance.h"
 #include "mock_nccl.h"
 #include "plan/shard.h"
+#include "shard_models.h"
 
 static const float TOLERANCE = 0.022f; /* as for one rank, in test_gpu.c */
 static const ps_settings DEFAULTS = {.threads = 1};
 
 /* What the next ranks will do. */
 static bool has_own_cards;
-static const ps_test_model *model;
+static int wave_size = 32, largest_batch = 17;
+static const ps_test_model *models;
+static size_t n_models;
+
+static bool is_thorough;
 
 static mock_nccl *mock; /* NULL on a real card */
 
@@ -34,6 +42,7 @@ static void prepare_rank(void)
 {
     assert_true(ps_system_load_library(MOCK_NCCL, &(ps_symbol){"mock", (void *)&mock}, 1));
     *mock = (mock_nccl){&shared->of_library, enqueue_on_emulator, .version = 22809};
+    ps_gpu_emulate_wave_size(wave_size);
 }
 #else
 enum { IS_EMULATED = false };
@@ -184,8 +193,10 @@ static ps_status cut_for_one(const ps_plan *plan, ps_plan **cut, ps_error *error
         ps_op *own = to++;
         *own = *op;
         if (op->kind == PS_OP_LOGITS)
-            *to++ = (ps_op){PS_OP_EXCHANGE, "gather", PS_NONE, PS_NONE,
-                            PS_NONE, .exchange = {PS_EXCHANGE_LOGITS, .width = plan->vocab_size}};
+            *to++ = (ps_op){
+                PS_OP_EXCHANGE, "gather",
+                PS_NONE,        PS_NONE,
+                PS_NONE,        .exchange = {PS_EXCHANGE_LOGITS, .width = plan->vocab_size}};
         if (op->kind != PS_OP_PRODUCT || !op->product.accumulate)
             continue;
         own->output = partial;
@@ -213,59 +224,65 @@ static ps_status open_rank(const ps_settings *settings, ps_backend **backend, ps
 }
 
 /* Every rank holds its own logits to those of ref's whole plan, and to its own in other batches. */
-static void check_model(void)
+static void check_models(void)
 {
     prepare_rank();
-    float worst = 0;
-    const ps_conformance suite = {
-        open_rank,
-        &DEFAULTS,
-        TOLERANCE,
-        .prompt_rows = IS_EMULATED ? 11 : 41,
-        .cuts = {1, {7}},
-        .batch_sizes = {IS_EMULATED ? 1 : 3, {5, 17, 65}},
-        .worst_error = &worst};
-    ps_error error;
-    assert_ok(ps_conformance_check(&suite, model, &error), &error);
+    for (const ps_test_model *model = models; model < models + n_models; model++) {
+        float worst = 0;
+        const ps_conformance suite = {open_rank,
+                                      &DEFAULTS,
+                                      TOLERANCE,
+                                      .prompt_rows = is_thorough ? 35 : 9,
+                                      .cuts = {1, {is_thorough ? 19 : 7}},
+                                      .batch_sizes = {1 + is_thorough, {5, largest_batch}},
+                                      .worst_error = &worst};
+        ps_error error;
+        assert_ok(model == &SHARD_ENCODER
+                      ? ps_conformance_check_pooled(&suite, model, PS_POOLING_MEAN, &error)
+                      : ps_conformance_check(&suite, model, &error),
+                  &error);
+        if (is_thorough && host.rank == 0)
+            print_message("%s on %d: at most %.4f from ref\n", model->name, host.n_ranks, worst);
+    }
     assert_true(!mock || (mock->n_captured_calls > 0) == has_own_cards);
-    if (!IS_EMULATED && host.rank == 0)
-        print_message("%s on %d: at most %.4f from ref\n", model->name, host.n_ranks, worst);
 }
 
-#define EXPERTS(count, picks) ", \"num_local_experts\": " #count ", \"num_experts_per_tok\": " #picks
+static void check_on_ranks(int32_t n_ranks, const ps_test_model *first, size_t count)
+{
+    models = first;
+    n_models = count;
+    run_ranks(n_ranks, check_models);
+}
 
-/* No vocabulary divides evenly. Most rows have ranks that hold none of their picks. */
-static const struct {
-    int32_t emulated_ranks; /* 0: only on a real card */
-    ps_test_model model;
-} MODELS[] = {
-    {2,
-     {"granite", .format = {4, 32, .type = PS_F16}, "granitemoehybrid", 32, 32, 41, 2, 1, 32,
-      ", \"layer_types\": [\"mamba\", \"attention\"], \"shared_intermediate_size\": 32, "
-      "\"mamba_n_heads\": 4, \"mamba_d_head\": 16, \"mamba_n_groups\": 1, \"mamba_d_state\": 16, "
-      "\"tie_word_embeddings\": true" EXPERTS(5, 2)}},
-    {4,
-     {"gpt-oss", .format = {0, 0, .type = PS_BF16}, "gpt_oss", 30, 19, 61, 4, 2, 16,
-      ", \"sliding_window\": 6, \"rope_scaling\": {\"rope_type\": \"default\"}" EXPERTS(6, 2)}},
-    {0, {"gpt2", .format = {8, 32, .type = PS_F16}, "gpt2", 128, 256, 1001, 4, 4, 32}},
-    {0,
-     {"nemotron", .format = {4, 64, .type = PS_BF16}, "nemotron_h", 192, 256, 515, 4, 1, 128,
-      ", \"hybrid_override_pattern\": \"M*E-\", \"mamba_num_heads\": 16, \"mamba_head_dim\": 64, "
-      "\"n_groups\": 8, \"ssm_state_size\": 128, \"conv_kernel\": 4, \"n_routed_experts\": 128, "
-      "\"num_experts_per_tok\": 6, \"moe_intermediate_size\": 192, "
-      "\"moe_shared_expert_intermediate_size\": 384"}},
-};
-
+/* No vocabulary divides evenly, and most rows have ranks that hold none of their picks. */
 static void test_shards_conform(void **state)
 {
     (void)state;
-    for (size_t i = 0; i < PS_COUNT(MODELS); i++) {
-        model = &MODELS[i].model;
-        has_own_cards = IS_EMULATED && i == 0;
-        const int32_t n_ranks = IS_EMULATED ? MODELS[i].emulated_ranks : 2 + 2 * (int32_t)(i % 2);
-        if (n_ranks)
-            run_ranks(n_ranks, check_model);
-    }
+    static const ps_test_model granite = {
+        "granite", .format = {4, 32, .type = PS_F16}, "granitemoehybrid", 32, 32, 41, 2, 1,
+        32,        SHARD_GRANITE(32) SHARD_TIED};
+    static const ps_test_model gpt_oss = {
+        "gpt-oss",
+        .format = {0, 0, .type = PS_BF16},
+        "gpt_oss",
+        30,
+        19,
+        61,
+        4,
+        2,
+        16,
+        ", \"rope_scaling\": {\"rope_type\": \"default\"}" SET(sliding_window, 6)
+            SET(num_local_experts, 6) SET(num_experts_per_tok, 2)};
+    has_own_cards = IS_EMULATED;
+    check_on_ranks(2, &granite, 1);
+    has_own_cards = false;
+    wave_size = 64;
+    check_on_ranks(4, &gpt_oss, 1);
+    wave_size = 32;
+    if (!is_thorough)
+        return;
+    check_on_ranks(4, SHARD_MODELS, PS_COUNT(SHARD_MODELS));
+    check_on_ranks(2, &SHARD_ENCODER, 1);
 }
 
 static void test_nccl_runs_inside_the_captured_step(void **state)
@@ -276,8 +293,9 @@ static void test_nccl_runs_inside_the_captured_step(void **state)
         "dense", .format = {4, 32, .type = PS_F16}, "llama", 32, 32, 16, 1, 1, 16};
     static const ps_test_model wide = {
         "wide", .format = {4, 64, .type = PS_F16}, "llama", 4160, 64, 515, 2, 1, 64};
-    model = IS_EMULATED ? &small : &wide; /* 65 of its rows are a long sum */
-    run_ranks(1, check_model);
+    largest_batch = IS_EMULATED ? 17 : 65; /* so many wide rows are a long sum */
+    check_on_ranks(1, IS_EMULATED ? &small : &wide, 1);
+    largest_batch = 17;
 }
 
 /* ---- Under an engine ---- */
@@ -286,9 +304,13 @@ enum { N_SCORED = 9, N_DRAWN = 10 };
 
 static ps_engine *load_glm(backend_opener *open, const char *drafter)
 {
-    return load_on(open, PS_KERNELS_BEST, TINY_SPARSE,
-                   SETTINGS("speculate", drafter, "draft-min", "2", "draft-max", "2", "parallel",
-                            "1", "ctx-size", "32", "bits", "16"));
+    const tiny_config draft = write_tiny_config(TINY_DENSE, MODEL_CONTEXT);
+    ps_settings *settings = SETTINGS("speculate", drafter, "draft-min", "2", "draft-max", "2",
+                                     "parallel", "1", "ctx-size", "32", "bits", "16");
+    settings->draft_model = strcmp(drafter, "draft") ? NULL : draft.path;
+    ps_engine *engine = load_on(open, PS_KERNELS_BEST, TINY_SPARSE, settings);
+    unlink(draft.path);
+    return engine;
 }
 
 static reply reply_of(ps_engine *engine)
@@ -311,6 +333,11 @@ static void check_speculation_of_shards(void)
     const reply drafted = reply_of(load_glm(open_rank, "mtp"));
     assert_reply(&drafted, &plain);
     assert_in_range(drafted.n_accepted, 1, drafted.n_drafted - 1);
+    if (is_thorough) {
+        const reply by_model = reply_of(load_glm(open_rank, "draft"));
+        assert_reply(&by_model, &plain);
+        assert_true(by_model.n_accepted > 0);
+    }
     if (host.rank > 0)
         return;
     const reply whole = reply_of(load_glm(ps_gpu_open, "mtp"));
@@ -333,7 +360,8 @@ static void test_latent_shards_speculate_as_one_rank_does(void **state)
 
 static ps_status load_dense(ps_engine **engine, ps_error *error)
 {
-    ps_settings *settings = SETTINGS("parallel", "1", "ctx-size", "32", "threads", "1", "bits", "16");
+    ps_settings *settings =
+        SETTINGS("parallel", "1", "ctx-size", "32", "threads", "1", "bits", "16");
     ps_backend *backend;
     assert_ok(open_rank(settings, &backend, error), error);
     *engine = open_tiny_model(settings, backend);
@@ -481,6 +509,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_the_description_says_why_data_goes_through_the_host),
 #endif
     };
+    is_thorough = !IS_EMULATED || argc > 2;
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);
