@@ -39,8 +39,6 @@ target_compile_definitions(test_offload_emulated PRIVATE
                            SHAPES_FOLDER="${PROJECT_SOURCE_DIR}/bench/shapes")
 add_test(NAME test_offload_emulated COMMAND test_offload_emulated)
 add_library(mock_nccl SHARED c/mock_nccl.c)
-set_target_properties(mock_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2
-                      LIBRARY_OUTPUT_DIRECTORY mock_nccl)
 target_compile_options(mock_nccl PRIVATE -fvisibility=default -Wno-missing-prototypes)
 add_executable(test_gpu_ranks_emulated c/test_gpu_ranks.c c/mock_nccl_stream.cpp
                $<TARGET_OBJECTS:penstock_gpu_host>)

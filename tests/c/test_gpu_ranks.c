@@ -37,7 +37,7 @@ static mock_nccl *mock; /* NULL on a real card */
 enum { IS_EMULATED = true };
 void enqueue_on_emulator(void *stream, void (*work)(void *), void *argument);
 
-/* Once it is loaded, the back end finds it by the real one's name. */
+/* Once it is loaded, the back end finds it by its name. */
 static void prepare_rank(void)
 {
     assert_true(ps_system_load_library(MOCK_NCCL, &(ps_symbol){"mock", (void *)&mock}, 1));

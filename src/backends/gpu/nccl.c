@@ -107,6 +107,8 @@ static bool load_library(ps_nccl *nccl)
 {
     static const char *const nvidia[] = {"libnccl.so.2", "/usr/local/cuda/lib64/libnccl.so.2"};
     static const char *const amd[] = {"librccl.so.1", "/opt/rocm/lib/librccl.so.1"};
+    /* The real ones can't work with an emulated GPU. */
+    static const char *const emulated[] = {"libmock_nccl.so", NULL};
     ps_nccl_calls *calls = &nccl->calls;
     const ps_symbol symbols[] = {
         {"ncclGetVersion", &calls->get_version},
@@ -122,8 +124,9 @@ static bool load_library(ps_nccl *nccl)
         {"ncclSend", &calls->send},
         {"ncclRecv", &calls->receive},
     };
-    const char *const *paths = nccl->card.pci_vendor == PS_PCI_AMD ? amd : nvidia;
-    for (size_t i = 0; i < PS_COUNT(nvidia); i++)
+    const unsigned vendor = nccl->card.pci_vendor;
+    const char *const *paths = vendor == PS_PCI_AMD ? amd : vendor ? nvidia : emulated;
+    for (size_t i = 0; i < PS_COUNT(nvidia) && paths[i]; i++)
         if (ps_system_load_library(paths[i], symbols, PS_COUNT(symbols)))
             return calls->get_version(&nccl->version) == PS_NCCL_SUCCESS &&
                    nccl->version >= OLDEST_VERSION;
