@@ -114,7 +114,7 @@ def project(options: argparse.Namespace) -> None:
     device = times["rows"][0]["device"]
     print(f"**A projection**, not a measurement: {options.layers} layers at 4 bits, from one rank")
     print(f"on {device}. The links are assumed to give:\n")
-    header = ["Cards", "GB of weights each", "Rows", "Kernels, ms", "Uneven experts, ms"]
+    header: list[object] = ["Cards", "GB of weights each", "Rows", "Kernels, ms", "Waiting, ms"]
     for way in options.links:
         speed, latency = way.bytes_per_second / 1e9, way.latency_seconds * 1e6
         print(f"- {way.name}: {speed:g} GB/s into each card, and {latency:g} µs a collective")

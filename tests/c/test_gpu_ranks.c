@@ -401,7 +401,7 @@ static void check_lost_rank(void)
     ps_engine *engine = start_reply(&record);
     if (host.rank == 1) {
         const mailboxes *mail = has_own_cards ? &shared->of_library : &shared->of_host;
-        await_mailbox(&mail->from_to[0][1], true, &(atomic_bool){false});
+        await_mailbox(&mail->from_to[0][1], true, &shared->has_lost_rank);
         shared->has_lost_rank = true;
         return;
     }

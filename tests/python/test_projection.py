@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-
 from paths import DRIVERS, ROOT
 
 GLM = json.loads((ROOT / "bench/shapes/glm-5.json").read_text())
