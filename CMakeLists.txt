@@ -18,6 +18,17 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # No contraction: where a sum rounds is part of the promise of the same tokens, so it is the
 # source's choice and never the optimiser's.
 set(host_flags -Wall -Wextra -Wshadow -Wvla -ffp-contract=off -fno-math-errno)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  list(APPEND host_flags -fsigned-char) # as on x86-64
+  # GCC's first scheduler moves loads far ahead of their use, and the kernels' sums out of registers.
+  set(neon_flags $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  set(neon src/backends/cpu/set_neon)
+  set_property(SOURCE ${neon}.c PROPERTY COMPILE_OPTIONS ${neon_flags})
+  set_property(SOURCE ${neon}_dotprod.c PROPERTY COMPILE_OPTIONS ${neon_flags}
+               -march=armv8.2-a+dotprod)
+  set_property(SOURCE ${neon}_i8mm.c PROPERTY COMPILE_OPTIONS ${neon_flags}
+               -march=armv8.2-a+dotprod+i8mm)
+endif()
 if(PENSTOCK_WERROR)
   list(APPEND host_flags -Werror)
 endif()

@@ -55,10 +55,10 @@ INLINE void v_store_int8(void *to, vword values)
     _mm_storeu_si64(to, _mm_packs_epi16(halves, halves));
 }
 
-INLINE void v_store_int16(void *to, vword values)
+INLINE void v_store_int16(uint8_t *block, int first, vword values)
 {
     const __m256i ordered = _mm256_shuffle_epi32((__m256i)values, _MM_SHUFFLE(3, 1, 2, 0));
-    _mm_storeu_si128(to, narrow_to_int16(ordered));
+    _mm_storeu_si128((void *)(block + 2 * first), narrow_to_int16(ordered));
 }
 
 /* Hides a sum's origin. Compilers otherwise reorder integer sums, and run out of registers. */

@@ -60,10 +60,10 @@ INLINE void v_store_int8(void *to, vword values)
     memcpy(to, bytes, sizeof bytes);
 }
 
-INLINE void v_store_int16(void *to, vword values)
+INLINE void v_store_int16(uint8_t *block, int first, vword values)
 {
     const uint16_t halves[LANES] = {values[0], values[2], values[1], values[3]};
-    memcpy(to, halves, sizeof halves);
+    memcpy(block + 2 * first, halves, sizeof halves);
 }
 
 INLINE vword v_dot4(vword partial, vword codes, vword inputs)

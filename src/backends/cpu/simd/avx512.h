@@ -49,10 +49,10 @@ INLINE void v_store_int8(void *to, vword values)
     _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)values));
 }
 
-INLINE void v_store_int16(void *to, vword values)
+INLINE void v_store_int16(uint8_t *block, int first, vword values)
 {
     const __m512i ordered = _mm512_shuffle_epi32((__m512i)values, _MM_PERM_DBCA);
-    _mm256_storeu_si256(to, _mm512_cvtepi32_epi16(ordered));
+    _mm256_storeu_si256((void *)(block + 2 * first), _mm512_cvtepi32_epi16(ordered));
 }
 
 INLINE vword v_look_up(const uint8_t table[16], vword codes)

@@ -3,12 +3,10 @@
 #ifndef PS_BACKENDS_CPU_SIMD_PRODUCT_H
 #define PS_BACKENDS_CPU_SIMD_PRODUCT_H
 
-#include "backends/cpu/simd/rows.h"
+#include "backends/cpu/simd/code_block.h"
 
 /* Measured on Skylake: 1 KB reads 7% slower, and 4 KB the same. */
 enum { PREFETCH_BYTES = 2048 };
-
-typedef vfloat tile_sums[2];
 
 INLINE void prefetch_ahead(const uint8_t *from, size_t size)
 {
@@ -97,89 +95,6 @@ INLINE void multiply_groups(ps_float_type type, int n_rows, const ps_cpu_matrix 
     }
 }
 
-/* `width` bits of each code of a quad, moved up to bit `shift` of its byte. */
-INLINE vword plane_quad(int width, int shift, int quad, const uint8_t *plane)
-{
-    const vword words = v_load_words(plane + quad * width / 8 * VECTOR_BYTES);
-    const int at = quad * width % 8;
-    const vword moved = at >= shift ? words >> (at - shift) : words << (shift - at);
-    return moved & (0x01010101u * ((1u << width) - 1) << shift);
-}
-
-INLINE vword load_quad(int bits, int quad, const uint8_t *block)
-{
-    const int low = ps_cpu_low_bits(bits);
-    const vword codes = plane_quad(low, 0, quad, block);
-    if (low == bits)
-        return codes;
-    return codes | plane_quad(bits - low, low, quad, block + low * VECTOR_BYTES);
-}
-
-/* Adds the products of `codes` with one word of each row's inputs. */
-INLINE void add_dots(ps_cpu_input_type type, int n_rows, vword first_codes, vword second_codes,
-                     const uint8_t *inputs, vword dots[][2])
-{
-    UNROLL
-    for (int r = 0; r < n_rows; r++) {
-        const vword input = v_splat_word(inputs + r * ps_cpu_block_bytes(type));
-        if (type == PS_CPU_INT8) {
-            dots[r][0] = v_dot4(dots[r][0], first_codes, input);
-            dots[r][1] = v_dot4(dots[r][1], second_codes, input);
-        } else {
-            dots[r][0] = v_dot2(dots[r][0], first_codes, input);
-            dots[r][1] = v_dot2(dots[r][1], second_codes, input);
-        }
-    }
-}
-
-INLINE const ps_cpu_block_header *block_header(ps_cpu_input_type type, const uint8_t *inputs, int r)
-{
-    return (const ps_cpu_block_header *)(inputs + r * ps_cpu_block_bytes(type));
-}
-
-/* A block of each strip of a tile, or a half of one. */
-typedef struct {
-    int bits, first_quad, n_quads;
-    const uint8_t *table; /* NULL, or what each code stands for */
-} block_part;
-
-/* Within a block the sums are integers, and exact. */
-INLINE void add_block(ps_cpu_input_type type, block_part part, int n_rows, const uint8_t *block,
-                      size_t half, const vfloat scales[2], const uint8_t *inputs, tile_sums *sums)
-{
-    const uint8_t *integers = inputs + sizeof(ps_cpu_block_header);
-    vword dots[RUN][2];
-    UNROLL
-    for (int r = 0; r < n_rows; r++)
-        dots[r][0] = dots[r][1] = (vword){0};
-    UNROLL
-    for (int quad = part.first_quad; quad < part.first_quad + part.n_quads; quad++) {
-        vword first = load_quad(part.bits, quad, block);
-        vword second = load_quad(part.bits, quad, block + half);
-        if (part.table) {
-            first = v_look_up(part.table, first);
-            second = v_look_up(part.table, second);
-        }
-        if (type == PS_CPU_INT8) {
-            add_dots(type, n_rows, first, second, integers + 4 * quad, dots);
-        } else {
-            add_dots(type, n_rows, first & 0x00ff00ff, second & 0x00ff00ff, integers + 8 * quad,
-                     dots);
-            add_dots(type, n_rows, (vword)((vhalves)first >> 8), (vword)((vhalves)second >> 8),
-                     integers + 8 * quad + 4, dots);
-        }
-    }
-    UNROLL
-    for (int r = 0; r < n_rows; r++) {
-        const float input_scale = block_header(type, inputs, r)->scale;
-        UNROLL
-        for (int v = 0; v < 2; v++) {
-            const vword dot = type == PS_CPU_INT8 ? v_dot4_total(dots[r][v]) : dots[r][v];
-            sums[r][v] = v_fma(v_from_int(dot), scales[v] * input_scale, sums[r][v]);
-        }
-    }
-}
-
 INLINE void multiply_codes(ps_cpu_input_type type, int bits, int n_rows,
                            const ps_cpu_matrix *matrix, const uint8_t *tile, const uint8_t *inputs,
                            tile_sums *result)
@@ -246,8 +161,8 @@ INLINE void multiply_units(ps_cpu_input_type type, int bits, unit_kind kind, int
     const ps_weight_format format = matrix->format;
     const size_t half = ps_cpu_half_bytes(matrix), input_stride = ps_cpu_block_bytes(type);
     const size_t factor_bytes = ps_cpu_factor_vectors(format) * VECTOR_BYTES;
-    /* A table's levels reach 24 beside int8s, so a block's sum is taken in halves there too. */
-    const int n_parts = kind == HALF_BLOCKS || (kind == TABLE_CODES && type == PS_CPU_INT8) ? 2 : 1;
+    const bool would_overflow = kind == TABLE_CODES && type == PS_CPU_INT8 && HAS_SHORT_SUMS;
+    const int n_parts = kind == HALF_BLOCKS || would_overflow ? 2 : 1;
     const int32_t zero = kind != TABLE_CODES ? 1 << (bits - 1) : type == PS_CPU_INT8 ? 12 : 127;
     const int8_t *levels = kind == TABLE_CODES ? ps_levels_table(format.levels) : NULL;
     uint8_t table[16];

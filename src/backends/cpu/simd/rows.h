@@ -129,7 +129,7 @@ INLINE ps_cpu_block_header round_halves(ps_cpu_input_type type, bool in_halves, 
         if (type == PS_CPU_INT8)
             v_store_int8(to + i, rounded);
         else
-            v_store_int16(to + 2 * i, rounded);
+            v_store_int16(to, i, rounded);
         if (type == PS_CPU_INT16 && in_halves && i + LANES == PS_CPU_BLOCK / 2) {
             *(float *)(to + 2 * PS_CPU_BLOCK) = scale * v_sum(v_from_int(sums));
             sums = (vword){0};
@@ -143,45 +143,74 @@ INLINE ps_cpu_block_header round_block(ps_cpu_input_type type, const float *valu
     return round_halves(type, false, values, to);
 }
 
-/* A group's bias multiplies the sum of the rounded inputs. With the exact sum, rounding errors
- * would be weighed by the unsigned codes rather than by the much smaller weights. */
-INLINE void round_row(ps_cpu_input_type type, const ps_cpu_matrix *matrix, const float *values,
-                      uint8_t *to, size_t stride)
-{
-    const int32_t columns = matrix->columns,
-                  group_size = PS_MAX(matrix->format.group_size, PS_CPU_BLOCK);
-    const bool in_halves = matrix->format.group_size < PS_CPU_BLOCK;
-    for (int32_t group = 0; group < columns; group += group_size) {
-        float sum = 0;
-        for (int32_t i = group; i < group + group_size; i += PS_CPU_BLOCK, to += stride) {
-            ps_cpu_block_header header =
-                round_halves(type, in_halves, values + i, to + sizeof header);
-            header.sum = sum += header.sum;
-            *(ps_cpu_block_header *)to = header;
-        }
-    }
-}
+/* Where a row lies among the prepared inputs. */
+typedef struct {
+    uint8_t *block; /* its first */
+    size_t stride;  /* from one to the next */
+    bool is_paired, is_second;
+} row_place;
 
-/* Where a row's first block lies among the prepared inputs, and how far apart its blocks are. */
-INLINE uint8_t *first_block(const ps_cpu_product *product, int32_t row, size_t *stride)
+INLINE row_place find_row(const ps_cpu_product *product, int32_t row)
 {
     const ps_cpu_input_type type = product->input_type;
     int32_t first = row - row % RUN;
     while (first + run_length(product->n_rows - first) <= row)
         first += run_length(product->n_rows - first);
-    *stride = run_length(product->n_rows - first) * ps_cpu_block_bytes(type);
-    return product->prepared + first * ps_cpu_input_row_bytes(type, product->matrix->columns) +
-           (row - first) * ps_cpu_block_bytes(type);
+    const int32_t length = run_length(product->n_rows - first);
+    uint8_t *run =
+        product->prepared + first * ps_cpu_input_row_bytes(type, product->matrix->columns);
+    return (row_place){run + (row - first) * ps_cpu_block_bytes(type),
+                       length * ps_cpu_block_bytes(type),
+                       type != PS_CPU_FLOAT && length >= LEAST_PAIRED_RUN, row % 2};
+}
+
+/* Writes none of the other row's bytes, which may be another thread's. */
+INLINE void place_paired(ps_cpu_input_type type, row_place to, const uint8_t *from)
+{
+    const size_t start = sizeof(ps_cpu_block_header), block_bytes = ps_cpu_block_bytes(type);
+    const size_t n_bytes = type == PS_CPU_INT8 ? PS_CPU_BLOCK : 2 * PS_CPU_BLOCK;
+    uint8_t *integers = to.block + start - (to.is_second ? block_bytes - PAIRED_BYTES : 0);
+    memcpy(to.block, from, start);
+    UNROLL
+    for (size_t i = 0; i < n_bytes; i += PAIRED_BYTES)
+        memcpy(integers + paired_offset(type, i), from + start + i, PAIRED_BYTES);
+    memcpy(to.block + start + n_bytes, from + start + n_bytes, block_bytes - start - n_bytes);
+}
+
+/* A group's bias multiplies the sum of the rounded inputs. With the exact sum, rounding errors
+ * would be weighed by the unsigned codes rather than by the much smaller weights. */
+INLINE void round_row(ps_cpu_input_type type, const ps_cpu_matrix *matrix, const float *values,
+                      row_place to)
+{
+    const int32_t columns = matrix->columns,
+                  group_size = PS_MAX(matrix->format.group_size, PS_CPU_BLOCK);
+    const bool in_halves = matrix->format.group_size < PS_CPU_BLOCK;
+    float unpaired[PS_CPU_BLOCK] = {0};
+    for (int32_t group = 0; group < columns; group += group_size) {
+        float sum = 0;
+        for (int32_t i = group; i < group + group_size; i += PS_CPU_BLOCK, to.block += to.stride) {
+            uint8_t *block = to.is_paired ? (uint8_t *)unpaired : to.block;
+            ps_cpu_block_header header =
+                round_halves(type, in_halves, values + i, block + sizeof header);
+            header.sum = sum += header.sum;
+            memcpy(block, &header, sizeof header);
+            if (to.is_paired)
+                place_paired(type, to, block);
+        }
+    }
 }
 
 INLINE void place_blocks(ps_cpu_input_type type, const ps_cpu_product *product, int32_t row,
                          const uint8_t *from)
 {
-    size_t stride;
-    uint8_t *to = first_block(product, row, &stride);
+    row_place to = find_row(product, row);
     for (int32_t i = 0; i < product->matrix->columns;
-         i += PS_CPU_BLOCK, to += stride, from += ps_cpu_block_bytes(type))
-        memcpy(to, from, ps_cpu_block_bytes(type));
+         i += PS_CPU_BLOCK, to.block += to.stride, from += ps_cpu_block_bytes(type)) {
+        if (type != PS_CPU_FLOAT && to.is_paired)
+            place_paired(type, to, from);
+        else
+            memcpy(to.block, from, ps_cpu_block_bytes(type));
+    }
 }
 
 KERNEL void place(const ps_cpu_product *product, int32_t row, const uint8_t *alone)
@@ -198,18 +227,17 @@ KERNEL void prepare(const ps_cpu_product *product, int32_t row, float *scratch)
 {
     const ps_cpu_input_type type = product->input_type;
     const int32_t columns = product->matrix->columns;
-    size_t stride;
-    uint8_t *to = first_block(product, row, &stride);
+    row_place to = find_row(product, row);
     norm_row(product->plan, &product->op->norm, product->inputs[row], columns, scratch);
     if (columns % 2)
         scratch[columns] = 0; /* floats are multiplied two columns at a time */
     if (type == PS_CPU_INT8)
-        round_row(PS_CPU_INT8, product->matrix, scratch, to, stride);
+        round_row(PS_CPU_INT8, product->matrix, scratch, to);
     else if (type == PS_CPU_INT16)
-        round_row(PS_CPU_INT16, product->matrix, scratch, to, stride);
+        round_row(PS_CPU_INT16, product->matrix, scratch, to);
     else
-        for (int32_t i = 0; i < columns; i += PS_CPU_BLOCK, to += stride)
-            memcpy(to, scratch + i, PS_CPU_BLOCK * sizeof(float));
+        for (int32_t i = 0; i < columns; i += PS_CPU_BLOCK, to.block += to.stride)
+            memcpy(to.block, scratch + i, PS_CPU_BLOCK * sizeof(float));
 }
 
 #endif

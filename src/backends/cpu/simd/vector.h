@@ -36,22 +36,52 @@ INLINE vword v_max_words(vword a, vword b);
 INLINE vfloat v_load_f16(const void *halves);
 INLINE void v_store_f16(uint16_t *halves, vfloat values);
 INLINE vfloat v_load_int8(const int8_t *codes);
-/* Both take signed values that fit. Each four int16s are stored in the order 0, 2, 1, 3. */
+/* Both take signed values that fit. A block of int16s is in whatever order the set reads it. */
 INLINE void v_store_int8(void *to, vword values);
-INLINE void v_store_int16(void *to, vword values);
+INLINE void v_store_int16(uint8_t *block, int first, vword values);
+#ifdef DOTS_BY_ROWS
+/* For a set that can multiply by one lane of a vector, and so loads many inputs at once. */
+typedef struct {
+    vword quads[PS_CPU_QUADS]; /* of a block of one strip */
+    int first_quad, end_quad;  /* those in use: all, or a half */
+    bool are_wide;             /* a code may be 128 or more */
+} strip_codes;
+/* How many rows of a run v_dot_rows takes. */
+INLINE int v_rows_at_once(ps_cpu_input_type type, int n_rows);
+/* The sums of the codes' products with each row's block of integers. */
+INLINE void v_dot_rows(ps_cpu_input_type type, int n_rows, const strip_codes *codes,
+                       const uint8_t *integers, vword *dots);
+#else
 /* Adds to each lane the products of its four codes below 16 with four int8s. Starting from zero,
  * `partial` can take eight such steps before v_dot4_total turns it into int32s, or four with codes
  * below 32. */
 INLINE vword v_dot4(vword partial, vword codes, vword inputs);
 INLINE vword v_dot4_total(vword partial);
-/* Adds to each int32 the products of its lane's two 16-bit codes with two int16s. */
+/* Adds to each int32 the products of its lane's two 16-bit codes with two int16s. Each four of
+ * those are stored in the order 0, 2, 1, 3. */
 INLINE vword v_dot2(vword sums, vword codes, vword inputs);
+#endif
 /* Replaces each byte, which is below 16, with that entry of the table. */
 INLINE vword v_look_up(const uint8_t table[16], vword codes);
 /* Across the lanes. */
 INLINE float v_sum(vfloat values);
 INLINE float v_largest(vfloat values);
 INLINE uint32_t v_largest_word(vword words);
+
+/* A set with matrix instructions defines LEAST_PAIRED_RUN. In runs of at least so many rows, each
+ * two interleave their integers, eight bytes at a time. Of every 32 bytes, the first halves go
+ * where the first row's were, and the second halves where the second row's were. The headers stay.
+ */
+#ifndef LEAST_PAIRED_RUN
+#define LEAST_PAIRED_RUN (RUN + 1)
+#endif
+enum { PAIRED_BYTES = 8 };
+
+/* Where a byte of the first row's integers goes. The second row's is PAIRED_BYTES further on. */
+INLINE size_t paired_offset(ps_cpu_input_type type, size_t byte)
+{
+    return byte / 32 * 32 + byte / 16 % 2 * ps_cpu_block_bytes(type) + byte % 16 * 2;
+}
 
 INLINE vfloat v_splat(float value)
 {
