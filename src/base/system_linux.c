@@ -180,8 +180,9 @@ bool ps_system_has_gpu(unsigned pci_vendor)
 {
     enum { PCI_CLASS_DISPLAY = 3 };
     glob_t devices = {0};
-    bool found = false;
-    glob("/sys/bus/pci/devices/*", 0, NULL, &devices);
+    /* Some containers hide the bus. */
+    bool found = pci_vendor == PS_PCI_NVIDIA && ps_path_exists("/dev/nvidia0");
+    glob(ps_path_join(ps_system_paths.pci_folder, "*").text, 0, NULL, &devices);
     for (size_t i = 0; i < devices.gl_pathc && !found; i++)
         found =
             ps_system_read_number(devices.gl_pathv[i], "vendor", "", 0) == pci_vendor &&
