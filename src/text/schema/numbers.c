@@ -6,8 +6,6 @@
 
 #include "text/schema/translate.h"
 
-_Static_assert(LDBL_MANT_DIG >= 64, "a long double holds any 64-bit integer");
-
 /* Decimals of up to 15 digits are all different doubles, so a parser can't round one onto an
  * excluded bound. That is the limit for a bounded number that has a fraction. */
 enum { MAX_WHOLE_DIGITS = 19, MAX_DIGITS_WITH_FRACTION = DBL_DIG };
@@ -15,8 +13,14 @@ enum { MAX_WHOLE_DIGITS = 19, MAX_DIGITS_WITH_FRACTION = DBL_DIG };
 /* A number times 10^15. */
 typedef __int128 fixed;
 
+/* Any double or 64-bit integer. On Apple's processors a long double is too short for that. */
 typedef struct {
-    long double value;
+    double nearest;
+    int rest; /* an integer's distance from it */
+} exact;
+
+typedef struct {
+    exact value;
     bool is_exclusive;
 } bound;
 
@@ -24,29 +28,51 @@ typedef struct {
     bound low, high;
 } interval;
 
-long double ps_schema_number(json_object *number)
+static exact from_integer(__int128 value)
+{
+    return (exact){(double)value, (int)(value - (__int128)(double)value)};
+}
+
+static exact negated(exact value)
+{
+    return (exact){-value.nearest, -value.rest};
+}
+
+/* Has the sign of a - b, and is NaN if either is. */
+static double order(exact a, exact b)
+{
+    return a.nearest == b.nearest ? a.rest - b.rest : a.nearest - b.nearest;
+}
+
+static exact read_number(json_object *number)
 {
     if (!json_object_is_type(number, json_type_int))
-        return json_object_get_double(number);
+        return (exact){json_object_get_double(number), 0};
     const int64_t value = json_object_get_int64(number);
-    return value < 0 ? (long double)value : (long double)json_object_get_uint64(number);
+    return from_integer(value < 0 ? (__int128)value : json_object_get_uint64(number));
+}
+
+bool ps_schema_numbers_are_equal(json_object *a, json_object *b)
+{
+    return order(read_number(a), read_number(b)) == 0;
 }
 
 /* `sign` is 1 for a lower bound and -1 for an upper one. */
 static void tighten(bound *current, bound other, int sign)
 {
-    if (sign * other.value > sign * current->value ||
-        (other.value == current->value && other.is_exclusive))
+    const double gain = sign * order(other.value, current->value);
+    if (gain > 0 || (gain == 0 && other.is_exclusive))
         *current = other;
 }
 
 /* json-c clamps an integer to 64 bits, so one at either end may have been any beyond it. */
-static long double bound_value(json_object *number, int sign)
+static exact bound_value(json_object *number, int sign)
 {
-    const long double value = ps_schema_number(number);
-    const bool may_be_clamped = json_object_is_type(number, json_type_int) &&
-                                value == (sign > 0 ? (long double)UINT64_MAX : INT64_MIN);
-    return may_be_clamped ? sign * INFINITY : value;
+    const exact value = read_number(number);
+    const exact end = from_integer(sign > 0 ? (__int128)UINT64_MAX : INT64_MIN);
+    const bool may_be_clamped =
+        json_object_is_type(number, json_type_int) && order(value, end) == 0;
+    return may_be_clamped ? (exact){sign * HUGE_VAL, 0} : value;
 }
 
 static void read_bound(json_object *schema, const char *inclusive_keyword,
@@ -70,15 +96,15 @@ static void read_format(const char *format, interval *range)
     for (size_t i = 0; format && i < PS_COUNT(names); i++) {
         if (strcmp(format + is_unsigned, names[i]) != 0)
             continue;
-        const long double end = ldexpl(1, (8 << i) - !is_unsigned);
-        tighten(&range->low, (bound){is_unsigned ? 0 : -end, false}, 1);
-        tighten(&range->high, (bound){end - 1, false}, -1);
+        const __int128 end = (__int128)1 << ((8 << i) - !is_unsigned);
+        tighten(&range->low, (bound){from_integer(is_unsigned ? 0 : -end), false}, 1);
+        tighten(&range->high, (bound){from_integer(end - 1), false}, -1);
     }
 }
 
 static interval read_interval(const ps_schema_branch *branch)
 {
-    interval range = {{-INFINITY, false}, {INFINITY, false}};
+    interval range = {{{-INFINITY, 0}, false}, {{INFINITY, 0}, false}};
     for (size_t i = 0; i < branch->parts.count; i++) {
         json_object *schema = branch->parts.items[i]->json;
         read_bound(schema, "minimum", "exclusiveMinimum", &range.low, 1);
@@ -91,9 +117,10 @@ static interval read_interval(const ps_schema_branch *branch)
 bool ps_branch_accepts_number(const ps_schema_branch *branch, json_object *number)
 {
     const interval range = read_interval(branch);
-    const long double value = ps_schema_number(number);
-    return (range.low.is_exclusive ? value > range.low.value : value >= range.low.value) &&
-           (range.high.is_exclusive ? value < range.high.value : value <= range.high.value);
+    const double above = order(read_number(number), range.low.value);
+    const double below = order(range.high.value, read_number(number));
+    return (range.low.is_exclusive ? above > 0 : above >= 0) &&
+           (range.high.is_exclusive ? below > 0 : below >= 0);
 }
 
 static fixed power_of_ten(int exponent)
@@ -105,17 +132,20 @@ static fixed power_of_ten(int exponent)
 }
 
 /* Rounds towards zero. A fraction is taken as the shortest decimal that gives the same double. */
-static fixed to_fixed(long double magnitude, bool *is_exact)
+static fixed to_fixed(exact size, bool *is_exact)
 {
+    const double magnitude = size.nearest;
     const fixed one = power_of_ten(MAX_DIGITS_WITH_FRACTION);
     *is_exact = true;
-    if (magnitude == floorl(magnitude))
-        return (fixed)fminl(magnitude, power_of_ten(MAX_WHOLE_DIGITS) + 1) * one;
+    if (magnitude == floor(magnitude)) {
+        const fixed whole = (fixed)fmin(magnitude, 0x1p64) + size.rest;
+        return PS_MIN(whole, power_of_ten(MAX_WHOLE_DIGITS) + 1) * one;
+    }
     char text[40];
     int n_decimals = -1;
     do
-        snprintf(text, sizeof text, "%.*e", ++n_decimals, (double)magnitude);
-    while (strtod(text, NULL) != (double)magnitude);
+        snprintf(text, sizeof text, "%.*e", ++n_decimals, magnitude);
+    while (strtod(text, NULL) != magnitude);
     fixed digits = 0;
     const char *at = text;
     for (; *at != 'e'; at++)
@@ -127,11 +157,11 @@ static fixed to_fixed(long double magnitude, bool *is_exact)
 }
 
 /* The least value that a lower bound allows. */
-static fixed least_above(long double value, bool is_exclusive)
+static fixed least_above(exact value, bool is_exclusive)
 {
     bool is_exact;
-    const fixed magnitude = to_fixed(fabsl(value), &is_exact);
-    if (value < 0)
+    const fixed magnitude = to_fixed(value.nearest < 0 ? negated(value) : value, &is_exact);
+    if (value.nearest < 0)
         return -magnitude + (is_exact && is_exclusive);
     return magnitude + (!is_exact || is_exclusive);
 }
@@ -254,7 +284,7 @@ int ps_translate_number(ps_schema_context *context, const ps_schema_branch *bran
                         bool has_fraction)
 {
     const interval range = read_interval(branch);
-    if (range.low.value == -INFINITY && range.high.value == INFINITY) {
+    if (range.low.value.nearest == -INFINITY && range.high.value.nearest == INFINITY) {
         const int integer = ps_rules_shared(context, "\"-\"? (\"0\" | [1-9] [0-9]{0,18})");
         const char *number = ps_schema_format(
             context, PS_RULE "(\".\" [0-9]{1,20})? ([eE] [+\\x2D]? [0-9]{1,2})?", integer);
@@ -262,7 +292,7 @@ int ps_translate_number(ps_schema_context *context, const ps_schema_branch *bran
     }
     ps_schema_spend(context, 1000); /* for printing the bounds */
     const fixed low = least_above(range.low.value, range.low.is_exclusive);
-    const fixed high = -least_above(-range.high.value, range.high.is_exclusive);
+    const fixed high = -least_above(negated(range.high.value), range.high.is_exclusive);
     const int rule = ps_rules_create(context);
     PS_RULE_ADD(context, rule, PS_RULE,
                 translate_magnitudes(context, PS_MAX(low, 0), high, has_fraction));

@@ -40,6 +40,6 @@ int ps_translate_number(ps_schema_context *context, const ps_schema_branch *bran
                         bool has_fraction);
 bool ps_branch_accepts_number(const ps_schema_branch *branch, json_object *number);
 /* Exact for every integer and every double. */
-long double ps_schema_number(json_object *number);
+bool ps_schema_numbers_are_equal(json_object *a, json_object *b);
 
 #endif

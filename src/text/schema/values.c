@@ -13,7 +13,7 @@ static bool are_equal(ps_schema_context *context, json_object *a, json_object *b
     if (type != ps_schema_type_of(b) || ps_json_length(a) != ps_json_length(b))
         return false;
     if (type & PS_TYPE_NUMBER)
-        return ps_schema_number(a) == ps_schema_number(b);
+        return ps_schema_numbers_are_equal(a, b);
     if (type == PS_TYPE_OBJECT) {
         json_object *other;
         json_object_object_foreach(a, key, member)
