@@ -9,7 +9,8 @@
 
 #include "base/system.h"
 
-enum { CACHE_LINE_BYTES = 64, SPINS_PER_CLOCK_READ = 64 };
+/* Apple's lines are this long, and Intel's processors fetch theirs in pairs. */
+enum { CACHE_LINE_BYTES = 128, SPINS_PER_CLOCK_READ = 64 };
 
 /* A worker spins through the serial work between two steps. The caller waits only for tasks that
  * have begun: if one takes long it may have lost its core, and can have the caller's. */
