@@ -20,7 +20,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(host_flags -Wall -Wextra -Wshadow -Wvla -ffp-contract=off -fno-math-errno)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   list(APPEND host_flags -fsigned-char) # as on x86-64
-  # GCC's first scheduler moves loads far ahead of their use, and the kernels' sums out of registers.
+  # GCC's first scheduler moves loads far ahead, which pushes the kernels' sums out of registers.
   set(neon_flags $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
   set(neon src/backends/cpu/set_neon)
   set_property(SOURCE ${neon}.c PROPERTY COMPILE_OPTIONS ${neon_flags})
@@ -58,7 +58,7 @@ endif()
 if(PENSTOCK_SANITIZE)
   # Instrumented, the unrolled kernels take half as long again to compile at -O2.
   file(GLOB kernel_sets src/backends/cpu/set_*.c)
-  set_source_files_properties(${kernel_sets} PROPERTIES COMPILE_OPTIONS -O1)
+  set_property(SOURCE ${kernel_sets} APPEND PROPERTY COMPILE_OPTIONS -O1)
 endif()
 add_library(penstock_objects OBJECT ${library_sources})
 target_link_libraries(penstock_objects PUBLIC ${library_dependencies})

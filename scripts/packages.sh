@@ -28,6 +28,9 @@ browser   chromium              command -v chromium
 lint      python3-venv          has_venv
 lint      clang-format          command -v clang-format
 lint      clang-tidy            command -v clang-tidy
+arm       gcc-aarch64-linux-gnu command -v aarch64-linux-gnu-gcc
+arm       libc6-dev-arm64-cross has_package libc6-dev-arm64-cross
+arm       qemu-user             command -v qemu-aarch64
 hip       clang-22              has_package clang-22
 hip       clang-tools-22        has_package clang-tools-22
 hip       lld-22                has_package lld-22

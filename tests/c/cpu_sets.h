@@ -54,7 +54,7 @@ static ps_status open_tested(const ps_settings *settings, ps_backend **backend, 
     return PS_OK;
 }
 
-static void check_model_with(const ps_test_model *model, const ps_settings *settings,
+static inline void check_model_with(const ps_test_model *model, const ps_settings *settings,
                              int32_t prompt_rows)
 {
     const bool has_int8 = model->format.bits && model->format.bits <= 4;

@@ -33,8 +33,29 @@ def test_the_layer_check_finds_each_kind_of_fault(tmp_path):
         "src/base/relative.c:1",
         "src/base/up.c:2",
         "src/cli/high.h:2",
-        *(f"src/cli/other.c:{line}" for line in [1, 2, 3]),
+        *(f"src/cli/other.c:{line}" for line in [1, 1, 2, 3]),  # the first is Linux's too
         "src/stray/new.c",
+    ]
+
+
+def test_the_layer_check_keeps_linux_in_one_file(tmp_path):
+    linux = [
+        "#include <sys/eventfd.h>",
+        "sched_getaffinity (0, sizeof set, &set);",
+        'open("/proc/self/status", 0); /* "',
+        '*/ read_number("/sys", "x");',
+        "send(to, \"/*\", 2, MSG_NOSIGNAL);",
+        "pthread_setname_np(self, name);",
+    ]
+    others = "/* eventfd() and\n /proc */ ops->splice(a); int syscall; f(\"/system\"); // pipe2(a)\n"
+    sources = {
+        "src/base/system_linux.c": "\n".join(linux),
+        "src/base/system_portable.c": others + "\n".join(linux),
+    }
+    result = check_tree("check_layers.py", sources, tmp_path)
+    assert result.returncode == 1
+    assert [line.split(": ")[0] for line in result.stdout.splitlines()] == [
+        f"src/base/system_portable.c:{line}" for line in range(3, 9)
     ]
 
 
