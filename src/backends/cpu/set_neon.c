@@ -36,39 +36,26 @@ INLINE int16x8_t widen_columns(vword quad, int first)
     return (int16x8_t)vqtbl1q_u8((uint8x16_t)quad, (uint8x16_t)(places + (uint16_t)first));
 }
 
-INLINE void dot_int16(const strip_codes *codes, int n_rows, const uint8_t *integers, vword *dots)
+/* The widening is the same for every row, and so is computed once. */
+INLINE vword dot_int16(const strip_codes *codes, const uint8_t *integers)
 {
-    UNROLL
-    for (int r = 0; r < n_rows; r++)
-        dots[r] = (vword){0};
+    int32x4_t sums = vdupq_n_s32(0);
     UNROLL
     for (int quad = codes->first_quad; quad < codes->end_quad; quad++) {
         const int16x8_t front = widen_columns(codes->quads[quad], 0);
         const int16x8_t back = widen_columns(codes->quads[quad], 2);
-        UNROLL
-        for (int r = 0; r < n_rows; r++) {
-            const uint8_t *row = integers + r * ps_cpu_block_bytes(PS_CPU_INT16);
-            const int16x4_t inputs = vld1_s16((const int16_t *)row + 4 * quad);
-            int32x4_t sums = vmlal_lane_s16((int32x4_t)dots[r], vget_low_s16(front), inputs, 0);
-            sums = vmlal_high_lane_s16(sums, front, inputs, 1);
-            sums = vmlal_lane_s16(sums, vget_low_s16(back), inputs, 2);
-            dots[r] = (vword)vmlal_high_lane_s16(sums, back, inputs, 3);
-        }
+        const int16x4_t inputs = vld1_s16((const int16_t *)integers + 4 * quad);
+        sums = vmlal_lane_s16(sums, vget_low_s16(front), inputs, 0);
+        sums = vmlal_high_lane_s16(sums, front, inputs, 1);
+        sums = vmlal_lane_s16(sums, vget_low_s16(back), inputs, 2);
+        sums = vmlal_high_lane_s16(sums, back, inputs, 3);
     }
+    return (vword)sums;
 }
 
-INLINE int v_rows_at_once(ps_cpu_input_type type, int n_rows)
+INLINE vword v_dot_row(ps_cpu_input_type type, const strip_codes *codes, const uint8_t *integers)
 {
-    return type == PS_CPU_INT8 ? 1 : n_rows;
-}
-
-INLINE void v_dot_rows(ps_cpu_input_type type, int n_rows, const strip_codes *codes,
-                       const uint8_t *integers, vword *dots)
-{
-    if (type == PS_CPU_INT8)
-        dots[0] = dot_int8(codes, integers);
-    else
-        dot_int16(codes, n_rows, integers, dots);
+    return type == PS_CPU_INT8 ? dot_int8(codes, integers) : dot_int16(codes, integers);
 }
 
 #include "backends/cpu/simd/kernel_table.h"

@@ -34,19 +34,9 @@ INLINE void add_squares(ps_cpu_input_type type, bool is_signed, const strip_code
     }
 }
 
-INLINE int v_rows_at_once(ps_cpu_input_type type, int n_rows)
+INLINE void v_dot_pair(ps_cpu_input_type type, const strip_codes *codes, const uint8_t *integers,
+                       vword dots[2])
 {
-    (void)type;
-    return n_rows >= LEAST_PAIRED_RUN ? 2 : 1;
-}
-
-INLINE void v_dot_rows(ps_cpu_input_type type, int n_rows, const strip_codes *codes,
-                       const uint8_t *integers, vword *dots)
-{
-    if (n_rows == 1) {
-        dots[0] = dot_row(type, codes, integers);
-        return;
-    }
     vword squares[2] = {{0}, {0}};
     add_squares(type, true, codes, integers, squares);
     if (type == PS_CPU_INT16) {

@@ -48,11 +48,22 @@ INLINE const uint8_t *read_afresh(const uint8_t *bytes)
     return bytes;
 }
 
+INLINE void dot_rows(ps_cpu_input_type type, int n_rows, const strip_codes *codes,
+                     const uint8_t *integers, vword dots[2])
+{
+    if (n_rows == 1)
+        dots[0] = v_dot_row(type, codes, integers);
+#ifdef LEAST_PAIRED_RUN
+    else
+        v_dot_pair(type, codes, integers, dots);
+#endif
+}
+
 /* A strip's codes stay in registers, beside all the sums, while the rows pass. */
 INLINE void add_block(ps_cpu_input_type type, block_part part, int n_rows, const uint8_t *block,
                       size_t half, const vfloat scales[2], const uint8_t *inputs, tile_sums *sums)
 {
-    const int at_once = v_rows_at_once(type, n_rows);
+    const int at_once = pairs_rows(n_rows) ? 2 : 1;
     UNROLL
     for (int v = 0; v < 2; v++) {
         strip_codes codes;
@@ -67,9 +78,9 @@ INLINE void add_block(ps_cpu_input_type type, block_part part, int n_rows, const
         const uint8_t *rows = n_rows > 1 ? read_afresh(inputs) : inputs;
         UNROLL
         for (int first = 0; first < n_rows; first += at_once) {
-            vword dots[RUN];
+            vword dots[2];
             const ps_cpu_block_header *header = block_header(type, rows, first);
-            v_dot_rows(type, at_once, &codes, (const uint8_t *)(header + 1), dots);
+            dot_rows(type, at_once, &codes, (const uint8_t *)(header + 1), dots);
             UNROLL
             for (int r = first; r < first + at_once; r++)
                 sums[r][v] = v_fma(v_from_int(dots[r - first]),

@@ -42,7 +42,9 @@ INLINE void v_store_f16(uint16_t *halves, vfloat values)
 INLINE vfloat v_load_int8(const int8_t *codes)
 {
     const vword places = {0x00ffffff, 0x01ffffff, 0x02ffffff, 0x03ffffff};
-    const uint8x16_t tops = vqtbl1q_u8((uint8x16_t)v_splat_word(codes), (uint8x16_t)places);
+    uint8x16_t bytes; /* with intrinsics, GCC spends another instruction on the unused twelve */
+    __asm__("ldr %s0, %1" : "=w"(bytes) : "m"(*(const int8_t(*)[LANES])codes));
+    const uint8x16_t tops = vqtbl1q_u8(bytes, (uint8x16_t)places);
     return vcvtq_n_f32_s32((int32x4_t)tops, 24);
 }
 

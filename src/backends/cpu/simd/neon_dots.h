@@ -67,7 +67,7 @@ INLINE vword add_bytes(byte_kind kind, vword sums, const strip_codes *codes, con
     return sums;
 }
 
-INLINE vword dot_row(ps_cpu_input_type type, const strip_codes *codes, const uint8_t *integers)
+INLINE vword v_dot_row(ps_cpu_input_type type, const strip_codes *codes, const uint8_t *integers)
 {
     const byte_kind kind = codes->are_wide ? SIGNED_INPUTS_WIDE_CODES : SIGNED_INPUTS;
     const vword sums = add_bytes(kind, -excess(kind, codes), codes, integers);

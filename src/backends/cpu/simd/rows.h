@@ -161,7 +161,7 @@ INLINE row_place find_row(const ps_cpu_product *product, int32_t row)
         product->prepared + first * ps_cpu_input_row_bytes(type, product->matrix->columns);
     return (row_place){run + (row - first) * ps_cpu_block_bytes(type),
                        length * ps_cpu_block_bytes(type),
-                       type != PS_CPU_FLOAT && length >= LEAST_PAIRED_RUN, row % 2};
+                       type != PS_CPU_FLOAT && pairs_rows(length), row % 2};
 }
 
 /* Writes none of the other row's bytes, which may be another thread's. */

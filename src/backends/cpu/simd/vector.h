@@ -46,11 +46,13 @@ typedef struct {
     int first_quad, end_quad;  /* those in use: all, or a half */
     bool are_wide;             /* a code may be 128 or more */
 } strip_codes;
-/* How many rows of a run v_dot_rows takes. */
-INLINE int v_rows_at_once(ps_cpu_input_type type, int n_rows);
-/* The sums of the codes' products with each row's block of integers. */
-INLINE void v_dot_rows(ps_cpu_input_type type, int n_rows, const strip_codes *codes,
-                       const uint8_t *integers, vword *dots);
+/* The sums of the codes' products with a row's block of integers. */
+INLINE vword v_dot_row(ps_cpu_input_type type, const strip_codes *codes, const uint8_t *integers);
+#ifdef LEAST_PAIRED_RUN
+/* The same for that row and the next, which are paired. */
+INLINE void v_dot_pair(ps_cpu_input_type type, const strip_codes *codes, const uint8_t *integers,
+                       vword dots[2]);
+#endif
 #else
 /* Adds to each lane the products of its four codes below 16 with four int8s. Starting from zero,
  * `partial` can take eight such steps before v_dot4_total turns it into int32s, or four with codes
@@ -72,9 +74,16 @@ INLINE uint32_t v_largest_word(vword words);
  * two interleave their integers, eight bytes at a time. Of every 32 bytes, the first halves go
  * where the first row's were, and the second halves where the second row's were. The headers stay.
  */
-#ifndef LEAST_PAIRED_RUN
-#define LEAST_PAIRED_RUN (RUN + 1)
+INLINE bool pairs_rows(int32_t run)
+{
+#ifdef LEAST_PAIRED_RUN
+    return run >= LEAST_PAIRED_RUN;
+#else
+    (void)run;
+    return false;
 #endif
+}
+
 enum { PAIRED_BYTES = 8 };
 
 /* Where a byte of the first row's integers goes. The second row's is PAIRED_BYTES further on. */
