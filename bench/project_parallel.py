@@ -121,7 +121,8 @@ def project(options: argparse.Namespace) -> None:
         header += [f"{way.name}, ms", "Tokens/s"]
     print()
     rows = [table_row(times["config"], short, long, options) for short, long in pairs.values()]
-    for cells in [header, ["---"] * len(header), *rows]:
+    rule: list[object] = ["---"] * len(header)
+    for cells in [header, rule, *rows]:
         print("|", " | ".join(map(str, cells)), "|")
 
 
