@@ -19,8 +19,8 @@ struct ps_gpu_graph {
 static void run_now(ps_gpu_device *device, ps_gpu_shape shape, const std::function<void()> &kernel)
 {
     const int64_t start_ns = ps_system_nanoseconds();
-    if (!emulator::run_grid(shape, kernel))
-        ps_error_set(&device->failure, PS_ERROR_DEVICE, "a kernel's threads are deadlocked");
+    if (const char *fault = emulator::run_grid(shape, kernel))
+        ps_error_set(&device->failure, PS_ERROR_DEVICE, "a kernel %s", fault);
     if (device->trace) {
         char name[64]; /* the kernel's own isn't known here */
         snprintf(name, sizeof name, "%u %u %u %u", shape.grid[0], shape.grid[1], shape.grid[2],
@@ -72,8 +72,8 @@ ps_status ps_gpu_device_open(bool, ps_gpu_device *device, ps_error *)
     device->gemm_library = gemm_library;
     /* So few that small tests reach the shapes that a real card uses for large models. */
     device->n_multiprocessors = 2;
-    device->block_shared_bytes = 99 << 10;
-    device->multiprocessor_shared_bytes = 100 << 10;
+    device->block_shared_bytes = emulator::chip().block_shared_bytes;
+    device->multiprocessor_shared_bytes = emulator::chip().multiprocessor_shared_bytes;
     return PS_OK;
 }
 

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstring>
 #include <new>
 #include <vector>
@@ -13,7 +14,16 @@ dim3 threadIdx, blockIdx, gridDim;
 namespace
 {
 
-constexpr int MAX_THREADS = 1024, MIN_WIDTH = 32;
+using emulator::MAX_THREADS;
+
+constexpr emulator::Chip CHIPS[] = {
+    {"sm_86", 32, MatrixUnit::OTHER, 99 << 10, 100 << 10},
+    {"gfx1151", 32, MatrixUnit::RDNA3, 64 << 10, 64 << 10},
+    {"gfx942", 64, MatrixUnit::CDNA3, 64 << 10, 64 << 10},
+    {"gfx950", 64, MatrixUnit::CDNA4, 160 << 10, 160 << 10},
+};
+
+constexpr int MIN_WIDTH = 32;
 constexpr size_t STACK_BYTES = 256 << 10;
 
 struct Copy {
@@ -25,6 +35,7 @@ struct Copy {
 struct Fibre {
     void *resume_point[5];
     bool has_stack;
+    unsigned thread, lane;
     Fibre *next; /* in the list of those that are ready, or that wait at one barrier */
     std::vector<Copy> copies;
     int n_batches;
@@ -49,11 +60,13 @@ struct Block {
     Barrier barrier;
     Meeting meetings[2][MAX_THREADS / MIN_WIDTH]; /* of teams, and of waves of 64 */
     char *shared;
+    std::vector<void *> variables; /* in shared memory */
+    size_t shared_bytes;           /* theirs and the dynamic ones */
     const std::function<void()> *kernel;
 };
 
 Block block;
-int emulated_wave_size = 32;
+const emulator::Chip *emulated = CHIPS;
 
 /* swapcontext makes a system call and longjmp is checked by the sanitizers: both are too slow for
  * a switch at every shuffle. The builtins must be in separate functions. */
@@ -86,7 +99,7 @@ CONTEXT_SWITCH void yield()
     Fibre *from = block.current, *to = block.ready ? block.ready : &block.host;
     block.ready = to->next;
     block.current = to;
-    threadIdx.x = to == &block.host ? 0 : to - block.fibres;
+    threadIdx.x = to->thread;
     if (__builtin_setjmp(from->resume_point))
         return;
     if (to == &block.host || to->has_stack)
@@ -117,7 +130,7 @@ void wait_at(Barrier &barrier)
     yield();
 }
 
-/* A fibre lives as long as the process, and is one thread of every block. */
+/* A fibre lives as long as the process, and is one lane of every block. */
 void fibre_main()
 {
     for (;;) {
@@ -144,37 +157,82 @@ bool run_block(int n_threads, bool reversed)
     return block.n_running == 0;
 }
 
+Meeting &own_meeting(int width)
+{
+    const bool is_wide = width > MIN_WIDTH;
+    return block.meetings[is_wide][threadIdx.x / MIN_WIDTH >> is_wide];
+}
+
 } // namespace
+
+bool ps_gpu_emulate_chip(const char *name)
+{
+    for (const emulator::Chip &chip : CHIPS)
+        if (strcmp(chip.name, name) == 0)
+            emulated = &chip;
+    return strcmp(emulated->name, name) == 0;
+}
 
 void ps_gpu_emulate_wave_size(int wave_size)
 {
-    emulated_wave_size = wave_size;
+    ps_gpu_emulate_chip(wave_size == 64 ? "gfx942" : "sm_86");
 }
 
 namespace emulator
 {
 
-bool run_grid(ps_gpu_shape shape, const std::function<void()> &kernel)
+const Chip &chip()
+{
+    return *emulated;
+}
+
+const char *run_grid(ps_gpu_shape shape, const std::function<void()> &kernel)
 {
     static unsigned n_blocks_run;
+    if (shape.n_threads % wave_size())
+        return "has blocks that are not whole waves";
+    for (unsigned lane = 0; lane < shape.n_threads; lane++) {
+        Fibre &fibre = block.fibres[lane];
+        fibre.thread = thread_in_lane(emulated->unit, lane);
+        fibre.lane = lane & (wave_size() - 1);
+    }
     std::vector<char> shared(shape.shared_bytes);
     block.shared = shared.data();
     block.kernel = &kernel;
     gridDim = dim3(shape.grid[0], shape.grid[1], shape.grid[2]);
-    bool finished = true;
-    for (unsigned i = 0; i < gridDim.x * gridDim.y * gridDim.z && finished; i++) {
+    const char *fault = nullptr;
+    for (unsigned i = 0; i < gridDim.x * gridDim.y * gridDim.z && !fault; i++) {
         blockIdx = dim3(i % gridDim.x, i / gridDim.x % gridDim.y, i / gridDim.x / gridDim.y);
         shared.assign(shared.size(), -1); /* NaN in every float type */
-        finished = run_block((int)shape.n_threads, n_blocks_run++ % 2);
+        block.variables.clear();
+        block.shared_bytes = shape.shared_bytes;
+        if (!run_block((int)shape.n_threads, n_blocks_run++ % 2))
+            fault = "has threads that are deadlocked";
+        else if (block.shared_bytes > (size_t)emulated->block_shared_bytes)
+            fault = "uses too much shared memory";
     }
     block.shared = nullptr;
     block.kernel = nullptr;
-    return finished;
+    return fault;
 }
 
 int wave_size()
 {
-    return emulated_wave_size;
+    return emulated->wave_size;
+}
+
+unsigned hardware_lane()
+{
+    return block.current->lane;
+}
+
+void claim_shared(void *variable, size_t size)
+{
+    if (std::count(block.variables.begin(), block.variables.end(), variable))
+        return;
+    block.variables.push_back(variable);
+    block.shared_bytes += size;
+    memset(variable, -1, size);
 }
 
 char *dynamic_shared()
@@ -190,19 +248,22 @@ void sync_block()
         wait_at(block.barrier);
 }
 
-const Offer *exchange(const Offer &own, int width)
+bool meet(int width)
 {
-    const bool is_wide = width > MIN_WIDTH;
-    Meeting &meeting = block.meetings[is_wide][threadIdx.x / MIN_WIDTH >> is_wide];
-    Offer *offers = meeting.offers[meeting.turn];
-    offers[threadIdx.x & (width - 1)] = own;
-    if (meeting.barrier.n_waiting + 1 == width) {
-        meeting.turn ^= 1;
-        release(meeting.barrier);
-    } else {
+    Meeting &meeting = own_meeting(width);
+    if (meeting.barrier.n_waiting + 1 < width) {
         wait_at(meeting.barrier);
+        return false;
     }
-    return offers;
+    meeting.turn ^= 1;
+    release(meeting.barrier);
+    return true;
+}
+
+Offer *next_offers(int width)
+{
+    Meeting &meeting = own_meeting(width);
+    return meeting.offers[meeting.turn];
 }
 
 void copy_async(void *to, const void *from)

@@ -10,13 +10,18 @@
 extern "C" {
 #endif
 
-/* 32, as on NVIDIA and RDNA, or 64, as on CDNA. The default is 32. */
+/* Takes the wave size, the matrix instructions and the shared memory of "sm_86", which is the
+ * default, "gfx1151", "gfx942" or "gfx950". False for any other name. No device may be open. */
+bool ps_gpu_emulate_chip(const char *name);
 void ps_gpu_emulate_wave_size(int wave_size);
 
 #ifdef __cplusplus
 }
 
+#include <cstring>
 #include <functional>
+
+#include "backends/gpu/kernels/amd_lanes.cuh"
 
 struct dim3 {
     unsigned x, y, z;
@@ -31,22 +36,52 @@ extern dim3 threadIdx, blockIdx, gridDim;
 namespace emulator
 {
 
-/* What one lane shows to the others. */
-struct Offer {
-    alignas(8) uint32_t words[6];
+constexpr int MAX_THREADS = 1024;
+
+struct Chip {
+    const char *name;
+    int wave_size;
+    MatrixUnit unit;
+    int block_shared_bytes, multiprocessor_shared_bytes;
 };
+
+const Chip &chip();
 
 /* Runs the kernel now, or records it in the graph that the device is capturing. */
 void launch(ps_gpu_device *device, ps_gpu_shape shape, const std::function<void()> &kernel);
-/* False when the threads of some block wait for each other in vain. */
-bool run_grid(ps_gpu_shape shape, const std::function<void()> &kernel);
+/* NULL, or what is wrong with the kernel, to follow the words "a kernel". */
+const char *run_grid(ps_gpu_shape shape, const std::function<void()> &kernel);
 
 int wave_size();
+/* This thread's place in its wave, which on AMD's chips is not that of threadIdx.x. */
+unsigned hardware_lane();
 char *dynamic_shared();
+/* Counts a variable towards the block's shared memory. A block finds it full of NaN. */
+void claim_shared(void *variable, size_t size);
 void sync_block();
-/* Waits until each lane of this thread's aligned run of `width`, 32 or the wave size, has made an
- * offer, and returns them all. They last until this thread's next call. */
-const Offer *exchange(const Offer &own, int width);
+/* Waits for this thread's team, or with a `width` of 64 for its whole wave. True in the last one to
+ * come, which goes on before the others do. */
+bool meet(int width);
+
+/* What one lane shows to the others. */
+struct Offer {
+    alignas(8) uint32_t words[16];
+};
+
+/* The offers of this thread's wave, by hardware lane, for its next meeting of that width. They last
+ * until the one after. */
+Offer *next_offers(int width);
+
+/* Replaces the value with that of a hardware lane among the `width` that call. */
+template <class T>
+void read_lane(T &value, unsigned lane, int width)
+{
+    static_assert(sizeof value <= sizeof(Offer), "it fits");
+    Offer *offers = next_offers(width);
+    memcpy(offers[hardware_lane()].words, &value, sizeof value);
+    meet(width);
+    memcpy(&value, offers[lane].words, sizeof value);
+}
 
 /* A copy lands only when it is waited for, so that a missing wait shows. */
 void copy_async(void *to, const void *from);

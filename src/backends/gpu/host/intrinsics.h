@@ -12,6 +12,9 @@
 #define __forceinline__ inline
 #define __shared__ static
 #define KERNEL(n_threads, n_blocks)
+#define SHARED(type, name)                                                                         \
+    static Same<type> name;                                                                        \
+    emulator::claim_shared(&(name), sizeof(name))
 
 #include "backends/gpu/kernels/plain.cuh"
 
@@ -60,19 +63,22 @@ void atomicMax(T *address, T value)
     *address = max(*address, value);
 }
 
+inline bool is_amd()
+{
+    return emulator::chip().unit != MatrixUnit::OTHER;
+}
+
 template <class T>
 T shuffle_xor(T value, int distance, int width)
 {
-    emulator::Offer offer = {};
-    memcpy(offer.words, &value, sizeof value);
-    const unsigned source = (threadIdx.x ^ distance) & (width - 1);
-    memcpy(&value, emulator::exchange(offer, width)[source].words, sizeof value);
+    const unsigned apart = lane_of_thread(emulator::chip().unit, distance);
+    emulator::read_lane(value, emulator::hardware_lane() ^ apart, width);
     return value;
 }
 
 inline void sync_team()
 {
-    emulator::exchange({}, TEAM);
+    emulator::meet(TEAM);
 }
 
 inline uint32_t round_pair(float first, float second)
@@ -88,6 +94,11 @@ inline float from_half(uint16_t bits)
 uint32_t fma_pairs(uint32_t pair, uint32_t factors, uint32_t addends);
 uint32_t multiply_pairs(uint32_t pair, uint32_t factors);
 void multiply_tile(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+void multiply_steps(float (&c)[4], const uint32_t (&first)[4], const uint32_t (&second)[4],
+                    uint4 b);
+void multiply_octets(float (&first)[4], float (&second)[4], const uint32_t (&a)[4],
+                     const uint32_t (&b)[4]);
+void settle_octets(float (&first)[4], float (&second)[4]);
 
 inline void copy_async(void *shared, const void *global)
 {

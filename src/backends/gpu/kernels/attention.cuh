@@ -157,8 +157,7 @@ struct RunningAttention {
 #pragma unroll
         for (int i = 0; i < SIZE / 32 * (PAGE / 8); i++) {
             const uint4 key = Page::Keys::read(page, i);
-            multiply_tile(scores[i % 4], queries[i / 4 * 2], key.x, key.y);
-            multiply_tile(scores[i % 4], queries[i / 4 * 2 + 1], key.z, key.w);
+            multiply_steps(scores[i % 4], queries[i / 4 * 2], queries[i / 4 * 2 + 1], key);
         }
         const float shrink[2] = {weigh(0, scores, page_position, scale * LOG2_E),
                                  weigh(1, scores, page_position, scale * LOG2_E)};
@@ -173,8 +172,7 @@ struct RunningAttention {
 #pragma unroll
             for (int i = 0; i < 4; i++)
                 sums[octet][i] *= shrink[i / 2];
-            multiply_tile(sums[octet], weights[0], value.x, value.y);
-            multiply_tile(sums[octet], weights[1], value.z, value.w);
+            multiply_steps(sums[octet], weights[0], weights[1], value);
         }
     }
 

@@ -45,6 +45,12 @@ DEVICE_FN Merged merge(const Partial<SIZE> *parts, int n_parts, int quad)
     return merged;
 }
 
+/* The partial results of 16 of the largest heads would overrun an AMD chip's 64 KB. */
+__host__ DEVICE_FN int most_block_heads(int size)
+{
+    return is_amd() && size > 128 ? TEAM_QUERIES / 2 : TEAM_QUERIES;
+}
+
 /* The work of one block: up to 16 query heads of one row. */
 template <class Page>
 struct RowBlock {
@@ -59,10 +65,10 @@ struct RowBlock {
         : args(of), row_index(blockIdx.x), row(of.rows[blockIdx.x])
     {
         const int group = of.n_heads / of.n_kv_heads;
-        const int head_in_group = blockIdx.y / of.n_kv_heads * TEAM_QUERIES;
+        const int head_in_group = blockIdx.y / of.n_kv_heads * most_block_heads(SIZE);
         kv_head = blockIdx.y % of.n_kv_heads;
         first_head = kv_head * group + head_in_group;
-        n_heads = min(TEAM_QUERIES, group - head_in_group);
+        n_heads = min(most_block_heads(SIZE), group - head_in_group);
         first_position = first_visible(of, row.position);
         first_chunk = first_position / CHUNK;
         n_splits = min(row.position / CHUNK - first_chunk + 1, (int)PS_GPU_MAX_SPLITS);
@@ -83,14 +89,15 @@ struct RowBlock {
             prefetch(page(page_index), Page::BYTES);
     }
 
-    /* Calls visit(page index) for this team's pages of a split, in order. */
+    /* Calls visit(page index) for this team's pages of a split, in order. They include those that
+     * the row can't see while another team of the wave has one that it can. */
     template <class Visit>
     DEVICE_FN void for_team_pages(int split, Visit visit) const
     {
         int page_index = (first_chunk + split) * CHUNK_PAGES + team_index();
 #pragma unroll 1
-        while (page_index * PAGE <= row.position) {
-            if (page_index >= first_position / PAGE)
+        while (any_in_wave(page_index * PAGE <= row.position)) {
+            if (any_in_wave(page_index >= first_position / PAGE))
                 visit(page_index);
             page_index += TEAMS;
             if (page_index % CHUNK_PAGES < TEAMS)
@@ -133,7 +140,10 @@ struct RowBlock {
             running.set_query(which, queries + min(lane / 4 + which * 8, n_heads - 1) * SIZE,
                               first_position, row.position);
         for_team_pages(split, [&](int page_index) {
-            running.add_page(page(page_index), page_index * PAGE, args.scale);
+            const int held = wave_size() == TEAM
+                                 ? page_index
+                                 : min(max(page_index, first_position / PAGE), row.position / PAGE);
+            running.add_page(page(held), page_index * PAGE, args.scale);
         });
 #pragma unroll
         for (int which = 0; which < 2; which++) {
@@ -189,7 +199,7 @@ struct RowBlock {
     /* The last of a row's blocks to arrive merges the splits. */
     DEVICE_FN void merge_splits() const
     {
-        __shared__ bool is_last;
+        SHARED(bool, is_last);
         __threadfence();
         __syncthreads();
         if (threadIdx.x == 0) {
@@ -262,7 +272,8 @@ void attend_generated(ps_gpu_attention_args args)
 void ps_gpu_attend_generated(ps_gpu_device *device, const ps_gpu_attention_args *args)
 {
     const int group = args->n_heads / args->n_kv_heads;
-    const int head_blocks = args->n_kv_heads * PS_CEIL_DIV(group, TEAM_QUERIES);
+    const int block_heads = most_block_heads(ps_gpu_padded_head_size(args->head_size));
+    const int head_blocks = args->n_kv_heads * PS_CEIL_DIV(group, block_heads);
     int wanted_splits = 4 * device->n_multiprocessors / (args->n_rows * head_blocks);
     if (args->window) /* the most chunks that it touches */
         wanted_splits = PS_MIN(wanted_splits, (args->window - 1) / CHUNK + 2);
@@ -271,6 +282,6 @@ void ps_gpu_attend_generated(ps_gpu_device *device, const ps_gpu_attention_args 
         constexpr int SIZE = decltype(page)::SIZE;
         const size_t head_bytes = SIZE * sizeof(uint16_t) + TEAMS * sizeof(Partial<SIZE>);
         launch(device, attend_generated<decltype(page)>, grid, THREADS,
-               PS_MIN(group, TEAM_QUERIES) * head_bytes, *args);
+               PS_MIN(group, block_heads) * head_bytes, *args);
     });
 }

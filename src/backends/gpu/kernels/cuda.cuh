@@ -20,6 +20,11 @@
 /* A kernel's block size, and how many blocks its registers must leave room for. */
 #define KERNEL(n_threads, n_blocks) __global__ __launch_bounds__(n_threads, n_blocks)
 
+__host__ DEVICE_FN constexpr bool is_amd()
+{
+    return false;
+}
+
 DEVICE_FN constexpr int wave_size()
 {
     return 32;
@@ -115,13 +120,34 @@ DEVICE_FN float fast_exp2(float power)
     return power;
 }
 
-/* C += A . B, by a whole team. */
+/* C += A . B, by every team of a wave. */
 DEVICE_FN void multiply_tile(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
 {
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
                  "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
                  : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/* Two steps of one sum. On some chips its bits are not those of two multiply_tile. */
+DEVICE_FN void multiply_steps(float (&c)[4], const uint32_t (&first)[4],
+                              const uint32_t (&second)[4], uint4 b)
+{
+    multiply_tile(c, first, b.x, b.y);
+    multiply_tile(c, second, b.z, b.w);
+}
+
+/* multiply_tile, with its bits, for two Bs that are the same in every team of a wave. The eight
+ * sums lie in an order of the chip's own until settle_octets. */
+DEVICE_FN void multiply_octets(float (&first)[4], float (&second)[4], const uint32_t (&a)[4],
+                               const uint32_t (&b)[4])
+{
+    multiply_tile(first, a, b[0], b[1]);
+    multiply_tile(second, a, b[2], b[3]);
+}
+
+DEVICE_FN void settle_octets(float (&)[4], float (&)[4])
+{
 }
 
 /* ---- Memory ---- */

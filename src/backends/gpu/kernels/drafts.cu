@@ -6,8 +6,8 @@ namespace
 
 constexpr int THREADS = 256;
 
-/* A team for each span, which has at most PS_SHORT_SPAN_ROWS rows if it can move. */
-KERNEL(TEAM, 1) void place_spans(ps_gpu_draft_args args)
+/* A wave for each span, which has at most PS_SHORT_SPAN_ROWS rows if it can move. */
+KERNEL(2 * TEAM, 1) void place_spans(ps_gpu_draft_args args)
 {
     await_earlier_kernels();
     ps_gpu_span span = args.step.spans[blockIdx.x];
@@ -131,7 +131,7 @@ KERNEL(THREADS, 1) void recall(ps_gpu_kept_args args)
 
 void ps_gpu_place_spans(ps_gpu_device *device, const ps_gpu_draft_args *args, int32_t n_spans)
 {
-    launch(device, place_spans, dim3(n_spans), TEAM, 0, *args);
+    launch(device, place_spans, dim3(n_spans), is_amd() ? 2 * TEAM : TEAM, 0, *args);
 }
 
 void ps_gpu_place_outputs(ps_gpu_device *device, const ps_gpu_draft_args *args)

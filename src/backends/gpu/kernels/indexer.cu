@@ -139,8 +139,8 @@ struct Threshold {
 /* Fixes the rank digit by digit, from a histogram of the scores that agree with it so far. */
 DEVICE_FN Threshold find_threshold(const float *scores, int n_seen, int n_wanted)
 {
-    __shared__ int counts[BINS];
-    __shared__ Threshold found;
+    SHARED(int[BINS], counts);
+    SHARED(Threshold, found);
     Threshold known = {0, n_wanted};
     for (int n_open = 32; n_open > 0; n_open -= DIGIT_BITS) {
         const int shift = max(n_open - DIGIT_BITS, 0);

@@ -51,7 +51,7 @@ struct Share {
 DEVICE_FN Share find_share(const ScoredRows &rows)
 {
     constexpr int OWN_ROWS = PS_GPU_SCORED_ROWS / THREADS;
-    __shared__ Share found;
+    SHARED(Share, found);
     const int first = rows.first_row + threadIdx.x * OWN_ROWS;
     int turns[OWN_ROWS], n_own = 0;
 #pragma unroll
@@ -179,10 +179,10 @@ DEVICE_FN void multiply(uint32_t (&keys)[TILES][2][4][4], const Panels &panels, 
                 return panels.piece(panel, octet * 8 + head, step * 2 + matrix);
             });
 #pragma unroll
-            for (int tile = 0; tile < TILES; tile++) {
-                multiply_tile(dots[tile][octet], keys[tile][step / 4][step % 4], b[0], b[1]);
-                multiply_tile(dots[tile][octet], keys[tile][step / 4][step % 4 + 1], b[2], b[3]);
-            }
+            for (int tile = 0; tile < TILES; tile++)
+                multiply_steps(dots[tile][octet], keys[tile][step / 4][step % 4],
+                               keys[tile][step / 4][step % 4 + 1],
+                               make_uint4(b[0], b[1], b[2], b[3]));
         }
     }
 }
@@ -289,6 +289,10 @@ void launch_index_scores(ps_gpu_device *device, ScoredRows rows)
     const size_t bytes = Panels::bytes(rows.group_rows * row_panels);
     const int n_at_once = device->multiprocessor_shared_bytes / (int)(bytes + 2 * STATIC_BYTES);
     const dim3 grid(device->n_multiprocessors * PS_MAX(PS_MIN(n_at_once, BLOCKS_AT_ONCE), 1));
-    launch(device, device->warpgroup_products ? score_positions<true> : score_positions<false>,
-           grid, THREADS, bytes, rows);
+    auto kernel = score_positions<false>;
+#ifdef __CUDACC__
+    if (device->warpgroup_products)
+        kernel = score_positions<true>;
+#endif
+    launch(device, kernel, grid, THREADS, bytes, rows);
 }

@@ -97,13 +97,15 @@ void multiply_heads(HeadProductArgs args)
     const ps_gpu_matrix &matrix = args.matrix;
     const int first_row = blockIdx.x * PRODUCT_ROWS, head = blockIdx.z;
     const int tile = blockIdx.y * PRODUCT_TEAMS + team_index();
-    if (tile >= matrix.row_tiles)
+    if (!any_in_wave(tile < matrix.row_tiles))
         return;
+    const int read_tile = wave_size() == TEAM ? tile : min(tile, matrix.row_tiles - 1);
     const size_t offset = head * args.head_stride;
-    SliceStream<Tile, PRODUCT_OCTETS> stream(matrix, tile, 0, offset);
+    SliceStream<Tile, PRODUCT_OCTETS> stream(matrix, read_tile, 0, offset);
     const int first_output = tile * TILE_ROWS + team_lane() / 4;
-    const float factors[2] = {factors_at(matrix, offset)[first_output],
-                              factors_at(matrix, offset)[first_output + 8]};
+    const int first_factor = read_tile * TILE_ROWS + team_lane() / 4;
+    const float factors[2] = {factors_at(matrix, offset)[first_factor],
+                              factors_at(matrix, offset)[first_factor + 8]};
     await_earlier_kernels();
 
     const int n_rows = min(PRODUCT_ROWS, args.n_rows - first_row);

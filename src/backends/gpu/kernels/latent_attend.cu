@@ -122,8 +122,8 @@ struct HalfHeads {
                 return run + (octet * 8 + token) * Shared::PITCH + half() * KEY_HALF + part * 32 +
                        matrix * 8;
             });
-            multiply_tile(scores[octet], queries[part * 2], keys[0], keys[1]);
-            multiply_tile(scores[octet], queries[part * 2 + 1], keys[2], keys[3]);
+            multiply_steps(scores[octet], queries[part * 2], queries[part * 2 + 1],
+                           make_uint4(keys[0], keys[1], keys[2], keys[3]));
         }
 #pragma unroll
         for (int octet = 0; octet < RUN / 8; octet++)
@@ -179,8 +179,8 @@ struct HalfHeads {
 #pragma unroll
             for (int i = 0; i < 4; i++)
                 sums[octet][i] *= shrink[i / 2];
-            multiply_tile(sums[octet], weights[0], values[0], values[1]);
-            multiply_tile(sums[octet], weights[1], values[2], values[3]);
+            multiply_steps(sums[octet], weights[0], weights[1],
+                           make_uint4(values[0], values[1], values[2], values[3]));
         }
     }
 

@@ -16,8 +16,8 @@ void mix_short_spans(ps_gpu_mixer_args args)
 {
     using Block = ScanBlock<State, FUSED_CHUNK>;
     constexpr int OWN = PS_CEIL_DIV(Block::ROW_FLOATS, SCAN_THREADS);
-    __shared__ typename Block::Row rows[FUSED_CHUNK];
-    __shared__ typename Block::Sums sums;
+    SHARED(typename Block::Row[FUSED_CHUNK], rows);
+    SHARED(typename Block::Sums, sums);
     allow_next_kernel();
     const MixerSpan span(args, blockIdx.y);
     if (span.n_rows == 0)

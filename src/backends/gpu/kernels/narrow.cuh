@@ -18,7 +18,10 @@ inline int count_narrow_blocks(const ps_gpu_matrix &matrix)
     return PS_CEIL_DIV(matrix.row_tiles, NARROW_TEAMS / matrix.n_slices);
 }
 
-/* One team's sums, [rows, 16 outputs], of its slice. */
+/* One team's sums, [rows, 16 outputs], of its slice. Where teams share a wave, they all take as
+ * many turns as the longest slice has tiles. A team with one less repeats its last and drops the
+ * result.
+ */
 template <class Tile, int OCTETS>
 struct SliceStream {
     /* The inputs of two octets leave registers only for the smallest tiles' full depth. */
@@ -27,17 +30,28 @@ struct SliceStream {
             ? Tile::DEPTH
             : 2;
     TileRow<Tile> tiles;
-    int begin, end;
+    int begin, end, end_turn;
     Tile ahead[DEPTH];
 
     DEVICE_FN SliceStream(const ps_gpu_matrix &matrix, int row_tile, int slice, size_t offset)
         : tiles(matrix, row_tile, offset), begin(slice_start(matrix, slice, matrix.n_slices)),
-          end(slice_start(matrix, slice + 1, matrix.n_slices))
+          end(slice_start(matrix, slice + 1, matrix.n_slices)),
+          end_turn(wave_size() == TEAM ? end : begin + count_turns(matrix))
     {
 #pragma unroll
         for (int d = 0; d < DEPTH; d++)
-            if (begin + d < end)
-                tiles.load(ahead[d], begin + d, team_lane());
+            if (begin + d < end_turn)
+                load(d, begin + d);
+    }
+
+    static DEVICE_FN int count_turns(const ps_gpu_matrix &matrix)
+    {
+        return (matrix.column_tiles + matrix.n_slices - 1) >> exponent_of(matrix.n_slices);
+    }
+
+    DEVICE_FN void load(int d, int turn)
+    {
+        tiles.load(ahead[d], wave_size() == TEAM ? turn : min(turn, end - 1), team_lane());
     }
 
     DEVICE_FN void multiply(const uint16_t *input, int pitch, int n_rows, float (&sums)[OCTETS][4])
@@ -49,9 +63,9 @@ struct SliceStream {
             rows[octet] = reinterpret_cast<const uint4 *>(input + row * pitch) + team_lane() % 4;
         }
         int first = begin;
-        for (; first + 2 * DEPTH <= end; first += DEPTH)
+        for (; first + 2 * DEPTH <= end_turn; first += DEPTH)
             multiply_run<true>(rows, first, sums);
-        for (; first < end; first += DEPTH)
+        for (; first < end_turn; first += DEPTH)
             multiply_run<false>(rows, first, sums);
     }
 
@@ -68,8 +82,12 @@ struct SliceStream {
         }
 #pragma unroll
         for (int d = 0; d < DEPTH; d++) {
-            if (!FAR_FROM_END && first + d >= end)
+            if (!FAR_FROM_END && first + d >= end_turn)
                 break;
+            float before[OCTETS][4];
+#pragma unroll
+            for (int i = 0; i < OCTETS * 4; i++)
+                before[i / 4][i % 4] = sums[i / 4][i % 4];
 #pragma unroll
             for (int step = 0; step < TILE_STEPS; step++) {
                 uint32_t a[4];
@@ -80,8 +98,12 @@ struct SliceStream {
                     multiply_tile(sums[octet], a, step % 2 ? b.z : b.x, step % 2 ? b.w : b.y);
                 }
             }
-            if (FAR_FROM_END || first + d + DEPTH < end)
-                tiles.load(ahead[d], first + d + DEPTH, team_lane());
+            const bool is_repeat = wave_size() > TEAM && !FAR_FROM_END && first + d >= end;
+#pragma unroll
+            for (int i = 0; i < OCTETS * 4; i++)
+                sums[i / 4][i % 4] = is_repeat ? before[i / 4][i % 4] : sums[i / 4][i % 4];
+            if (FAR_FROM_END || first + d + DEPTH < end_turn)
+                load(d, first + d + DEPTH);
         }
     }
 };
@@ -111,7 +133,7 @@ struct NarrowBlock {
     DEVICE_FN void multiply(const uint16_t *input, int first_row, int n_rows)
     {
         /* [slice, row, the block's matrix rows], with n_slices * block_tiles = NARROW_TEAMS */
-        __shared__ float slice_sums[NARROW_TEAMS * OCTETS * 8 * TILE_ROWS];
+        SHARED(float[NARROW_TEAMS * OCTETS * 8 * TILE_ROWS], slice_sums);
         const int own_row = threadIdx.x >> output_shift;
         const bool finishes = column.exists && own_row < n_rows;
         float residual = finishes ? column.residual(first_row + own_row) : 0;

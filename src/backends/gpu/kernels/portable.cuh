@@ -1,7 +1,8 @@
 /* All that differs between CUDA, HIP and the host emulation, as kernels see it.
  *
  * A wave is the lanes that run together: 32 or 64. A team is 32 lanes of one wave that share a
- * matrix product. Lane l of a team has the group l / 4 and the quarter l % 4, and holds:
+ * matrix product. The two teams of a wave of 64 may differ in their operands, but must reach every
+ * product together. Lane l of a team has the group l / 4 and the quarter l % 4, and holds:
  *   of A (16 x 16)  pairs at rows group, group + 8, group, group + 8
  *                   and columns 2 * quarter + 0, 0, 8, 8
  *   of B (16 x 8)   pairs at rows 2 * quarter + 0, 8 of column group
@@ -19,6 +20,9 @@
 constexpr int TEAM = 32;
 constexpr float HALF_MAX = 65504, LOG2_E = 1.44269504f;
 
+template <class T>
+using Same = T;
+
 /* Each of these defines the same functions; cuda.cuh says what they do. */
 #if defined(__HIP__)
 #include "backends/gpu/kernels/hip.cuh"
@@ -26,6 +30,11 @@ constexpr float HALF_MAX = 65504, LOG2_E = 1.44269504f;
 #include "backends/gpu/kernels/cuda.cuh"
 #else
 #include "backends/gpu/host/intrinsics.h"
+#endif
+
+/* Declares a variable in shared memory, in a way that lets the emulation count its bytes. */
+#ifndef SHARED
+#define SHARED(type, name) __shared__ Same<type> name
 #endif
 
 DEVICE_FN int team_index()
@@ -36,6 +45,12 @@ DEVICE_FN int team_index()
 DEVICE_FN int team_lane()
 {
     return threadIdx.x % TEAM;
+}
+
+/* Whether it holds for this team or for another of its wave, which must all ask. */
+DEVICE_FN bool any_in_wave(bool of_team)
+{
+    return wave_size() == TEAM ? of_team : of_team | shuffle_xor((int)of_team, TEAM, 2 * TEAM);
 }
 
 DEVICE_FN int exponent_of(int power_of_two)
@@ -91,7 +106,7 @@ DEVICE_FN T reduce_lanes(T value, int width, Combine combine)
 template <int THREADS, class T, class Combine>
 DEVICE_FN T reduce_block(T value, Combine combine)
 {
-    __shared__ T of_wave[THREADS / TEAM];
+    SHARED(T[THREADS / TEAM], of_wave);
     value = reduce_lanes(value, wave_size(), combine);
     __syncthreads();
     if (threadIdx.x % wave_size() == 0)
@@ -112,7 +127,7 @@ struct Prefix {
 template <int THREADS>
 DEVICE_FN Prefix sum_prefixes(int value)
 {
-    __shared__ int of_team[THREADS / TEAM];
+    SHARED(int[THREADS / TEAM], of_team);
     Prefix prefix = {0, 0};
 #pragma unroll
     for (int distance = 1; distance < TEAM; distance *= 2) {

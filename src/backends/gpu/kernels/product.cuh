@@ -87,7 +87,7 @@ struct RowNorm {
     /* A team reads each group again for its sum, since groups may start anywhere. */
     DEVICE_FN void scale_groups(const float *input, float4 (&x)[QUADS]) const
     {
-        __shared__ float gains[PS_MAX_NORM_GROUPS];
+        SHARED(float[PS_MAX_NORM_GROUPS], gains);
         const int n_groups = args.norm.n_groups, size = args.matrix.n_inputs / n_groups;
         for (int group = team_index(); group < n_groups; group += NORM_THREADS / TEAM) {
             float squares = 0;

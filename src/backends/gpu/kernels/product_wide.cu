@@ -147,10 +147,8 @@ struct ByTeams {
                            input_offset(row, step * 2 + which % 2);
                 });
 #pragma unroll
-                for (int tile = 0; tile < TEAM_TILES; tile++) {
-                    multiply_tile(sums[tile][octet], a[tile], b[0], b[1]);
-                    multiply_tile(sums[tile][octet + 1], a[tile], b[2], b[3]);
-                }
+                for (int tile = 0; tile < TEAM_TILES; tile++)
+                    multiply_octets(sums[tile][octet], sums[tile][octet + 1], a[tile], b);
             }
         }
     }
@@ -314,6 +312,9 @@ void wide_product(WideArgs args)
     } else {
         add_columns(end, sums);
     }
+#pragma unroll
+    for (int i = 0; i < TEAM_TILES * OCTETS; i += 2)
+        settle_octets(sums[i / OCTETS][i % OCTETS], sums[i / OCTETS][i % OCTETS + 1]);
     __syncthreads();
     finish(args.product, sums,
            reinterpret_cast<float *>(shared) + team_index() * DRAIN_ROWS * DRAIN_PITCH, work,

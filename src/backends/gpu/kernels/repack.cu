@@ -200,7 +200,7 @@ DEVICE_FN void write_records(const ps_gpu_repack_args &args, const float *gains,
 /* A block for each 16 rows. */
 KERNEL(THREADS, 1) void repack(ps_gpu_repack_args args)
 {
-    __shared__ float gains[TILE_ROWS];
+    SHARED(float[TILE_ROWS], gains);
     const ps_gpu_matrix &matrix = args.matrix;
     const size_t row_tile = args.first_tile + blockIdx.x;
     await_earlier_kernels();

@@ -62,7 +62,7 @@ struct ShortList {
     /* The weight of the keys that outrank this thread's. */
     DEVICE_FN Word weight_before(Grade own) const
     {
-        __shared__ Grade grades[SAMPLE_THREADS];
+        SHARED(Grade[SAMPLE_THREADS], grades);
         __syncthreads();
         grades[threadIdx.x] = own;
         __syncthreads();
@@ -78,7 +78,7 @@ struct ShortList {
     template <class GradeKey>
     DEVICE_FN Word cut(Word limit, GradeKey grade) const
     {
-        __shared__ Word found;
+        SHARED(Word, found);
         const Grade own = key ? grade(key) : Grade{};
         const Word before = weight_before(own);
         if (own.rank && before < limit && before + own.weight >= limit)
@@ -95,8 +95,10 @@ constexpr int MAX_LISTED_BEST = SAMPLE_THREADS / 2;
  * SAMPLE_THREADS when they don't. */
 DEVICE_FN int list_keys(const LogitRow &row, Word floor, ShortList &list)
 {
-    __shared__ Word keys[SAMPLE_THREADS];
-    __shared__ int chunks[SAMPLE_THREADS], n_chunks, n_keys;
+    SHARED(Word[SAMPLE_THREADS], keys);
+    SHARED(int[SAMPLE_THREADS], chunks);
+    SHARED(int, n_chunks);
+    SHARED(int, n_keys);
     const auto add = [&](Word key) {
         if (key < floor)
             return;
@@ -156,7 +158,7 @@ struct SharedRow {
     template <class Work>
     DEVICE_FN const volatile ps_gpu_pass &run_pass(Work work)
     {
-        __shared__ int part;
+        SHARED(int, part);
         const int n_parts = PS_CEIL_DIV(row.n_chunks, BLOCK_CHUNKS);
         for (bool has_worked = false;; has_worked = true) {
             __threadfence();
@@ -201,7 +203,9 @@ struct SharedRow {
     {
         /* Shared memory adds 32 bits at a time. A weight's two halves can't overflow in a part. */
         constexpr int HALF_BITS = 20;
-        __shared__ uint32_t counts[256], lows[256], highs[256];
+        SHARED(uint32_t[256], counts);
+        SHARED(uint32_t[256], lows);
+        SHARED(uint32_t[256], highs);
         static_assert(SAMPLE_THREADS == 256, "a thread for each value of a byte");
         counts[threadIdx.x] = lows[threadIdx.x] = highs[threadIdx.x] = 0;
         __syncthreads();
@@ -226,8 +230,9 @@ struct SharedRow {
     template <class GradeKey>
     DEVICE_FN Word cut(Word limit, GradeKey grade)
     {
-        __shared__ Word found_byte, found_before;
-        __shared__ bool is_single;
+        SHARED(Word, found_byte);
+        SHARED(Word, found_before);
+        SHARED(bool, is_single);
         Word prefix = 0;
 #pragma unroll 1
         for (int shift = 56; shift >= 0; shift -= 8) {

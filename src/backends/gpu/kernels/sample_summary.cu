@@ -73,7 +73,7 @@ DEVICE_FN ps_gpu_chunk_summary summarize_chunk(const float (&values)[RUN], int f
 /* The grid is outputs by chunks, a team for each. */
 KERNEL(SAMPLE_THREADS, 5) void summarize(ps_gpu_sample_args args)
 {
-    __shared__ Sightings seen;
+    SHARED(Sightings, seen);
     allow_next_kernel();
     const ps_gpu_output &output = args.outputs[blockIdx.x];
     if (!output.result)
