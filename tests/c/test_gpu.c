@@ -452,9 +452,24 @@ static void test_the_listed_dispatches_are_the_traced_ones(void **state)
     check_trace("ssm,moe,norm_rope,graphs", is_second_variant ? 1 : 3);
 }
 
+#ifdef EMULATED
+static const char *chips[2];
+
+/* The two chips of a wave size take the tests by turns. */
+static int take_next_chip(void **state)
+{
+    (void)state;
+    static int turn;
+    const char *chip = chips[turn++ % 2];
+    print_message("on %s\n", chip);
+    return ps_gpu_emulate_chip(chip) ? 0 : -1;
+}
+#endif
+
+/* Its arguments are a variant and a pattern of tests. Emulated, a third names the one chip. */
 int main(int argc, char **argv)
 {
-    const struct CMUnitTest tests[] = {
+    struct CMUnitTest tests[] = {
         cmocka_unit_test(test_every_format_and_family),
         cmocka_unit_test(test_products_in_every_format),
         cmocka_unit_test(test_kernel_boundaries),
@@ -480,7 +495,10 @@ int main(int argc, char **argv)
     };
     is_second_variant = argc > 1 && strcmp(argv[1], IS_EMULATED ? "64" : "portable") == 0;
 #ifdef EMULATED
-    ps_gpu_emulate_wave_size(is_second_variant ? 64 : 32);
+    chips[0] = argc > 3 ? argv[3] : is_second_variant ? "gfx942" : "sm_86";
+    chips[1] = argc > 3 ? argv[3] : is_second_variant ? "gfx950" : "gfx1151";
+    for (size_t i = 0; i < PS_COUNT(tests); i++)
+        tests[i].setup_func = take_next_chip;
 #endif
     settings.kernels = is_second_variant ? PS_KERNELS_PORTABLE : PS_KERNELS_BEST;
     if (argc > 2)

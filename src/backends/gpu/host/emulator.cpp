@@ -84,8 +84,8 @@ CONTEXT_SWITCH void start(Fibre *fibre)
     static ucontext_t context;
     getcontext(&context);
     context.uc_stack.ss_size = STACK_BYTES;
-    context.uc_stack.ss_sp = mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE,
-                                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK, -1, 0);
+    context.uc_stack.ss_sp =
+        mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (context.uc_stack.ss_sp == MAP_FAILED)
         throw std::bad_alloc();
     fibre->has_stack = true;
@@ -171,11 +171,6 @@ bool ps_gpu_emulate_chip(const char *name)
         if (strcmp(chip.name, name) == 0)
             emulated = &chip;
     return strcmp(emulated->name, name) == 0;
-}
-
-void ps_gpu_emulate_wave_size(int wave_size)
-{
-    ps_gpu_emulate_chip(wave_size == 64 ? "gfx942" : "sm_86");
 }
 
 namespace emulator

@@ -13,7 +13,6 @@ extern "C" {
 /* Takes the wave size, the matrix instructions and the shared memory of "sm_86", which is the
  * default, "gfx1151", "gfx942" or "gfx950". False for any other name. No device may be open. */
 bool ps_gpu_emulate_chip(const char *name);
-void ps_gpu_emulate_wave_size(int wave_size);
 
 #ifdef __cplusplus
 }
@@ -46,6 +45,17 @@ struct Chip {
 };
 
 const Chip &chip();
+
+/* What `launch` is given. A test can tell the kernel by its address. */
+struct Call {
+    const void *kernel;
+    std::function<void()> run;
+
+    void operator()() const
+    {
+        run();
+    }
+};
 
 /* Runs the kernel now, or records it in the graph that the device is capturing. */
 void launch(ps_gpu_device *device, ps_gpu_shape shape, const std::function<void()> &kernel);

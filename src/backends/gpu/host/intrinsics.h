@@ -10,7 +10,6 @@
 #define __host__
 #define __device__
 #define __forceinline__ inline
-#define __shared__ static
 #define KERNEL(n_threads, n_blocks)
 #define SHARED(type, name)                                                                         \
     static Same<type> name;                                                                        \
@@ -61,6 +60,11 @@ template <class T>
 void atomicMax(T *address, T value)
 {
     *address = max(*address, value);
+}
+
+inline bool is_rdna()
+{
+    return emulator::chip().unit == MatrixUnit::RDNA3;
 }
 
 inline bool is_amd()

@@ -103,13 +103,16 @@ struct HeadWriter {
 template <class Page>
 struct RunningAttention {
     static constexpr int SIZE = Page::SIZE;
+    const int n_octets; /* of queries in use. Without the lower 8, their registers are free. */
     uint32_t queries[SIZE / 16][4];
     int first[2], last[2]; /* the positions that each query sees */
     float largest[2];      /* score so far, in powers of two */
     float total[2];        /* of this lane's weights */
     float sums[SIZE / 8][4];
 
-    DEVICE_FN RunningAttention() : largest{-1e30f, -1e30f}, total{}, sums{}
+    DEVICE_FN explicit RunningAttention(int n_queries = TEAM_QUERIES)
+        : n_octets(n_queries / 8), queries{}, first{}, last{}, largest{-1e30f, -1e30f}, total{},
+          sums{}
     {
     }
 
@@ -157,6 +160,8 @@ struct RunningAttention {
 #pragma unroll
         for (int i = 0; i < SIZE / 32 * (PAGE / 8); i++) {
             const uint4 key = Page::Keys::read(page, i);
+            if (n_octets == 1)
+                scores[i % 4][2] = scores[i % 4][3] = 0;
             multiply_steps(scores[i % 4], queries[i / 4 * 2], queries[i / 4 * 2 + 1], key);
         }
         const float shrink[2] = {weigh(0, scores, page_position, scale * LOG2_E),
@@ -164,14 +169,15 @@ struct RunningAttention {
         uint32_t weights[2][4];
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            weights[i / 4][i % 4] =
-                round_pair(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+            weights[i / 4][i % 4] = i % 2 < n_octets ? round_pair(scores[i / 2][i % 2 * 2],
+                                                                  scores[i / 2][i % 2 * 2 + 1])
+                                                     : 0;
 #pragma unroll
         for (int octet = 0; octet < SIZE / 8; octet++) {
             const uint4 value = Page::Values::read(page + Page::Keys::HALVES, octet);
 #pragma unroll
             for (int i = 0; i < 4; i++)
-                sums[octet][i] *= shrink[i / 2];
+                sums[octet][i] = i / 2 < n_octets ? sums[octet][i] * shrink[i / 2] : 0;
             multiply_steps(sums[octet], weights[0], weights[1], value);
         }
     }

@@ -45,10 +45,12 @@ DEVICE_FN Merged merge(const Partial<SIZE> *parts, int n_parts, int quad)
     return merged;
 }
 
-/* The partial results of 16 of the largest heads would overrun an AMD chip's 64 KB. */
-__host__ DEVICE_FN int most_block_heads(int size)
+/* On AMD's chips only a team's upper 8 queries are used. Few models have more in a group, and it
+ * halves the matrix instructions or the registers, and the shared memory, of which there is 64 KB.
+ */
+__host__ DEVICE_FN int most_block_heads()
 {
-    return is_amd() && size > 128 ? TEAM_QUERIES / 2 : TEAM_QUERIES;
+    return is_amd() ? TEAM_QUERIES / 2 : TEAM_QUERIES;
 }
 
 /* The work of one block: up to 16 query heads of one row. */
@@ -65,10 +67,10 @@ struct RowBlock {
         : args(of), row_index(blockIdx.x), row(of.rows[blockIdx.x])
     {
         const int group = of.n_heads / of.n_kv_heads;
-        const int head_in_group = blockIdx.y / of.n_kv_heads * most_block_heads(SIZE);
+        const int head_in_group = blockIdx.y / of.n_kv_heads * most_block_heads();
         kv_head = blockIdx.y % of.n_kv_heads;
         first_head = kv_head * group + head_in_group;
-        n_heads = min(most_block_heads(SIZE), group - head_in_group);
+        n_heads = min(most_block_heads(), group - head_in_group);
         first_position = first_visible(of, row.position);
         first_chunk = first_position / CHUNK;
         n_splits = min(row.position / CHUNK - first_chunk + 1, (int)PS_GPU_MAX_SPLITS);
@@ -133,10 +135,10 @@ struct RowBlock {
     /* Leaves each team's result in of_teams[head][team]. */
     DEVICE_FN void attend(int split, const uint16_t *queries, Partial<SIZE> *of_teams) const
     {
-        RunningAttention<Page> running;
+        RunningAttention<Page> running(most_block_heads());
         const int lane = team_lane();
 #pragma unroll
-        for (int which = 0; which < 2; which++)
+        for (int which = 0; which < running.n_octets; which++)
             running.set_query(which, queries + min(lane / 4 + which * 8, n_heads - 1) * SIZE,
                               first_position, row.position);
         for_team_pages(split, [&](int page_index) {
@@ -146,7 +148,7 @@ struct RowBlock {
             running.add_page(page(held), page_index * PAGE, args.scale);
         });
 #pragma unroll
-        for (int which = 0; which < 2; which++) {
+        for (int which = 0; which < running.n_octets; which++) {
             const int head = lane / 4 + which * 8;
             const float total = running.denominator(which);
             if (head >= n_heads)
@@ -272,7 +274,7 @@ void attend_generated(ps_gpu_attention_args args)
 void ps_gpu_attend_generated(ps_gpu_device *device, const ps_gpu_attention_args *args)
 {
     const int group = args->n_heads / args->n_kv_heads;
-    const int block_heads = most_block_heads(ps_gpu_padded_head_size(args->head_size));
+    const int block_heads = most_block_heads();
     const int head_blocks = args->n_kv_heads * PS_CEIL_DIV(group, block_heads);
     int wanted_splits = 4 * device->n_multiprocessors / (args->n_rows * head_blocks);
     if (args->window) /* the most chunks that it touches */

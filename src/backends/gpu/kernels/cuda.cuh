@@ -25,6 +25,12 @@ __host__ DEVICE_FN constexpr bool is_amd()
     return false;
 }
 
+/* AMD's chips with waves of 32, whose products need more of their 256 registers. */
+DEVICE_FN constexpr bool is_rdna()
+{
+    return false;
+}
+
 DEVICE_FN constexpr int wave_size()
 {
     return 32;

@@ -15,7 +15,7 @@ constexpr int LEAST_WIDE_ROWS = 5;
 /* A block for each row. */
 KERNEL(THREADS, 1) void choose_experts(ps_gpu_experts_args args)
 {
-    __shared__ Choice choice;
+    SHARED(Choice, choice);
     const int row = blockIdx.x, pick = threadIdx.x;
     allow_next_kernel();
     if (args.rows[row].position < 0)
@@ -30,7 +30,7 @@ KERNEL(THREADS, 1) void choose_experts(ps_gpu_experts_args args)
 
 DEVICE_FN void list_groups(const ps_gpu_experts_args &args)
 {
-    __shared__ int counts[MOST_EXPERTS];
+    SHARED(int[MOST_EXPERTS], counts);
     const int n_experts = args.n_held, size = args.up.group_rows;
     const int shift = exponent_of(size);
     for (int expert = threadIdx.x; expert < n_experts; expert += THREADS)

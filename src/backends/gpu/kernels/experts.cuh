@@ -53,7 +53,7 @@ struct Choice {
 
     DEVICE_FN void drop_groups(const ps_expert_rule &rule)
     {
-        __shared__ uint64_t ratings[PS_MAX_EXPERTS / 2];
+        SHARED(uint64_t[PS_MAX_EXPERTS / 2], ratings);
         const int size = rule.n_experts / rule.n_groups;
         for (int group = threadIdx.x; group < rule.n_groups; group += NARROW_THREADS) {
             uint64_t best = 0, second = 0;

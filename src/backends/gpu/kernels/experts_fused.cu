@@ -24,7 +24,7 @@ template <class Tile>
 KERNEL(NARROW_THREADS, NARROW_BLOCKS_AT_ONCE)
 void choose_and_go_up(ps_gpu_experts_args args)
 {
-    __shared__ Choice choice;
+    SHARED(Choice, choice);
     const int pick = blockIdx.y, row = blockIdx.z;
     const bool prefetches =
         team_index() == NARROW_TEAMS - 1 &&
@@ -63,8 +63,10 @@ template <class Tile>
 KERNEL(NARROW_THREADS, NARROW_BLOCKS_AT_ONCE)
 void go_down_and_combine(ps_gpu_experts_args args)
 {
-    __shared__ float slice_sums[PS_MAX_PICKS][TILE_ROWS], factors[PS_MAX_PICKS][TILE_ROWS];
-    __shared__ float biases[PS_MAX_PICKS][TILE_ROWS], weights[PS_MAX_PICKS];
+    SHARED(float[PS_MAX_PICKS][TILE_ROWS], slice_sums);
+    SHARED(float[PS_MAX_PICKS][TILE_ROWS], factors);
+    SHARED(float[PS_MAX_PICKS][TILE_ROWS], biases);
+    SHARED(float[PS_MAX_PICKS], weights);
     const ps_gpu_matrix &matrix = args.down.matrix;
     const int row = blockIdx.y, n_picks = count_picks(args.rule), n_slices = matrix.n_slices;
     const int lane = team_lane(), output = blockIdx.x * TILE_ROWS + lane;
@@ -77,24 +79,30 @@ void go_down_and_combine(ps_gpu_experts_args args)
     float *totals = static_cast<float *>(args.output.data) + (size_t)row * args.output.pitch;
     float total = finishes && args.n_ranks == 1 ? totals[output] : 0;
 #pragma unroll 1
-    for (int part = team_index(); part < n_picks * n_slices; part += NARROW_TEAMS) {
+    for (int turn = team_index(); any_in_wave(turn < n_picks * n_slices); turn += NARROW_TEAMS) {
+        const int part = repeat_last(turn, n_picks * n_slices - 1);
         const int index = row * n_picks + part / n_slices;
         const ps_gpu_pick pick = args.picks[index];
-        if (pick.expert == PS_NONE) {
+        const bool is_held = pick.expert != PS_NONE;
+        if (!is_held) {
             if (lane < TILE_ROWS)
                 slice_sums[part][lane] = factors[part][lane] = biases[part][lane] = 0;
             if (lane == 0)
                 weights[part] = 0;
-            continue;
         }
-        const size_t offset = offset_of(args.down, pick.expert);
+        if (!any_in_wave(is_held))
+            continue;
+        const int expert = is_held ? pick.expert : 0;
+        const size_t offset = offset_of(args.down, expert);
         SliceStream<Tile, 1> stream(matrix, blockIdx.x, part % n_slices, offset);
         const float factor = factors_at(matrix, offset)[blockIdx.x * TILE_ROWS + lane % TILE_ROWS];
-        const float bias = bias_of(args.down, pick.expert, min(output, matrix.n_outputs - 1));
+        const float bias = bias_of(args.down, expert, min(output, matrix.n_outputs - 1));
         float sums[1][4] = {};
         stream.multiply(static_cast<const uint16_t *>(args.down.input.data) +
                             (size_t)index * args.down.input.pitch,
                         0, 1, sums);
+        if (!is_held)
+            continue;
         if (lane % 4 == 0) {
             slice_sums[part][lane / 4] = sums[0][0];
             slice_sums[part][lane / 4 + 8] = sums[0][2];

@@ -10,8 +10,8 @@
 #define HIP_WAVE_SIZE 64
 #endif
 
-/* Debian 12's HIP 5 headers read this macro, which current compilers don't define. */
-#if HIP_VERSION_MAJOR < 6 && !defined(__AMDGCN_WAVEFRONT_SIZE)
+/* HIP's headers before version 7 read this macro, which current compilers don't define. */
+#if HIP_VERSION_MAJOR < 7 && !defined(__AMDGCN_WAVEFRONT_SIZE)
 #define __AMDGCN_WAVEFRONT_SIZE HIP_WAVE_SIZE
 #endif
 
@@ -39,7 +39,7 @@ DEVICE_FN constexpr MatrixUnit matrix_unit()
 
 #define KERNEL(n_threads, n_blocks) __global__ __launch_bounds__(n_threads)
 
-/* Those headers' barriers also call a function that current device libraries lack. */
+/* HIP 5's barriers call a function that current device libraries lack. */
 #define __syncthreads()                                                                            \
     (__builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup"), __builtin_amdgcn_s_barrier(),          \
      __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup"))
@@ -52,6 +52,11 @@ using HalfPair = Vector<_Float16, 2>;
 __host__ DEVICE_FN constexpr bool is_amd()
 {
     return true;
+}
+
+DEVICE_FN constexpr bool is_rdna()
+{
+    return HIP_WAVE_SIZE == 32;
 }
 
 DEVICE_FN constexpr int wave_size()

@@ -99,7 +99,7 @@ void multiply_heads(HeadProductArgs args)
     const int tile = blockIdx.y * PRODUCT_TEAMS + team_index();
     if (!any_in_wave(tile < matrix.row_tiles))
         return;
-    const int read_tile = wave_size() == TEAM ? tile : min(tile, matrix.row_tiles - 1);
+    const int read_tile = repeat_last(tile, matrix.row_tiles - 1);
     const size_t offset = head * args.head_stride;
     SliceStream<Tile, PRODUCT_OCTETS> stream(matrix, read_tile, 0, offset);
     const int first_output = tile * TILE_ROWS + team_lane() / 4;

@@ -82,7 +82,8 @@ template <int SIZE>
 struct HalfHeads {
     using Shared = Layout<SIZE>;
     static constexpr int KEY_HALF = Shared::ENTRY / 2, VALUE_HALF = SIZE / 2;
-    uint32_t queries[KEY_HALF / 16][4];
+    const uint32_t *query_pairs[2];
+    uint32_t queries[KEY_HALF / 16][4]; /* RDNA lacks the registers, and reads them for each run */
     float largest[2] = {-1e30f, -1e30f}, total[2] = {};
     float sums[VALUE_HALF / 8][4] = {};
 
@@ -103,20 +104,30 @@ struct HalfHeads {
         for (int which = 0; which < 2; which++) {
             const size_t index =
                 (size_t)row * args.op.n_heads + min(head(which), args.op.n_heads - 1);
-            const uint32_t *pairs = reinterpret_cast<const uint32_t *>(
-                                        args.queries + index * Shared::ENTRY + half() * KEY_HALF) +
-                                    team_lane() % 4;
-#pragma unroll
-            for (int i = 0; i < KEY_HALF / 8; i++)
-                queries[i / 2][i % 2 * 2 + which] = pairs[i * 4];
+            query_pairs[which] = reinterpret_cast<const uint32_t *>(
+                                     args.queries + index * Shared::ENTRY + half() * KEY_HALF) +
+                                 team_lane() % 4;
+            if (!is_rdna())
+                read_queries(which, 0, KEY_HALF / 16);
         }
     }
 
-    DEVICE_FN void score(const uint16_t *run, float (&scores)[RUN / 8][4]) const
+    DEVICE_FN void read_queries(int which, int first_step, int n_steps)
+    {
+#pragma unroll
+        for (int i = first_step * 2; i < (first_step + n_steps) * 2; i++)
+            queries[i / 2][i % 2 * 2 + which] = query_pairs[which][i * 4];
+    }
+
+    DEVICE_FN void score(const uint16_t *run, float (&scores)[RUN / 8][4])
     {
 #pragma unroll
         for (int i = 0; i < KEY_HALF / 32 * (RUN / 8); i++) {
             const int octet = i % 4, part = i / 4;
+            if (is_rdna() && octet == 0) {
+                read_queries(0, part * 2, 2);
+                read_queries(1, part * 2, 2);
+            }
             uint32_t keys[4];
             load_matrices(keys, [&](int matrix, int token) {
                 return run + (octet * 8 + token) * Shared::PITCH + half() * KEY_HALF + part * 32 +

@@ -51,7 +51,7 @@ struct SliceStream {
 
     DEVICE_FN void load(int d, int turn)
     {
-        tiles.load(ahead[d], wave_size() == TEAM ? turn : min(turn, end - 1), team_lane());
+        tiles.load(ahead[d], repeat_last(turn, end - 1), team_lane());
     }
 
     DEVICE_FN void multiply(const uint16_t *input, int pitch, int n_rows, float (&sums)[OCTETS][4])

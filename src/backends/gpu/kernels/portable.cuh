@@ -53,6 +53,12 @@ DEVICE_FN bool any_in_wave(bool of_team)
     return wave_size() == TEAM ? of_team : of_team | shuffle_xor((int)of_team, TEAM, 2 * TEAM);
 }
 
+/* A team that has run out of work, and goes on only for the sake of its wave, repeats the last. */
+DEVICE_FN int repeat_last(int index, int last)
+{
+    return wave_size() == TEAM ? index : min(index, last);
+}
+
 DEVICE_FN int exponent_of(int power_of_two)
 {
     return __ffs(power_of_two) - 1;
@@ -162,7 +168,7 @@ void launch(ps_gpu_device *device, void (*kernel)(Args), dim3 grid, int n_thread
 #if defined(__HIP__) || defined(__CUDACC__)
     ps_gpu_launch(device, (const void *)kernel, shape, &args);
 #else
-    emulator::launch(device, shape, [=] { kernel(args); });
+    emulator::launch(device, shape, emulator::Call{(const void *)kernel, [=] { kernel(args); }});
 #endif
 }
 
