@@ -1,5 +1,6 @@
 #!/bin/sh
-# Compiles the GPU tree for AMD cards of both wave sizes. Nothing is run, and no card is needed.
+# Compiles the GPU tree for three AMD chips, and checks their code. Nothing is run, and no card is
+# needed.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -21,5 +22,6 @@ fi
 cmake -S . -B build-hip -DPENSTOCK_WERROR=ON -DPENSTOCK_GPU=hip \
     -DPENSTOCK_HIP_COMPILER=clang++-22 \
     -DPENSTOCK_HIP_DEVICE_LIBS="$libraries/lib/amdgcn/bitcode" \
-    -DPENSTOCK_HIP_ARCHITECTURES='gfx942;gfx1151'
+    -DPENSTOCK_HIP_ARCHITECTURES='gfx1151;gfx942;gfx950'
 cmake --build build-hip --parallel "$(nproc)" --target penstock_gpu
+"${PYTHON:-python3}" scripts/check_amd_code.py build-hip/hip_*.o

@@ -34,6 +34,8 @@ arm       qemu-user             command -v qemu-aarch64
 hip       clang-22              has_package clang-22
 hip       clang-tools-22        has_package clang-tools-22
 hip       lld-22                has_package lld-22
+hip       llvm-22               has_package llvm-22
+hip       python3-venv          has_venv
 hip       libamdhip64-dev       has_package libamdhip64-dev
 '
 

@@ -319,6 +319,35 @@ static void test_long_latent_contexts(void **state)
         check(suite, &model);
 }
 
+/* The most shared memory of each kernel, and teams with less work than the other of their wave:
+ * slices of 8 and 9 tiles, three picks, a head's product of one tile, and pages past a window. */
+static void test_shapes_at_the_limits_of_amd_chips(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    const ps_conformance few_rows = {.prompt_rows = 3, .batch_sizes = {1, {2}}};
+    const ps_conformance past_chunks = {.prompt_rows = 9, .batch_sizes = {1, {2}}};
+    const ps_conformance past_a_page = {.prompt_rows = 36, .batch_sizes = {1, {2}}};
+    const ps_weight_format q4 = {4, 32, .type = PS_F16};
+    check(few_rows,
+          &(ps_test_model){"uneven-slices", .format = q4, "gpt2", 32, 4160, 16, 1, 1, 32});
+    check(few_rows,
+          &(ps_test_model){"widest-heads", .format = q4, "llama", 32, 32, 16, 17, 1, 256});
+    check(past_a_page, &(ps_test_model){"odd-pages", .format = q4, "mixtral", 32, 32, 16, 1, 1, 16,
+                                        ", \"sliding_window\": 3, \"num_local_experts\": 3, "
+                                        "\"num_experts_per_tok\": 3"});
+    check(past_chunks, &(ps_test_model){"widest-state", .format = q4, "qwen3_5_text", 32, 32, 16, 1,
+                                        1, 16, DELTA_NET(1, 32, 1, 256)});
+    check(past_chunks,
+          &(ps_test_model){
+              "widest-latent", .format = q4, "glm_moe_dsa", 32, 32, 16, 2, 2, 16,
+              ", \"first_k_dense_replace\": 2, \"q_lora_rank\": 32, \"kv_lora_rank\": 512, "
+              "\"qk_nope_head_dim\": 32, \"qk_rope_head_dim\": 64, \"v_head_dim\": 16, "
+              "\"n_routed_experts\": 2, \"num_experts_per_tok\": 1, \"n_group\": 1, "
+              "\"topk_group\": 1, \"moe_intermediate_size\": 32, \"index_n_heads\": 32, "
+              "\"index_head_dim\": 128, \"index_topk\": 8"});
+}
+
 static void test_the_indexer_native_and_flattened(void **state)
 {
     (void)state;
@@ -485,6 +514,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_8_bit_caches_conform),
         cmocka_unit_test(test_latent_families),
         cmocka_unit_test(test_long_latent_contexts),
+        cmocka_unit_test(test_shapes_at_the_limits_of_amd_chips),
         cmocka_unit_test(test_the_indexer_native_and_flattened),
         cmocka_unit_test(test_drafts_are_those_of_ref),
         cmocka_unit_test(test_speculation_changes_no_bit),
