@@ -336,8 +336,9 @@ static void test_shapes_at_the_limits_of_amd_chips(void **state)
     check(past_a_page, &(ps_test_model){"odd-pages", .format = q4, "mixtral", 32, 32, 16, 1, 1, 16,
                                         ", \"sliding_window\": 3, \"num_local_experts\": 3, "
                                         "\"num_experts_per_tok\": 3"});
-    check(past_chunks, &(ps_test_model){"widest-state", .format = q4, "qwen3_5_text", 32, 32, 16, 1,
-                                        1, 16, DELTA_NET(1, 32, 1, 256)});
+    check(past_chunks,
+          &(ps_test_model){"widest-state", .format = q4, "qwen3_5_text", 32, 32, 16, 1, 1, 16,
+                           DELTA_NET(1, 32, 1, 256) ", \"rms_norm_eps\": 1e-4"});
     check(past_chunks,
           &(ps_test_model){
               "widest-latent", .format = q4, "glm_moe_dsa", 32, 32, 16, 2, 2, 16,

@@ -42,7 +42,7 @@ struct Fibre {
 };
 
 struct Barrier {
-    Fibre *waiting;
+    Fibre *waiting, *first_to_wait;
     int n_waiting;
 };
 
@@ -83,7 +83,8 @@ CONTEXT_SWITCH void start(Fibre *fibre)
 {
     static ucontext_t context;
     getcontext(&context);
-    context.uc_stack.ss_size = STACK_BYTES;
+    /* Staggered, or all the stacks' tops would compete for the same few lines of the cache. */
+    context.uc_stack.ss_size = STACK_BYTES - (fibre - block.fibres) * 9 % 64 * 64;
     context.uc_stack.ss_sp =
         mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (context.uc_stack.ss_sp == MAP_FAILED)
@@ -114,17 +115,20 @@ void push(Fibre *&list, Fibre *fibre)
     list = fibre;
 }
 
+/* The last to come go on first, while their stacks are in the cache. */
 void release(Barrier &barrier)
 {
-    while (Fibre *fibre = barrier.waiting) {
-        barrier.waiting = fibre->next;
-        push(block.ready, fibre);
+    if (barrier.waiting) {
+        barrier.first_to_wait->next = block.ready;
+        block.ready = barrier.waiting;
     }
-    barrier.n_waiting = 0;
+    barrier = {};
 }
 
 void wait_at(Barrier &barrier)
 {
+    if (!barrier.waiting)
+        barrier.first_to_wait = block.current;
     push(barrier.waiting, block.current);
     barrier.n_waiting++;
     yield();
@@ -154,6 +158,9 @@ bool run_block(int n_threads, bool reversed)
     block.n_running = n_threads;
     block.current = &block.host;
     yield();
+    /* Deadlocked fibres are stuck within the kernel, so the next block starts new ones. */
+    for (int i = 0; i < n_threads && block.n_running > 0; i++)
+        block.fibres[i].has_stack = false;
     return block.n_running == 0;
 }
 

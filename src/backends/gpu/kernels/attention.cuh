@@ -163,6 +163,8 @@ struct RunningAttention {
             if (n_octets == 1)
                 scores[i % 4][2] = scores[i % 4][3] = 0;
             multiply_steps(scores[i % 4], queries[i / 4 * 2], queries[i / 4 * 2 + 1], key);
+            if (i % 4 == 3)
+                spare_registers();
         }
         const float shrink[2] = {weigh(0, scores, page_position, scale * LOG2_E),
                                  weigh(1, scores, page_position, scale * LOG2_E)};
@@ -179,6 +181,8 @@ struct RunningAttention {
             for (int i = 0; i < 4; i++)
                 sums[octet][i] = i / 2 < n_octets ? sums[octet][i] * shrink[i / 2] : 0;
             multiply_steps(sums[octet], weights[0], weights[1], value);
+            if (octet % 4 == 3)
+                spare_registers();
         }
     }
 

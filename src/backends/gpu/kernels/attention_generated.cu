@@ -138,9 +138,10 @@ struct RowBlock {
         RunningAttention<Page> running(most_block_heads());
         const int lane = team_lane();
 #pragma unroll
-        for (int which = 0; which < running.n_octets; which++)
-            running.set_query(which, queries + min(lane / 4 + which * 8, n_heads - 1) * SIZE,
-                              first_position, row.position);
+        for (int which = 0; which < 2; which++)
+            if (which < running.n_octets)
+                running.set_query(which, queries + min(lane / 4 + which * 8, n_heads - 1) * SIZE,
+                                  first_position, row.position);
         for_team_pages(split, [&](int page_index) {
             const int held = wave_size() == TEAM
                                  ? page_index
@@ -148,7 +149,9 @@ struct RowBlock {
             running.add_page(page(held), page_index * PAGE, args.scale);
         });
 #pragma unroll
-        for (int which = 0; which < running.n_octets; which++) {
+        for (int which = 0; which < 2; which++) {
+            if (which >= running.n_octets)
+                continue;
             const int head = lane / 4 + which * 8;
             const float total = running.denominator(which);
             if (head >= n_heads)

@@ -107,34 +107,32 @@ struct HalfHeads {
             query_pairs[which] = reinterpret_cast<const uint32_t *>(
                                      args.queries + index * Shared::ENTRY + half() * KEY_HALF) +
                                  team_lane() % 4;
-            if (!is_rdna())
-                read_queries(which, 0, KEY_HALF / 16);
+#pragma unroll
+            for (int i = 0; i < KEY_HALF / 8; i++)
+                queries[i / 2][i % 2 * 2 + which] = query_pairs[which][i * 4];
         }
     }
 
-    DEVICE_FN void read_queries(int which, int first_step, int n_steps)
+    DEVICE_FN void score(const uint16_t *run, float (&scores)[RUN / 8][4]) const
     {
 #pragma unroll
-        for (int i = first_step * 2; i < (first_step + n_steps) * 2; i++)
-            queries[i / 2][i % 2 * 2 + which] = query_pairs[which][i * 4];
-    }
-
-    DEVICE_FN void score(const uint16_t *run, float (&scores)[RUN / 8][4])
-    {
+        for (int part = 0; part < KEY_HALF / 32; part++) {
+            uint32_t steps[2][4];
 #pragma unroll
-        for (int i = 0; i < KEY_HALF / 32 * (RUN / 8); i++) {
-            const int octet = i % 4, part = i / 4;
-            if (is_rdna() && octet == 0) {
-                read_queries(0, part * 2, 2);
-                read_queries(1, part * 2, 2);
+            for (int i = 0; i < 8; i++)
+                steps[i / 4][i % 4] = is_rdna() ? query_pairs[i % 2][(part * 4 + i / 2) * 4]
+                                                : queries[part * 2 + i / 4][i % 4];
+#pragma unroll
+            for (int octet = 0; octet < RUN / 8; octet++) {
+                uint32_t keys[4];
+                load_matrices(keys, [&](int matrix, int token) {
+                    return run + (octet * 8 + token) * Shared::PITCH + half() * KEY_HALF +
+                           part * 32 + matrix * 8;
+                });
+                multiply_steps(scores[octet], steps[0], steps[1],
+                               make_uint4(keys[0], keys[1], keys[2], keys[3]));
             }
-            uint32_t keys[4];
-            load_matrices(keys, [&](int matrix, int token) {
-                return run + (octet * 8 + token) * Shared::PITCH + half() * KEY_HALF + part * 32 +
-                       matrix * 8;
-            });
-            multiply_steps(scores[octet], queries[part * 2], queries[part * 2 + 1],
-                           make_uint4(keys[0], keys[1], keys[2], keys[3]));
+            spare_registers();
         }
 #pragma unroll
         for (int octet = 0; octet < RUN / 8; octet++)
@@ -192,6 +190,7 @@ struct HalfHeads {
                 sums[octet][i] *= shrink[i / 2];
             multiply_steps(sums[octet], weights[0], weights[1],
                            make_uint4(values[0], values[1], values[2], values[3]));
+            spare_registers();
         }
     }
 

@@ -59,6 +59,14 @@ DEVICE_FN int repeat_last(int index, int last)
     return wave_size() == TEAM ? index : min(index, last);
 }
 
+/* Keeps RDNA's compiler from starting later loads before this point, which would spill. */
+DEVICE_FN void spare_registers()
+{
+#ifdef __GFX11__
+    __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
 DEVICE_FN int exponent_of(int power_of_two)
 {
     return __ffs(power_of_two) - 1;

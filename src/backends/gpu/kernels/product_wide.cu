@@ -3,6 +3,8 @@
  * summed whole. A few generated rows get a block for each slice, and a second kernel adds the
  * slices. With enough of them to fill the device anyway, a block adds its slices up in turn. In a
  * product over groups, a block's rows are one group. */
+#include <type_traits>
+
 #include "backends/gpu/kernels/product.cuh"
 #include "backends/gpu/kernels/warpgroup.cuh"
 
@@ -18,6 +20,10 @@ constexpr int MIN_STAGES = 2, MAX_STAGES = 5;
 constexpr int BLOCKS_AT_ONCE = 2;
 /* A block that adds up slices needs registers for two sets of sums. */
 constexpr int MOST_ADDING_ROWS = 64;
+
+/* With more rows gfx1151 would spill, and gfx942 lack shared memory for a second block. */
+template <class Tile>
+constexpr int MOST_AMD_ROWS = std::is_same_v<Tile, AnyCodeTile> ? 32 : 64;
 
 /* Sums leave through shared memory, 32 rows at a time, so that stores are contiguous. The pitch
  * spreads a team's writes over the banks. */
@@ -335,9 +341,14 @@ KERNEL(ADD_THREADS, 1) void add_slices(ps_gpu_product_args product)
                      slice_stride, product.matrix.n_slices);
 }
 
-template <class Tile, int OCTETS, bool ADDS_SLICES = false>
+template <class Tile, int WANTED_OCTETS, bool ADDS_SLICES = false>
 void launch_blocks(ps_gpu_device *device, const ps_gpu_product_args &product, int n_slices)
 {
+#ifdef __HIP__ /* more are never chosen, so they aren't compiled */
+    constexpr int OCTETS = PS_MIN(WANTED_OCTETS, MOST_AMD_ROWS<Tile> / 8);
+#else
+    constexpr int OCTETS = WANTED_OCTETS;
+#endif
     const int reserved_bytes = 1024 + RING_ALIGNMENT; /* the first is the driver's */
     const int stage_bytes =
         Ring<Tile, OCTETS>::INPUT_BYTES + BLOCK_TILES * tile_bytes<Tile>(product.matrix);
@@ -365,6 +376,8 @@ int choose_block_rows(const ps_gpu_device *device, const ps_gpu_matrix &matrix, 
     int weight_bytes = 0, block_rows = 128;
     with_tuned_tile_type(matrix, [&](auto tile) {
         weight_bytes = BLOCK_TILES * tile_bytes<decltype(tile)>(matrix);
+        if (is_amd())
+            block_rows = MOST_AMD_ROWS<decltype(tile)>;
     });
     const auto fits = [&] {
         return MIN_STAGES * (block_rows * INPUT_ROW_BYTES + weight_bytes) + RING_ALIGNMENT <=

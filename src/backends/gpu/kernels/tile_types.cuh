@@ -33,8 +33,12 @@ void with_tile_type(const ps_gpu_matrix &matrix, Use use)
 template <class Use>
 void with_tuned_tile_type(const ps_gpu_matrix &matrix, Use use)
 {
+#ifdef __HIP__ /* where each takes longer to compile, and for three chips */
+    with_tile_type<Affine4Tile, Q8Tile, Mxfp4Tile, Q4KTile, Q6KTile>(matrix, use);
+#else
     with_tile_type<Affine4Tile, Affine8Tile, AnyAffineTile, Q4Tile, Q8Tile, Mxfp4Tile, Q4KTile,
                    Q5KTile, Q6KTile>(matrix, use);
+#endif
 }
 
 #endif
