@@ -319,34 +319,45 @@ static void test_long_latent_contexts(void **state)
         check(suite, &model);
 }
 
-/* The most shared memory of each kernel, and teams with less work than the other of their wave:
- * slices of 8 and 9 tiles, three picks, a head's product of one tile, and pages past a window. */
+/* The most shared memory of each kernel, and teams with less work than the other of their wave. */
 static void test_shapes_at_the_limits_of_amd_chips(void **state)
 {
     (void)state;
     skip_without_gpu();
-    const ps_conformance few_rows = {.prompt_rows = 3, .batch_sizes = {1, {2}}};
-    const ps_conformance past_chunks = {.prompt_rows = 9, .batch_sizes = {1, {2}}};
-    const ps_conformance past_a_page = {.prompt_rows = 36, .batch_sizes = {1, {2}}};
+#ifdef EMULATED
+    assert_true(ps_gpu_emulate_chip(is_second_variant ? "gfx942" : "gfx1151"));
+#endif
     const ps_weight_format q4 = {4, 32, .type = PS_F16};
-    check(few_rows,
-          &(ps_test_model){"uneven-slices", .format = q4, "gpt2", 32, 4160, 16, 1, 1, 32});
-    check(few_rows,
-          &(ps_test_model){"widest-heads", .format = q4, "llama", 32, 32, 16, 17, 1, 256});
-    check(past_a_page, &(ps_test_model){"odd-pages", .format = q4, "mixtral", 32, 32, 16, 1, 1, 16,
-                                        ", \"sliding_window\": 3, \"num_local_experts\": 3, "
-                                        "\"num_experts_per_tok\": 3"});
-    check(past_chunks,
-          &(ps_test_model){"widest-state", .format = q4, "qwen3_5_text", 32, 32, 16, 1, 1, 16,
-                           DELTA_NET(1, 32, 1, 256) ", \"rms_norm_eps\": 1e-4"});
-    check(past_chunks,
-          &(ps_test_model){
-              "widest-latent", .format = q4, "glm_moe_dsa", 32, 32, 16, 2, 2, 16,
-              ", \"first_k_dense_replace\": 2, \"q_lora_rank\": 32, \"kv_lora_rank\": 512, "
-              "\"qk_nope_head_dim\": 32, \"qk_rope_head_dim\": 64, \"v_head_dim\": 16, "
-              "\"n_routed_experts\": 2, \"num_experts_per_tok\": 1, \"n_group\": 1, "
-              "\"topk_group\": 1, \"moe_intermediate_size\": 32, \"index_n_heads\": 32, "
-              "\"index_head_dim\": 128, \"index_topk\": 8"});
+    const struct {
+        bool is_for_waves_of_64;
+        int32_t prompt_rows;
+        ps_test_model model;
+    } cases[] = {
+        {false, 3, {"widest-heads", .format = q4, "llama", 32, 32, 16, 17, 1, 256}},
+        {false,
+         9,
+         {"widest-state", .format = q4, "qwen3_5_text", 32, 32, 16, 1, 1, 16,
+          DELTA_NET(1, 32, 1, 256) ", \"rms_norm_eps\": 1e-4"}},
+        /* Slices of 8 and 9 tiles. */
+        {true, 3, {"uneven-slices", .format = q4, "gpt2", 32, 4160, 16, 1, 1, 32}},
+        /* Three picks, and a window that leaves one team of a wave without a page. */
+        {true,
+         36,
+         {"odd-pages", .format = q4, "mixtral", 32, 32, 16, 1, 1, 16,
+          ", \"sliding_window\": 3, \"num_local_experts\": 3, \"num_experts_per_tok\": 3"}},
+        /* GLM-5's latent and indexer, and values of one tile. */
+        {true,
+         9,
+         {"widest-latent", .format = q4, "glm_moe_dsa", 64, 32, 16, 1, 1, 16,
+          ", \"first_k_dense_replace\": 2, \"q_lora_rank\": 32, \"kv_lora_rank\": 512, "
+          "\"qk_nope_head_dim\": 32, \"qk_rope_head_dim\": 64, \"v_head_dim\": 16, "
+          "\"n_routed_experts\": 2, \"num_experts_per_tok\": 1, \"n_group\": 1, "
+          "\"topk_group\": 1, \"moe_intermediate_size\": 32, \"index_n_heads\": 32, "
+          "\"index_head_dim\": 128, \"index_topk\": 8"}},
+    };
+    for (size_t i = 0; i < PS_COUNT(cases); i++)
+        if (!IS_EMULATED || cases[i].is_for_waves_of_64 == is_second_variant)
+            check((ps_conformance){.prompt_rows = cases[i].prompt_rows}, &cases[i].model);
 }
 
 static void test_the_indexer_native_and_flattened(void **state)
