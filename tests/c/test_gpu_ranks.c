@@ -42,7 +42,7 @@ static void prepare_rank(void)
 {
     assert_true(ps_system_load_library(MOCK_NCCL, &(ps_symbol){"mock", (void *)&mock}, 1));
     *mock = (mock_nccl){&shared->of_library, enqueue_on_emulator, .version = 22809};
-    ps_gpu_emulate_wave_size(wave_size);
+    ps_gpu_emulate_chip(wave_size == 64 ? "gfx942" : "gfx1151");
 }
 #else
 enum { IS_EMULATED = false };
