@@ -43,7 +43,7 @@ endfunction()
 
 function(find_hip_compiler result root)
   ask_hipconfig(its_choice --hipclangpath)
-  file(GLOB of_distribution ${root}/lib/llvm-*/bin)
+  file(GLOB of_distribution ${CMAKE_SYSROOT}/usr/lib/llvm-*/bin)
   list(SORT of_distribution COMPARE NATURAL ORDER DESCENDING)
   first_folder_with(folder clang++ ${root}/lib/llvm/bin ${root}/llvm/bin ${root}/lib64/rocm/llvm/bin
                     ${its_choice} ${of_distribution} ${root}/bin)

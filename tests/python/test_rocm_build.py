@@ -66,7 +66,7 @@ def find(machine, *flags, **variables):
 )
 def test_each_layout_is_found(machine, place, clang, lib, bitcode):
     root = install(machine / place, clang, lib, bitcode)
-    write(root / "lib/llvm-9/bin/clang++")
+    write(machine / "usr/lib/llvm-9/bin/clang++")
     found = find(machine)
     command = found["hip_command"].split(";")
     assert command[:2] == [f"{root}/{clang}/clang++", f"--rocm-path={root}"]
