@@ -89,9 +89,10 @@ static void test_products_in_every_format(void **state)
     size_t count;
     const ps_block_type *types = ps_block_types(&count);
     for (size_t i = 0; i < count; i++)
-        check_products(types[i].format);
+        if (!IS_EMULATED || i % 2 == is_second_variant)
+            check_products(types[i].format);
     for (int32_t bits = 2; bits <= 8; bits++)
-        if (ps_weight_bits_are_valid(bits))
+        if (ps_weight_bits_are_valid(bits) && (!IS_EMULATED || bits / 2 % 2 == is_second_variant))
             check_products((ps_weight_format){bits, 64, .type = PS_F16});
 }
 

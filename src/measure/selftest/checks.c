@@ -178,7 +178,8 @@ static void check_families(ps_checker *run)
 {
     const ps_test_model *model;
     for (size_t i = 0; (model = ps_test_model_at(PS_MODELS_FULL, i)); i++)
-        if (model->list == PS_MODELS_FULL && model->more_config && strstr(model->more_config, "experts"))
+        if (model->list == PS_MODELS_FULL && model->more_config &&
+            strstr(model->more_config, "experts"))
             check_touchy_model(run, PS_CHECK_LARGE, "models", LIGHT, *model);
         else
             check_model(run, size_of(model), "models", LIGHT, model);
