@@ -8,6 +8,7 @@ import subprocess
 import pytest
 from commands import penstock, penstock_json
 from paths import DRIVERS, PENSTOCK, ROOT
+from ranks import needs_open_mpi
 from watching import PROGRAM, compiled_kernels, failures, launched_by, selftest, watched
 
 CARD = "cuda (A Made-Up Card)"
@@ -198,6 +199,13 @@ def test_a_gpu_that_is_asked_for_is_refused_unless_the_checks_are_off(machine, f
         assert result.returncode == 1 and not result.stdout
         assert f"penstock: device {name}: it failed the self-test" in result.stderr
     assert device_of(machine.start("--no-selftest", **flaw)) == CARD
+
+
+@needs_open_mpi
+def test_ranks_do_not_give_way_to_the_cpu(machine, flaw):
+    result = machine.start("--tp", 2, **flaw)
+    assert result.returncode == 1 and not result.stdout
+    assert "a rank's GPU: it failed the self-test" in result.stderr
 
 
 def test_a_verified_gpu_and_commands_that_run_nothing_on_one_are_not_checked(machine, flaw):
