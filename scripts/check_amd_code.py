@@ -34,8 +34,9 @@ PRODUCTS = {
     "choose_and_go_up",
     "go_down_and_combine",
     "multiply_heads",
+    "score_positions",
 }
-TWO_STEP_PRODUCTS = {"attend_generated", "attend_prompt", "attend_latents", "score_positions"}
+TWO_STEP_PRODUCTS = {"attend_generated", "attend_prompt", "attend_latents"}
 # No step of generated rows launches these. Any other kernel must stay in its registers.
 MAY_SPILL = {"attend_prompt"}
 KEEPS_SUBNORMALS = 3

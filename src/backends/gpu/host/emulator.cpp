@@ -191,7 +191,7 @@ const Chip &chip()
 const char *run_grid(ps_gpu_shape shape, const std::function<void()> &kernel)
 {
     static unsigned n_blocks_run;
-    if (shape.n_threads % wave_size())
+    if (shape.n_threads > 1 && shape.n_threads % wave_size())
         return "has blocks that are not whole waves";
     for (unsigned lane = 0; lane < shape.n_threads; lane++) {
         Fibre &fibre = block.fibres[lane];

@@ -136,7 +136,7 @@ struct RowBlock {
     DEVICE_FN void attend(int split, const uint16_t *queries, Partial<SIZE> *of_teams) const
     {
         RunningAttention<Page> running(most_block_heads());
-        const int lane = team_lane();
+        const int lane = thread_here() % TEAM;
 #pragma unroll
         for (int which = 0; which < 2; which++)
             if (which < running.n_octets)
@@ -185,7 +185,7 @@ struct RowBlock {
 
     DEVICE_FN void merge_teams(int split, const Partial<SIZE> *of_teams) const
     {
-        for (int i = threadIdx.x; i < n_heads * (SIZE / 4); i += THREADS) {
+        for (int i = thread_here(); i < n_heads * (SIZE / 4); i += THREADS) {
             const int head = i / (SIZE / 4), quad = i % (SIZE / 4);
             const Merged merged = merge(of_teams + head * TEAMS, TEAMS, quad);
             if (n_splits == 1) {
@@ -217,7 +217,7 @@ struct RowBlock {
         if (!is_last)
             return;
         __threadfence();
-        for (int i = threadIdx.x; i < n_heads * (SIZE / 4); i += THREADS) {
+        for (int i = thread_here(); i < n_heads * (SIZE / 4); i += THREADS) {
             const int head = i / (SIZE / 4), quad = i % (SIZE / 4);
             store_output(head, quad, merge(of_splits(head), n_splits, quad));
         }

@@ -97,14 +97,17 @@ KERNEL(THREADS, 1) void combine_picks(ps_gpu_experts_args args)
     const float4 zeros = make_float4(0, 0, 0, 0);
     float4 &output =
         static_cast<float4 *>(args.output.data)[(size_t)row * (args.output.pitch / 4) + quad];
-    float4 total = args.n_ranks == 1 ? output : zeros;
+    float4 total = zeros; /* HIP would choose between two float4s by way of scratch memory */
+    if (args.n_ranks == 1)
+        total = output;
 #pragma unroll 8
     for (int index = 0; index < count_picks(args.rule); index++) {
         const ps_gpu_pick pick = args.picks[row * count_picks(args.rule) + index];
         /* Another rank's pick has the place 0, so the load needs no branch. */
-        const float4 found = load_once(static_cast<const float4 *>(args.down.output.data) +
-                                       pick.place * row_quads + quad);
-        const float4 y = pick.expert == PS_NONE ? zeros : found;
+        float4 y = load_once(static_cast<const float4 *>(args.down.output.data) +
+                             pick.place * row_quads + quad);
+        if (pick.expert == PS_NONE)
+            y = zeros;
         total = make_float4(fmaf(pick.weight, y.x, total.x), fmaf(pick.weight, y.y, total.y),
                             fmaf(pick.weight, y.z, total.z), fmaf(pick.weight, y.w, total.w));
     }

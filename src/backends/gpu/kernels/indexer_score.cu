@@ -170,6 +170,22 @@ DEVICE_FN void multiply(uint32_t (&keys)[TILES][2][4][4], const Panels &panels, 
         end_products();
         await_products(dots);
 #endif
+    } else if (is_amd()) {
+#pragma unroll
+        for (int i = 0; i < KEY_STEPS * OCTETS; i += 2) {
+            const int octet = i % OCTETS, step = i / OCTETS;
+            uint32_t b[4];
+            load_matrices(b, [&](int matrix, int head) {
+                return panels.piece(panel, (octet + matrix / 2) * 8 + head, step * 2 + matrix % 2);
+            });
+#pragma unroll
+            for (int tile = 0; tile < TILES; tile++)
+                multiply_octets(dots[tile][octet], dots[tile][octet + 1],
+                                keys[tile][step / 4][step % 4], b);
+        }
+#pragma unroll
+        for (int i = 0; i < TILES * OCTETS; i += 2)
+            settle_octets(dots[i / OCTETS][i % OCTETS], dots[i / OCTETS][i % OCTETS + 1]);
     } else {
 #pragma unroll
         for (int i = 0; i < KEY_STEPS / 2 * OCTETS; i++) {

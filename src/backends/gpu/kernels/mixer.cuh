@@ -200,7 +200,7 @@ struct ScanBlock {
     DEVICE_FN float4 *stored(int which, int quad) const
     {
         return reinterpret_cast<float4 *>(span.state(which)) +
-               (blockIdx.x * State::CHANNELS * QUADS + quad) * SCAN_THREADS + threadIdx.x;
+               (blockIdx.x * State::CHANNELS * QUADS + quad) * SCAN_THREADS + thread_here();
     }
 
     DEVICE_FN void store(int which) const
@@ -238,7 +238,8 @@ struct ScanBlock {
     {
         const int committed = span.end - span.n_tentative;
         const bool saves = span.save_position > first && span.save_position <= first + CHUNK;
-        if (first + CHUNK < committed && !saves) {
+        const bool would_spill = is_rdna() && SIZE > 128;
+        if (first + CHUNK < committed && !saves && !would_spill) {
             state.template update<CHUNK>(rows, sums.of_rows);
             return;
         }

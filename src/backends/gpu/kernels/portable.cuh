@@ -67,6 +67,17 @@ DEVICE_FN void spare_registers()
 #endif
 }
 
+/* threadIdx.x. RDNA's compiler can't work out what follows from it ahead of a loop, and spill it.
+ */
+DEVICE_FN unsigned thread_here()
+{
+    unsigned thread = threadIdx.x;
+#ifdef __GFX11__
+    asm volatile("" : "+v"(thread));
+#endif
+    return thread;
+}
+
 DEVICE_FN int exponent_of(int power_of_two)
 {
     return __ffs(power_of_two) - 1;
