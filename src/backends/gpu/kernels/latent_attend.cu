@@ -115,24 +115,24 @@ struct HalfHeads {
 
     DEVICE_FN void score(const uint16_t *run, float (&scores)[RUN / 8][4]) const
     {
+        uint32_t steps[2][4];
 #pragma unroll
-        for (int part = 0; part < KEY_HALF / 32; part++) {
-            uint32_t steps[2][4];
+        for (int i = 0; i < KEY_HALF / 32 * (RUN / 8); i++) {
+            const int octet = i % 4, part = i / 4;
+            if (octet == 0) {
+                spare_registers();
 #pragma unroll
-            for (int i = 0; i < 8; i++)
-                steps[i / 4][i % 4] = is_rdna() ? query_pairs[i % 2][(part * 4 + i / 2) * 4]
-                                                : queries[part * 2 + i / 4][i % 4];
-#pragma unroll
-            for (int octet = 0; octet < RUN / 8; octet++) {
-                uint32_t keys[4];
-                load_matrices(keys, [&](int matrix, int token) {
-                    return run + (octet * 8 + token) * Shared::PITCH + half() * KEY_HALF +
-                           part * 32 + matrix * 8;
-                });
-                multiply_steps(scores[octet], steps[0], steps[1],
-                               make_uint4(keys[0], keys[1], keys[2], keys[3]));
+                for (int f = 0; f < 8; f++)
+                    steps[f / 4][f % 4] = is_rdna() ? query_pairs[f % 2][(part * 4 + f / 2) * 4]
+                                                    : queries[part * 2 + f / 4][f % 4];
             }
-            spare_registers();
+            uint32_t keys[4];
+            load_matrices(keys, [&](int matrix, int token) {
+                return run + (octet * 8 + token) * Shared::PITCH + half() * KEY_HALF + part * 32 +
+                       matrix * 8;
+            });
+            multiply_steps(scores[octet], steps[0], steps[1],
+                           make_uint4(keys[0], keys[1], keys[2], keys[3]));
         }
 #pragma unroll
         for (int octet = 0; octet < RUN / 8; octet++)
