@@ -123,8 +123,8 @@ static ps_status settle_model(const ps_command *command, ps_settings *settings, 
 
 static ps_status run_command(const ps_command *command, ps_settings settings, ps_error *error)
 {
-    if (ps_setting_is_flag_of(ps_setting_find("no-selftest"), command->name))
-        settings.vet_gpu = ps_cli_vet_gpu;
+    if (!ps_setting_is_flag_of(ps_setting_find("no-selftest"), command->name))
+        settings.no_selftest = true;
     ps_progress_bar bar = {0};
     if (isatty(STDERR_FILENO)) {
         settings.progress = ps_progress_bar_update;
@@ -140,6 +140,7 @@ static ps_status dispatch(char **arguments, ps_settings *settings, ps_error *err
         printf("penstock %s\n", PS_VERSION);
         return PS_OK;
     }
+    settings->vet_gpu = ps_cli_vet_gpu;
     if (!strcmp(arguments[0], PS_LAUNCH_ARGUMENT) && arguments[1])
         return ps_cli_serve_as_rank(arguments[1], settings, error);
     const bool is_help = ps_flags_is_help(arguments[0]) || !strcmp(arguments[0], "help");

@@ -8,12 +8,13 @@ import subprocess
 import pytest
 from commands import penstock, penstock_json
 from paths import DRIVERS, PENSTOCK, ROOT
-from ranks import needs_open_mpi
+from ranks import OPEN_MPI, needs_open_mpi
 from watching import PROGRAM, compiled_kernels, failures, launched_by, selftest, watched
 
 CARD = "cuda (A Made-Up Card)"
-TINY = {"model_type": "llama", "hidden_size": 16, "intermediate_size": 16, "vocab_size": 16}
-TINY |= {"num_hidden_layers": 1, "num_attention_heads": 1, "max_position_embeddings": 32}
+H100 = "cuda (NVIDIA H100 80GB HBM3)"
+TINY = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 32, "vocab_size": 16}
+TINY |= {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 32}
 
 
 @pytest.fixture(scope="module")
@@ -202,16 +203,19 @@ def test_a_gpu_that_is_asked_for_is_refused_unless_the_checks_are_off(machine, f
 
 
 @needs_open_mpi
-def test_ranks_do_not_give_way_to_the_cpu(machine, flaw):
-    result = machine.start("--tp", 2, **flaw)
+def test_each_rank_checks_its_card_and_none_gives_way_to_the_cpu(machine, flaw, tmp_path):
+    launcher = tmp_path / "mpirun"
+    launcher.write_text(f'#!/bin/sh\nWATCH_CARD="{CARD}" exec {OPEN_MPI} "$@"\n')
+    launcher.chmod(0o755)
+    result = machine.start("--tp", 2, WATCH_CARD=H100, PENSTOCK_MPIRUN=launcher, **flaw)
     assert result.returncode == 1 and not result.stdout
     assert "a rank's GPU: it failed the self-test" in result.stderr
+    assert "2 ranks" in device_of(machine.start("--tp", 2, "--no-selftest", **flaw))
 
 
 def test_a_verified_gpu_and_commands_that_run_nothing_on_one_are_not_checked(machine, flaw):
-    h100 = "cuda (NVIDIA H100 80GB HBM3)"
     for result in [
-        machine.start(WATCH_CARD=h100, **flaw),
+        machine.start(WATCH_CARD=H100, **flaw),
         machine.start("--device", "cpu", **flaw),
         machine.run("inspect", "--config", machine.config, **flaw),
     ]:
