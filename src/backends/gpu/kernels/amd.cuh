@@ -16,9 +16,11 @@ namespace amd
  * A fragment's registers are an operand as they are, with the two teams' groups by turns. So a
  * lane's four results are its two columns of the first team's B and of the second's, by turns. */
 
-DEVICE_FN bool is_second_team()
+/* By value: a choice between two elements of an array would put the array in scratch memory. */
+template <class T>
+DEVICE_FN T of_own_team(T first, T second)
 {
-    return hardware_lane() % 2;
+    return hardware_lane() % 2 ? second : first;
 }
 
 /* Calls multiply(results, half) for the upper and the lower 8 rows, and keeps the team's own. */
@@ -29,8 +31,8 @@ DEVICE_FN void add_own_columns(float (&c)[4], Multiply multiply)
     for (int half = 0; half < 2; half++) {
         float both[4] = {c[2 * half], c[2 * half], c[2 * half + 1], c[2 * half + 1]};
         multiply(both, half);
-        c[2 * half] = is_second_team() ? both[1] : both[0];
-        c[2 * half + 1] = is_second_team() ? both[3] : both[2];
+        c[2 * half] = of_own_team(both[0], both[1]);
+        c[2 * half + 1] = of_own_team(both[2], both[3]);
     }
 }
 
@@ -151,7 +153,7 @@ DEVICE_FN void multiply_octets(float (&first)[4], float (&second)[4], const uint
     } else if (matrix_unit() == MatrixUnit::RDNA3) {
         add_by_wmma(first, second, a, b);
     } else {
-        const uint32_t octet[2] = {is_second_team() ? b[2] : b[0], is_second_team() ? b[3] : b[1]};
+        const uint32_t octet[2] = {of_own_team(b[0], b[2]), of_own_team(b[1], b[3])};
         mfma<2>(first, octet, {a[0], a[2]});
         mfma<2>(second, octet, {a[1], a[3]});
     }
