@@ -39,19 +39,44 @@ cmake -S . -B $build --log-level=WARNING -DPENSTOCK_WERROR=ON -DPENSTOCK_GPU=non
 cmake --build $build --parallel "${JOBS:-$(nproc)}" --target penstock test_cpu_products draw_bits |
     sed '/^\[ *[0-9]*%\]/d'
 
-as() {
+emulate() {
     qemu-aarch64 -L "$root" -cpu "$@"
 }
 
-# selftest PROCESSOR 'THE SET THAT IT MUST CHOOSE' CHECKS...
+# selftest PROCESSOR 'THE SET THAT IT MUST CHOOSE' FLAGS...
 selftest() {
     local report
-    for checks in "${@:3}"; do
-        report=$(as "$1" $build/penstock selftest --device cpu --threads 2 ${checks:+--only $checks}) &&
-            grep -q "cpu ($2, " <<<"$report" || {
-            printf '%s\nFAILED as %s, where %s should run\n' "$report" "$1" "$2"
-            return 1
-        }
-        echo "$1, $2, $checks: $(tail -n 1 <<<"$report")"
-    done
+    if ! report=$(emulate "$1" $build/penstock selftest --device cpu --threads 1 \
+        --check-timeout 3000 "${@:3}") || [[ $report != *"cpu ($2, "* ]]; then
+        printf '%s\nFAILED as %s, where %s must run\n' "$report" "$1" "$2"
+        exit 1
+    fi
+    echo "$2 ${*:3}: ${report##*$'\n'}"
 }
+
+echo '-- Each processor chooses its set, and runs it against ref'
+quick=--quick
+[[ ${1-} != all ]] || quick=
+selftest cortex-a72 NEON $quick
+selftest neoverse-n1 'NEON dotprod' $quick
+selftest max 'NEON i8mm' $quick
+# The sets share the source of what the quick checks leave out.
+for checks in caches models/gpt-oss-q4 models/qwen3-next-q5 models/mixtral-fp8 latent/v32-mtp; do
+    selftest max 'NEON i8mm' --only $checks
+done
+
+echo '-- Products in every format, and the caps'
+emulate max $build/test_cpu_products '*neon*'
+for processor in cortex-a72 neoverse-n1 max; do
+    emulate $processor $build/test_cpu_products '*cap*'
+done
+printf 'Matrix instructions: '
+aarch64-linux-gnu-objdump -d "$(find $build -name set_neon_i8mm.c.o)" | grep -c mmla
+
+echo "-- The sampler's bits, against this machine's"
+cc -O1 -ffp-contract=off -Iinclude -Isrc -o $build/draw_bits_here tests/drivers/draw_bits.c \
+    src/backends/sampler/*.c src/measure/selftest/draw_cases.c src/base/{error,memory}.c \
+    -D_GNU_SOURCE -lm
+$build/draw_bits_here >$build/draws.txt
+emulate max $build/draw_bits | diff $build/draws.txt -
+echo "$(wc -l <$build/draws.txt) draws agree"

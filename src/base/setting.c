@@ -118,7 +118,9 @@ bool ps_setting_read_real(const char *text, double *value)
     if (!plain)
         return false;
     char *end;
-    *value = strtod_l(text, &end, plain);
+    const locale_t previous = uselocale(plain);
+    *value = strtod(text, &end);
+    uselocale(previous);
     freelocale(plain);
     return !*end && isfinite(*value);
 }
