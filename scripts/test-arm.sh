@@ -36,8 +36,8 @@ export PKG_CONFIG_SYSROOT_DIR=$root PKG_CONFIG_LIBDIR=$root/usr/lib/aarch64-linu
 cmake -S . -B $build --log-level=WARNING -DPENSTOCK_WERROR=ON -DPENSTOCK_GPU=none \
     -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_SYSROOT="$root" \
     -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_PROJECT_INCLUDE="$PWD/cmake/arm_tests.cmake"
-cmake --build $build --parallel "${JOBS:-$(nproc)}" --target penstock test_cpu_products draw_bits |
-    sed '/^\[ *[0-9]*%\]/d'
+cmake --build $build --parallel "${JOBS:-$(nproc)}" \
+    --target penstock penstock_shared test_cpu_products draw_bits | sed '/^\[ *[0-9]*%\]/d'
 
 emulate() {
     qemu-aarch64 -L "$root" -cpu "$@"

@@ -55,7 +55,7 @@ static ps_status open_tested(const ps_settings *settings, ps_backend **backend, 
 }
 
 static inline void check_model_with(const ps_test_model *model, const ps_settings *settings,
-                             int32_t prompt_rows)
+                                    int32_t prompt_rows)
 {
     const bool has_int8 = model->format.bits && model->format.bits <= 4;
     const ps_conformance suite = {open_tested,

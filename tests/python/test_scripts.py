@@ -44,10 +44,10 @@ def test_the_layer_check_keeps_linux_in_one_file(tmp_path):
         "sched_getaffinity (0, sizeof set, &set);",
         'open("/proc/self/status", 0); /* "',
         '*/ read_number("/sys", "x");',
-        "send(to, \"/*\", 2, MSG_NOSIGNAL);",
+        'send(to, "/*", 2, MSG_NOSIGNAL);',
         "pthread_setname_np(self, name);",
     ]
-    others = "/* eventfd() and\n /proc */ ops->splice(a); int syscall; f(\"/system\"); // pipe2(a)\n"
+    others = '/* eventfd() and\n /proc */ ops->splice(a); int syscall; f("/system"); // pipe2(a)\n'
     sources = {
         "src/base/system_linux.c": "\n".join(linux),
         "src/base/system_portable.c": others + "\n".join(linux),
