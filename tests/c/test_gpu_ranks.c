@@ -235,7 +235,8 @@ static void check_models(void)
                                       .prompt_rows = is_thorough ? 35 : 9,
                                       .cuts = {1, {is_thorough ? 19 : 7}},
                                       .batch_sizes = {1 + is_thorough, {5, largest_batch}},
-                                      .worst_error = &worst};
+                                      .worst_error = &worst,
+                                      .is_brief = !is_thorough};
         ps_error error;
         assert_ok(model == &SHARD_ENCODER
                       ? ps_conformance_check_pooled(&suite, model, PS_POOLING_MEAN, &error)
