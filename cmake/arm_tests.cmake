@@ -1,5 +1,5 @@
-# What scripts/test-arm.sh adds to a build, as its CMAKE_PROJECT_INCLUDE. PENSTOCK_TESTS would need a
-# C++ compiler for Arm too.
+# What scripts/test-arm.sh adds to a build, as its CMAKE_PROJECT_INCLUDE. PENSTOCK_TESTS would need
+# a C++ compiler for Arm too.
 
 # What the tests spend no time in compiles much sooner without optimisation.
 file(GLOB_RECURSE cold_sources src/*.c)
