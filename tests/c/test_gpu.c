@@ -451,8 +451,10 @@ static void test_under_the_scheduler(void **state)
 {
     (void)state;
     skip_without_gpu();
-    check_crowd(ps_gpu_open, settings.kernels);
-    check_hybrid_crowd(ps_gpu_open, settings.kernels);
+    if (!IS_EMULATED || !is_second_variant)
+        check_crowd(ps_gpu_open, settings.kernels);
+    if (!IS_EMULATED || is_second_variant)
+        check_hybrid_crowd(ps_gpu_open, settings.kernels);
     if (!IS_EMULATED)
         check_windowed_crowd(ps_gpu_open, settings.kernels);
 }
@@ -532,8 +534,8 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_drafts_are_those_of_ref),
         cmocka_unit_test(test_speculation_changes_no_bit),
         cmocka_unit_test(test_sampler_agrees_with_the_host),
-        cmocka_unit_test(test_top_k_beyond_the_vocabulary),
         cmocka_unit_test(test_under_the_scheduler),
+        cmocka_unit_test(test_top_k_beyond_the_vocabulary),
         cmocka_unit_test(test_the_listed_dispatches_are_the_traced_ones),
     };
     is_second_variant = argc > 1 && strcmp(argv[1], IS_EMULATED ? "64" : "portable") == 0;
