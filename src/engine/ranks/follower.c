@@ -49,6 +49,11 @@ static ps_status obey(follower *self, const ps_settings *settings, ps_error *err
             open_engine(self, settings, order.drafter);
             continue;
         }
+        if (order.kind == PS_ORDER_CLOSE) {
+            ps_engine_destroy(self->engine);
+            self->engine = NULL;
+            continue;
+        }
         if (order.kind == PS_ORDER_LOAD)
             PS_TRY(allocate_results(self, &order.limits, error));
         double sum;

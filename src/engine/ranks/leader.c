@@ -38,9 +38,11 @@ static ps_status command(ps_backend *backend, ps_order order, void *result, ps_e
     return PS_OK;
 }
 
+/* All ranks close their devices at once, since NCCL ends a communicator only when all do. */
 static void destroy(ps_backend *backend)
 {
     leader *self = (leader *)backend;
+    ps_member_tell(&self->member, &(ps_order){.kind = PS_ORDER_CLOSE}, &(ps_error){0});
     ps_backend_destroy(self->member.device);
     ps_orders_destroy(self->member.orders);
     free(self);

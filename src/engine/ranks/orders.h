@@ -18,6 +18,7 @@ typedef enum {
     PS_ORDER_READ_POOLED,
     PS_ORDER_FILL_CACHE,
     PS_ORDER_GIVE_TIME,
+    PS_ORDER_CLOSE,
     PS_ORDER_LEAVE,
 } ps_order_kind;
 
