@@ -35,11 +35,12 @@ static void write_report(const ps_settings *settings, const ps_engine *engine, r
 }
 
 /* Every rank computes some things whole, such as a router's choice, and all must get the same bits.
- * A description names the kernels before its first comma, and a CPU's threads after it. */
-static bool have_same_kernels(const char *device, const char *other)
+ * All of a card's description counts. A CPU's has only its threads after the first comma. */
+static bool have_same_kernels(const report *first, const report *other)
 {
-    const size_t size = strcspn(device, ",");
-    return size == strcspn(other, ",") && !memcmp(device, other, size);
+    const char *end = first->card[0] ? "" : ",";
+    const size_t size = strcspn(first->device, end);
+    return size == strcspn(other->device, end) && !memcmp(first->device, other->device, size);
 }
 
 static ps_status compare(const report *first, const report *other, int32_t rank, ps_error *error)
@@ -57,7 +58,7 @@ static ps_status compare(const report *first, const report *other, int32_t rank,
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
                        "rank %d has another model or draft model than rank 0, or another revision",
                        rank);
-    if (!have_same_kernels(first->device, other->device))
+    if (!have_same_kernels(first, other))
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
                        "rank %d runs on %s, but rank 0 on %s; choose what all have with --device "
                        "and --kernels",
