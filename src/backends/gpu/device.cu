@@ -164,7 +164,7 @@ ps_amd_room measure_room(const ps_gpu_device *device)
 void ps_gpu_device_choose(int32_t ordinal)
 {
     int n_cards = 0;
-    if (RUNTIME(GetDeviceCount)(&n_cards) == RUNTIME(Success) && n_cards > 0)
+    if (ordinal > 0 && RUNTIME(GetDeviceCount)(&n_cards) == RUNTIME(Success) && n_cards > 0)
         (void)RUNTIME(SetDevice)(ordinal % n_cards);
 }
 

@@ -43,7 +43,8 @@ typedef struct {
     ps_error failure;
 } ps_gpu_device;
 
-/* Makes the calling thread open this card, counting round those that it sees, and not the first. */
+/* Makes the calling thread open this card, counting round those that it sees. 0 leaves the thread's
+ * own, which is the first unless the library's caller has chosen another. */
 void ps_gpu_device_choose(int32_t ordinal);
 /* `portable` keeps to what an sm_80 card with 99 KB of shared memory can do. Close the device
  * whatever the result. */
