@@ -178,15 +178,16 @@ bool ps_system_reset_peak(void)
 
 bool ps_system_has_gpu(unsigned pci_vendor)
 {
-    enum { PCI_CLASS_DISPLAY = 3 };
+    enum { PCI_CLASS_DISPLAY = 3, PCI_CLASS_ACCELERATOR = 0x12 }; /* the second: AMD's MI300 on */
     glob_t devices = {0};
     /* Some containers hide the bus. */
     bool found = pci_vendor == PS_PCI_NVIDIA && ps_path_exists("/dev/nvidia0");
     glob(ps_path_join(ps_system_paths.pci_folder, "*").text, 0, NULL, &devices);
-    for (size_t i = 0; i < devices.gl_pathc && !found; i++)
-        found =
-            ps_system_read_number(devices.gl_pathv[i], "vendor", "", 0) == pci_vendor &&
-            ps_system_read_number(devices.gl_pathv[i], "class", "", 0) >> 16 == PCI_CLASS_DISPLAY;
+    for (size_t i = 0; i < devices.gl_pathc && !found; i++) {
+        const uint64_t kind = ps_system_read_number(devices.gl_pathv[i], "class", "", 0) >> 16;
+        found = ps_system_read_number(devices.gl_pathv[i], "vendor", "", 0) == pci_vendor &&
+                (kind == PCI_CLASS_DISPLAY || kind == PCI_CLASS_ACCELERATOR);
+    }
     globfree(&devices);
     return found;
 }
