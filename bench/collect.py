@@ -5,6 +5,7 @@ sampler:  the table of `penstock tune sampler`
 ssm:      the fused mixer against the unfused one, and a profile of each
 kernels:  prompts and decoding with the best kernels against the portable ones
 next_n:   the indexer at each next_n, and decoding with and without speculation
+ranks:    with --tp N, that many cards against one, and their speed
 
 All weights are random, so nothing is downloaded. A part that fails doesn't stop the others.
 """
@@ -154,6 +155,18 @@ class Collector:
         flags = ["--repeats", 1, *self.quick("throughput")]
         self.run("next_n-throughput.md", *script, "throughput", *flags)
 
+    def ranks(self) -> None:
+        options = self.options
+        if options.tp == 1:
+            return
+        script = [sys.executable, "-B", HERE / "compare_ranks.py", "--penstock", options.penstock]
+        script += ["--device", self.device, "--tp", options.tp]
+        for config in dict.fromkeys([options.dense_config, *options.ssm_configs]):
+            self.run(f"ranks-{config.stem}.json", *script, config)
+        for config in dict.fromkeys([options.dense_config, options.sparse_config]):
+            flags = ["--config", config, "--tp", options.tp, *self.quick("decode", "prompt")]
+            self.run(f"ranks-{config.stem}-speed.json", *self.penstock("bench", *flags))
+
     def write_archive(self, archive: tarfile.TarFile) -> None:
         """It names neither the user nor the user's folders."""
         index = {"version": ARCHIVE_VERSION, "quick": self.options.quick, "commands": self.commands}
@@ -183,6 +196,7 @@ PARTS = {
         Collector.ssm,
         Collector.kernels,
         Collector.next_n,
+        Collector.ranks,
     ]
 }
 
@@ -206,6 +220,7 @@ def parse_options() -> argparse.Namespace:
     add("--output", "-o", type=Path, default=Path("penstock-report.tar.gz"))
     add("--device", choices=["auto", "cpu", "cuda", "hip"], default="auto")
     add("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
+    add("--tp", type=positive, default=1, help="cards for the ranks part, which needs MPI")
     add("--quick", action="store_true", help="a trial run, too short for its times to count")
     add("--timeout", type=positive, default=3600, help="seconds for each command")
     add("--penstock", type=existing_file, default=str(HERE.parent / "build/penstock"))

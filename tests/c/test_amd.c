@@ -243,6 +243,8 @@ static void an_unsound_algorithm_is_passed_over(void **state)
     };
     const reply ours = answer_briefly(PS_KERNELS_PORTABLE);
     assert_true(mock->n_products == 0 && said[0] == '\0');
+    ps_gpu_device device = {.gemm_library = MOCK_HIPBLASLT};
+    assert_null(ps_gpu_gemm_open(&device, &(ps_settings){.n_ranks = 2}));
     for (size_t i = 0; i < PS_COUNT(objections); i++) {
         mock->algorithms = objections[i][0];
         const reply found = answer_briefly(PS_KERNELS_BEST);

@@ -6,10 +6,12 @@ import sys
 import tarfile
 
 import pytest
+from checkpoints import LLAMA
 from commands import ENVIRONMENT
 from hybrids import GRANITE
 from latents import GLM52
 from paths import DRIVERS, PENSTOCK, ROOT
+from ranks import OPEN_MPI, needs_open_mpi
 
 # Runs the command, and writes a trace that suits its plain run.
 TRACER = """
@@ -62,6 +64,28 @@ def test_one_archive_has_every_measurement(collect):
     )
     assert len(unfused) > len(fused) and "ssm-hybrid-fused/profile.html" in files
     assert "| 8 |" in files["next_n-indexer.md"] and "5 native" in files["next_n-throughput.md"]
+
+
+@needs_open_mpi
+def test_several_ranks_are_compared_with_one_and_timed(collect, tmp_path):
+    config = tmp_path / "dense.json"
+    sizes = {"vocab_size": 600, "hidden_size": 128, "intermediate_size": 128, "head_dim": 64}
+    config.write_text(json.dumps(LLAMA | sizes))
+    flags = ["--device", "cpu", "--parts", "ranks", "--tp", "2"]
+    flags += ["--dense-config", config, "--ssm-configs", config, "--sparse-config", config]
+    result, files, _ = collect(*flags, PENSTOCK_MPIRUN=OPEN_MPI)
+    assert result.returncode == 0, result.stdout
+    assert set(json.loads(files["ranks-dense.json"])) == {"prompt", "generated"}
+    assert "2 ranks" in json.loads(files["ranks-dense-speed.json"])[0]["device"]
+
+    wrong = tmp_path / "other weights on two ranks"
+    wrong.write_text(
+        '#!/bin/sh\ncase "$*" in serve*"--tp 2"*) set -- "$@" --bits 8;; esac\n'
+        f'exec "{PENSTOCK}" "$@"\n'
+    )
+    wrong.chmod(0o755)
+    result, files, _ = collect(*flags, program=wrong, PENSTOCK_MPIRUN=OPEN_MPI)
+    assert result.returncode == 1 and "differ from one rank's" in files["ranks-dense.log"]
 
 
 def test_on_amd_it_imports_traces_and_goes_on_after_a_failure(collect, tmp_path):

@@ -212,7 +212,8 @@ static const char *pin_algorithm(const ps_gpu_gemm *gemm, method *own, const ps_
 
 ps_gpu_gemm *ps_gpu_gemm_open(ps_gpu_device *device, const ps_settings *settings)
 {
-    if (!device->gemm_library || settings->kernels == PS_KERNELS_PORTABLE)
+    /* Ranks must agree on every bit of a router's scores, and each would choose for itself. */
+    if (!device->gemm_library || settings->kernels == PS_KERNELS_PORTABLE || settings->n_ranks > 1)
         return NULL;
     ps_lt_calls calls;
     const ps_symbol symbols[] = {
