@@ -35,10 +35,13 @@ add_dependencies(test_amd mock_hipblaslt)
 add_executable(test_gpu_emulated c/test_gpu.c $<TARGET_OBJECTS:penstock_gpu_host>)
 target_compile_definitions(test_gpu_emulated PRIVATE EMULATED)
 target_link_libraries(test_gpu_emulated PRIVATE test_support PkgConfig::CMOCKA stdc++)
-if(PENSTOCK_SANITIZE) # otherwise python/test_selftest.py runs every kernel in waves of 32
-  add_test(NAME test_gpu_emulated_wave32 COMMAND test_gpu_emulated 32)
+# Each build takes one wave size, for CI's time. python/test_selftest.py also runs waves of 32.
+set(wave_size 64)
+if(PENSTOCK_SANITIZE)
+  set(wave_size 32)
 endif()
-add_test(NAME test_gpu_emulated_wave64 COMMAND test_gpu_emulated 64)
+add_test(NAME test_gpu_emulated_wave${wave_size} COMMAND test_gpu_emulated ${wave_size})
+set_tests_properties(test_gpu_emulated_wave${wave_size} PROPERTIES COST 100) # so it starts first
 add_executable(test_matrix_units c/test_matrix_units.cpp $<TARGET_OBJECTS:penstock_gpu_host>)
 target_compile_features(test_matrix_units PRIVATE cxx_std_17)
 target_compile_options(test_matrix_units PRIVATE -Wno-unknown-pragmas)

@@ -123,7 +123,9 @@ static ps_status settle_model(const ps_command *command, ps_settings *settings, 
 
 static ps_status run_command(const ps_command *command, ps_settings settings, ps_error *error)
 {
-    if (!ps_setting_is_flag_of(ps_setting_find("no-selftest"), command->name))
+    /* A command without the flag runs no user's model. `settings` shows what the others get. */
+    if (!ps_setting_is_flag_of(ps_setting_find("no-selftest"), command->name) &&
+        strcmp(command->name, "settings") != 0)
         settings.no_selftest = true;
     ps_progress_bar bar = {0};
     if (isatty(STDERR_FILENO)) {

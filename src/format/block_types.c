@@ -27,8 +27,9 @@ static inline __attribute__((always_inline)) void take_plane(const uint8_t *rest
                                                              int width, int run, int to_bit,
                                                              int n_codes, uint8_t *restrict codes)
 {
+    const int n_runs = n_codes / run;
 #pragma GCC unroll 8
-    for (int i = 0; i < n_codes / run; i++, codes += run) {
+    for (int i = 0; i < n_runs; i++, codes += run) {
         const uint8_t *bytes = plane + i * width / 8 * run;
         for (int j = 0; j < run; j++) {
             const int field = bytes[j] >> i * width % 8 & ((1 << width) - 1);
