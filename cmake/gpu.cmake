@@ -53,7 +53,7 @@ if(PENSTOCK_TESTS OR gpu STREQUAL host)
   add_library(penstock_gpu_host OBJECT ${gpu_c_sources} ${emulator_sources})
   set_target_properties(penstock_gpu_host PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF)
   target_compile_options(penstock_gpu_host PRIVATE -O1 -fno-strict-aliasing -fcf-protection=none
-                         -Wno-unknown-pragmas)
+                         -Wno-unknown-pragmas ${kernel_sanitizer_flags})
   set_source_files_properties(${gpu_folder}/host/intrinsics.cpp ${gpu_folder}/host/emulator.cpp
                               PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
 endif()

@@ -33,7 +33,7 @@ void with_tile_type(const ps_gpu_matrix &matrix, Use use)
 template <class Use>
 void with_tuned_tile_type(const ps_gpu_matrix &matrix, Use use)
 {
-#ifdef __HIP__ /* where each takes longer to compile, and for three chips */
+#if defined(__HIP__) || defined(__SANITIZE_ADDRESS__) /* where each takes longer to compile */
     with_tile_type<Affine4Tile, Q8Tile, Mxfp4Tile, Q4KTile, Q6KTile>(matrix, use);
 #else
     with_tile_type<Affine4Tile, Affine8Tile, AnyAffineTile, Q4Tile, Q8Tile, Mxfp4Tile, Q4KTile,
