@@ -96,7 +96,8 @@ static const void *pass_words(ps_orders *orders, const void *words, size_t count
 
 static word pass_number(ps_orders *orders, word number)
 {
-    return *(const word *)pass_words(orders, &number, 1);
+    const word *passed = pass_words(orders, &number, 1);
+    return orders->writes ? number : *passed;
 }
 
 static size_t count_same(const word *copy, const void *array, size_t count)
