@@ -40,6 +40,18 @@ ps_expert_rule ps_family_sigmoid_rule(const ps_config *config, ps_sigmoid_defaul
     return rule;
 }
 
+ps_mixture ps_family_qwen_mixture(void)
+{
+    return (ps_mixture){
+        .router = "mlp.gate",
+        .each = "mlp.experts",
+        .published = {"gate_proj", "up_proj", "down_proj"},
+        .mlx = {"mlp.switch_mlp.gate_proj", "mlp.switch_mlp.up_proj", "mlp.switch_mlp.down_proj"},
+        .fused = {"mlp.experts.gate_up_proj", "mlp.experts.down_proj"},
+        .mlx_router = PS_MLX_8_BITS,
+    };
+}
+
 bool ps_family_qwen_is_sparse(const ps_config *config, int32_t layer)
 {
     json_object *dense = ps_json_get(config->object, "mlp_only_layers");

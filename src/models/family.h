@@ -118,6 +118,8 @@ ps_expert_rule ps_family_softmax_rule(const ps_config *config, const char *count
                                       bool normalise);
 /* DeepSeek's sigmoid scores in groups, from "n_routed_experts" and its neighbours. */
 ps_expert_rule ps_family_sigmoid_rule(const ps_config *config, ps_sigmoid_defaults defaults);
+/* The names of Qwen's router and routed experts. */
+ps_mixture ps_family_qwen_mixture(void);
 /* Qwen's layers with experts: all but those that the config excepts. */
 bool ps_family_qwen_is_sparse(const ps_config *config, int32_t layer);
 void ps_family_mixture(ps_builder *builder, const ps_block *block, const ps_mixture *mixture);

@@ -3,14 +3,7 @@
 
 void ps_qwen3_moe_build(ps_builder *builder, const ps_config *config)
 {
-    ps_mixture mixture = {
-        .router = "mlp.gate",
-        .each = "mlp.experts",
-        .published = {"gate_proj", "up_proj", "down_proj"},
-        .mlx = {"mlp.switch_mlp.gate_proj", "mlp.switch_mlp.up_proj", "mlp.switch_mlp.down_proj"},
-        .fused = {"mlp.experts.gate_up_proj", "mlp.experts.down_proj"},
-        .mlx_router = PS_MLX_8_BITS,
-    };
+    ps_mixture mixture = ps_family_qwen_mixture();
     /* Releases have the first key, and transformers writes the second. */
     const bool is_saved = ps_config_has(config, "num_local_experts");
     mixture.rule = ps_family_softmax_rule(config, is_saved ? "num_local_experts" : "num_experts",

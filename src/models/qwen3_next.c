@@ -134,19 +134,13 @@ static void add_layer(ps_builder *builder, const ps_decoder *model, int32_t laye
 
 static ps_mixture read_mixture(const ps_config *config, variant family)
 {
-    ps_mixture mixture = {
-        .router = "mlp.gate",
-        .each = "mlp.experts",
-        .published = {"gate_proj", "up_proj", "down_proj"},
-        .mlx = {"mlp.switch_mlp.gate_proj", "mlp.switch_mlp.up_proj", "mlp.switch_mlp.down_proj"},
-        .fused = {"mlp.experts.gate_up_proj", "mlp.experts.down_proj"},
-        .mlx_router = PS_MLX_8_BITS,
-        .activation = PS_ACTIVATION_SILU,
-        .shared = {{"mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj",
-                    "mlp.shared_expert.down_proj"},
-                   .activation = PS_ACTIVATION_SILU},
-        .shared_gate = "mlp.shared_expert_gate",
-    };
+    ps_mixture mixture = ps_family_qwen_mixture();
+    mixture.activation = PS_ACTIVATION_SILU;
+    mixture.shared = (ps_mlp){{.gate = "mlp.shared_expert.gate_proj",
+                               .up = "mlp.shared_expert.up_proj",
+                               .down = "mlp.shared_expert.down_proj"},
+                              .activation = PS_ACTIVATION_SILU};
+    mixture.shared_gate = "mlp.shared_expert_gate";
     const bool normalise = family != NEXT || ps_config_flag(config, "norm_topk_prob", true);
     mixture.rule = ps_family_softmax_rule(config, "num_experts", normalise);
     mixture.width = ps_config_integer(config, "moe_intermediate_size", 512, 1, PS_MAX_WIDTH);

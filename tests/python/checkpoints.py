@@ -1,6 +1,7 @@
 """Small checkpoints made with NumPy, and the drivers that load a model folder."""
 
 import json
+import random
 import subprocess
 
 import numpy as np
@@ -94,3 +95,17 @@ def assert_refused(result, *causes):
     assert result.stderr.count("\n") == 1, result.stderr
     for cause in causes:
         assert cause in result.stderr
+
+
+def assert_changed_configs_are_refused_or_run(folder, config, values, n_tries):
+    """Each try gives one or two of the config's keys one of `values`."""
+    chance = random.Random(0)
+    for _ in range(n_tries):
+        keys = chance.sample(sorted(config), chance.choice([1, 1, 2]))
+        changes = {key: chance.choice(values) for key in keys}
+        (folder / "config.json").write_text(json.dumps(config | changes))
+        result = run_logits(folder, [1], device="ref")
+        if result.returncode == 0:
+            assert np.isfinite(np.frombuffer(result.stdout, np.float32)).all(), changes
+        else:
+            assert (result.returncode, result.stderr.count(b"\n")) == (1, 1), changes

@@ -1,7 +1,6 @@
 """Gemma 3, Phi-3, gpt-oss, Qwen3-Next and Qwen3.5 against transformers, on tiny random models."""
 
 import json
-import random
 
 import accuracy
 import numpy as np
@@ -10,12 +9,12 @@ import pytest
 import real_shapes
 import torch
 from checkpoints import (
+    assert_changed_configs_are_refused_or_run,
     assert_refused,
     edit_config,
     log_softmax,
     logits,
     plan,
-    run_logits,
     run_plan,
     write_model,
 )
@@ -256,14 +255,5 @@ def test_any_value_of_any_key_is_refused_or_runs(name, tmp_path):
         [0],
         {},
     ]
-    chance = random.Random(0)
     write_random(tmp_path, CONFIGS[name])
-    for _ in range(60):
-        keys = chance.sample(sorted(CONFIGS[name]), chance.choice([1, 1, 2]))
-        changes = {key: chance.choice(values) for key in keys}
-        (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name] | changes))
-        result = run_logits(tmp_path, [1], device="ref")
-        if result.returncode == 0:
-            assert np.isfinite(np.frombuffer(result.stdout, np.float32)).all(), changes
-        else:
-            assert (result.returncode, result.stderr.count(b"\n")) == (1, 1), changes
+    assert_changed_configs_are_refused_or_run(tmp_path, CONFIGS[name], values, n_tries=60)

@@ -2,11 +2,19 @@
 
 import json
 import math
-import random
 
 import numpy as np
 import pytest
-from checkpoints import assert_refused, edit_config, logits, plan, run_logits, run_plan, write_model
+from checkpoints import (
+    assert_changed_configs_are_refused_or_run,
+    assert_refused,
+    edit_config,
+    logits,
+    plan,
+    run_logits,
+    run_plan,
+    write_model,
+)
 from hybrids import CONFIGS, GRANITE, MIXTRAL, NEMOTRON, QWEN3_MOE, random_tensors, write_random
 from paths import SHARED
 
@@ -121,17 +129,8 @@ def test_any_tensor_that_is_missing_misshapen_or_of_integers_is_named(family, tm
 @pytest.mark.parametrize("family", CONFIGS)
 def test_any_value_of_any_key_is_refused_or_runs(family, tmp_path):
     values = [None, -1, 0, 1, 2, 6, 33, 1024, 2**31 - 1, 10**30, 0.5, math.inf, "M", [], [0], {}]
-    chance = random.Random(0)
     write_random(tmp_path, CONFIGS[family])
-    for _ in range(150):
-        keys = chance.sample(sorted(CONFIGS[family]), chance.choice([1, 1, 2]))
-        changes = {key: chance.choice(values) for key in keys}
-        (tmp_path / "config.json").write_text(json.dumps(CONFIGS[family] | changes))
-        result = run_logits(tmp_path, [1], device="ref")
-        if result.returncode == 0:
-            assert np.isfinite(np.frombuffer(result.stdout, np.float32)).all(), changes
-        else:
-            assert (result.returncode, result.stderr.count(b"\n")) == (1, 1), changes
+    assert_changed_configs_are_refused_or_run(tmp_path, CONFIGS[family], values, n_tries=150)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
