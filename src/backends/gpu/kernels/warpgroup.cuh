@@ -39,6 +39,13 @@ DEVICE_FN void start_product(float (&c)[8][4], const uint32_t (&a)[4], uint64_t 
                  : OPERANDS);
 }
 
+DEVICE_FN void start_product(float (&c)[12][4], const uint32_t (&a)[4], uint64_t b)
+{
+    asm volatile(WGMMA(96, FIRST_48, "{%48,%49,%50,%51}, %52")
+                 : FOUR_OCTETS(0), FOUR_OCTETS(4), FOUR_OCTETS(8)
+                 : OPERANDS);
+}
+
 DEVICE_FN void start_product(float (&c)[16][4], const uint32_t (&a)[4], uint64_t b)
 {
     asm volatile(WGMMA(128, FIRST_64, "{%64,%65,%66,%67}, %68")
@@ -82,10 +89,17 @@ DEVICE_FN void end_products()
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
+/* Waits for all but the last PENDING batches that end_products has ended. */
+template <int PENDING>
+DEVICE_FN void await_older_products()
+{
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
 template <int TILES, int OCTETS>
 DEVICE_FN void await_products(float (&sums)[TILES][OCTETS][4])
 {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    await_older_products<0>();
     hold_registers(sums);
 }
 
