@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,16 @@ HERE = Path(__file__).resolve().parent
 Row = dict[str, Any]
 
 
-def run_json(command: list[object]) -> list[Row]:
+def run_text(command: Sequence[object]) -> str:
     words = [str(word) for word in command]
     result = subprocess.run(words, capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise ValueError(f"{shlex.join(words)} failed:\n{result.stderr.strip()}")
-    rows: list[Row] = json.loads(result.stdout)
+    return result.stdout
+
+
+def run_json(command: Sequence[object]) -> list[Row]:
+    rows: list[Row] = json.loads(run_text(command))
     return rows
 
 

@@ -2,14 +2,16 @@
 the same GGUF file."""
 
 import argparse
+import json
 import statistics
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from common import HERE, Row, positive, run_json, summary
+from common import HERE, Row, counts, positive, run_json, run_text, summary
 from random_blocks import MIXES
 from random_gguf import read_shape, write_model, write_usable_model
 
@@ -23,7 +25,7 @@ class Comparison:
 
     shape: str
     ours: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    peer: dict[tuple[str, int], list[float]] = field(default_factory=lambda: defaultdict(list))
+    peer: dict[tuple[str, object], list[float]] = field(default_factory=lambda: defaultdict(list))
     our_rows: list[Row] = field(default_factory=list)
     peer_rows: list[Row] = field(default_factory=list)
 
@@ -33,11 +35,25 @@ def shared_flags(options: argparse.Namespace) -> list[object]:
     return ["-p", options.prompt_tokens, "-n", options.decode_tokens, *threads]
 
 
+def batches(options: argparse.Namespace) -> list[int]:
+    """The sizes above 1 at which decoding is timed."""
+    return [size for size in options.batch if size > 1 and options.decode_tokens]
+
+
+def decode_name(batch: int) -> str:
+    return f"decode, batch {batch}"
+
+
 def time_penstock(options: argparse.Namespace, path: Path, comparison: Comparison) -> None:
     model = ["-m", path] if options.gguf else ["--config", path, "--bits", 4, "--group-size", 64]
     run = ["--device", options.device, "--repeats", options.repeats, "--json"]
-    for row in run_json([options.penstock, "bench", *model, *run, *shared_flags(options)]):
-        comparison.ours[row["test"]].append(row["tokens_per_second"])
+    command = [options.penstock, "bench", *model, *run, *shared_flags(options)]
+    rows = run_json(command)
+    if sizes := ",".join(map(str, batches(options))):
+        rows += run_json([*command, "-p", 0, "--batch", sizes])
+    for row in rows:
+        row["name"] = decode_name(row["batch"]) if row["batch"] > 1 else row["test"]
+        comparison.ours[row["name"]].append(row["tokens_per_second"])
         comparison.our_rows.append(row)
 
 
@@ -49,6 +65,26 @@ def time_peer(options: argparse.Namespace, model: Path, comparison: Comparison) 
         test = "prefill" if row["n_prompt"] else "decode"
         comparison.peer[test, row["flash_attn"]].append(statistics.median(row["samples_ts"]))
         comparison.peer_rows.append(row)
+    if batches(options):
+        time_peer_batches(options, model, device, comparison)
+
+
+def time_peer_batches(
+    options: argparse.Namespace, model: Path, device: Sequence[object], comparison: Comparison
+) -> None:
+    """Like Penstock's, each sequence starts from a prompt of one token."""
+    sizes = batches(options)
+    command = [options.llama_bench.with_name("llama-batched-bench"), "-m", model, *device]
+    command += ["-npp", 1, "-ntg", options.decode_tokens, "--output-format", "jsonl"]
+    command += ["-npl", ",".join(map(str, sizes * options.repeats))]
+    command += ["-c", max(sizes) * (options.decode_tokens + 1)]
+    command += ["-t", options.threads, "-tb", options.threads] if options.threads else []
+    for setting in options.flash_attention.split(","):
+        lines = run_text([*command, "-fa", setting]).splitlines()
+        rows = [json.loads(line) for line in lines if line.startswith("{")]
+        for size in sizes:
+            rate = statistics.median(row["speed_tg"] for row in rows if row["pl"] == size)
+            comparison.peer[decode_name(size), setting].append(rate)
 
 
 def compare(options: argparse.Namespace, config: Path) -> Comparison:
@@ -72,14 +108,19 @@ def compare(options: argparse.Namespace, config: Path) -> Comparison:
 
 
 def print_speeds(comparisons: list[Comparison]) -> None:
-    print("| Shape | Test | Penstock, tok/s | Spread | llama.cpp, tok/s | Spread | Ratio |")
-    print("| --- | --- | --- | --- | --- | --- | --- |")
+    print("| Shape | Test | Penstock, tok/s | Spread | llama.cpp, tok/s | Spread | Ratio | Read |")
+    print("| --- | --- | --- | --- | --- | --- | --- | --- |")
     for comparison in comparisons:
         for test, ours in comparison.ours.items():
             settings = [rates for (name, _), rates in comparison.peer.items() if name == test]
             peer = max(settings, key=statistics.median)
             ratio = statistics.median(ours) / statistics.median(peer)
-            cells = f"{summary(ours)} | {summary(peer)} | {ratio:.2f}"
+            share = statistics.median(
+                row["gb_per_second"] / row["bandwidth_gb_per_second"]
+                for row in comparison.our_rows
+                if row["name"] == test
+            )
+            cells = f"{summary(ours)} | {summary(peer)} | {ratio:.2f} | {share:.0%}"
             print(f"| {comparison.shape} | {test} | {cells} |")
 
 
@@ -119,6 +160,7 @@ def parse_options() -> argparse.Namespace:
     add("-t", "--threads", type=positive, help="for both (default: each engine's own)")
     add("-p", "--prompt-tokens", type=int, default=512, help="0 skips the test")
     add("-n", "--decode-tokens", type=int, default=128, help="0 skips the test")
+    add("--batch", type=counts, default=[], help="also decode so many at once, such as 8,32")
     add("--rounds", type=positive, default=3, help="turns that each engine gets")
     add("--repeats", type=positive, default=1, help="timings in a turn, whose median counts")
     add("--flash-attention", default="on,off", help="llama.cpp's settings; the fastest counts")

@@ -34,6 +34,7 @@ static json_object *result_json(const ps_bench_report *report, const ps_bench_re
                            ps_json_new_real(result->bytes_per_second / 1e9));
     json_object_object_add(object, "bandwidth_gb_per_second",
                            ps_json_new_real(report->bandwidth / 1e9));
+    ps_json_set_real(object, "gflop_per_second", result->flops_per_second / 1e9);
     json_object_object_add(object, "device", json_object_new_string(report->device));
     if (report->n_ranks > 1)
         ps_json_set_integer(object, "ranks", report->n_ranks);

@@ -141,6 +141,7 @@ static ps_status run_test(void *user, ps_error *error)
     result->median = ps_quantile(run->rates, run->n_repeats, 0.5);
     result->fastest = ps_quantile(run->rates, run->n_repeats, 1);
     result->bytes_per_second = result->median * trial.bytes / trial.n_tokens;
+    result->flops_per_second = result->median * trial.flops / trial.n_tokens;
     result->step_seconds = trial.n_tokens / trial.n_steps / result->median;
     result->n_drafted = trial.n_drafted;
     result->n_accepted = trial.n_accepted;

@@ -23,6 +23,7 @@ typedef struct {
     ps_bench_test test;
     double median, slowest, fastest; /* tokens/s of the whole batch, over the repeats */
     double bytes_per_second;         /* of weights and cache read, at the median */
+    double flops_per_second;         /* likewise */
     /* Of the last repeat, with its prompts. Evenness is how many equally used experts would have
      * the entropy of a layer's picks, over how many the layer has, as a mean over the layers. */
     int32_t n_experts_touched;

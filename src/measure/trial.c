@@ -5,6 +5,7 @@
 #include "backends/sampling.h"
 #include "base/system.h"
 #include "engine/engine.h"
+#include "measure/flops.h"
 #include "measure/verify.h"
 
 /* One of the batch's requests. Its events point here. */
@@ -108,22 +109,26 @@ static ps_status time_prefill(ps_engine *engine, const ps_bench_test *test, ps_t
     const int32_t step_rows = (int32_t)((int64_t)test->batch * test->n_tokens / PS_MAX(n_steps, 1));
     trial->bytes = (double)n_steps * ps_plan_step_weight_bytes(engine->plan, step_rows) +
                    (double)test->batch * ps_plan_cache_read_bytes(engine->plan, test->n_tokens);
+    for (int32_t length = 1; length <= test->n_tokens; length++)
+        trial->flops += test->batch * ps_row_flops(engine->plan, length, length == test->n_tokens);
     return PS_OK;
 }
 
-/* What the trial's steps read. Each stream is taken to have grown evenly, and a drafter's reads are
- * left out. */
-static double decode_bytes(const ps_plan *plan, const stream *streams, int32_t batch,
-                           const ps_trial *trial)
+/* What the trial's steps read and computed. Each stream is taken to have grown evenly, and a
+ * drafter's work is left out. */
+static void count_decoding(const ps_plan *plan, const stream *streams, int32_t batch,
+                           ps_trial *trial)
 {
     const int32_t n_rows = batch + (int32_t)(trial->n_drafted / trial->n_steps);
     const double growth = trial->n_tokens / batch / trial->n_steps;
-    double bytes = (double)trial->n_steps * ps_plan_step_weight_bytes(plan, n_rows);
-    for (int32_t i = 0; i < batch; i++)
-        for (int32_t back = 1; back <= trial->n_steps; back++)
-            bytes += ps_plan_cache_read_bytes(
-                plan, PS_MAX(streams[i].length - (int32_t)(back * growth), 1));
-    return bytes;
+    trial->bytes = (double)trial->n_steps * ps_plan_step_weight_bytes(plan, n_rows);
+    for (int32_t i = 0; i < batch; i++) {
+        for (int32_t back = 1; back <= trial->n_steps; back++) {
+            const int32_t length = PS_MAX(streams[i].length - (int32_t)(back * growth), 1);
+            trial->bytes += ps_plan_cache_read_bytes(plan, length);
+            trial->flops += ps_row_flops(plan, length, true) * n_rows / batch;
+        }
+    }
 }
 
 static void add_drafts(const ps_engine *engine, int sign, ps_trial *trial)
@@ -157,7 +162,7 @@ static ps_status time_decode(ps_engine *engine, const ps_bench_test *test, const
     trial->seconds = ps_system_seconds() - trial->start_seconds;
     trial->n_trailing_steps = ps_scheduler_steps_in_flight(engine->scheduler);
     add_drafts(engine, 1, trial);
-    trial->bytes = decode_bytes(engine->plan, streams, test->batch, trial);
+    count_decoding(engine->plan, streams, test->batch, trial);
     return PS_OK;
 }
 

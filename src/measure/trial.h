@@ -8,6 +8,7 @@ typedef struct {
     double start_seconds, seconds;
     int32_t n_trailing_steps; /* that a GPU had begun when the time was up */
     double bytes;             /* the least that its steps had to read, of weights and cache */
+    double flops;             /* likewise; 0 for an indexer's test */
     double n_tokens;
     int32_t n_steps;
     int64_t n_drafted, n_accepted;

@@ -3,6 +3,7 @@
 #include "backends/sampling.h"
 #include "base/system.h"
 #include "engine/engine.h"
+#include "measure/flops.h"
 
 enum { MOST_STEPS = 256 };
 static const double ENOUGH_SECONDS = 0.1;
@@ -87,6 +88,9 @@ static ps_status time_spans(ps_engine *engine, const ps_bench_test *test, ps_spa
     PS_TRY(repeat(engine, &step, MOST_STEPS, trial, error));
     trial->n_tokens = (double)trial->n_steps * test->batch * test->n_tokens;
     trial->bytes = trial->n_steps * step_bytes(engine->plan, test);
+    for (int32_t row = 1; test->kind == PS_BENCH_VERIFY && row <= test->n_tokens; row++)
+        trial->flops +=
+            ps_row_flops(engine->plan, test->depth + row, true) * trial->n_steps * test->batch;
     return PS_OK;
 }
 

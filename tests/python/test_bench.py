@@ -55,6 +55,37 @@ def test_each_test_runs_at_each_batch_size(config):
     assert bytes_per_token == pytest.approx(N_WEIGHTS * 4.5 / 8 + 33 * CACHE_BYTES_PER_TOKEN)
 
 
+@pytest.mark.parametrize("changes", [{}, MIXTURE], ids=["dense", "experts"])
+def test_flops_are_those_that_torch_counts(config, changes):
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config.write_text(json.dumps(CONFIG | changes))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(**CONFIG | changes),
+        attn_implementation="eager",
+        experts_implementation="eager",
+    )
+    # One row at a time, since eager attention also multiplies what a row can't see.
+    cache, rows, tails = None, [], []
+    for _ in range(8):
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            cache = model(torch.tensor([[1]]), past_key_values=cache).past_key_values
+        counts = {name: sum(ops.values()) for name, ops in counter.get_flop_counts().items()}
+        after_attention = ("lm_head", f"{LAYERS - 1}.mlp", f"{LAYERS - 1}.self_attn.o_proj")
+        rows.append(counts["Global"] - sum(n for name, n in counts.items() if "rotary" in name))
+        tails.append(sum(n for name, n in counts.items() if name.endswith(after_attention)))
+
+    flags = ["-p", 5, "-n", 3, "--depth", 5, "--batch", 2]
+    prefill, decode = (
+        result["gflop_per_second"] * 1e9 / result["tokens_per_second"]
+        for result in penstock_json("bench", "--config", config, *flags)
+    )
+    assert prefill == pytest.approx((sum(rows[:5]) - sum(tails[:4])) / 5)
+    assert decode == pytest.approx(sum(rows[5:]) / 3)
+
+
 def test_the_table_has_a_row_for_a_test(config):
     result = penstock("bench", "--config", config, "-p", 8, "-n", 0)
     header, row, gap, *_ = result.stdout.decode().splitlines()
