@@ -131,10 +131,11 @@ static void windows_delta_nets_and_pools_conform(void **state)
         assert_ok(ps_conformance_check_pooled_list(&suite, PS_MODELS_SMOKE, &error), &error);
 }
 
-static reply answer_long_prompt(const char *bits, const char *copy_bytes, int64_t n_hits)
+static reply answer_long_prompt(ps_kernels kernels, const char *bits, const char *copy_bytes,
+                                int64_t n_hits)
 {
     enum { N_PROMPT = 264, N_PRODUCTS = 8 };
-    ps_engine *engine = load_on(ps_gpu_open, PS_KERNELS_BEST, TINY_DENSE,
+    ps_engine *engine = load_on(ps_gpu_open, kernels, TINY_DENSE,
                                 SETTINGS("bits", bits, "dequant-cache-max-bytes", copy_bytes));
     int32_t prompt[N_PROMPT];
     ps_request request = make_request(engine, prompt, N_PROMPT, 4, 1);
@@ -150,13 +151,15 @@ static void dequantised_copies_change_no_bit(void **state)
 {
     (void)state;
     skip_without_gpu();
-    /* In float16 a layer's matrices take 16, 8, 32 and 16 KiB. */
-    const reply plain = answer_long_prompt("4", "0", 0), some = answer_long_prompt("4", "49152", 4);
-    const reply all = answer_long_prompt("4", "147456", 8);
+    /* In float16 a layer's matrices take 16, 8, 32 and 16 KiB. Hopper's kernels want no copies of 4
+     * bits. */
+    const reply plain = answer_long_prompt(PS_KERNELS_PORTABLE, "4", "0", 0);
+    const reply some = answer_long_prompt(PS_KERNELS_PORTABLE, "4", "49152", 4);
+    const reply all = answer_long_prompt(PS_KERNELS_PORTABLE, "4", "147456", 8);
     assert_reply(&some, &plain);
     assert_reply(&all, &plain);
-    const reply plain_6 = answer_long_prompt("6", "0", 0);
-    const reply most_6 = answer_long_prompt("6", "147455", 7);
+    const reply plain_6 = answer_long_prompt(PS_KERNELS_BEST, "6", "0", 0);
+    const reply most_6 = answer_long_prompt(PS_KERNELS_BEST, "6", "147455", 7);
     assert_reply(&most_6, &plain_6);
 }
 

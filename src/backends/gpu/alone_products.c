@@ -8,7 +8,7 @@
 
 /* Row r of the input is nonzero in every N_PATTERNS-th column from r on, so that one wrong weight
  * shows. There are tiles enough for a stream to reach its depth. */
-enum { N_PATTERNS = PS_GPU_NARROW_ROWS + 1, N_OUTPUTS = 21, N_INPUTS = 768, MOST_ROWS = 65 };
+enum { N_PATTERNS = PS_GPU_NARROW_ROWS + 1, N_OUTPUTS = 21, N_INPUTS = 768, MOST_ROWS = 97 };
 enum { N_WEIGHTS = N_OUTPUTS * N_INPUTS, PADDED_OUTPUTS = 32, MOST_SLICES = 2 };
 
 typedef struct {
@@ -16,6 +16,7 @@ typedef struct {
     int32_t n_rows, n_slices;
     int32_t group_rows; /* as for an expert; 0 without groups */
     bool from_copy;
+    bool of_prompt; /* for the kernel that only Hopper has */
 } way;
 
 /* The first way with each number of slices is held to the loops, and the others to its bits. */
@@ -27,10 +28,18 @@ static const way WAYS[] = {
     {"narrow with its norm", 1, .n_slices = 1},
     {"narrow in groups", 7, .n_slices = 2, .group_rows = PS_GPU_MIN_GROUP_ROWS},
     {"wide", 33, .n_slices = 1},
-    {"wide", MOST_ROWS, .n_slices = 1},
+    {"wide", 65, .n_slices = 1},
     {"wide in groups", N_PATTERNS, .n_slices = 2, .group_rows = 32},
     {"wide in groups", 33, .n_slices = 2, .group_rows = 64},
     {"wide from a copy", N_PATTERNS, .n_slices = 1, .from_copy = true},
+    {"prompt", N_PATTERNS, .n_slices = 1, .of_prompt = true},
+    {"prompt", 33, .n_slices = 1, .of_prompt = true},
+    {"prompt", 65, .n_slices = 1, .of_prompt = true},
+    {"prompt", MOST_ROWS, .n_slices = 1, .of_prompt = true},
+    {"prompt in groups", N_PATTERNS, .n_slices = 1, .group_rows = 32, .of_prompt = true},
+    {"prompt in groups", 33, .n_slices = 1, .group_rows = 64, .of_prompt = true},
+    {"prompt in groups", 65, .n_slices = 1, .group_rows = 128, .of_prompt = true},
+    {"prompt in groups", MOST_ROWS, .n_slices = 1, .group_rows = 128, .of_prompt = true},
 };
 
 typedef struct {
@@ -44,6 +53,11 @@ typedef struct {
     ps_gpu_group groups[PS_COUNT(WAYS)];
     int32_t not_finite;
 } product_arrays;
+
+static bool has_way(const ps_gpu_device *device, size_t index)
+{
+    return device->warpgroup_products || !WAYS[index].of_prompt;
+}
 
 static void run_products(ps_gpu_device *device, const ps_weight *weight, product_arrays *at)
 {
@@ -79,7 +93,12 @@ static void run_products(ps_gpu_device *device, const ps_weight *weight, product
             args.matrix.bits = 16;
             args.matrix.is_fp8 = false;
         }
-        ps_gpu_product(device, &args, PS_STAGE_NORM | PS_STAGE_MULTIPLY);
+        if (WAYS[i].of_prompt) { /* it takes only whole quads; the padding's weights are zeros */
+            args.kind = PS_ROWS_PROMPT;
+            args.matrix.n_outputs = PS_ROUND_UP(N_OUTPUTS, 4);
+        }
+        if (has_way(device, i))
+            ps_gpu_product(device, &args, PS_STAGE_NORM | PS_STAGE_MULTIPLY);
     }
 }
 
@@ -113,7 +132,7 @@ static void check_outputs(ps_gpu_bench *bench, const product_arrays *arrays, con
                 check_output(bench, weights + output * N_INPUTS, arrays->inputs[row],
                              arrays->outputs[i][row][output], worst);
     for (size_t i = MOST_SLICES; i < PS_COUNT(WAYS); i++)
-        for (int32_t row = 0; row < WAYS[i].n_rows; row++)
+        for (int32_t row = 0; row < WAYS[i].n_rows && has_way(&bench->device, i); row++)
             if (memcmp((const void *)arrays->outputs[i][row],
                        (const void *)arrays->outputs[WAYS[i].n_slices - 1][row % N_PATTERNS],
                        sizeof arrays->outputs[i][row]) != 0)

@@ -9,13 +9,14 @@ enum {
 };
 
 /* 0 unless the op should have a copy, and `room` holds it. Experts see too few rows each. */
-static size_t copy_bytes(const ps_plan *plan, const ps_op *op, size_t room)
+static size_t copy_bytes(const ps_gpu_device *device, const ps_plan *plan, const ps_op *op,
+                         size_t room)
 {
     if (op->kind != PS_OP_PRODUCT || !plan->weights[op->product.weight].format.bits)
         return 0;
     const ps_gpu_matrix matrix = ps_gpu_matrix_shape(&plan->weights[op->product.weight]);
     const size_t bytes = (size_t)matrix.row_tiles * matrix.column_tiles * TILE_BYTES;
-    return bytes <= room ? bytes : 0;
+    return bytes <= room && !ps_gpu_has_prompt_product(device, &matrix) ? bytes : 0;
 }
 
 static size_t most_bytes(const ps_limits *limits)
@@ -23,11 +24,12 @@ static size_t most_bytes(const ps_limits *limits)
     return limits->max_rows >= LEAST_ROWS ? limits->copy_bytes : 0;
 }
 
-size_t ps_gpu_copies_bytes(const ps_plan *plan, const ps_limits *limits)
+size_t ps_gpu_copies_bytes(const ps_gpu_device *device, const ps_plan *plan,
+                           const ps_limits *limits)
 {
     size_t used = 0;
     for (int32_t i = 0; i < plan->n_ops; i++)
-        used += copy_bytes(plan, &plan->ops[i], most_bytes(limits) - used);
+        used += copy_bytes(device, plan, &plan->ops[i], most_bytes(limits) - used);
     return used;
 }
 
@@ -35,7 +37,7 @@ ps_status ps_gpu_copies_create(ps_gpu_device *device, const ps_plan *plan,
                                const ps_gpu_matrix *matrices, const ps_limits *limits,
                                ps_gpu_copies *copies, ps_error *error)
 {
-    const size_t size = ps_gpu_copies_bytes(plan, limits);
+    const size_t size = ps_gpu_copies_bytes(device, plan, limits);
     PS_TRY(ps_gpu_gemm_load(copies->gemm, plan, matrices, error));
     copies->block = size ? ps_gpu_alloc(device, size) : NULL;
     copies->matrices = calloc(plan->n_ops, sizeof *copies->matrices);
@@ -44,7 +46,7 @@ ps_status ps_gpu_copies_create(ps_gpu_device *device, const ps_plan *plan,
     PS_TRY(ps_gpu_check(device, error));
     size_t used = 0;
     for (int32_t i = 0; i < plan->n_ops; i++) {
-        const size_t bytes = copy_bytes(plan, &plan->ops[i], most_bytes(limits) - used);
+        const size_t bytes = copy_bytes(device, plan, &plan->ops[i], most_bytes(limits) - used);
         if (!bytes)
             continue;
         const ps_gpu_matrix *own = &matrices[plan->ops[i].product.weight];
@@ -70,10 +72,10 @@ void ps_gpu_copies_release(ps_gpu_copies *copies)
 }
 
 /* What our kernel should multiply so many rows by. */
-static ps_gpu_matrix choose(ps_gpu_copies *copies, int32_t index, const ps_gpu_matrix *own,
-                            int32_t n_rows)
+static ps_gpu_matrix choose(const ps_gpu_device *device, ps_gpu_copies *copies, int32_t index,
+                            const ps_gpu_matrix *own, int32_t n_rows)
 {
-    if (own->bits == 16 || n_rows < LEAST_ROWS)
+    if (own->bits == 16 || n_rows < LEAST_ROWS || ps_gpu_has_prompt_product(device, own))
         return *own;
     const ps_gpu_matrix *copy = &copies->matrices[index];
     copies->n_hits += copy->codes != NULL;
@@ -86,7 +88,7 @@ void ps_gpu_copies_multiply(ps_gpu_device *device, ps_gpu_copies *copies, int32_
 {
     ps_gpu_product_args product = *args;
     if (stages & PS_STAGE_MULTIPLY)
-        product.matrix = choose(copies, index, &args->matrix, args->n_rows);
+        product.matrix = choose(device, copies, index, &args->matrix, args->n_rows);
     if (ps_gpu_gemm_takes(copies->gemm, index))
         ps_gpu_gemm_multiply(copies->gemm, index, args, stages, copies->matrices[index].codes);
     else

@@ -21,7 +21,8 @@ typedef struct {
     int64_t n_hits, n_misses;
 } ps_gpu_copies;
 
-size_t ps_gpu_copies_bytes(const ps_plan *plan, const ps_limits *limits);
+size_t ps_gpu_copies_bytes(const ps_gpu_device *device, const ps_plan *plan,
+                           const ps_limits *limits);
 /* `matrices` are the plan's weights, loaded. Release the copies whatever the result. */
 ps_status ps_gpu_copies_create(ps_gpu_device *device, const ps_plan *plan,
                                const ps_gpu_matrix *matrices, const ps_limits *limits,
@@ -30,6 +31,9 @@ void ps_gpu_copies_release(ps_gpu_copies *copies);
 /* As ps_gpu_product, for the prompt rows of op `index`. */
 void ps_gpu_copies_multiply(ps_gpu_device *device, ps_gpu_copies *copies, int32_t index,
                             const ps_gpu_product_args *args, unsigned stages);
+
+/* Whether kernels/product_prompt.cu takes it. That is faster with the codes than with a copy. */
+bool ps_gpu_has_prompt_product(const ps_gpu_device *device, const ps_gpu_matrix *matrix);
 
 /* The kernel. `codes` gets the matrix's float16 tiles. */
 void ps_gpu_dequantise(ps_gpu_device *device, const ps_gpu_matrix *matrix, char *codes);

@@ -454,7 +454,8 @@ static ps_footprint gpu_footprint(const ps_backend *backend, const ps_plan *plan
 {
     const ps_limits padded = with_graph_rows(limits);
     ps_footprint footprint = ps_gpu_footprint(plan, &padded);
-    footprint.cache += ps_gpu_copies_bytes(plan, limits);
+    footprint.cache +=
+        ps_gpu_copies_bytes(&((const gpu_backend *)backend)->model.device, plan, limits);
     footprint.scratch += ps_gpu_gemm_bytes(((const gpu_backend *)backend)->model.copies.gemm, plan);
     return footprint;
 }

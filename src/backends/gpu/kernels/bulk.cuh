@@ -36,10 +36,10 @@ DEVICE_FN void arrive(Gate *gate)
 /* Arrives, and announces the bytes of this round's copies. */
 DEVICE_FN void arrive_expecting(Gate *gate, uint32_t n_bytes)
 {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
-                     shared_address(gate)),
-                 "r"(n_bytes)
-                 : "memory");
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(gate)),
+        "r"(n_bytes)
+        : "memory");
 }
 
 /* Arrives once this thread's copy_async calls so far have ended. */

@@ -1,5 +1,6 @@
 /* Chooses a product's kernel, and norms its input where that kernel doesn't. */
 #include "backends/gpu/kernels/product.cuh"
+#include "backends/gpu/kernels/product_prompt.cuh"
 
 namespace
 {
@@ -43,6 +44,7 @@ void ps_gpu_product(ps_gpu_device *device, const ps_gpu_product_args *args, unsi
     }
     if (stages & PS_STAGE_MULTIPLY) {
         ps_gpu_begin_stage(device, PS_STAGE_MULTIPLY);
-        (is_narrow ? launch_narrow_product : launch_wide_product)(device, product);
+        if (!launch_prompt_product(device, product))
+            (is_narrow ? launch_narrow_product : launch_wide_product)(device, product);
     }
 }

@@ -1,0 +1,418 @@
+/* The product for prompt rows on Hopper. One block stays on each multiprocessor, and takes pieces
+ * of 128 or 256 matrix rows by up to 128 input rows in turn. Two threads keep a ring of stages in
+ * shared memory full, with the copy engine. Two warpgroups dequantise half a stage in registers
+ * while the half before it is multiplied. A sum is one chain, so a piece's size changes no bit. */
+#include "backends/gpu/kernels/product_prompt.cuh"
+
+#ifdef __CUDACC__
+
+#include <type_traits>
+
+#include "backends/gpu/kernels/prompt_output.cuh"
+#include "backends/gpu/kernels/tensor_map.cuh"
+#include "backends/gpu/kernels/warpgroup.cuh"
+
+namespace
+{
+
+constexpr int TEAMS = 8; /* that multiply. A third warpgroup has the two threads that copy. */
+constexpr int THREADS = (TEAMS + 4) * TEAM;
+constexpr int INPUT_ROW_BYTES = TILE_COLUMNS * sizeof(uint16_t);
+constexpr int RING_ALIGNMENT = 1024; /* what warpgroup.cuh's B needs */
+constexpr int MAX_STAGES = 16;
+
+struct PromptArgs {
+    CUtensorMap inputs, codes, records;
+    ps_gpu_product_args product;
+    int piece_rows, box_rows; /* of inputs */
+    int n_row_pieces, n_column_pieces;
+    int n_stages, stage_bytes;
+};
+
+struct Gates {
+    Gate filled[MAX_STAGES], freed[MAX_STAGES];
+};
+
+/* A stage has 64 inputs of a piece's rows, and then its tiles for those inputs. In bytes. */
+template <class Tile, int TILES>
+struct StageLayout {
+    int codes, records, nests, end;
+
+    __host__ DEVICE_FN explicit StageLayout(const PromptArgs &args)
+        : codes(args.piece_rows * INPUT_ROW_BYTES),
+          records(codes + TEAMS * TILES * Tile::code_bytes(args.product.matrix)),
+          nests(records + TEAMS * TILES * Tile::record_bytes(args.product.matrix)),
+          end(nests + TEAMS * TILES * Tile::nest_bytes(args.product.matrix))
+    {
+    }
+};
+
+#if HAS_WARPGROUP_PRODUCTS
+
+/* A thread's place in the ring, which goes on from piece to piece. */
+struct Ring {
+    const PromptArgs &args;
+    Gates &gates;
+    char *stages;
+    int stage = 0;
+    uint32_t parity = 0;
+
+    DEVICE_FN char *bytes() const
+    {
+        return stages + stage * args.stage_bytes;
+    }
+
+    DEVICE_FN void advance()
+    {
+        if (++stage == args.n_stages) {
+            stage = 0;
+            parity ^= 1;
+        }
+    }
+
+    /* Waits until the stage is free, and gives the gate for copies of so many bytes. */
+    DEVICE_FN Gate *claim(uint32_t n_bytes) const
+    {
+        await_gate(&gates.freed[stage], parity ^ 1);
+        arrive_expecting(&gates.filled[stage], n_bytes);
+        return &gates.filled[stage];
+    }
+
+    DEVICE_FN void release(int used_stage) const
+    {
+        if (team_lane() == 0)
+            arrive(&gates.freed[used_stage]);
+    }
+};
+
+/* Blocks that run together share weights, or else a group's rows, which the L2 cache then has. */
+template <class Use>
+DEVICE_FN void for_each_piece(const PromptArgs &args, Use use)
+{
+    const ps_gpu_product_args &product = args.product;
+    const unsigned n_pieces = args.n_row_pieces * args.n_column_pieces;
+#pragma unroll 1
+    for (unsigned piece = blockIdx.x; piece < n_pieces; piece += gridDim.x) {
+        const int first_row = piece % args.n_row_pieces * args.piece_rows;
+        BlockWork work = {(int)(piece / args.n_row_pieces), 0, first_row,
+                          min(first_row + args.piece_rows, product.n_rows)};
+        if (product.groups) {
+            const ps_gpu_group group = product.groups[piece / args.n_column_pieces];
+            if (group.n_rows == 0)
+                return;
+            work = {(int)(piece % args.n_column_pieces), group.expert, group.first_row,
+                    group.first_row + group.n_rows};
+        }
+        use(work);
+    }
+}
+
+DEVICE_FN void fetch_inputs(Ring &ring, const BlockWork &work)
+{
+    const PromptArgs &args = ring.args;
+    const int n_rows = PS_ROUND_UP(work.end_row - work.first_row, args.box_rows);
+#pragma unroll 1
+    for (int column = 0; column < args.product.matrix.column_tiles; column++, ring.advance()) {
+        Gate *gate = ring.claim(n_rows * INPUT_ROW_BYTES);
+#pragma unroll 1
+        for (int row = 0; row < n_rows; row += args.box_rows)
+            copy_box(ring.bytes() + row * INPUT_ROW_BYTES, args.inputs, column * INPUT_ROW_BYTES,
+                     work.first_row + row, 0, gate);
+    }
+}
+
+template <class Tile, int TILES>
+DEVICE_FN void fetch_weights(Ring &ring, const BlockWork &work)
+{
+    const PromptArgs &args = ring.args;
+    const ps_gpu_matrix &matrix = args.product.matrix;
+    const StageLayout<Tile, TILES> at(args);
+    const TileRow<Tile> first(matrix, 0);
+#pragma unroll 1
+    for (int column = 0; column < matrix.column_tiles; column++, ring.advance()) {
+        Gate *gate = ring.claim(at.end - at.codes);
+        const auto copy = [&](int to, const CUtensorMap &map, uint32_t byte) {
+            copy_box(ring.bytes() + to, map, byte, work.index * TEAMS * TILES, work.expert, gate);
+        };
+        copy(at.codes, args.codes, first.codes(column) - matrix.codes);
+        if (Tile::record_bytes(matrix))
+            copy(at.records, args.records, first.records(column) - matrix.scales);
+        if (Tile::nest_bytes(matrix))
+            copy(at.nests, args.records, first.nest(column) - matrix.scales);
+    }
+}
+
+/* A team's share of the first OCTETS * 8 rows of a piece. */
+template <class Tile, int TILES, int OCTETS>
+struct Multiplier {
+    /* Their loads are the operands, so they can't be made while those are in use. */
+    static constexpr bool LOADS_LATE = std::is_same_v<Tile, HalfTile>;
+    static constexpr int HALF_STEPS = TILE_STEPS / 2;
+    Ring &ring;
+    int team;
+    Tile tiles[TILES];
+    float sums[TILES][OCTETS][4] = {};
+
+    DEVICE_FN void load_tiles()
+    {
+        const ps_gpu_matrix &matrix = ring.args.product.matrix;
+        const StageLayout<Tile, TILES> at(ring.args);
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++) {
+            const int index = team * TILES + tile;
+            const TileParts parts = {ring.bytes() + at.codes + index * Tile::code_bytes(matrix),
+                                     ring.bytes() + at.records + index * Tile::record_bytes(matrix),
+                                     ring.bytes() + at.nests + index * Tile::nest_bytes(matrix)};
+            tiles[tile].template load<ReadPlain>(matrix, parts, team_lane());
+        }
+    }
+
+    DEVICE_FN void await_stage()
+    {
+        await_gate(&ring.gates.filled[ring.stage], ring.parity);
+        if (!LOADS_LATE)
+            load_tiles();
+    }
+
+    DEVICE_FN void start_half(int half)
+    {
+        if (LOADS_LATE)
+            load_tiles();
+        uint32_t a[HALF_STEPS][TILES][4];
+#pragma unroll
+        for (int i = 0; i < HALF_STEPS * TILES; i++)
+            tiles[i % TILES].decode(ring.args.product.matrix, half * HALF_STEPS + i / TILES,
+                                    a[i / TILES][i % TILES]);
+        hold_registers(a);
+        begin_products();
+#pragma unroll
+        for (int i = 0; i < HALF_STEPS * TILES; i++)
+            start_product(sums[i % TILES], a[i / TILES][i % TILES],
+                          describe_rows(ring.bytes(), 0) + 2 * (half * HALF_STEPS + i / TILES));
+        end_products();
+    }
+
+    /* With the first half inside the loop, ptxas would keep its operands' registers for ever. */
+    template <int ALL_OCTETS>
+    DEVICE_FN void run(float (&results)[TILES][ALL_OCTETS][4])
+    {
+        hold_registers(sums);
+        await_stage();
+        start_half(0);
+        int used_stage;
+#pragma unroll 1
+        for (int n_left = ring.args.product.matrix.column_tiles - 1;; n_left--) {
+            start_half(1);
+            used_stage = ring.stage;
+            ring.advance();
+            if (n_left == 0)
+                break;
+            await_stage();
+            await_older_products<1>();
+            start_half(0);
+            await_older_products<1>();
+            ring.release(used_stage);
+        }
+        await_products(sums);
+        ring.release(used_stage);
+#pragma unroll
+        for (int i = 0; i < TILES * OCTETS * 4; i++)
+            results[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] =
+                sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
+    }
+};
+
+template <class Tile, int TILES>
+DEVICE_FN void multiply_piece(Ring &ring, int team, const BlockWork &work)
+{
+    const PromptArgs &args = ring.args;
+    float *parts = reinterpret_cast<float *>(ring.stages + args.n_stages * args.stage_bytes);
+    const OutputQuad<TILES> quad(args.product, parts + team * OutputQuad<TILES>::TEAM_FLOATS,
+                                 (work.index * TEAMS + team) * TILES, work.expert);
+    float sums[TILES][PROMPT_GROUP_ROWS / 8][4];
+    const int n_rows = work.end_row - work.first_row;
+    if (n_rows > 96)
+        Multiplier<Tile, TILES, 16>{ring, team}.run(sums);
+    else if (n_rows > 64)
+        Multiplier<Tile, TILES, 12>{ring, team}.run(sums);
+    else if (n_rows > 32)
+        Multiplier<Tile, TILES, 8>{ring, team}.run(sums);
+    else
+        Multiplier<Tile, TILES, 4>{ring, team}.run(sums);
+    quad.finish(sums, work);
+}
+
+/* The compiler then keeps the value in a uniform register, and doesn't work it out again. */
+DEVICE_FN uint32_t as_uniform(uint32_t value)
+{
+    return __shfl_sync(~0u, value, 0);
+}
+
+#endif
+
+template <class Tile, int TILES>
+KERNEL(THREADS, 1)
+void prompt_product(const __grid_constant__ PromptArgs args)
+{
+#if HAS_WARPGROUP_PRODUCTS
+    SHARED(Gates, gates);
+    const int team = as_uniform(team_index());
+    allow_next_kernel();
+    if (threadIdx.x < MAX_STAGES) {
+        make_gate(&gates.filled[threadIdx.x], 2);
+        make_gate(&gates.freed[threadIdx.x], TEAMS);
+        publish_gates();
+    } else if (threadIdx.x == TEAM) {
+        prefetch_map(args.codes);
+        prefetch_map(args.records);
+        prefetch_map(args.inputs);
+    }
+    __syncthreads();
+    const uint32_t stages = PS_ROUND_UP(shared_address(dynamic_shared()), RING_ALIGNMENT);
+    Ring ring = {
+        args, *static_cast<Gates *>(__cvta_shared_to_generic(as_uniform(shared_address(&gates)))),
+        static_cast<char *>(__cvta_shared_to_generic(as_uniform(stages)))};
+    const bool fetches_weights = team == TEAMS;
+    if (!fetches_weights || args.product.groups)
+        await_earlier_kernels();
+    if (team >= TEAMS) {
+        shrink_registers<40>();
+        if (fetches_weights && team_lane() == 0)
+            for_each_piece(args, [&](BlockWork work) { fetch_weights<Tile, TILES>(ring, work); });
+        else if (team == TEAMS + 1 && team_lane() == 0)
+            for_each_piece(args, [&](BlockWork work) { fetch_inputs(ring, work); });
+    } else {
+        grow_registers<232>();
+        for_each_piece(args,
+                       [&](BlockWork work) { multiply_piece<Tile, TILES>(ring, team, work); });
+    }
+#endif
+}
+
+template <class Tile, int TILES>
+bool make_maps(PromptArgs &args)
+{
+    const ps_gpu_product_args &product = args.product;
+    const ps_gpu_matrix &matrix = product.matrix;
+    /* Groups stay within their buffers, whose sizes aren't known here. */
+    const size_t n_rows = product.groups ? INT32_MAX : product.n_rows;
+    const size_t n_experts = product.expert_stride ? INT16_MAX : 1;
+    const auto map_tiles = [&](const char *data, size_t row_bytes, int box_bytes,
+                               CUtensorMap *map) {
+        return make_map({data, row_bytes, (size_t)matrix.row_tiles, product.expert_stride,
+                         n_experts, (uint32_t)box_bytes, TEAMS * TILES, false},
+                        map);
+    };
+    const int code_bytes = Tile::code_bytes(matrix), record_bytes = Tile::record_bytes(matrix);
+    if (!make_map({product.input.data, product.input.pitch * sizeof(uint16_t), n_rows, 0, 1,
+                   INPUT_ROW_BYTES, (uint32_t)args.box_rows, true},
+                  &args.inputs) ||
+        !map_tiles(matrix.codes, (size_t)matrix.column_tiles * code_bytes, code_bytes, &args.codes))
+        return false;
+    args.records = args.codes;
+    return !record_bytes ||
+           map_tiles(matrix.scales, matrix.n_records * RECORD_BYTES, record_bytes, &args.records);
+}
+
+template <class Tile, int TILES>
+bool launch_pieces(ps_gpu_device *device, const ps_gpu_product_args &product, int piece_rows)
+{
+    PromptArgs args = {};
+    args.product = product;
+    args.piece_rows = piece_rows;
+    args.box_rows = product.groups ? PART_ROWS : piece_rows;
+    args.n_row_pieces = product.groups ? product.n_groups : PS_CEIL_DIV(product.n_rows, piece_rows);
+    args.n_column_pieces = PS_CEIL_DIV(product.matrix.row_tiles, TEAMS * TILES);
+    const StageLayout<Tile, TILES> layout(args);
+    args.stage_bytes = PS_ROUND_UP(layout.end, RING_ALIGNMENT);
+    const int other_bytes = RING_ALIGNMENT + TEAMS * OutputQuad<TILES>::TEAM_FLOATS * sizeof(float);
+    const int ring_bytes = device->block_shared_bytes - (int)sizeof(Gates) - other_bytes;
+    args.n_stages = PS_MIN(ring_bytes / args.stage_bytes, MAX_STAGES);
+    if (!device->census && !make_maps<Tile, TILES>(args))
+        return false;
+    const int n_blocks =
+        PS_MIN(args.n_row_pieces * args.n_column_pieces, device->n_multiprocessors);
+    launch(device, prompt_product<Tile, TILES>, dim3(n_blocks), THREADS,
+           args.n_stages * args.stage_bytes + other_bytes, args);
+    return true;
+}
+
+/* Pieces of 256 matrix rows are some 5% faster, and take twice as long to compile. */
+template <class Tile>
+constexpr int MOST_TILES =
+    std::is_same_v<Tile, Affine4Tile> || std::is_same_v<Tile, HalfTile> ? 2 : 1;
+
+struct PieceShape {
+    int team_tiles, rows;
+};
+
+/* The shape with which the busiest block ends first. */
+PieceShape choose_shape(const ps_gpu_device *device, const ps_gpu_product_args &product,
+                        int most_tiles)
+{
+    /* For 1 and 2 tiles by 32, 64, 96 and 128 rows: MLX's 4 bits on an H200. */
+    static const int STAGE_NS[2][4] = {{235, 245, 277, 312}, {314, 384, 495, 600}};
+    if (product.groups)
+        return {most_tiles, PS_ROUND_UP(product.group_rows, PART_ROWS)};
+    PieceShape best = {};
+    int64_t least_ns = INT64_MAX;
+    for (int tiles = 1; tiles <= most_tiles; tiles++) {
+        for (int rows = PART_ROWS; rows <= PROMPT_GROUP_ROWS; rows += PART_ROWS) {
+            const int64_t n_pieces = (int64_t)PS_CEIL_DIV(product.n_rows, rows) *
+                                     PS_CEIL_DIV(product.matrix.row_tiles, TEAMS * tiles);
+            const int64_t ns = PS_CEIL_DIV(n_pieces, device->n_multiprocessors) *
+                               STAGE_NS[tiles - 1][rows / PART_ROWS - 1];
+            if (ns < least_ns) {
+                least_ns = ns;
+                best = {tiles, rows};
+            }
+        }
+    }
+    return best;
+}
+
+/* Calls `use` with an empty tile of the matrix's layout, if there is a kernel for it. */
+template <class Use>
+bool with_prompt_tile_type(const ps_gpu_matrix &matrix, Use use)
+{
+    bool result = false;
+    with_tuned_tile_type(matrix, [&](auto tile) {
+        using Tile = decltype(tile);
+        if constexpr (!std::is_same_v<Tile, AnyCodeTile> && !std::is_same_v<Tile, AnyAffineTile>)
+            result = use(tile);
+    });
+    return result;
+}
+
+} // namespace
+
+bool ps_gpu_has_prompt_product(const ps_gpu_device *device, const ps_gpu_matrix *matrix)
+{
+    return device->warpgroup_products && matrix->n_outputs % 4 == 0 &&
+           with_prompt_tile_type(*matrix, [](auto) { return true; });
+}
+
+bool launch_prompt_product(ps_gpu_device *device, const ps_gpu_product_args &args)
+{
+    return suits_prompt_product(device, args) && with_prompt_tile_type(args.matrix, [&](auto tile) {
+               using Tile = decltype(tile);
+               const PieceShape shape = choose_shape(device, args, MOST_TILES<Tile>);
+               return (shape.team_tiles == 1
+                           ? launch_pieces<Tile, 1>
+                           : launch_pieces<Tile, MOST_TILES<Tile>>)(device, args, shape.rows);
+           });
+}
+
+#else
+
+bool ps_gpu_has_prompt_product(const ps_gpu_device *, const ps_gpu_matrix *)
+{
+    return false;
+}
+
+bool launch_prompt_product(ps_gpu_device *, const ps_gpu_product_args &)
+{
+    return false;
+}
+
+#endif

@@ -1,0 +1,20 @@
+/* Hopper's product for prompt rows. It gives the bits of the wide one. */
+#ifndef PS_BACKENDS_GPU_PRODUCT_PROMPT_CUH
+#define PS_BACKENDS_GPU_PRODUCT_PROMPT_CUH
+
+#include "backends/gpu/copies.h"
+
+/* The most rows of a group. A smaller one costs as much as the next multiple of 32. */
+constexpr int PROMPT_GROUP_ROWS = 128;
+
+/* It doesn't depend on the rows' number, or on the input. */
+inline bool suits_prompt_product(const ps_gpu_device *device, const ps_gpu_product_args &args)
+{
+    return args.kind == PS_ROWS_PROMPT && args.output_column % 4 == 0 &&
+           ps_gpu_has_prompt_product(device, &args.matrix);
+}
+
+/* The input is float16. False when it has launched nothing, and the wide product must run. */
+bool launch_prompt_product(ps_gpu_device *device, const ps_gpu_product_args &args);
+
+#endif
