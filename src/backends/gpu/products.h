@@ -110,6 +110,11 @@ typedef struct {
 } ps_gpu_group;
 
 typedef struct {
+    const char *start;
+    size_t n_bytes;
+} ps_gpu_region;
+
+typedef struct {
     ps_gpu_matrix matrix;
     size_t expert_stride; /* bytes from one expert's matrix to the next; `matrix` is the first */
     /* NULL, or `n_groups` of up to `group_rows` rows, which take the place of `n_rows`. An earlier
@@ -128,8 +133,9 @@ typedef struct {
     bool accumulate;
     ps_gpu_buffer output;
     int32_t output_column;
-    uint16_t *normed; /* scratch, [n_rows, input.pitch] */
-    float *partials;  /* scratch, [n_slices, n_rows, row_tiles * 16], for sliced wide products */
+    uint16_t *normed;    /* scratch, [n_rows, input.pitch] */
+    float *partials;     /* scratch, [n_slices, n_rows, row_tiles * 16], for sliced wide products */
+    ps_gpu_region ahead; /* weights that are read soon, of which some may be fetched into L2 */
 } ps_gpu_product_args;
 
 void ps_gpu_product(ps_gpu_device *device, const ps_gpu_product_args *args, unsigned stages);

@@ -88,16 +88,7 @@ struct SliceStream {
 #pragma unroll
             for (int i = 0; i < OCTETS * 4; i++)
                 before[i / 4][i % 4] = sums[i / 4][i % 4];
-#pragma unroll
-            for (int step = 0; step < TILE_STEPS; step++) {
-                uint32_t a[4];
-                ahead[d].decode(tiles.matrix, step, a);
-#pragma unroll
-                for (int octet = 0; octet < OCTETS; octet++) {
-                    const uint4 &b = inputs[d][octet][step / 2];
-                    multiply_tile(sums[octet], a, step % 2 ? b.z : b.x, step % 2 ? b.w : b.y);
-                }
-            }
+            multiply_steps_of(ahead[d], tiles.matrix, inputs[d], sums);
             const bool is_repeat = wave_size() > TEAM && !FAR_FROM_END && first + d >= end;
 #pragma unroll
             for (int i = 0; i < OCTETS * 4; i++)

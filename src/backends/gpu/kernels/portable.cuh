@@ -92,8 +92,14 @@ DEVICE_FN uint32_t scale_pair(uint32_t pair, uint32_t scale_and_bias)
 /* Values beyond float16's range become its largest. NaN stays NaN. */
 DEVICE_FN uint32_t to_half_pair(float first, float second)
 {
+#if defined(__CUDA_ARCH__) && CUDART_VERSION >= 12010
+    uint32_t pair;
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    return pair;
+#else
     return round_pair(fabsf(first) > HALF_MAX ? copysignf(HALF_MAX, first) : first,
                       fabsf(second) > HALF_MAX ? copysignf(HALF_MAX, second) : second);
+#endif
 }
 
 DEVICE_FN uint16_t to_half(float value)
@@ -127,16 +133,23 @@ DEVICE_FN T reduce_lanes(T value, int width, Combine combine)
     return value;
 }
 
-/* Over a block of THREADS threads, which all get the same bits. */
-template <int THREADS, class T, class Combine>
-DEVICE_FN T reduce_block(T value, Combine combine)
+struct SyncBlock {
+    DEVICE_FN void operator()() const
+    {
+        __syncthreads();
+    }
+};
+
+/* Over a block's first THREADS threads, whose barrier is `sync`. They all get the same bits. */
+template <int THREADS, class T, class Combine, class Sync = SyncBlock>
+DEVICE_FN T reduce_block(T value, Combine combine, Sync sync = {})
 {
     SHARED(T[THREADS / TEAM], of_wave);
     value = reduce_lanes(value, wave_size(), combine);
-    __syncthreads();
+    sync();
     if (threadIdx.x % wave_size() == 0)
         of_wave[threadIdx.x / wave_size()] = value;
-    __syncthreads();
+    sync();
     value = of_wave[0];
 #pragma unroll
     for (int wave = 1; wave < THREADS / wave_size(); wave++)

@@ -25,8 +25,9 @@ inline bool is_short_row(const ps_gpu_buffer &input)
 
 constexpr int LONG_NORM_QUADS = PS_GPU_MAX_NORM_WIDTH / NORM_THREADS / 4;
 
-/* Norms rows of up to NORM_THREADS * QUADS * 4 floats with a whole block. QUADS changes no bit. */
-template <int QUADS>
+/* Norms rows of up to NORM_THREADS * QUADS * 4 floats with a block's first NORM_THREADS, whose
+ * barrier is Sync. QUADS changes no bit. */
+template <int QUADS, class Sync = SyncBlock>
 struct RowNorm {
     const ps_gpu_product_args &args;
     float4 weight[QUADS];
@@ -58,7 +59,7 @@ struct RowNorm {
 #pragma unroll
         for (int quad = 0; quad < QUADS; quad++)
             sum += (x[quad].x + x[quad].y) + (x[quad].z + x[quad].w);
-        const float mean = reduce_block<NORM_THREADS>(sum, Sum()) / width;
+        const float mean = reduce_block<NORM_THREADS>(sum, Sum(), Sync()) / width;
 #pragma unroll
         for (int quad = 0; quad < QUADS; quad++) {
             const int n_real = width - column_of(quad); /* the padding stays zero */
@@ -77,7 +78,7 @@ struct RowNorm {
             const float4 v = x[quad];
             squares += fmaf(v.x, v.x, v.y * v.y) + fmaf(v.z, v.z, v.w * v.w);
         }
-        squares = reduce_block<NORM_THREADS>(squares, Sum());
+        squares = reduce_block<NORM_THREADS>(squares, Sum(), Sync());
         const float gain = rsqrtf(squares / args.matrix.n_inputs + args.norm.epsilon);
 #pragma unroll
         for (float4 &v : x)
@@ -98,7 +99,7 @@ struct RowNorm {
             if (team_lane() == 0)
                 gains[group] = rsqrtf(squares / size + args.norm.epsilon);
         }
-        __syncthreads();
+        Sync()();
         const float reciprocal = 1.f / size; /* exact enough below PS_GPU_MAX_NORM_WIDTH */
         const auto gain = [&](int column) {
             return gains[min((int)((column + 0.5f) * reciprocal), n_groups - 1)];
@@ -109,6 +110,16 @@ struct RowNorm {
             const float4 v = x[quad];
             x[quad] = make_float4(v.x * gain(column), v.y * gain(column + 1),
                                   v.z * gain(column + 2), v.w * gain(column + 3));
+        }
+    }
+
+    DEVICE_FN void weigh(float4 (&x)[QUADS], const float *biases) const
+    {
+#pragma unroll
+        for (int quad = 0; quad < QUADS; quad++) {
+            const float4 v = x[quad], w = weight[quad], bias = load_quad(biases, quad);
+            x[quad] = make_float4(fmaf(v.x, w.x, bias.x), fmaf(v.y, w.y, bias.y),
+                                  fmaf(v.z, w.z, bias.z), fmaf(v.w, w.w, bias.w));
         }
     }
 
@@ -142,22 +153,44 @@ struct RowNorm {
             scale_groups(input_of(row), x);
         else
             scale_whole(x);
+        if (args.norm.bias) /* one branch, and not one for each load */
+            weigh(x, args.norm.bias);
+        else
+            weigh(x, nullptr);
+        store(x, normed, for_narrow);
+    }
 
-        const auto store = [&](int column, float first, float second) {
-            const int slot = for_narrow ? fragment_slot(column) : column;
-            *reinterpret_cast<uint32_t *>(normed + slot) = to_half_pair(first, second);
-        };
+    DEVICE_FN void store(const float4 (&x)[QUADS], uint16_t *normed, bool for_narrow) const
+    {
+        const int slot = for_narrow ? fragment_slot(column_of(0)) : column_of(0);
+        const int next = (for_narrow ? fragment_slot(2) : 2) / 2; /* pairs to a quad's second */
+        uint32_t *to = reinterpret_cast<uint32_t *>(normed + slot);
 #pragma unroll
         for (int quad = 0; quad < QUADS; quad++) {
-            const int column = column_of(quad);
-            if (column < args.input.pitch) {
-                const float4 v = x[quad], w = weight[quad], bias = load_quad(args.norm.bias, quad);
-                store(column, fmaf(v.x, w.x, bias.x), fmaf(v.y, w.y, bias.y));
-                store(column + 2, fmaf(v.z, w.z, bias.z), fmaf(v.w, w.w, bias.w));
+            if (column_of(quad) < args.input.pitch) {
+                to[quad * NORM_THREADS * 2] = to_half_pair(x[quad].x, x[quad].y);
+                to[quad * NORM_THREADS * 2 + next] = to_half_pair(x[quad].z, x[quad].w);
             }
         }
     }
 };
+
+/* Adds a tile's steps to the sums of octets of rows, whose inputs are in fragment_slot's order. */
+template <class Tile, int OCTETS>
+DEVICE_FN void multiply_steps_of(const Tile &tile, const ps_gpu_matrix &matrix,
+                                 const uint4 (&inputs)[OCTETS][2], float (&sums)[OCTETS][4])
+{
+#pragma unroll
+    for (int step = 0; step < TILE_STEPS; step++) {
+        uint32_t a[4];
+        tile.decode(matrix, step, a);
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; octet++) {
+            const uint4 &b = inputs[octet][step / 2];
+            multiply_tile(sums[octet], a, step % 2 ? b.z : b.x, step % 2 ? b.w : b.y);
+        }
+    }
+}
 
 /* The first column tile of a slice. */
 DEVICE_FN int slice_start(const ps_gpu_matrix &matrix, int slice, int n_slices)
@@ -165,10 +198,17 @@ DEVICE_FN int slice_start(const ps_gpu_matrix &matrix, int slice, int n_slices)
     return matrix.column_tiles * slice >> exponent_of(n_slices);
 }
 
+DEVICE_FN float times_sigmoid(float height, float logit)
+{
+    return __fdividef(height, 1 + fast_exp2(-LOG2_E * logit));
+}
+
 DEVICE_FN float activate(ps_activation activation, float x, float limit = 0)
 {
     if (activation == PS_ACTIVATION_NONE)
         return x;
+    if (activation == PS_ACTIVATION_SILU)
+        return times_sigmoid(x, x) + 0; /* as below, -0 becomes 0 */
     if (activation == PS_ACTIVATION_RELU_SQUARED)
         return x < 0 ? 0 : x * x;
     if (activation == PS_ACTIVATION_GELU_ERF)
@@ -185,7 +225,7 @@ DEVICE_FN float activate(ps_activation activation, float x, float limit = 0)
         logit = __fdividef(2 * x, limit);
         base = -limit;
     }
-    return __fdividef(height, 1 + fast_exp2(-LOG2_E * logit)) + base;
+    return times_sigmoid(height, logit) + base;
 }
 
 /* What a gated product's activation multiplies. NaN stays NaN. */
@@ -231,6 +271,20 @@ struct BlockWork {
     }
 };
 
+/* In order. All loads come first, without a branch: adding -0 changes no bit. */
+DEVICE_FN float add_slices(const float *sums, size_t slice_stride, int n_slices)
+{
+    float of_slices[MAX_SLICES];
+#pragma unroll
+    for (int slice = 0; slice < MAX_SLICES; slice++)
+        of_slices[slice] = slice < n_slices ? sums[slice * slice_stride] : -0.f;
+    float sum = of_slices[0];
+#pragma unroll
+    for (int slice = 1; slice < MAX_SLICES; slice++)
+        sum += of_slices[slice];
+    return sum;
+}
+
 /* One output of a product: which of the matrix's rows it comes from, and how it is finished. */
 struct OutputColumn {
     const ps_gpu_product_args &args;
@@ -274,14 +328,8 @@ struct OutputColumn {
     DEVICE_FN void store(int row, float residual, const float *sums, size_t slice_stride,
                          int n_slices) const
     {
-        float sum = sums[0], up_sum = args.matrix.gated ? sums[8] : 0;
-#pragma unroll
-        for (int slice = 1; slice < MAX_SLICES; slice++) {
-            if (slice < n_slices) {
-                sum += sums[slice * slice_stride];
-                up_sum += args.matrix.gated ? sums[slice * slice_stride + 8] : 0;
-            }
-        }
+        const float sum = add_slices(sums, slice_stride, n_slices);
+        const float up_sum = add_slices(sums + 8, slice_stride, args.matrix.gated ? n_slices : 0);
         float result = activate(args.activation, fmaf(sum, factor, bias), args.limit);
         if (args.matrix.gated)
             result *= gated_value(args.activation, fmaf(up_sum, up_factor, up_bias), args.limit);
