@@ -178,6 +178,11 @@ static void test_attention_in_every_cache_type(void **state)
         for (ps_cache_type keys = PS_CACHE_F16; keys <= PS_CACHE_Q8; keys++)
             for (ps_cache_type values = PS_CACHE_F16; values <= PS_CACHE_Q8; values++)
                 check_attention((ps_attention_case){head_sizes[i], keys, values, false});
+    /* Hopper's kernel for prompts then has more tasks than blocks, and several tiles in each. */
+    const ps_conformance suite = {.prompt_rows = 600, .cuts = {1, {131}}, .batch_sizes = {1, {3}}};
+    for (size_t i = 0; i < PS_COUNT(head_sizes) && !IS_EMULATED; i++)
+        check(suite, &(ps_test_model){"many-heads", .format = {0, 0, .type = PS_F16}, "mistral", 32,
+                                      32, 16, 48, 16, head_sizes[i], ", \"sliding_window\": 140"});
 }
 
 static void test_sinks(void **state)

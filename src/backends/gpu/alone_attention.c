@@ -4,6 +4,7 @@
 
 #include "backends/gpu/alone.h"
 #include "backends/gpu/memory.h"
+#include "backends/gpu/prompt_heads.h"
 #include "backends/ref/ref.h"
 #include "backends/sampling.h"
 #include "base/half.h"
@@ -77,11 +78,12 @@ static void check_attended_head(ps_gpu_bench *bench, const ps_attention_op *op, 
 typedef struct {
     _Alignas(16) uint16_t queries[HEADS_ROWS * N_HEADS * PS_MAX_HEAD_SIZE];
     float sinks[PS_ROUND_UP(N_HEADS, 4)];
-    float inputs[HEADS_ROWS][HEADS_PER_ROW * PS_MAX_HEAD_SIZE];
+    _Alignas(16) float inputs[HEADS_ROWS][HEADS_PER_ROW * PS_MAX_HEAD_SIZE];
     uint16_t outputs[HEADS_ROWS][N_HEADS * PS_MAX_HEAD_SIZE];
     ps_gpu_row rows[HEADS_ROWS];
     ps_gpu_span prompt;
     int32_t pages[2];
+    uint32_t arrivals[N_HEADS];
 } attention_arrays;
 
 static void run_attention(ps_gpu_device *device, const ps_attention_op *op,
@@ -102,11 +104,12 @@ static void run_attention(ps_gpu_device *device, const ps_attention_op *op,
         .cache = cache,
         .page_table = arrays->pages,
         .max_splits = 1,
+        .arrivals = arrays->arrivals,
         .spans = &arrays->prompt,
         .n_spans = 1,
         .longest_span = HEADS_PROMPT,
         .queries = arrays->queries};
-    ps_gpu_turn_heads(device, &args);
+    ps_gpu_turn_prompt_heads(device, &args);
     ps_gpu_attend_prompt(device, &args);
     args.queries = NULL;
     args.n_rows = 1;

@@ -1,5 +1,7 @@
 #include "backends/gpu/forward.h"
 
+#include "backends/gpu/prompt_heads.h"
+
 /* The rows of one kind. Each kind has its own arithmetic, and so its own walk over the layers. */
 typedef struct {
     ps_gpu_device *device;
@@ -190,7 +192,8 @@ static void attend(const pass *rows, const ps_op *op, unsigned stages)
         .queries = is_one_launch ? NULL : memory->queries,
     };
     if (stages & PS_STAGE_TURN && !is_one_launch)
-        ps_gpu_turn_heads(rows->device, &args);
+        (rows->kind == PS_ROWS_GENERATED ? ps_gpu_turn_heads
+                                         : ps_gpu_turn_prompt_heads)(rows->device, &args);
     if (stages & PS_STAGE_ATTEND)
         (rows->kind == PS_ROWS_GENERATED ? ps_gpu_attend_generated
                                          : ps_gpu_attend_prompt)(rows->device, &args);

@@ -263,6 +263,8 @@ static void check_boundaries(ps_checker *run)
                 {"large-batches", Q4, "mixtral", 128, 128, 257, 4, 2, 32, EXPERTS(8, 2)}},
         {LARGE, {.prompt_rows = (PS_GPU_MAX_SPLITS + 1) * CHUNK - 2, .batch_sizes = {1, {2}}},
                 {"long-context", HALF, "mistral", 32, 32, 16, 1, 1, 16, NO_WINDOW}},
+        {LARGE, {.prompt_rows = 300, .cuts = {1, {131}}, .batch_sizes = {1, {3}}},
+                {"many-heads", HALF, "mistral", 32, 32, 16, 48, 48, 72, ", \"sliding_window\": 150"}},
         {LARGE, {.prompt_rows = 2 * CHUNK + 35, .batch_sizes = {1, {2}}},
                 {"long-latent-context", HALF, "deepseek_v3", 32, 32, 16, 2, 2, 16, LATENT(32)}},
     };

@@ -10,9 +10,23 @@
 
 static_assert(PS_CACHE_GROUP == TEAM, "a team writes a group, with an element in each lane");
 
+constexpr int PIECE = 8; /* float16 values in the 16 bytes of one access */
+
 /* An order says where an element lies among the fragments and where a group's scale lies, and
- * gives a lane the scales of its part of a fragment. */
+ * gives a lane the scales of its part of a fragment.
+ *
+ * It also places the 16-byte pieces of float16 fragments so that warpgroup products can read them
+ * as they are: in blocks of 8 lines of 64 bytes, with a line's pieces exchanged as
+ * `piece ^ line / 2`. A line of keys is a group of one position, and one of values is an element.
+ * Both have their positions in the order of fragment_slot. */
 struct KeyOrder {
+    template <int SIZE>
+    static DEVICE_FN int piece(int fragment, int lane)
+    {
+        const int block = lane / 8 * (SIZE / 32) + fragment / 4;
+        return block * TEAM + fragment % 4 * 8 + (lane % 8 ^ fragment % 4);
+    }
+
     static DEVICE_FN int index(int token, int element)
     {
         return (element / 32 * PAGE + token) * 32 + element % 32;
@@ -34,6 +48,12 @@ struct KeyOrder {
 };
 
 struct ValueOrder {
+    template <int SIZE>
+    static DEVICE_FN int piece(int fragment, int lane)
+    {
+        return fragment * TEAM + (lane ^ lane / 8);
+    }
+
     static DEVICE_FN int index(int token, int element)
     {
         return element * PAGE + fragment_slot(token);
@@ -50,22 +70,36 @@ struct ValueOrder {
     }
 };
 
+/* This lane's part of a float16 fragment. */
+template <int SIZE, class Order, class Piece>
+DEVICE_FN Piece &piece_of(Piece *side, int fragment)
+{
+    const int in_group = Order::template piece<SIZE>(fragment % 4, team_lane());
+    return (side + in_group)[fragment / 4 * Order::template piece<SIZE>(4, 0)];
+}
+
 /* The keys or the values. A team writes one position's head, of which a lane has every 32nd
  * element. */
 template <int SIZE, ps_cache_type TYPE, class Order>
 struct PageSide {
     static constexpr int HALVES = PAGE * SIZE;
 
+    static DEVICE_FN int place(int token, int element)
+    {
+        const unsigned index = Order::index(token, element);
+        return Order::template piece<SIZE>(index / (8 * TEAM), index / 8 % TEAM) * 8 + index % 8;
+    }
+
     static DEVICE_FN void write(uint16_t *side, int token, const float (&head)[SIZE / TEAM])
     {
 #pragma unroll
         for (int i = 0; i < SIZE / TEAM; i++)
-            side[Order::index(token, i * TEAM + team_lane())] = to_finite_half(head[i]);
+            side[place(token, i * TEAM + team_lane())] = to_finite_half(head[i]);
     }
 
     static DEVICE_FN uint4 read(const uint16_t *side, int fragment)
     {
-        return (reinterpret_cast<const uint4 *>(side) + team_lane())[fragment * TEAM];
+        return piece_of<SIZE, Order>(reinterpret_cast<const uint4 *>(side), fragment);
     }
 };
 
@@ -102,11 +136,13 @@ struct PageSide<SIZE, PS_CACHE_Q8, Order> {
         return multiply_pairs(scale_pair(bytes_plus_1024(bytes, half), TIMES_1_MINUS_1152), scales);
     }
 
-    static DEVICE_FN uint4 read(const uint16_t *side, int fragment)
+    /* `fragment` counts from the first of a group. */
+    static DEVICE_FN uint4 read(const uint16_t *side, int fragment, int group = 0)
     {
+        const uint16_t *codes = side + group * (PAGE * PS_CACHE_GROUP / 2);
         const uint4 both =
-            (reinterpret_cast<const uint4 *>(side) + team_lane())[fragment / 2 * TEAM];
-        const uint4 scales = Order::scales_of(side + CODE_HALVES, fragment);
+            (reinterpret_cast<const uint4 *>(codes) + team_lane())[fragment / 2 * TEAM];
+        const uint4 scales = Order::scales_of(side + CODE_HALVES + group * PAGE, fragment);
         const uint32_t first = fragment % 2 ? both.z : both.x,
                        last = fragment % 2 ? both.w : both.y;
         return make_uint4(widen(first, 0, scales.x), widen(first, 1, scales.y),

@@ -1,6 +1,6 @@
 /* Attention for prompt rows. One kernel writes queries, keys and values; a second one takes each
  * query through its pages in order, so that the way a prompt was cut changes no bit. */
-#include "backends/gpu/kernels/attention.cuh"
+#include "backends/gpu/kernels/attention_prompt.cuh"
 
 namespace
 {
@@ -31,38 +31,6 @@ void write_heads(ps_gpu_attention_args args)
     }
 }
 
-/* The queries of a span that share a key-value head, numbered by row and then by head. */
-struct SpanQueries {
-    ps_gpu_span span;
-    int kv_head, group, first_position;
-    bool bidirectional;
-
-    DEVICE_FN int count() const
-    {
-        return span.n_rows * group;
-    }
-
-    DEVICE_FN int row(int query) const
-    {
-        return span.first_row + query / group;
-    }
-
-    DEVICE_FN int head(int query) const
-    {
-        return kv_head * group + query % group;
-    }
-
-    DEVICE_FN int position(int query) const
-    {
-        return first_position + query / group;
-    }
-
-    DEVICE_FN int last_visible(int query) const
-    {
-        return position(bidirectional ? count() - 1 : query);
-    }
-};
-
 /* The grid's x counts through key-value heads, then through blocks of queries from the last, which
  * see the most pages, to the first. Its y is the span. */
 template <class Page>
@@ -71,11 +39,7 @@ void attend_prompt(ps_gpu_attention_args args)
 {
     constexpr int SIZE = Page::SIZE, N_COPIES = Page::BYTES / 16;
     allow_next_kernel();
-    const ps_gpu_span span = args.spans[blockIdx.y];
-    const ps_gpu_row first_row = args.rows[span.first_row];
-    const SpanQueries queries = {span, (int)blockIdx.x % args.n_kv_heads,
-                                 args.n_heads / args.n_kv_heads, first_row.position,
-                                 args.bidirectional};
+    const SpanQueries queries(args, blockIdx.y, blockIdx.x % args.n_kv_heads);
     const int first_query = (gridDim.x - 1 - blockIdx.x) / args.n_kv_heads * BLOCK_QUERIES;
     if (first_query >= queries.count())
         return;
@@ -89,7 +53,7 @@ void attend_prompt(ps_gpu_attention_args args)
     };
     const auto fetch = [&](int page_index) {
         if (page_index <= last_page) {
-            const uint16_t *page = Page::find(args, first_row.slot, page_index, queries.kv_head);
+            const uint16_t *page = Page::find(args, queries.slot, page_index, queries.kv_head);
 #pragma unroll
             for (int i = 0; i < N_COPIES; i += THREADS)
                 if (i + THREADS <= N_COPIES || i + threadIdx.x < N_COPIES)
@@ -145,6 +109,8 @@ void ps_gpu_turn_heads(ps_gpu_device *device, const ps_gpu_attention_args *args)
 
 void ps_gpu_attend_prompt(ps_gpu_device *device, const ps_gpu_attention_args *args)
 {
+    if (attend_by_warpgroups(device, *args))
+        return;
     const int group = args->n_heads / args->n_kv_heads;
     const dim3 grid(PS_CEIL_DIV(args->longest_span * group, BLOCK_QUERIES) * args->n_kv_heads,
                     args->n_spans);

@@ -53,6 +53,25 @@ DEVICE_FN void start_product(float (&c)[16][4], const uint32_t (&a)[4], uint64_t
                  : OPERANDS);
 }
 
+/* With the warpgroup's 64 rows of A in shared memory too. Unless it `adds`, C's values are lost. */
+#define WGMMA_OF_SHARED(n, sums, operands, adds)                                                   \
+    "{ .reg .pred p; setp.ne.b32 p, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n             \
+    "k16.f32.f16.f16 {" sums "}, " operands ", p, 1, 1, 0, 0; }"
+
+DEVICE_FN void start_product(float (&c)[8][4], uint64_t a, uint64_t b, bool adds)
+{
+    asm volatile(WGMMA_OF_SHARED(64, FIRST_32, "%32, %33", "%34")
+                 : FOUR_OCTETS(0), FOUR_OCTETS(4)
+                 : "l"(a), "l"(b), "r"((int)adds));
+}
+
+DEVICE_FN void start_product(float (&c)[16][4], uint64_t a, uint64_t b, bool adds)
+{
+    asm volatile(WGMMA_OF_SHARED(128, FIRST_64, "%64, %65", "%66")
+                 : FOUR_OCTETS(0), FOUR_OCTETS(4), FOUR_OCTETS(8), FOUR_OCTETS(12)
+                 : "l"(a), "l"(b), "r"((int)adds));
+}
+
 /* Between writing shared memory and the barrier before products that read it. */
 DEVICE_FN void publish_to_products()
 {
@@ -111,6 +130,7 @@ DEVICE_FN void await_products(float (&sums)[TILES][OCTETS][4])
 #undef FIRST_48
 #undef FIRST_64
 #undef WGMMA
+#undef WGMMA_OF_SHARED
 
 #endif
 
