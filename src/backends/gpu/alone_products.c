@@ -93,9 +93,9 @@ static void run_products(ps_gpu_device *device, const ps_weight *weight, product
             args.matrix.bits = 16;
             args.matrix.is_fp8 = false;
         }
-        if (WAYS[i].of_prompt) { /* it takes only whole quads; the padding's weights are zeros */
+        if (WAYS[i].of_prompt) { /* it takes outputs in eights; the padding's weights are zeros */
             args.kind = PS_ROWS_PROMPT;
-            args.matrix.n_outputs = PS_ROUND_UP(N_OUTPUTS, 4);
+            args.matrix.n_outputs = PS_ROUND_UP(N_OUTPUTS, 8);
         }
         if (has_way(device, i))
             ps_gpu_product(device, &args, PS_STAGE_NORM | PS_STAGE_MULTIPLY);

@@ -18,6 +18,8 @@ void norm_rows(ps_gpu_product_args args)
 template <int QUADS>
 void launch_norm(ps_gpu_device *device, const ps_gpu_product_args &args, bool for_narrow)
 {
+    if (launch_prompt_norm(device, args))
+        return;
     launch(device, for_narrow ? norm_rows<QUADS, true> : norm_rows<QUADS, false>, dim3(args.n_rows),
            NORM_THREADS, 0, args);
 }

@@ -1,7 +1,7 @@
 /* The product for prompt rows on Hopper. One block stays on each multiprocessor, and takes pieces
  * of 128 or 256 matrix rows by up to 128 input rows in turn. Two threads keep a ring of stages in
- * shared memory full, with the copy engine. Two warpgroups dequantise half a stage in registers
- * while the half before it is multiplied. A sum is one chain, so a piece's size changes no bit. */
+ * shared memory full, with the copy engine. One of two warpgroups dequantises a stage in registers
+ * while the other's is multiplied. A sum is one chain, so a piece's size changes no bit. */
 #include "backends/gpu/kernels/product_prompt.cuh"
 
 #ifdef __CUDACC__
@@ -21,8 +21,12 @@ constexpr int INPUT_ROW_BYTES = TILE_COLUMNS * sizeof(uint16_t);
 constexpr int RING_ALIGNMENT = 1024; /* what warpgroup.cuh's B needs */
 constexpr int MAX_STAGES = 16;
 
+/* A team's parts on their way out take their room from the ring. */
+template <class Tile, int TILES>
+constexpr int OUTPUT_SLOTS = TILES == 2 && std::is_same_v<Tile, HalfTile> ? 1 : 2;
+
 struct PromptArgs {
-    CUtensorMap inputs, codes, records;
+    CUtensorMap inputs, codes, records, outputs;
     ps_gpu_product_args product;
     int piece_rows, box_rows; /* of inputs */
     int n_row_pieces, n_column_pieces;
@@ -77,12 +81,6 @@ struct Ring {
         arrive_expecting(&gates.filled[stage], n_bytes);
         return &gates.filled[stage];
     }
-
-    DEVICE_FN void release(int used_stage) const
-    {
-        if (team_lane() == 0)
-            arrive(&gates.freed[used_stage]);
-    }
 };
 
 /* Blocks that run together share weights, or else a group's rows, which the L2 cache then has. */
@@ -107,6 +105,21 @@ DEVICE_FN void for_each_piece(const PromptArgs &args, Use use)
     }
 }
 
+/* Shortly before a piece ends, a team's residuals come into the L2 cache with each stage. */
+template <int TILES>
+DEVICE_FN void prefetch_residuals(const PromptArgs &args, const BlockWork &work, int column)
+{
+    constexpr int LEAD_STAGES = 4;
+    const int team = args.product.matrix.column_tiles - 1 - LEAD_STAGES - column;
+    if (!args.product.accumulate || team < 0 || team >= TEAMS)
+        return;
+    const int output = args.product.output_column + (work.index * TEAMS + team) * TILES * TILE_ROWS;
+#pragma unroll 1
+    for (int row = work.first_row; row < work.end_row; row += PART_ROWS)
+        prefetch_box(args.outputs, part_place(output, row, work.end_row));
+}
+
+template <int TILES>
 DEVICE_FN void fetch_inputs(Ring &ring, const BlockWork &work)
 {
     const PromptArgs &args = ring.args;
@@ -118,6 +131,7 @@ DEVICE_FN void fetch_inputs(Ring &ring, const BlockWork &work)
         for (int row = 0; row < n_rows; row += args.box_rows)
             copy_box(ring.bytes() + row * INPUT_ROW_BYTES, args.inputs, column * INPUT_ROW_BYTES,
                      work.first_row + row, 0, gate);
+        prefetch_residuals<TILES>(args, work, column);
     }
 }
 
@@ -142,104 +156,79 @@ DEVICE_FN void fetch_weights(Ring &ring, const BlockWork &work)
     }
 }
 
+template <class Tile, int TILES>
+DEVICE_FN void load_tiles(const Ring &ring, int team, Tile (&tiles)[TILES])
+{
+    const ps_gpu_matrix &matrix = ring.args.product.matrix;
+    const StageLayout<Tile, TILES> at(ring.args);
+    await_gate(&ring.gates.filled[ring.stage], ring.parity);
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++) {
+        const int index = team * TILES + tile;
+        const TileParts parts = {ring.bytes() + at.codes + index * Tile::code_bytes(matrix),
+                                 ring.bytes() + at.records + index * Tile::record_bytes(matrix),
+                                 ring.bytes() + at.nests + index * Tile::nest_bytes(matrix)};
+        tiles[tile].template load<ReadPlain>(matrix, parts, team_lane());
+    }
+}
+
 /* A team's share of the first OCTETS * 8 rows of a piece. */
-template <class Tile, int TILES, int OCTETS>
-struct Multiplier {
-    /* Their loads are the operands, so they can't be made while those are in use. */
-    static constexpr bool LOADS_LATE = std::is_same_v<Tile, HalfTile>;
-    static constexpr int HALF_STEPS = TILE_STEPS / 2;
-    Ring &ring;
-    int team;
-    Tile tiles[TILES];
+template <class Tile, int OCTETS, int TILES, int ALL_OCTETS>
+DEVICE_FN void multiply_rows(Ring &ring, int team, float (&results)[TILES][ALL_OCTETS][4])
+{
+    /* Float16 tiles are the operands themselves, so they can't be loaded while those are in use. */
+    constexpr bool LOADS_AHEAD = !std::is_same_v<Tile, HalfTile>;
+    const ps_gpu_matrix &matrix = ring.args.product.matrix;
     float sums[TILES][OCTETS][4] = {};
-
-    DEVICE_FN void load_tiles()
-    {
-        const ps_gpu_matrix &matrix = ring.args.product.matrix;
-        const StageLayout<Tile, TILES> at(ring.args);
+    hold_registers(sums);
+    Tile tiles[TILES];
+    if (LOADS_AHEAD)
+        load_tiles(ring, team, tiles);
+    int n_left = matrix.column_tiles;
+#pragma unroll 1
+    do {
+        if (!LOADS_AHEAD)
+            load_tiles(ring, team, tiles);
+        uint32_t a[TILE_STEPS][TILES][4];
 #pragma unroll
-        for (int tile = 0; tile < TILES; tile++) {
-            const int index = team * TILES + tile;
-            const TileParts parts = {ring.bytes() + at.codes + index * Tile::code_bytes(matrix),
-                                     ring.bytes() + at.records + index * Tile::record_bytes(matrix),
-                                     ring.bytes() + at.nests + index * Tile::nest_bytes(matrix)};
-            tiles[tile].template load<ReadPlain>(matrix, parts, team_lane());
-        }
-    }
-
-    DEVICE_FN void await_stage()
-    {
-        await_gate(&ring.gates.filled[ring.stage], ring.parity);
-        if (!LOADS_LATE)
-            load_tiles();
-    }
-
-    DEVICE_FN void start_half(int half)
-    {
-        if (LOADS_LATE)
-            load_tiles();
-        uint32_t a[HALF_STEPS][TILES][4];
-#pragma unroll
-        for (int i = 0; i < HALF_STEPS * TILES; i++)
-            tiles[i % TILES].decode(ring.args.product.matrix, half * HALF_STEPS + i / TILES,
-                                    a[i / TILES][i % TILES]);
+        for (int i = 0; i < TILE_STEPS * TILES; i++)
+            tiles[i % TILES].decode(matrix, i / TILES, a[i / TILES][i % TILES]);
         hold_registers(a);
         begin_products();
 #pragma unroll
-        for (int i = 0; i < HALF_STEPS * TILES; i++)
+        for (int i = 0; i < TILE_STEPS * TILES; i++)
             start_product(sums[i % TILES], a[i / TILES][i % TILES],
-                          describe_rows(ring.bytes(), 0) + 2 * (half * HALF_STEPS + i / TILES));
+                          describe_rows(ring.bytes(), 0) + 2 * (i / TILES));
         end_products();
-    }
-
-    /* With the first half inside the loop, ptxas would keep its operands' registers for ever. */
-    template <int ALL_OCTETS>
-    DEVICE_FN void run(float (&results)[TILES][ALL_OCTETS][4])
-    {
-        hold_registers(sums);
-        await_stage();
-        start_half(0);
-        int used_stage;
-#pragma unroll 1
-        for (int n_left = ring.args.product.matrix.column_tiles - 1;; n_left--) {
-            start_half(1);
-            used_stage = ring.stage;
-            ring.advance();
-            if (n_left == 0)
-                break;
-            await_stage();
-            await_older_products<1>();
-            start_half(0);
-            await_older_products<1>();
-            ring.release(used_stage);
-        }
+        Gate *freed = &ring.gates.freed[ring.stage];
+        ring.advance();
+        if (--n_left > 0 && LOADS_AHEAD)
+            load_tiles(ring, team, tiles);
         await_products(sums);
-        ring.release(used_stage);
+        if (team_lane() == 0)
+            arrive(freed);
+    } while (n_left > 0);
 #pragma unroll
-        for (int i = 0; i < TILES * OCTETS * 4; i++)
-            results[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] =
-                sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
-    }
-};
+    for (int i = 0; i < TILES * OCTETS * 4; i++)
+        results[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] =
+            sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
+}
 
-template <class Tile, int TILES>
-DEVICE_FN void multiply_piece(Ring &ring, int team, const BlockWork &work)
+template <class Tile, int TILES, class Output>
+DEVICE_FN void multiply_piece(Ring &ring, int team, const BlockWork &work, Output &output)
 {
-    const PromptArgs &args = ring.args;
-    float *parts = reinterpret_cast<float *>(ring.stages + args.n_stages * args.stage_bytes);
-    const OutputQuad<TILES> quad(args.product, parts + team * OutputQuad<TILES>::TEAM_FLOATS,
-                                 (work.index * TEAMS + team) * TILES, work.expert);
+    output.begin((work.index * TEAMS + team) * TILES, work.expert);
     float sums[TILES][PROMPT_GROUP_ROWS / 8][4];
     const int n_rows = work.end_row - work.first_row;
     if (n_rows > 96)
-        Multiplier<Tile, TILES, 16>{ring, team}.run(sums);
+        multiply_rows<Tile, 16>(ring, team, sums);
     else if (n_rows > 64)
-        Multiplier<Tile, TILES, 12>{ring, team}.run(sums);
+        multiply_rows<Tile, 12>(ring, team, sums);
     else if (n_rows > 32)
-        Multiplier<Tile, TILES, 8>{ring, team}.run(sums);
+        multiply_rows<Tile, 8>(ring, team, sums);
     else
-        Multiplier<Tile, TILES, 4>{ring, team}.run(sums);
-    quad.finish(sums, work);
+        multiply_rows<Tile, 4>(ring, team, sums);
+    output.finish(sums, work);
 }
 
 /* The compiler then keeps the value in a uniform register, and doesn't work it out again. */
@@ -266,6 +255,7 @@ void prompt_product(const __grid_constant__ PromptArgs args)
         prefetch_map(args.codes);
         prefetch_map(args.records);
         prefetch_map(args.inputs);
+        prefetch_map(args.outputs);
     }
     __syncthreads();
     const uint32_t stages = PS_ROUND_UP(shared_address(dynamic_shared()), RING_ALIGNMENT);
@@ -277,14 +267,19 @@ void prompt_product(const __grid_constant__ PromptArgs args)
         await_earlier_kernels();
     if (team >= TEAMS) {
         shrink_registers<40>();
-        if (fetches_weights && team_lane() == 0)
+        if (fetches_weights && is_elected())
             for_each_piece(args, [&](BlockWork work) { fetch_weights<Tile, TILES>(ring, work); });
-        else if (team == TEAMS + 1 && team_lane() == 0)
-            for_each_piece(args, [&](BlockWork work) { fetch_inputs(ring, work); });
+        else if (team == TEAMS + 1 && is_elected())
+            for_each_piece(args, [&](BlockWork work) { fetch_inputs<TILES>(ring, work); });
     } else {
         grow_registers<232>();
-        for_each_piece(args,
-                       [&](BlockWork work) { multiply_piece<Tile, TILES>(ring, team, work); });
+        constexpr int SLOTS = OUTPUT_SLOTS<Tile, TILES>;
+        char *slots = ring.stages + args.n_stages * args.stage_bytes;
+        TeamOutput<TILES, SLOTS> output = {args.product, args.outputs,
+                                           slots + team * SLOTS * PART_BYTES<TILES>};
+        for_each_piece(
+            args, [&](BlockWork work) { multiply_piece<Tile, TILES>(ring, team, work, output); });
+        await_stores_read<0>();
     }
 #endif
 }
@@ -307,6 +302,7 @@ bool make_maps(PromptArgs &args)
     if (!make_map({product.input.data, product.input.pitch * sizeof(uint16_t), n_rows, 0, 1,
                    INPUT_ROW_BYTES, (uint32_t)args.box_rows, true},
                   &args.inputs) ||
+        !make_output_map<TILES>(product, &args.outputs) ||
         !map_tiles(matrix.codes, (size_t)matrix.column_tiles * code_bytes, code_bytes, &args.codes))
         return false;
     args.records = args.codes;
@@ -325,7 +321,7 @@ bool launch_pieces(ps_gpu_device *device, const ps_gpu_product_args &product, in
     args.n_column_pieces = PS_CEIL_DIV(product.matrix.row_tiles, TEAMS * TILES);
     const StageLayout<Tile, TILES> layout(args);
     args.stage_bytes = PS_ROUND_UP(layout.end, RING_ALIGNMENT);
-    const int other_bytes = RING_ALIGNMENT + TEAMS * OutputQuad<TILES>::TEAM_FLOATS * sizeof(float);
+    const int other_bytes = RING_ALIGNMENT + TEAMS * OUTPUT_SLOTS<Tile, TILES> * PART_BYTES<TILES>;
     const int ring_bytes = device->block_shared_bytes - (int)sizeof(Gates) - other_bytes;
     args.n_stages = PS_MIN(ring_bytes / args.stage_bytes, MAX_STAGES);
     if (!device->census && !make_maps<Tile, TILES>(args))
@@ -337,26 +333,20 @@ bool launch_pieces(ps_gpu_device *device, const ps_gpu_product_args &product, in
     return true;
 }
 
-/* Pieces of 256 matrix rows are some 5% faster, and take twice as long to compile. */
-template <class Tile>
-constexpr int MOST_TILES =
-    std::is_same_v<Tile, Affine4Tile> || std::is_same_v<Tile, HalfTile> ? 2 : 1;
-
 struct PieceShape {
     int team_tiles, rows;
 };
 
 /* The shape with which the busiest block ends first. */
-PieceShape choose_shape(const ps_gpu_device *device, const ps_gpu_product_args &product,
-                        int most_tiles)
+PieceShape choose_shape(const ps_gpu_device *device, const ps_gpu_product_args &product)
 {
     /* For 1 and 2 tiles by 32, 64, 96 and 128 rows: MLX's 4 bits on an H200. */
-    static const int STAGE_NS[2][4] = {{235, 245, 277, 312}, {314, 384, 495, 600}};
+    static const int STAGE_NS[2][4] = {{195, 235, 270, 315}, {310, 380, 470, 600}};
     if (product.groups)
-        return {most_tiles, PS_ROUND_UP(product.group_rows, PART_ROWS)};
+        return {2, PS_ROUND_UP(product.group_rows, PART_ROWS)};
     PieceShape best = {};
     int64_t least_ns = INT64_MAX;
-    for (int tiles = 1; tiles <= most_tiles; tiles++) {
+    for (int tiles = 1; tiles <= 2; tiles++) {
         for (int rows = PART_ROWS; rows <= PROMPT_GROUP_ROWS; rows += PART_ROWS) {
             const int64_t n_pieces = (int64_t)PS_CEIL_DIV(product.n_rows, rows) *
                                      PS_CEIL_DIV(product.matrix.row_tiles, TEAMS * tiles);
@@ -388,19 +378,21 @@ bool with_prompt_tile_type(const ps_gpu_matrix &matrix, Use use)
 
 bool ps_gpu_has_prompt_product(const ps_gpu_device *device, const ps_gpu_matrix *matrix)
 {
-    return device->warpgroup_products && matrix->n_outputs % 4 == 0 &&
+    /* The copy engine writes 16 bytes at a time, even at a row's end. */
+    return device->warpgroup_products && matrix->n_outputs % 8 == 0 &&
            with_prompt_tile_type(*matrix, [](auto) { return true; });
 }
 
 bool launch_prompt_product(ps_gpu_device *device, const ps_gpu_product_args &args)
 {
-    return suits_prompt_product(device, args) && with_prompt_tile_type(args.matrix, [&](auto tile) {
-               using Tile = decltype(tile);
-               const PieceShape shape = choose_shape(device, args, MOST_TILES<Tile>);
-               return (shape.team_tiles == 1
-                           ? launch_pieces<Tile, 1>
-                           : launch_pieces<Tile, MOST_TILES<Tile>>)(device, args, shape.rows);
-           });
+    if (!suits_prompt_product(device, args))
+        return false;
+    const PieceShape shape = choose_shape(device, args);
+    return with_prompt_tile_type(args.matrix, [&](auto tile) {
+        using Tile = decltype(tile);
+        return (shape.team_tiles == 1 ? launch_pieces<Tile, 1>
+                                      : launch_pieces<Tile, 2>)(device, args, shape.rows);
+    });
 }
 
 #else

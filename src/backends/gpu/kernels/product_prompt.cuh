@@ -10,11 +10,17 @@ constexpr int PROMPT_GROUP_ROWS = 128;
 /* It doesn't depend on the rows' number, or on the input. */
 inline bool suits_prompt_product(const ps_gpu_device *device, const ps_gpu_product_args &args)
 {
-    return args.kind == PS_ROWS_PROMPT && args.output_column % 4 == 0 &&
+    const bool suits_output = args.output_column % 8 == 0 &&
+                              args.activation != PS_ACTIVATION_SOFTCAP &&
+                              (args.output.is_half || !args.matrix.gated);
+    return args.kind == PS_ROWS_PROMPT && suits_output &&
            ps_gpu_has_prompt_product(device, &args.matrix);
 }
 
 /* The input is float16. False when it has launched nothing, and the wide product must run. */
 bool launch_prompt_product(ps_gpu_device *device, const ps_gpu_product_args &args);
+
+/* For any card. Likewise false when the norm that takes a row with a block must run. */
+bool launch_prompt_norm(ps_gpu_device *device, const ps_gpu_product_args &args);
 
 #endif

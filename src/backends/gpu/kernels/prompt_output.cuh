@@ -1,150 +1,219 @@
-/* Takes a team's sums in product_prompt.cu to the output. They pass through shared memory, 32 rows
- * at a time, so that a lane finishes and stores four neighbouring outputs at once. */
+/* Takes a team's sums in product_prompt.cu to the output. They are finished in registers, 32 rows
+ * at a time, and left in shared memory, from where the copy engine stores them while the team goes
+ * on. The arithmetic is OutputColumn's, but that the L2 cache, which adds to a residual, takes
+ * subnormals as zeros. */
 #ifndef PS_BACKENDS_GPU_PROMPT_OUTPUT_CUH
 #define PS_BACKENDS_GPU_PROMPT_OUTPUT_CUH
 
 #include "backends/gpu/kernels/product.cuh"
+#include "backends/gpu/kernels/tensor_map.cuh"
+#include "backends/gpu/kernels/warpgroup.cuh"
 
 constexpr int PART_OCTETS = 4, PART_ROWS = PART_OCTETS * 8;
 
-/* The L2 cache adds, so that nobody waits for the old values. */
-DEVICE_FN void add_quad(float *global, float4 quad)
+template <int TILES>
+constexpr int PART_BYTES = PART_ROWS *TILES *TILE_ROWS * sizeof(float); /* at most */
+
+/* A box must stop at its group's last row. So plane p of the map is the PART_ROWS rows before row
+ * p of the output, and a box of fewer rows starts late in its plane. */
+template <int TILES>
+bool make_output_map(const ps_gpu_product_args &product, CUtensorMap *map)
 {
-#if HAS_WARPGROUP_PRODUCTS
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(global), "f"(quad.x),
-                 "f"(quad.y), "f"(quad.z), "f"(quad.w)
-                 : "memory");
-#endif
+    const ps_gpu_buffer &output = product.output;
+    const uint32_t element_bytes = output.is_half ? sizeof(uint16_t) : sizeof(float);
+    const size_t pitch_bytes = (size_t)output.pitch * element_bytes;
+    const MapLayout array = {
+        static_cast<char *>(output.data) - PART_ROWS * pitch_bytes,
+        element_bytes,
+        {(size_t)product.output_column + product.matrix.n_outputs, PART_ROWS, INT32_MAX},
+        {pitch_bytes, pitch_bytes},
+        {uint32_t{TILES * TILE_ROWS} >> product.matrix.gated, PART_ROWS},
+        true};
+    return encode_map(array, map);
 }
 
-/* A lane's four outputs, of a team that has TILES tiles. The arithmetic is OutputColumn's. */
-template <int TILES>
-struct OutputQuad {
-    static constexpr int PITCH = TILES * TILE_ROWS + 4; /* spreads writes over the banks */
-    static constexpr int TEAM_FLOATS = PART_ROWS * PITCH;
+#if HAS_WARPGROUP_PRODUCTS
+
+DEVICE_FN BoxPlace part_place(int column, int first_row, int end_row)
+{
+    const int n_rows = min(PART_ROWS, end_row - first_row);
+    return {column, PART_ROWS - n_rows, first_row + n_rows};
+}
+
+/* The reverse of load_matrices_transposed. Lane l gives the address of row l % 8 of matrix l / 8.
+ */
+DEVICE_FN void store_matrices_transposed(char *row, const uint32_t (&pairs)[4])
+{
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
+                     shared_address(row)),
+                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                 : "memory");
+}
+
+/* Of a team that has TILES tiles, and room for SLOTS parts on their way out. */
+template <int TILES, int SLOTS>
+struct TeamOutput {
+    /* A lane's results of a part, for its tiles' upper or lower rows. */
+    using Results = float[TILES][PART_OCTETS * 2];
     const ps_gpu_product_args &product;
-    float *part; /* the team's shared memory: [PART_ROWS, PITCH] */
-    int output, team_row;
-    float4 factors[2] = {}, biases[2] = {}; /* the second are the up rows' */
+    const CUtensorMap &map;
+    char *slots;
+    int slot = 0;
+    int first_output = 0;
+    float factors[TILES][2] = {}, biases[TILES][2] = {}; /* without the gain */
 
     /* It only starts loads, whose time the products hide. */
-    DEVICE_FN OutputQuad(const ps_gpu_product_args &of, float *shared, int first_tile, int expert)
-        : product(of), part(shared)
+    DEVICE_FN void begin(int first_tile, int expert)
     {
-        const ps_gpu_matrix &matrix = of.matrix;
-        const int own = team_lane() * 4 & ((TILES * TILE_ROWS >> matrix.gated) - 1);
-        output = (first_tile * TILE_ROWS >> matrix.gated) + own;
-        team_row = matrix.gated ? own / 8 * TILE_ROWS + own % 8 : own;
-        const float *own_factors =
-            factors_at(matrix, offset_of(of, expert)) + first_tile * TILE_ROWS + team_row;
+        const ps_gpu_matrix &matrix = product.matrix;
+        const float *all_factors = factors_at(matrix, offset_of(product, expert));
+        first_output = first_tile * TILE_ROWS >> matrix.gated;
 #pragma unroll
-        for (int is_up = 0; is_up < 2; is_up++) {
-            if (is_up > matrix.gated || output >= matrix.n_outputs)
-                continue;
-            factors[is_up] = *reinterpret_cast<const float4 *>(own_factors + is_up * 8);
-            const int bias_row = ((expert << matrix.gated) + is_up) * matrix.n_outputs + output;
-            if (of.bias)
-                biases[is_up] = *reinterpret_cast<const float4 *>(of.bias + bias_row);
+        for (int i = 0; i < TILES * 2; i++) {
+            const int output = first_output + (i >> matrix.gated) * 8 + team_lane() / 4;
+            const int matrix_row = first_tile * TILE_ROWS + i * 8 + team_lane() / 4;
+            const int n_before = ((expert << matrix.gated) + (i & matrix.gated)) * matrix.n_outputs;
+            const bool exists = output < matrix.n_outputs;
+            factors[i / 2][i % 2] = exists ? all_factors[matrix_row] : 0;
+            biases[i / 2][i % 2] = exists && product.bias ? product.bias[n_before + output] : 0;
         }
     }
 
-    DEVICE_FN float4 scaled_sums(int row, int is_up) const
+    template <class Use>
+    static DEVICE_FN void for_each_result(Use use)
     {
-        const float4 x =
-            *reinterpret_cast<const float4 *>(part + row * PITCH + team_row + is_up * 8);
-        const float4 f = factors[is_up], b = biases[is_up];
-        const float gain = product.gain;
-        return make_float4(fmaf(x.x, f.x * gain, b.x * gain), fmaf(x.y, f.y * gain, b.y * gain),
-                           fmaf(x.z, f.z * gain, b.z * gain), fmaf(x.w, f.w * gain, b.w * gain));
+#pragma unroll
+        for (int i = 0; i < TILES * PART_OCTETS * 2; i++)
+            use(i % TILES, i / TILES);
     }
 
-    DEVICE_FN float4 results(int row, bool gated, ps_activation activation) const
+    /* The choice is made once for all results. */
+    template <ps_activation... KINDS>
+    DEVICE_FN void activate_as_one_of(Results &results) const
     {
-        const float4 x = scaled_sums(row, 0), up = gated ? scaled_sums(row, 1) : x;
-        const auto result = [&](float value, float of_up) {
-            value = activate(activation, value, product.limit);
-            return gated ? value * gated_value(activation, of_up, product.limit) : value;
+        const auto apply = [&](ps_activation kind) {
+            for_each_result([&](int tile, int i) {
+                results[tile][i] = activate(kind, results[tile][i], product.limit);
+            });
+            return true;
         };
-        return make_float4(result(x.x, up.x), result(x.y, up.y), result(x.z, up.z),
-                           result(x.w, up.w));
+        (void)((product.activation == KINDS && apply(KINDS)) || ...);
     }
 
-    /* Stores a part, of which a lane takes BATCH rows at once. */
-    template <int BATCH>
-    DEVICE_FN void drain(int first_row, int end_row, bool gated, ps_activation activation,
-                         bool is_half, bool accumulate) const
+    /* A gated product's results replace the upper ones. */
+    DEVICE_FN void activate_part(Results &upper, Results &lower) const
     {
-        const int row_lanes = TILES * 4 >> gated, stride = TEAM / row_lanes;
-        const int n_rows = output < product.matrix.n_outputs ? end_row - first_row : 0;
-        const int pitch = product.output.pitch;
-        const size_t start = (size_t)first_row * pitch + product.output_column + output;
-        uint16_t *halves = static_cast<uint16_t *>(product.output.data) + start;
-        float *floats = static_cast<float *>(product.output.data) + start;
+        const bool gated = product.matrix.gated;
+        /* A loop, so that the activations are compiled once. */
 #pragma unroll 1
-        for (int first = 0; first < PART_ROWS; first += BATCH * stride) {
-            const int own = first + team_lane() / row_lanes;
-            float4 quads[BATCH];
+        for (int turn = 0; turn < 2 && product.activation != PS_ACTIVATION_NONE; turn++) {
+            activate_as_one_of<PS_ACTIVATION_SILU, PS_ACTIVATION_RELU_SQUARED,
+                               PS_ACTIVATION_GELU_TANH, PS_ACTIVATION_CLAMPED_SWIGLU,
+                               PS_ACTIVATION_GELU_ERF>(upper);
+            if (gated)
+                break;
+            for_each_result([&](int tile, int i) {
+                const float activated = upper[tile][i];
+                upper[tile][i] = lower[tile][i];
+                lower[tile][i] = activated;
+            });
+        }
+        if (gated && product.activation == PS_ACTIVATION_CLAMPED_SWIGLU)
+            for_each_result([&](int tile, int i) {
+                upper[tile][i] *=
+                    gated_value(PS_ACTIVATION_CLAMPED_SWIGLU, lower[tile][i], product.limit);
+            });
+        else if (gated)
+            for_each_result([&](int tile, int i) { upper[tile][i] *= lower[tile][i]; });
+    }
+
+    /* A tile's 8 outputs lie `column` outputs into a row of the part. */
+    static DEVICE_FN void put_halves(char *part, int row_bytes, int column,
+                                     const float (&results)[PART_OCTETS * 2])
+    {
+        uint32_t pairs[PART_OCTETS];
 #pragma unroll
-            for (int i = 0; i < BATCH; i++)
-                quads[i] = results(own + i * stride, gated, activation);
+        for (int octet = 0; octet < PART_OCTETS; octet++)
+            pairs[octet] = to_half_pair(results[2 * octet], results[2 * octet + 1]);
+        store_matrices_transposed(part + swizzle(team_lane(), column * 2, row_bytes), pairs);
+    }
+
+    static DEVICE_FN void put_floats(char *part, int column,
+                                     const float (&results)[PART_OCTETS * 2])
+    {
+        constexpr int ROW_BYTES = PART_BYTES<TILES> / PART_ROWS;
 #pragma unroll
-            for (int i = 0; i < BATCH; i++) {
-                const int row = own + i * stride;
-                const float4 y = quads[i];
-                const uint2 pairs = {to_half_pair(y.x, y.y), to_half_pair(y.z, y.w)};
-                if (row >= n_rows)
-                    continue;
-                if (is_half)
-                    *reinterpret_cast<uint2 *>(halves + row * pitch) = pairs;
-                else if (accumulate)
-                    add_quad(floats + row * pitch, y);
-                else /* as onto a residual of 0, which leaves no -0 */
-                    *reinterpret_cast<float4 *>(floats + row * pitch) =
-                        make_float4(0 + y.x, 0 + y.y, 0 + y.z, 0 + y.w);
-            }
+        for (int i = 0; i < PART_OCTETS * 2; i++) {
+            const int in_octet =
+                swizzle(team_lane() % 4 * 2 + i % 2, (column + team_lane() / 4) * 4, ROW_BYTES);
+            *reinterpret_cast<float *>(part + i / 2 * 8 * ROW_BYTES + in_octet) = results[i];
         }
     }
 
-    /* The common ends of a product get code without branches. */
-    DEVICE_FN void drain_part(int first_row, int end_row) const
+    DEVICE_FN void put_part(char *part, const Results &upper, const Results &lower) const
     {
-        const bool gated = product.matrix.gated, is_half = product.output.is_half;
-        const ps_activation activation = product.activation;
-        const bool is_plain = !gated && !is_half && activation == PS_ACTIVATION_NONE;
-        if (gated && is_half && activation == PS_ACTIVATION_SILU)
-            drain<2 * TILES>(first_row, end_row, true, PS_ACTIVATION_SILU, true, false);
-        else if (!gated && is_half && activation == PS_ACTIVATION_RELU_SQUARED)
-            drain<4>(first_row, end_row, false, PS_ACTIVATION_RELU_SQUARED, true, false);
-        else if (is_plain && product.accumulate)
-            drain<4>(first_row, end_row, false, PS_ACTIVATION_NONE, false, true);
-        else if (is_plain)
-            drain<4>(first_row, end_row, false, PS_ACTIVATION_NONE, false, false);
+        if (product.matrix.gated) {
+#pragma unroll
+            for (int tile = 0; tile < TILES; tile++)
+                put_halves(part, TILES * TILE_ROWS, tile * 8, upper[tile]);
+        } else if (product.output.is_half) {
+#pragma unroll
+            for (int i = 0; i < TILES * 2; i++)
+                put_halves(part, TILES * TILE_ROWS * 2, i * 8, (i % 2 ? lower : upper)[i / 2]);
+        } else {
+#pragma unroll
+            for (int i = 0; i < TILES * 2; i++)
+                put_floats(part, i * 8, (i % 2 ? lower : upper)[i / 2]);
+        }
+    }
+
+    DEVICE_FN void store_part(const Results &upper, const Results &lower, BoxPlace place)
+    {
+        char *part = slots + slot * PART_BYTES<TILES>;
+        slot = slot + 1 == SLOTS ? 0 : slot + 1;
+        await_stores_read<SLOTS - 1>();
+        sync_team();
+        put_part(part, upper, lower);
+        publish_to_copies();
+        sync_team();
+        if (!is_elected())
+            return;
+        if (product.accumulate && !product.output.is_half)
+            add_box(map, place, part);
         else
-            drain<1>(first_row, end_row, gated, activation, is_half, product.accumulate);
+            store_box(map, place, part);
+        end_store_batch();
     }
 
     template <int OCTETS>
-    DEVICE_FN void finish(const float (&sums)[TILES][OCTETS][4], const BlockWork &work) const
+    DEVICE_FN void finish(const float (&sums)[TILES][OCTETS][4], const BlockWork &work)
     {
-        float *own = part + team_lane() % 4 * 2 * PITCH + team_lane() / 4;
 #pragma unroll 1
         for (int done = 0; work.first_row + done < work.end_row; done += PART_ROWS) {
+            Results upper, lower;
 #pragma unroll
             for (int first = 0; first < OCTETS; first += PART_OCTETS) {
                 if (first * 8 != done)
                     continue;
-#pragma unroll
-                for (int octet = 0; octet < PART_OCTETS; octet++)
-#pragma unroll
-                    for (int i = 0; i < TILES * 4; i++)
-                        own[(octet * 8 + i % 2) * PITCH + i / 2 * 8] =
-                            sums[i / 4][first + octet][i % 4];
+                hold_registers(factors); /* or all parts would be scaled ahead of the loop */
+                for_each_result([&](int tile, int i) {
+                    const auto scaled = [&](int is_lower) {
+                        return fmaf(sums[tile][first + i / 2][is_lower * 2 + i % 2],
+                                    factors[tile][is_lower] * product.gain,
+                                    biases[tile][is_lower] * product.gain);
+                    };
+                    upper[tile][i] = scaled(0);
+                    lower[tile][i] = scaled(1);
+                });
             }
-            sync_team();
-            drain_part(work.first_row + done, work.end_row);
-            sync_team();
+            activate_part(upper, lower);
+            store_part(upper, lower,
+                       part_place(product.output_column + first_output, work.first_row + done,
+                                  work.end_row));
         }
     }
 };
+
+#endif
 
 #endif
