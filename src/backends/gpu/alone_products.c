@@ -9,26 +9,30 @@
 /* Row r of the input is nonzero in every N_PATTERNS-th column from r on, so that one wrong weight
  * shows. There are tiles enough for a stream to reach its depth. */
 enum { N_PATTERNS = PS_GPU_NARROW_ROWS + 1, N_OUTPUTS = 21, N_INPUTS = 768, MOST_ROWS = 97 };
-enum { N_WEIGHTS = N_OUTPUTS * N_INPUTS, PADDED_OUTPUTS = 32, MOST_SLICES = 2 };
+enum { N_WEIGHTS = N_OUTPUTS * N_INPUTS, PADDED_OUTPUTS = 32, MOST_SLICES = 8 };
 
 typedef struct {
     const char *name;
     int32_t n_rows, n_slices;
     int32_t group_rows; /* as for an expert; 0 without groups */
     bool from_copy;
-    bool of_prompt; /* for the kernel that only Hopper has */
+    bool of_prompt;            /* for the kernel that only Hopper has */
+    int32_t n_multiprocessors; /* 0 for one, so that few rows get the largest blocks */
 } way;
 
 /* The first way with each number of slices is held to the loops, and the others to its bits. */
 static const way WAYS[] = {
     {"wide", N_PATTERNS, .n_slices = 1},
     {"wide in slices", N_PATTERNS, .n_slices = 2},
+    {"wide in uneven slices", N_PATTERNS, .n_slices = MOST_SLICES, .n_multiprocessors = 8},
     {"narrow", PS_GPU_NARROW_ROWS, .n_slices = 1},
     {"narrow", 8, .n_slices = 2},
+    {"narrow", 3, .n_slices = MOST_SLICES},
     {"narrow with its norm", 1, .n_slices = 1},
     {"narrow in groups", 7, .n_slices = 2, .group_rows = PS_GPU_MIN_GROUP_ROWS},
     {"wide", 33, .n_slices = 1},
     {"wide", 65, .n_slices = 1},
+    {"wide in a small cluster", 33, .n_slices = MOST_SLICES, .n_multiprocessors = 2},
     {"wide in groups", N_PATTERNS, .n_slices = 2, .group_rows = 32},
     {"wide in groups", 33, .n_slices = 2, .group_rows = 64},
     {"wide from a copy", N_PATTERNS, .n_slices = 1, .from_copy = true},
@@ -66,7 +70,6 @@ static void run_products(ps_gpu_device *device, const ps_weight *weight, product
     matrix.scales = at->scales;
     matrix.factors = at->factors;
     device->dependent_launch = false; /* a product reads its weights before it waits */
-    device->n_multiprocessors = 1;    /* so that few rows get the largest blocks */
     ps_gpu_repack(
         device, &(ps_gpu_repack_args){matrix, ps_rows_place(weight->format, N_WEIGHTS, at->staged),
                                       weight->format, ps_weight_row_bytes(weight), 0, N_OUTPUTS,
@@ -88,6 +91,7 @@ static void run_products(ps_gpu_device *device, const ps_weight *weight, product
             .partials = at->partials[0][0],
         };
         args.matrix.n_slices = WAYS[i].n_slices;
+        device->n_multiprocessors = PS_MAX(WAYS[i].n_multiprocessors, 1);
         if (WAYS[i].from_copy) {
             args.matrix.codes = at->copy;
             args.matrix.bits = 16;
@@ -126,18 +130,21 @@ static void check_outputs(ps_gpu_bench *bench, const product_arrays *arrays, con
 {
     if (arrays->not_finite)
         ps_gpu_bench_fail(bench, "repacking finds a weight that is not finite");
-    for (int32_t i = 0; i < MOST_SLICES; i++)
-        for (int32_t row = 0; row < N_PATTERNS; row++)
-            for (int32_t output = 0; output < N_OUTPUTS; output++)
+    for (size_t i = 0; i < PS_COUNT(WAYS); i++) {
+        size_t first = 0;
+        while (WAYS[first].n_slices != WAYS[i].n_slices)
+            first++;
+        for (int32_t row = 0; row < WAYS[i].n_rows && has_way(&bench->device, i); row++) {
+            for (int32_t output = 0; i == first && output < N_OUTPUTS; output++)
                 check_output(bench, weights + output * N_INPUTS, arrays->inputs[row],
                              arrays->outputs[i][row][output], worst);
-    for (size_t i = MOST_SLICES; i < PS_COUNT(WAYS); i++)
-        for (int32_t row = 0; row < WAYS[i].n_rows && has_way(&bench->device, i); row++)
             if (memcmp((const void *)arrays->outputs[i][row],
-                       (const void *)arrays->outputs[WAYS[i].n_slices - 1][row % N_PATTERNS],
+                       (const void *)arrays->outputs[first][row % N_PATTERNS],
                        sizeof arrays->outputs[i][row]) != 0)
                 ps_gpu_bench_fail(bench, "%s: row %d of %d has other bits than in %d rows",
                                   WAYS[i].name, row, WAYS[i].n_rows, N_PATTERNS);
+        }
+    }
 }
 
 static void make_weights(ps_gpu_bench *bench, const ps_weight *weight, void *staged, float *weights)

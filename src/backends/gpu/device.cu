@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "backends/gpu/amd.h"
+#include "backends/gpu/clusters.h"
 #include "backends/gpu/cupti.h"
 #include "backends/gpu/kernels/portable.cuh"
 #include "base/system.h"
@@ -365,6 +366,12 @@ ps_status ps_gpu_set_trace(ps_gpu_device *device, ps_trace *trace, ps_error *err
 
 void ps_gpu_launch(ps_gpu_device *device, const void *kernel, ps_gpu_shape shape, void *argument)
 {
+    ps_gpu_launch_clusters(device, kernel, shape, 1, argument);
+}
+
+void ps_gpu_launch_clusters(ps_gpu_device *device, const void *kernel, ps_gpu_shape shape,
+                            [[maybe_unused]] uint32_t cluster_blocks, void *argument)
+{
     const dim3 grid(shape.grid[0], shape.grid[1], shape.grid[2]), block(shape.n_threads);
 #ifdef __HIP__
     const Result result =
@@ -381,11 +388,18 @@ void ps_gpu_launch(ps_gpu_device *device, const void *kernel, ps_gpu_shape shape
         if (attributes.maxDynamicSharedSizeBytes != limit)
             cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit);
     }
-    cudaLaunchAttribute overlap = {};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config = {
-        grid, block, shape.shared_bytes, stream_of(device), &overlap, device->dependent_launch};
+    cudaLaunchAttribute options[2] = {};
+    unsigned n_options = 0;
+    if (device->dependent_launch) {
+        options[n_options].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        options[n_options++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster_blocks > 1) {
+        options[n_options].id = cudaLaunchAttributeClusterDimension;
+        options[n_options++].val.clusterDim = {cluster_blocks, 1, 1};
+    }
+    const cudaLaunchConfig_t config = {grid,    block,    shape.shared_bytes, stream_of(device),
+                                       options, n_options};
     const Result result = shape.shared_bytes > (size_t)device->block_shared_bytes
                               ? cudaErrorLaunchOutOfResources
                               : cudaLaunchKernelExC(&config, kernel, &argument);

@@ -1,5 +1,6 @@
 /* Chooses a product's kernel, and norms its input where that kernel doesn't. */
 #include "backends/gpu/kernels/product.cuh"
+#include "backends/gpu/kernels/product_batch.cuh"
 #include "backends/gpu/kernels/product_prompt.cuh"
 
 namespace
@@ -46,7 +47,9 @@ void ps_gpu_product(ps_gpu_device *device, const ps_gpu_product_args *args, unsi
     }
     if (stages & PS_STAGE_MULTIPLY) {
         ps_gpu_begin_stage(device, PS_STAGE_MULTIPLY);
-        if (!launch_prompt_product(device, product))
-            (is_narrow ? launch_narrow_product : launch_wide_product)(device, product);
+        if (is_narrow)
+            launch_narrow_product(device, product);
+        else if (!launch_prompt_product(device, product) && !launch_batch_product(device, product))
+            launch_wide_product(device, product);
     }
 }
