@@ -225,6 +225,29 @@ static void test_delta_nets(void **state)
         check(IS_EMULATED ? light : heavy, &models[i]);
 }
 
+/* A prompt that outlasts the scan's stages, cut at every place in a chunk, with heads that end
+ * within a block. Then a group with more heads than one block prepares. */
+static void test_mamba_prompts(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+#ifdef EMULATED
+    if (!is_second_variant) /* AMD's chips take the plain scan */
+        assert_true(ps_gpu_emulate_chip("sm_86"));
+#endif
+#define MAMBA(heads, size)                                                                         \
+    ", \"hybrid_override_pattern\": \"M\", \"mamba_num_heads\": " #heads                           \
+    ", \"mamba_head_dim\": " #size                                                                 \
+    ", \"n_groups\": 1, \"ssm_state_size\": 128, \"conv_kernel\": 4"
+    check((ps_conformance){.prompt_rows = 150, .cuts = {1, {9}}, .batch_sizes = {1, {3}}},
+          &(ps_test_model){"mamba-long", .format = {0, 0, .type = PS_F16}, "nemotron_h", 16, 16, 16,
+                           1, 1, 16, MAMBA(1, 36)});
+    check((ps_conformance){.prompt_rows = 20, .batch_sizes = {1, {2}}, .is_brief = true},
+          &(ps_test_model){"mamba-heads", .format = {0, 0, .type = PS_F16}, "nemotron_h", 16, 16,
+                           16, 1, 1, 16, MAMBA(17, 4)});
+#undef MAMBA
+}
+
 static void test_pooling(void **state)
 {
     (void)state;
@@ -542,6 +565,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_under_the_scheduler),
         cmocka_unit_test(test_top_k_beyond_the_vocabulary),
         cmocka_unit_test(test_the_listed_dispatches_are_the_traced_ones),
+        cmocka_unit_test(test_mamba_prompts),
     };
     is_second_variant = argc > 1 && strcmp(argv[1], IS_EMULATED ? "64" : "portable") == 0;
 #ifdef EMULATED

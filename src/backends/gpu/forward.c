@@ -1,5 +1,6 @@
 #include "backends/gpu/forward.h"
 
+#include "backends/gpu/mixer_prompt.h"
 #include "backends/gpu/prompt_heads.h"
 
 /* The rows of one kind. Each kind has its own arithmetic, and so its own walk over the layers. */
@@ -330,7 +331,7 @@ static void mix(const pass *rows, const ps_op *op, unsigned stages)
         .state_stride = memory->state_floats,
         .convolved = memory->convolved,
     };
-    ps_gpu_mix(rows->device, &args, stages);
+    (rows->kind == PS_ROWS_PROMPT ? ps_gpu_mix_prompt : ps_gpu_mix)(rows->device, &args, stages);
 }
 
 static ps_gpu_product_args expert_product(const pass *rows, const ps_experts_op *experts,

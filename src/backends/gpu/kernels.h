@@ -47,7 +47,7 @@ typedef struct {
     /* Of a convolved row: x of each head, B and C of each group, and for each head
      * PS_GPU_STEP_FLOATS, which start with dt, the decay and a delta net's b. */
     int32_t convolved_width;
-    size_t scan_floats, state_floats; /* of S, and of S and the ring */
+    size_t scan_floats, state_floats; /* of S, and of all that mixer_span.cuh lists */
 } ps_gpu_mixer_shape;
 
 ps_gpu_mixer_shape ps_gpu_mixer_shape_of(const ps_mixer_op *op);
@@ -63,7 +63,7 @@ typedef struct {
     ps_gpu_buffer scanned; /* gets y, in float32: Mamba's output, or scratch for a delta net */
     float *states;         /* this op's part of the first */
     size_t state_stride;   /* in floats */
-    /* Scratch, [n_rows + n_spans * PS_MAX_TENTATIVE_ROWS, convolved_width] */
+    /* Scratch, of the size that ps_gpu_mixer_scratch_floats gives */
     float *convolved;
 } ps_gpu_mixer_args;
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "backends/gpu/exchange.h"
+#include "backends/gpu/mixer_prompt.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
@@ -267,19 +268,20 @@ static void carve_draft_scratch(carver *from, const ps_plan *plan, const ps_limi
 static void carve_mixer_scratch(carver *from, const ps_plan *plan, const ps_limits *limits,
                                 ps_gpu_memory *memory)
 {
-    size_t width = 0;
+    size_t n_floats = 0;
     int32_t pitch = 0;
     for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
         if (op->kind != PS_OP_MIXER)
             continue;
-        width = PS_MAX(width, (size_t)ps_gpu_mixer_shape_of(&op->mixer).convolved_width);
+        const size_t own =
+            ps_gpu_mixer_scratch_floats(&op->mixer, limits->max_rows, limits->max_sequences);
+        n_floats = PS_MAX(n_floats, own);
         if (op->mixer.kind == PS_MIXER_DELTA)
             pitch = PS_MAX(pitch, pitch_of(ps_mixer_inner_width(&op->mixer)));
     }
     memory->scanned.pitch = pitch;
     memory->scanned.data = carve(from, (size_t)limits->max_rows * pitch, sizeof(float));
-    const size_t n_rows = limits->max_rows + limits->max_sequences * PS_MAX_TENTATIVE_ROWS;
-    memory->convolved = carve(from, n_rows * width, sizeof(float));
+    memory->convolved = carve(from, n_floats, sizeof(float));
 }
 
 static void carve_expert_scratch(carver *from, const ps_plan *plan, const ps_limits *limits,

@@ -41,6 +41,14 @@ struct MambaState {
     using Parts = float[PARTS][SCAN_CHANNELS];
     float4 values[CHANNELS][QUADS];
 
+    /* In floats. A block's S is stored as [CHANNELS, QUADS, threads] of these values. */
+    static DEVICE_FN unsigned offset_of(unsigned channel, unsigned state)
+    {
+        const unsigned quad = channel % CHANNELS * QUADS + state / (4 * PARTS);
+        const unsigned thread = state / 4 % PARTS * 8 + channel / CHANNELS;
+        return (quad * SCAN_THREADS + thread) * 4 + state % 4;
+    }
+
     template <int N_ROWS>
     DEVICE_FN void update(const ScanRow<SIZE> *rows, Parts *sums)
     {
