@@ -28,6 +28,7 @@ CHIPS = {
     "gfx950": Chip(64, 160 << 10, MFMA, "v_mfma_f32_16x16x32_f16"),
 }
 PRODUCTS = {
+    "attend_generated",
     "narrow_product",
     "narrow_groups",
     "wide_product",
@@ -36,7 +37,7 @@ PRODUCTS = {
     "multiply_heads",
     "score_positions",
 }
-TWO_STEP_PRODUCTS = {"attend_generated", "attend_prompt", "attend_latents"}
+TWO_STEP_PRODUCTS = {"attend_prompt", "attend_latents"}
 # No step of generated rows launches these. Any other kernel must stay in its registers.
 MAY_SPILL = {"attend_prompt"}
 KEEPS_SUBNORMALS = 3

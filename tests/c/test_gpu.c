@@ -151,7 +151,7 @@ static void test_large_matrices(void **state)
                                           4, 2, 128});
 }
 
-/* Past one chunk of positions a row's attention is split. On a real card it also goes past
+/* Past two chunks of positions a row's attention is split. On a real card it also goes past
  * PS_GPU_MAX_SPLITS chunks, where a split takes several. */
 static void test_long_contexts(void **state)
 {
@@ -167,6 +167,32 @@ static void test_long_contexts(void **state)
     model.more_config = ", \"sliding_window\": 300";
     if (IS_EMULATED ? !is_second_variant : true)
         check(suite, &model);
+}
+
+/* Wider heads have shorter chunks. Splits are merged by more lanes past 8 and past 16 of them, and
+ * a group of more than 8 heads has several blocks, whose teams write keys and values in turns. */
+static void test_splits_of_every_width(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    const struct {
+        bool is_emulated;
+        int32_t n_chunks, n_heads, head_size;
+    } cases[] = {{true, 2, 17, 128},  {true, 8, 1, 256},   {false, 8, 7, 128},
+                 {false, 16, 4, 128}, {false, 16, 3, 256}, {false, PS_GPU_MAX_SPLITS + 1, 2, 256}};
+    for (size_t i = 0; i < PS_COUNT(cases); i++) {
+        const int32_t chunk = PS_GPU_CHUNK_TOKENS * 64 / cases[i].head_size;
+        if (!IS_EMULATED || (cases[i].is_emulated && i % 2 == is_second_variant))
+            check((ps_conformance){.prompt_rows = cases[i].n_chunks * chunk - 2,
+                                   .batch_sizes = {IS_EMULATED ? 1 : 2, {2, 40}},
+                                   .is_brief = IS_EMULATED},
+                  &(ps_test_model){"splits", .format = {0, 0, .type = PS_F16}, "llama", 32, 32, 16,
+                                   cases[i].n_heads, 1, cases[i].head_size});
+    }
+    /* Its outputs aren't stored in pairs, and go the way of a merge. */
+    check((ps_conformance){.prompt_rows = 35, .batch_sizes = {1, {2}}, .is_brief = true},
+          &(ps_test_model){"odd-heads", .format = {0, 0, .type = PS_F16}, "gpt2", 45, 32, 16, 3, 3,
+                           15});
 }
 
 static void test_attention_in_every_cache_type(void **state)
@@ -192,7 +218,8 @@ static void test_sinks(void **state)
     for (ps_cache_type type = PS_CACHE_F16; type <= PS_CACHE_Q8; type++)
         check_attention((ps_attention_case){64, type, type, true});
     /* They count once in a row with several splits. */
-    const ps_conformance suite = {.prompt_rows = PS_GPU_CHUNK_TOKENS - 2, .batch_sizes = {1, {2}}};
+    const ps_conformance suite = {.prompt_rows = 2 * PS_GPU_CHUNK_TOKENS - 2,
+                                  .batch_sizes = {1, {2}}};
     if (!IS_EMULATED || is_second_variant)
         check(suite, &(ps_test_model){"sinks-split", .format = {0, 0, .type = PS_F16}, "gpt_oss",
                                       16, 16, 16, 2, 1, 16,
@@ -548,6 +575,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_expert_boundaries),
         cmocka_unit_test(test_large_matrices),
         cmocka_unit_test(test_long_contexts),
+        cmocka_unit_test(test_splits_of_every_width),
         cmocka_unit_test(test_attention_in_every_cache_type),
         cmocka_unit_test(test_sinks),
         cmocka_unit_test(test_delta_nets),

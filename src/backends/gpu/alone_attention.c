@@ -111,6 +111,7 @@ static void run_attention(ps_gpu_device *device, const ps_attention_op *op,
         .queries = arrays->queries};
     ps_gpu_turn_prompt_heads(device, &args);
     ps_gpu_attend_prompt(device, &args);
+    device->dependent_launch = false; /* generated rows read older pages before they wait */
     args.queries = NULL;
     args.n_rows = 1;
     /* The last row goes first, and so writes the others of its span too. */

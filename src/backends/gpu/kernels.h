@@ -77,8 +77,8 @@ static inline int32_t ps_gpu_padded_head_size(int32_t head_size)
     return head_size <= 64 ? 64 : head_size <= 128 ? 128 : 256;
 }
 
-/* A generated row's positions are cut into chunks, which are dealt out to at most so many splits.
- * A split's result for one head is the padded head's floats and a few more. */
+/* A generated row's positions are cut into chunks, shorter for heads beyond 64, and dealt out to at
+ * most so many splits. A split's result for a head is the padded head's floats and a few more. */
 enum {
     PS_GPU_CHUNK_TOKENS = 8 * PS_PAGE_TOKENS,
     PS_GPU_MAX_SPLITS = 32,
@@ -106,8 +106,8 @@ typedef struct {
 
     /* For generated rows */
     int32_t max_splits;
-    float *split_results; /* scratch, [n_rows, n_heads, max_splits] results */
-    uint32_t *arrivals;   /* [n_rows, n_heads] counters, zero between launches */
+    float *split_results; /* [n_rows, n_heads, max_splits] results, zero between launches */
+    uint32_t *arrivals;   /* a counter of prompt rows' tasks, likewise */
 
     /* For prompt rows */
     const ps_gpu_span *spans;

@@ -194,8 +194,9 @@ static void carve_attention_scratch(carver *from, const ps_plan *plan, const ps_
             head_size = PS_MAX(head_size, (size_t)ps_gpu_padded_head_size(op->attention.head_size));
         }
     }
+    /* The widest heads have the shortest chunks, of two pages. */
     memory->max_splits =
-        PS_MIN(PS_CEIL_DIV(limits->max_positions, PS_GPU_CHUNK_TOKENS), PS_GPU_MAX_SPLITS);
+        PS_MIN(PS_CEIL_DIV(limits->max_positions, 2 * PS_PAGE_TOKENS), PS_GPU_MAX_SPLITS);
     memory->queries = carve(from, limits->max_rows * n_heads * head_size, sizeof(uint16_t));
     memory->split_results = carve(from, limits->max_outputs * n_heads * memory->max_splits,
                                   (head_size + PS_GPU_SPLIT_EXTRA_FLOATS) * sizeof(float));

@@ -12,6 +12,25 @@ static_assert(PS_CACHE_GROUP == TEAM, "a team writes a group, with an element in
 
 constexpr int PIECE = 8; /* float16 values in the 16 bytes of one access */
 
+/* The value itself, for a whole team at once. NVIDIA's compiler must then work it out here and keep
+ * it. Else it does so at each use, even past await_earlier_kernels, where each instruction delays
+ * the step by some 4 cycles. */
+DEVICE_FN uint32_t settled(uint32_t value)
+{
+#ifdef __CUDA_ARCH__
+    value = __shfl_sync(~0u, value, team_lane());
+#endif
+    return value;
+}
+
+DEVICE_FN char *settled(const void *address)
+{
+#ifdef __CUDA_ARCH__
+    address = (const void *)__shfl_sync(~0u, (unsigned long long)address, team_lane());
+#endif
+    return static_cast<char *>(const_cast<void *>(address));
+}
+
 /* An order says where an element lies among the fragments and where a group's scale lies, and
  * gives a lane the scales of its part of a fragment.
  *
@@ -37,10 +56,15 @@ struct KeyOrder {
         return group * PAGE + token % 8 * 4 + token / 8;
     }
 
-    static DEVICE_FN uint4 scales_of(const uint16_t *scales, int fragment)
+    using Scales = uint2; /* of a group's four fragments */
+
+    static DEVICE_FN const Scales &find_scales(const uint16_t *scales, unsigned fragment)
     {
-        const uint2 four =
-            (reinterpret_cast<const uint2 *>(scales) + team_lane() / 4)[fragment / 4 * 8];
+        return (reinterpret_cast<const Scales *>(scales) + team_lane() / 4)[fragment / 4 * 8];
+    }
+
+    static DEVICE_FN uint4 spread(Scales four, unsigned fragment)
+    {
         const uint32_t two = fragment % 4 < 2 ? four.x : four.y;
         const uint32_t pair = (fragment % 2 ? two >> 16 : two & 0xffff) * 0x10001;
         return make_uint4(pair, pair, pair, pair);
@@ -64,15 +88,22 @@ struct ValueOrder {
         return group * PAGE + fragment_slot(token);
     }
 
-    static DEVICE_FN uint4 scales_of(const uint16_t *scales, int fragment)
+    using Scales = uint4;
+
+    static DEVICE_FN const Scales &find_scales(const uint16_t *scales, unsigned fragment)
     {
-        return (reinterpret_cast<const uint4 *>(scales) + team_lane() % 4)[fragment / 4 * 4];
+        return (reinterpret_cast<const Scales *>(scales) + team_lane() % 4)[fragment / 4 * 4];
+    }
+
+    static DEVICE_FN uint4 spread(Scales scales, unsigned)
+    {
+        return scales;
     }
 };
 
 /* This lane's part of a float16 fragment. */
 template <int SIZE, class Order, class Piece>
-DEVICE_FN Piece &piece_of(Piece *side, int fragment)
+DEVICE_FN Piece &piece_of(Piece *side, unsigned fragment)
 {
     const int in_group = Order::template piece<SIZE>(fragment % 4, team_lane());
     return (side + in_group)[fragment / 4 * Order::template piece<SIZE>(4, 0)];
@@ -90,16 +121,53 @@ struct PageSide {
         return Order::template piece<SIZE>(index / (8 * TEAM), index / 8 % TEAM) * 8 + index % 8;
     }
 
-    static DEVICE_FN void write(uint16_t *side, int token, const float (&head)[SIZE / TEAM])
+    /* `write` in two steps, of which the first needs no values. */
+    static DEVICE_FN uint32_t spot(int token)
+    {
+        return place(token, team_lane());
+    }
+
+    static DEVICE_FN void write_at(uint16_t *side, uint32_t spot, const float (&head)[SIZE / TEAM])
     {
 #pragma unroll
         for (int i = 0; i < SIZE / TEAM; i++)
-            side[place(token, i * TEAM + team_lane())] = to_finite_half(head[i]);
+            (side + spot)[place(0, i * TEAM)] = to_finite_half(head[i]);
+    }
+
+    static DEVICE_FN void write(uint16_t *side, int token, const float (&head)[SIZE / TEAM])
+    {
+        write_at(side, spot(token), head);
     }
 
     static DEVICE_FN uint4 read(const uint16_t *side, int fragment)
     {
         return piece_of<SIZE, Order>(reinterpret_cast<const uint4 *>(side), fragment);
+    }
+
+    /* `read` in two steps, for loading ahead. One Stored holds so many fragments. */
+    using Stored = uint4;
+    static constexpr int STORED_FRAGMENTS = 1;
+
+    /* A lane's way to one fragment of any page, and to those that lie `step` further on. For keys
+     * that must be whole groups. */
+    struct Reader {
+        const char *own;
+
+        DEVICE_FN void aim(const uint16_t *side, unsigned fragment)
+        {
+            own = settled(&piece_of<SIZE, Order>(reinterpret_cast<const uint4 *>(side), fragment));
+        }
+
+        DEVICE_FN Stored load(size_t page_bytes, int step, int /* n_wanted */) const
+        {
+            return load_once(reinterpret_cast<const uint4 *>(own + page_bytes) +
+                             Order::template piece<SIZE>(step, 0));
+        }
+    };
+
+    static DEVICE_FN uint4 unpack(Stored stored, unsigned)
+    {
+        return stored;
     }
 };
 
@@ -130,23 +198,74 @@ struct PageSide<SIZE, PS_CACHE_Q8, Order> {
         }
     }
 
+    static DEVICE_FN uint32_t spot(int token)
+    {
+        return token;
+    }
+
+    static DEVICE_FN void write_at(uint16_t *side, uint32_t spot, const float (&head)[SIZE / TEAM])
+    {
+        write(side, spot, head);
+    }
+
     static DEVICE_FN uint32_t widen(uint32_t bytes, int half, uint32_t scales)
     {
         constexpr uint32_t TIMES_1_MINUS_1152 = 0xe4803c00;
         return multiply_pairs(scale_pair(bytes_plus_1024(bytes, half), TIMES_1_MINUS_1152), scales);
     }
 
-    /* `fragment` counts from the first of a group. */
-    static DEVICE_FN uint4 read(const uint16_t *side, int fragment, int group = 0)
+    struct Stored {
+        uint4 both;
+        typename Order::Scales scales;
+    };
+    static constexpr int STORED_FRAGMENTS = 2;
+
+    static DEVICE_FN const uint4 &find_codes(const uint16_t *side, unsigned fragment)
     {
-        const uint16_t *codes = side + group * (PAGE * PS_CACHE_GROUP / 2);
-        const uint4 both =
-            (reinterpret_cast<const uint4 *>(codes) + team_lane())[fragment / 2 * TEAM];
-        const uint4 scales = Order::scales_of(side + CODE_HALVES + group * PAGE, fragment);
+        return (reinterpret_cast<const uint4 *>(side) + team_lane())[fragment / 2 * TEAM];
+    }
+
+    struct Reader {
+        const char *codes, *scales;
+
+        DEVICE_FN void aim(const uint16_t *side, unsigned fragment)
+        {
+            codes = settled(reinterpret_cast<const uint2 *>(&find_codes(side, fragment)) +
+                            fragment % 2);
+            scales = settled(&Order::find_scales(side + CODE_HALVES, fragment));
+        }
+
+        DEVICE_FN Stored load(size_t page_bytes, int step, int n_wanted) const
+        {
+            const char *own = codes + page_bytes + step / 2 * TEAM * sizeof(uint4);
+            const char *of_group = scales + page_bytes + step / 4 * PAGE * sizeof(uint16_t);
+            Stored stored;
+            if (n_wanted == 1) { /* twice the same takes the registers of one */
+                const uint2 one = load_once(reinterpret_cast<const uint2 *>(own));
+                stored.both = make_uint4(one.x, one.y, one.x, one.y);
+            } else {
+                stored.both = load_once(reinterpret_cast<const uint4 *>(own));
+            }
+            stored.scales = load_once(reinterpret_cast<const typename Order::Scales *>(of_group));
+            return stored;
+        }
+    };
+
+    static DEVICE_FN uint4 unpack(Stored stored, unsigned fragment)
+    {
+        const uint4 both = stored.both, scales = Order::spread(stored.scales, fragment);
         const uint32_t first = fragment % 2 ? both.z : both.x,
                        last = fragment % 2 ? both.w : both.y;
         return make_uint4(widen(first, 0, scales.x), widen(first, 1, scales.y),
                           widen(last, 0, scales.z), widen(last, 1, scales.w));
+    }
+
+    /* `fragment` counts from the first of a group. */
+    static DEVICE_FN uint4 read(const uint16_t *side, int fragment, int group = 0)
+    {
+        return unpack({find_codes(side + group * (PAGE * PS_CACHE_GROUP / 2), fragment),
+                       Order::find_scales(side + CODE_HALVES + group * PAGE, fragment)},
+                      fragment);
     }
 };
 
