@@ -107,6 +107,9 @@ static void test_kernel_boundaries(void **state)
                                   40, 2, 1, 16});
     check(suite, &(ps_test_model){"boundaries-fp8", .format = {8, 64, .type = PS_E4M3}, "llama",
                                   128, 64, 40, 2, 1, 16});
+    if (!IS_EMULATED) /* with one slice, Hopper gives the larger batches to the prompts' kernel */
+        check(suite, &(ps_test_model){"boundaries-unsliced", .format = {4, 64, .type = PS_F16},
+                                      "qwen2", 64, 320, 264, 2, 1, 32});
 }
 
 /* Both sides of the fused experts' rows and of each size of group. Two of three experts are chosen,

@@ -260,6 +260,8 @@ static void check_boundaries(ps_checker *run)
         {SMALL, BRIEF, {"latent-512", .format = {8, 64, .type = PS_E4M3}, "deepseek_v3", 64, 64, 16, 1, 1, 16, LATENT(512)}},
         {LARGE, {.prompt_rows = 140, .cuts = {1, {50}}, .batch_sizes = {6, {2, 9, 17, 33, 65, 129}}},
                 {"large-matrices", Q4, "qwen3", 256, 4480, 12007, 4, 2, 128}},
+        {LARGE, {.prompt_rows = 3, .batch_sizes = {3, {32, 33, 65}}},
+                {"large-unsliced-batches", Q4, "qwen2", 64, 320, 264, 2, 1, 32}},
         {LARGE, {.prompt_rows = 300, .cuts = {2, {31, 129}}, .batch_sizes = {4, {16, 33, 97, 129}}, .copy_bytes = 1 << 20},
                 {"large-batches", Q4, "mixtral", 128, 128, 257, 4, 2, 32, EXPERTS(8, 2)}},
         {LARGE, {.prompt_rows = 900, .cuts = {1, {333}}},
