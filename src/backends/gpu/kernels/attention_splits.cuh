@@ -31,6 +31,11 @@ struct PostedPair {
 #endif
     }
 
+    static DEVICE_FN float2 as_floats(uint64_t both)
+    {
+        return make_float2(__uint_as_float((uint32_t)both), __uint_as_float(both >> 32));
+    }
+
     DEVICE_FN float2 peek() const
     {
         uint64_t seen;
@@ -39,7 +44,24 @@ struct PostedPair {
 #else
         seen = *static_cast<const volatile uint64_t *>(&bits);
 #endif
-        return make_float2(__uint_as_float((uint32_t)seen), __uint_as_float(seen >> 32));
+        return as_floats(seen);
+    }
+
+    /* Two that are aligned together. One load for both saves an H200 0.5 us at 32 splits. */
+    static DEVICE_FN void peek_two(const PostedPair *two, float2 (&seen)[2])
+    {
+#ifdef __CUDA_ARCH__
+        uint64_t first, second;
+        asm volatile("ld.relaxed.gpu.global.v2.u64 {%0,%1}, [%2];"
+                     : "=l"(first), "=l"(second)
+                     : "l"(two)
+                     : "memory");
+        seen[0] = as_floats(first);
+        seen[1] = as_floats(second);
+#else
+        seen[0] = two[0].peek();
+        seen[1] = two[1].peek();
+#endif
     }
 
     static DEVICE_FN bool has_come(float2 seen)
@@ -154,8 +176,7 @@ struct MergedQuad {
                     continue;
                 const Partial<SIZE> &partial = partials[i * n_lanes];
                 weighings[i] = partial.weighing.peek();
-                pairs[i][0] = partial.sums[quad * 2].peek();
-                pairs[i][1] = partial.sums[quad * 2 + 1].peek();
+                PostedPair::peek_two(partial.sums + quad * 2, pairs[i]);
             }
             have_come = true;
 #pragma unroll
