@@ -32,6 +32,7 @@ PRODUCTS = {
     "narrow_product",
     "narrow_groups",
     "wide_product",
+    "route_row",
     "choose_and_go_up",
     "go_down_and_combine",
     "multiply_heads",

@@ -12,6 +12,7 @@
 #include "backends/gpu/kernels.h"
 #include "backends/gpu_checks.h"
 #include "format/block_types.h"
+#include "gpu_choice.h"
 #include "gpu_drafts.h"
 #include "gpu_plans.h"
 #include "gpu_presence.h"
@@ -128,6 +129,20 @@ static void test_expert_boundaries(void **state)
         check((ps_conformance){.prompt_rows = 3, .batch_sizes = {1, {3}}},
               &(ps_test_model){"experts-long-norm", .format = {4, 64, .type = PS_F16}, "mixtral",
                                4160, 64, 16, 1, 1, 16, experts});
+}
+
+static void test_ties_between_experts(void **state)
+{
+    (void)state;
+    skip_without_gpu();
+    const ps_expert_rule rules[] = {
+        {PS_SCORES_SOFTMAX, 7, 5, 1, 1, .gain = 1},
+        {PS_SCORES_SOFTMAX, PS_MAX_EXPERTS, 30, 1, 1, true, 1, 2, 0.5f, .shared_is_gated = true},
+        {PS_SCORES_SIGMOID, 130, 9, 65, 6, .gain = 2.5f, 1, 1, .shared_is_gated = true},
+    };
+    ps_error error;
+    for (uint32_t i = 0; i < 2 * PS_COUNT(rules); i++)
+        assert_ok(check_choice(&settings, rules[i / 2], i % 2 ? 5 : 1, &error), &error);
 }
 
 /* Shapes at which a real card takes its largest blocks, fewer slices and the norm of long rows. */
@@ -576,6 +591,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_products_in_every_format),
         cmocka_unit_test(test_kernel_boundaries),
         cmocka_unit_test(test_expert_boundaries),
+        cmocka_unit_test(test_ties_between_experts),
         cmocka_unit_test(test_large_matrices),
         cmocka_unit_test(test_long_contexts),
         cmocka_unit_test(test_splits_of_every_width),

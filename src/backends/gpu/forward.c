@@ -1,43 +1,8 @@
 #include "backends/gpu/forward.h"
 
 #include "backends/gpu/mixer_prompt.h"
+#include "backends/gpu/pass.h"
 #include "backends/gpu/prompt_heads.h"
-
-/* The rows of one kind. Each kind has its own arithmetic, and so its own walk over the layers. */
-typedef struct {
-    ps_gpu_device *device;
-    const ps_plan *plan;
-    const ps_gpu_memory *memory;
-    ps_gpu_model *model;
-    const ps_step *flags;
-    ps_gpu_description step; /* from the pass's first row and span on */
-    ps_row_kind kind;
-    ps_gpu_rows_shape shape;
-    int32_t first_row;
-    int32_t rounded; /* the buffer whose float16 copy is in the scratch `normed`, or PS_NONE */
-} pass;
-
-static const float *vector_of(const pass *rows, int32_t vector)
-{
-    return vector == PS_NONE ? NULL : rows->memory->vectors[vector];
-}
-
-static ps_gpu_norm norm_of(const pass *rows, const ps_norm *norm)
-{
-    if (norm->kind == PS_NORM_NONE)
-        return (ps_gpu_norm){.kind = PS_NORM_NONE};
-    return (ps_gpu_norm){norm->kind, norm->epsilon, vector_of(rows, norm->weight),
-                         vector_of(rows, norm->bias), norm->n_groups};
-}
-
-/* The buffer from the pass's first row on. */
-static ps_gpu_buffer buffer_of(const pass *rows, int32_t index)
-{
-    ps_gpu_buffer buffer = rows->memory->buffers[index];
-    const size_t element_bytes = buffer.is_half ? sizeof(uint16_t) : sizeof(float);
-    buffer.data = (char *)buffer.data + element_bytes * rows->first_row * buffer.pitch;
-    return buffer;
-}
 
 static void embed(const pass *rows, const ps_op *op)
 {
@@ -150,7 +115,7 @@ static void multiply(const pass *rows, const ps_op *op, unsigned stages)
     if (rows->kind == PS_ROWS_PROMPT)
         ps_gpu_copies_multiply(rows->device, &rows->model->copies, (int32_t)(op - rows->plan->ops),
                                &args, stages);
-    else
+    else if (is_logits || !ps_gpu_pass_route(rows, op, &args, stages))
         ps_gpu_product(rows->device, &args, stages);
 }
 
@@ -204,12 +169,6 @@ static ps_gpu_rope rope_of(const pass *rows, ps_rope rope)
 {
     return (ps_gpu_rope){vector_of(rows, rope.frequencies),
                          rows->plan->vectors[rope.frequencies].size, rope.gain, rope.adjacent};
-}
-
-/* Bytes from one to the next of `count` matrices that are alike. */
-static size_t stride_of(const ps_gpu_matrix *first, int32_t count)
-{
-    return count > 1 ? first[1].codes - first[0].codes : 0;
 }
 
 static int32_t *row_choices(const pass *rows)
@@ -334,51 +293,6 @@ static void mix(const pass *rows, const ps_op *op, unsigned stages)
     (rows->kind == PS_ROWS_PROMPT ? ps_gpu_mix_prompt : ps_gpu_mix)(rows->device, &args, stages);
 }
 
-static ps_gpu_product_args expert_product(const pass *rows, const ps_experts_op *experts,
-                                          int32_t first_weight, int32_t bias)
-{
-    const ps_gpu_matrix *first = &rows->memory->matrices[first_weight];
-    return (ps_gpu_product_args){
-        .matrix = *first,
-        .expert_stride = stride_of(first, ps_experts_held(experts)),
-        .kind = rows->kind,
-        .n_rows = rows->shape.n_rows,
-        .bias = vector_of(rows, bias),
-        .gain = 1,
-    };
-}
-
-static void run_experts(const pass *rows, const ps_op *op, unsigned stages)
-{
-    const ps_gpu_memory *memory = rows->memory;
-    const ps_experts_op *experts = &op->experts;
-    ps_gpu_experts_args args = {
-        .up = expert_product(rows, experts, experts->up, experts->up_bias),
-        .down = expert_product(rows, experts, experts->down, experts->down_bias),
-        .rule = experts->rule,
-        .rank = experts->rank,
-        .n_ranks = PS_MAX(experts->n_ranks, 1),
-        .n_held = ps_experts_held(experts),
-        .output = buffer_of(rows, op->output),
-        .logits = buffer_of(rows, experts->logits),
-        .score_bias = vector_of(rows, experts->score_bias),
-        .rows = rows->step.rows,
-        .times_chosen = memory->of_ops[op - rows->plan->ops].times_chosen,
-        .picks = memory->picks,
-        .gathered = memory->gathered,
-        .expert_rows = memory->expert_rows,
-        .groups = memory->groups,
-    };
-    args.up.input = buffer_of(rows, op->input);
-    args.up.norm = norm_of(rows, &experts->norm);
-    args.up.activation = experts->activation;
-    args.up.limit = experts->limit;
-    args.up.output = args.down.input = (ps_gpu_buffer){
-        memory->expert_hidden, args.down.matrix.column_tiles * PS_GPU_TILE_COLUMNS, true};
-    args.down.output = (ps_gpu_buffer){memory->expert_results, args.up.input.pitch, false};
-    ps_gpu_experts(rows->device, &args, stages);
-}
-
 static bool gathers_logits(const ps_op *op)
 {
     return op->kind == PS_OP_EXCHANGE && op->exchange.kind == PS_EXCHANGE_LOGITS;
@@ -439,7 +353,7 @@ static void run_op(const pass *rows, const ps_op *op, unsigned stages)
         mix(rows, op, stages);
         break;
     case PS_OP_EXPERTS:
-        run_experts(rows, op, stages);
+        ps_gpu_pass_experts(rows, op, stages);
         break;
     case PS_OP_NORM:
         normalise(rows, op);
@@ -516,6 +430,7 @@ static void run_pass(pass *rows, bool has_outputs, bool of_outputs)
             continue;
         if (rows->device->census)
             rows->device->census->current = *action;
+        rows->action = action;
         run_op(rows, op, stages);
         rows->rounded = leaves_rounded(rows->memory, op)  ? op->output
                         : reads_rounded(rows->memory, op) ? op->input

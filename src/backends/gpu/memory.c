@@ -285,6 +285,17 @@ static void carve_mixer_scratch(carver *from, const ps_plan *plan, const ps_limi
     memory->convolved = carve(from, n_floats, sizeof(float));
 }
 
+static ps_gpu_mailbox carve_mailbox(carver *from, const ps_plan *plan, const ps_experts_op *op)
+{
+    const size_t n_rows = PS_GPU_FUSED_EXPERT_ROWS, n_picks = n_rows * ps_rule_picks(&op->rule);
+    const ps_weight *down = &plan->weights[op->down];
+    ps_gpu_mailbox mailbox;
+    mailbox.logits = carve(from, n_rows * pitch_of(plan->buffers[op->logits].width), sizeof(float));
+    mailbox.normed = carve(from, n_rows * pitch_of(down->rows), sizeof(uint16_t));
+    mailbox.hidden = carve(from, n_picks * pitch_of(down->columns), sizeof(uint16_t));
+    return mailbox;
+}
+
 static void carve_expert_scratch(carver *from, const ps_plan *plan, const ps_limits *limits,
                                  ps_gpu_memory *memory)
 {
@@ -301,7 +312,9 @@ static void carve_expert_scratch(carver *from, const ps_plan *plan, const ps_lim
         hidden_pitch = PS_MAX(hidden_pitch, (size_t)pitch_of(down->columns));
         n_groups = PS_MAX(n_groups,
                           (size_t)ps_gpu_max_groups(rule, limits->max_rows, PS_GPU_MIN_GROUP_ROWS));
+        const ps_gpu_mailbox mailbox = carve_mailbox(from, plan, &op->experts);
         if (from->block) {
+            memory->of_ops[op - plan->ops].mailbox = mailbox;
             memory->of_ops[op - plan->ops].times_chosen = times_chosen;
             times_chosen += rule->n_experts;
         }

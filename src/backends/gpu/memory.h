@@ -3,6 +3,7 @@
 #define PS_BACKENDS_GPU_MEMORY_H
 
 #include "backends/backend.h"
+#include "backends/gpu/fused_experts.h"
 #include "backends/gpu/kernels.h"
 
 enum { PS_GPU_SLOT_SETS = 2 }; /* breakers and spared */
@@ -12,6 +13,7 @@ typedef struct {
     uint16_t *cache;        /* of an op with pages */
     float *states;          /* a mixer's part of the first state */
     uint32_t *times_chosen; /* of experts */
+    ps_gpu_mailbox mailbox; /* likewise */
 } ps_gpu_op_memory;
 
 /* The arrays are the host's, and hold pointers into `block`. */

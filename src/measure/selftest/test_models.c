@@ -272,6 +272,17 @@ static void set_group_size(ps_plan *plan, int32_t group_size)
             weight->format.group_size = weight->parts[i].format.group_size = group_size;
 }
 
+static void quantise_routers(ps_plan *plan, ps_weight_format format)
+{
+    for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (strcmp(op->role, "router") != 0)
+            continue;
+        ps_weight *weight = &plan->weights[op->product.weight];
+        for (int32_t i = 0; i < weight->n_parts; i++)
+            weight->format = weight->parts[i].format = format;
+    }
+}
+
 ps_status ps_test_plan_open(const ps_test_model *model, ps_test_plan *opened, ps_error *error)
 {
     *opened = (ps_test_plan){0};
@@ -284,6 +295,8 @@ ps_status ps_test_plan_open(const ps_test_model *model, ps_test_plan *opened, ps
                                  : PS_FAIL_MEMORY(error);
     free(config);
     PS_TRY(status);
+    if (model->mixed_formats)
+        quantise_routers(ps_model_edit_plan(opened->model), format);
     if (format.nested)
         set_group_size(ps_model_edit_plan(opened->model), model->format.group_size);
     opened->plan = *ps_model_plan(opened->model);
