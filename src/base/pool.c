@@ -36,6 +36,8 @@ struct ps_pool {
     /* A thread reads these only while it holds a task, which keeps the job from ending. */
     _Alignas(CACHE_LINE_BYTES) ps_task_fn *function;
     void *context;
+    _Alignas(CACHE_LINE_BYTES) ps_idle_fn *_Atomic idle_work;
+    void *idle_context;
     atomic_bool stopping;
     int32_t n_threads, n_running;
     worker workers[]; /* the first is the caller */
@@ -61,16 +63,20 @@ static void event_signal(event *self)
 }
 
 /* Returns once the count is no longer `seen`. */
-static void event_wait(event *self, unsigned seen, double spin_seconds, bool yields)
+static void event_wait(ps_pool *pool, int32_t thread, event *self, unsigned seen)
 {
-    const double deadline = ps_system_seconds() + spin_seconds;
+    ps_idle_fn *const idle_work = atomic_load(&pool->idle_work);
+    const bool is_caller = thread == 0;
+    const double deadline =
+        ps_system_seconds() + (is_caller ? caller_spin_seconds : worker_spin_seconds);
     do {
         for (int spin = 0; spin < SPINS_PER_CLOCK_READ; spin++) {
             if (atomic_load(&self->count) != seen)
                 return;
-            relax();
+            if (!idle_work || !idle_work(pool->idle_context, thread))
+                relax();
         }
-        if (yields)
+        if (!is_caller)
             sched_yield();
     } while (ps_system_seconds() < deadline);
 
@@ -110,13 +116,25 @@ static void *work(void *argument)
 {
     worker *self = argument;
     ps_pool *pool = self->pool;
+    const int32_t thread = (int32_t)(self - pool->workers);
     for (;;) {
         const unsigned seen = atomic_load(&pool->started.count);
         if (atomic_load(&pool->stopping))
             return NULL;
-        run_tasks(pool, (int32_t)(self - pool->workers));
-        event_wait(&pool->started, seen, worker_spin_seconds, true);
+        run_tasks(pool, thread);
+        event_wait(pool, thread, &pool->started, seen);
     }
+}
+
+void ps_pool_set_idle_work(ps_pool *pool, ps_idle_fn *function, void *context)
+{
+    pool->idle_context = context;
+    atomic_store(&pool->idle_work, function);
+}
+
+int32_t ps_pool_first_task(const ps_pool *pool, int32_t n_tasks, int32_t thread)
+{
+    return (int32_t)((int64_t)n_tasks * thread / pool->n_threads);
 }
 
 void ps_pool_run(ps_pool *pool, ps_task_fn *function, void *context, int32_t n_tasks)
@@ -131,13 +149,13 @@ void ps_pool_run(ps_pool *pool, ps_task_fn *function, void *context, int32_t n_t
     pool->context = context;
     atomic_store(&pool->n_unfinished, n_tasks);
     for (int32_t i = 0; i < pool->n_threads; i++) {
-        const uint64_t first = (uint64_t)n_tasks * i / pool->n_threads;
-        const uint64_t end = (uint64_t)n_tasks * (i + 1) / pool->n_threads;
+        const uint64_t first = ps_pool_first_task(pool, n_tasks, i);
+        const uint64_t end = ps_pool_first_task(pool, n_tasks, i + 1);
         atomic_store_explicit(&pool->workers[i].tasks, end << 32 | first, memory_order_release);
     }
     event_signal(&pool->started);
     run_tasks(pool, 0);
-    event_wait(&pool->finished, n_finished, caller_spin_seconds, false);
+    event_wait(pool, 0, &pool->finished, n_finished);
 }
 
 /* Returns an errno value. Workers block signals, which belong to the program's own threads. */

@@ -38,6 +38,9 @@ typedef struct {
 
 /* None on another kind of processor. */
 ps_arm_features ps_system_arm_features(void);
+/* Asks that all of the process's threads may use AMX's registers and its products of bfloat16s.
+ * False if the processor or the system has none. */
+bool ps_system_allow_amx(void);
 
 /* Zeroed memory, in huge pages if possible, that takes no RAM until touched. NULL on failure. */
 void *ps_system_map(size_t size);

@@ -11,7 +11,11 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "base/file.h"
 #include "base/system.h"
@@ -233,6 +237,18 @@ ps_arm_features ps_system_arm_features(void)
                              .has_i8mm = getauxval(AT_HWCAP2) >> I8MM_BIT & 1};
 #else
     return (ps_arm_features){0};
+#endif
+}
+
+bool ps_system_allow_amx(void)
+{
+#ifdef __x86_64__
+    enum { BF16_BIT = 22, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 }; /* as above */
+    unsigned unused, features;
+    return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) &&
+           features >> BF16_BIT & 1 && syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+#else
+    return false;
 #endif
 }
 

@@ -125,6 +125,11 @@ bool ps_system_program_path(char *path, size_t size)
 
 const ps_kernel_paths ps_system_paths = {.cpu_times = "", .kfd_folder = "", .pci_folder = ""};
 
+bool ps_system_allow_amx(void)
+{
+    return false;
+}
+
 void ps_system_build_id(char id[17])
 {
     id[0] = '\0';

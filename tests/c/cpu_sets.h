@@ -80,7 +80,8 @@ static inline void check_model(const ps_test_model *model, int32_t n_threads, in
     }
 
 #ifdef __x86_64__
-#define IN_EVERY_SET(tests) tests(portable), tests(avx2), tests(avx512), tests(avx512_vnni)
+#define IN_EVERY_SET(tests)                                                                        \
+    tests(portable), tests(avx2), tests(avx512), tests(avx512_vnni), tests(amx)
 #elif defined(__aarch64__)
 #define IN_EVERY_SET(tests) tests(portable), tests(neon), tests(neon_dotprod), tests(neon_i8mm)
 #else

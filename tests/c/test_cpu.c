@@ -169,9 +169,9 @@ static void test_a_router_takes_int16_inputs(void **state)
     ps_weight weight = {.format = {4, 64, .type = PS_F16}};
     const ps_plan plan = {.weights = &weight};
     ps_op op = {.kind = PS_OP_PRODUCT};
-    assert_int_equal(ps_cpu_product_input_type(&plan, &op), PS_CPU_INT8);
+    assert_int_equal(ps_cpu_product_input_type(&ps_cpu_portable, &plan, &op), PS_CPU_INT8);
     op.product.precise = true;
-    assert_int_equal(ps_cpu_product_input_type(&plan, &op), PS_CPU_INT16);
+    assert_int_equal(ps_cpu_product_input_type(&ps_cpu_portable, &plan, &op), PS_CPU_INT16);
 }
 
 static void test_weights_stay_packed(void **state)

@@ -14,18 +14,20 @@
 #include "cpu_sets.h"
 #include "format/block_types.h"
 
-enum { ROWS = 15, OUTPUTS = 37, COLUMNS = 512 };
+enum { ROWS = 47, OUTPUTS = 37, COLUMNS = 512 };
 
 typedef struct {
     ps_cpu_matrix matrix;
     float inputs[ROWS][COLUMNS], outputs[ROWS][OUTPUTS];
 } product_case;
 
-/* Experts prepare each row alone, and then place it in a run. */
+/* Experts prepare each row alone, and then place it in a run. Other products take slices. */
 static void multiply_rows(const ps_cpu_kernels *kernels, product_case *test, ps_cpu_input_type type,
                           int32_t first, int32_t n_rows, bool places)
 {
-    static _Alignas(64) uint8_t prepared[sizeof test->inputs], alone[sizeof test->inputs[0]];
+    static _Alignas(64) uint8_t prepared[2 * sizeof test->inputs],
+        alone[2 * sizeof test->inputs[0]];
+    type = ps_cpu_own_input_type(kernels, test->matrix.format, type);
     float scratch[COLUMNS], *inputs[ROWS], *outputs[ROWS];
     const ps_product_op op = {.bias = PS_NONE, .gain = 1};
     const ps_cpu_product product = {NULL,   &op,     &test->matrix, type, n_rows,
@@ -39,14 +41,16 @@ static void multiply_rows(const ps_cpu_kernels *kernels, product_case *test, ps_
             kernels->prepare(&single, 0, scratch);
             kernels->place(&product, row, alone);
         } else {
-            kernels->prepare(&product, row, scratch);
+            const int32_t columns = test->matrix.columns, cut = PS_MIN(PS_CPU_SLICE, columns);
+            kernels->prepare_slice(&product, row, cut, columns, scratch);
+            kernels->prepare_slice(&product, row, 0, cut, scratch);
         }
     }
     for (int32_t tile = 0; tile < test->matrix.n_tiles; tile++)
         kernels->multiply(&product, tile, 0, n_rows);
 }
 
-/* The rows make runs of 8, 4, 2 and 1. */
+/* The rows make runs of 8, 4, 2 and 1, or with AMX of 16 and 15. */
 static void multiply(product_case *test, ps_cpu_input_type type)
 {
     multiply_rows(tested, test, type, 0, ROWS, false);
@@ -60,6 +64,8 @@ static void check_same_bits(product_case *test, ps_cpu_input_type type)
     multiply_rows(tested, test, type, 5, 5, true);
     multiply_rows(tested, test, type, 0, 2, true);
     multiply_rows(tested, test, type, 2, 1, false);
+    multiply_rows(tested, test, type, 10, 19, true);
+    multiply_rows(tested, test, type, 29, 4, false);
 #ifdef __aarch64__
     if (tested != &ps_cpu_portable)
         multiply_rows(&ps_cpu_neon, test, type, 3, 1, false);
@@ -76,6 +82,18 @@ static void fill_whole_inputs(product_case *test, int32_t limit)
                                   ? (block % 2 ? limit : -limit)
                                   : (int32_t)(ps_sample_mix(i) % (2 * limit + 1)) - limit;
         test->inputs[i / COLUMNS][i % COLUMNS] = ldexpf((float)whole, -(block % 5));
+    }
+}
+
+/* Inputs that need rounding. Most are close to the largest and have its sign, so that sums come
+ * near their limits, and the others are of any smaller size. */
+static void fill_wide_inputs(product_case *test)
+{
+    for (int32_t i = 0; i < ROWS * COLUMNS; i++) {
+        const uint32_t random = (uint32_t)ps_sample_mix(i);
+        const float large = 2 - (float)(random >> 16) * 0x1p-20f;
+        test->inputs[i / COLUMNS][i % COLUMNS] =
+            random % 8 ? large : ldexpf(-large, -(int)(random / 8 % 20));
     }
 }
 
@@ -110,6 +128,9 @@ static void check_product(ps_weight_format format, ps_cpu_input_type type)
                          expected);
         }
     }
+    check_same_bits(&test, type);
+    fill_wide_inputs(&test);
+    multiply(&test, type);
     check_same_bits(&test, type);
     test.inputs[3][COLUMNS - 1] = NAN;
     multiply_rows(tested, &test, type, 0, 4, false);

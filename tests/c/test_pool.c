@@ -93,6 +93,31 @@ static void sleepers_are_woken(void **state)
     ps_pool_destroy(pool);
 }
 
+enum { IDLE_PIECES = 3 };
+
+static bool count_idle_piece(void *context, int32_t thread)
+{
+    atomic_int *n_calls = context;
+    return ++n_calls[thread] < IDLE_PIECES;
+}
+
+static void waiting_threads_do_idle_work(void **state)
+{
+    (void)state;
+    atomic_int n_calls[MAX_THREADS] = {0};
+    ps_pool *pool = create(MAX_THREADS);
+    ps_pool_set_idle_work(pool, count_idle_piece, n_calls);
+    meeting place = {0};
+    ps_pool_run(pool, meet_task, &place, MAX_THREADS);
+    assert_int_equal(place.n_met, MAX_THREADS);
+    for (int32_t thread = 1; thread < MAX_THREADS; thread++) {
+        for (int waited = 0; n_calls[thread] < IDLE_PIECES && waited < 20000; waited++)
+            sleep_ms(1);
+        assert_true(n_calls[thread] >= IDLE_PIECES);
+    }
+    ps_pool_destroy(pool);
+}
+
 static void cores_follow_the_affinity_mask(void **state)
 {
     (void)state;
@@ -111,6 +136,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_task_runs_once),
         cmocka_unit_test(sleepers_are_woken),
+        cmocka_unit_test(waiting_threads_do_idle_work),
         cmocka_unit_test(cores_follow_the_affinity_mask),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -14,7 +14,8 @@ enum {
     /* Still enough to keep products bound by arithmetic, with a quarter of the wait. */
     PROMPT_ROWS_BESIDE_REPLIES = 64,
     BANDWIDTH_BYTES = 1 << 30, /* more than any processor's caches */
-    BANDWIDTH_TASK_BYTES = 1 << 20,
+    /* With a power of two, a task's streams get in each other's way: a Xeon read 20% less. */
+    BANDWIDTH_TASK_BYTES = 144 << 10,
     BANDWIDTH_PASSES = 4,
 };
 
@@ -23,6 +24,7 @@ static void destroy(ps_backend *backend)
     ps_cpu *cpu = (ps_cpu *)backend;
     ps_pool_destroy(cpu->pool);
     ps_cpu_unload(cpu);
+    free(cpu->ahead);
     free(cpu);
 }
 
@@ -181,9 +183,11 @@ ps_status ps_cpu_open_with(const ps_cpu_kernels *kernels, const ps_settings *set
     snprintf(cpu->base.description, sizeof cpu->base.description, "cpu (%s, %d thread%s)",
              kernels->name, n_threads, n_threads == 1 ? "" : "s");
     ps_backend_identify_host(&cpu->base, "cpu", kernels->name);
-    const ps_status status = ps_pool_create(n_threads, &cpu->pool, error);
+    ps_status status = ps_pool_create(n_threads, &cpu->pool, error);
+    if (status == PS_OK)
+        status = ps_cpu_ahead_create(cpu->pool, n_threads, &cpu->ahead, error);
     if (status != PS_OK) {
-        free(cpu);
+        destroy(&cpu->base);
         return status;
     }
     *backend = &cpu->base;

@@ -4,6 +4,7 @@
 
 #include "backends/backend.h"
 #include "backends/choice.h"
+#include "backends/cpu/ahead.h"
 #include "backends/cpu/kernels.h"
 #include "base/pool.h"
 #include "plan/fusion.h"
@@ -94,6 +95,7 @@ typedef struct {
     ps_backend base;
     const ps_cpu_kernels *kernels;
     ps_pool *pool;
+    ps_cpu_ahead *ahead;
     int32_t n_threads;
     unsigned unfused;            /* a set of ps_unfused */
     int32_t indexer_native_rows; /* the setting */
@@ -150,11 +152,23 @@ ps_status ps_cpu_load(ps_backend *backend, const ps_plan *plan, const ps_limits 
 void ps_cpu_unload(ps_cpu *cpu);
 ps_status ps_cpu_fill_cache(ps_backend *backend, ps_error *error);
 
-/* The head is precise too, since its inputs have the largest outliers. */
-static inline ps_cpu_input_type ps_cpu_product_input_type(const ps_plan *plan, const ps_op *op)
+static inline bool ps_cpu_is_product(const ps_op *op)
 {
-    return ps_cpu_input_type_of(&plan->weights[op->product.weight],
-                                op->product.precise || op->kind == PS_OP_LOGITS);
+    return op->kind == PS_OP_PRODUCT || op->kind == PS_OP_LOGITS;
+}
+
+static inline ps_cpu_input_type ps_cpu_weight_input_type(const ps_cpu_kernels *kernels,
+                                                         const ps_weight *weight, bool precise)
+{
+    return ps_cpu_own_input_type(kernels, weight->format, ps_cpu_input_type_of(weight, precise));
+}
+
+/* The head is precise too, since its inputs have the largest outliers. */
+static inline ps_cpu_input_type ps_cpu_product_input_type(const ps_cpu_kernels *kernels,
+                                                          const ps_plan *plan, const ps_op *op)
+{
+    return ps_cpu_weight_input_type(kernels, &plan->weights[op->product.weight],
+                                    op->product.precise || op->kind == PS_OP_LOGITS);
 }
 
 /* Fills the memory's `results` and `sampled`. Only a shard's exchange can fail. */

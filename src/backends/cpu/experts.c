@@ -23,11 +23,17 @@ static int32_t picks_in_row(const ps_cpu_step *state)
 static ps_cpu_product product_of(const ps_cpu *cpu, const ps_product_op *op, int32_t weight,
                                  int32_t n_rows)
 {
-    return (ps_cpu_product){.plan = cpu->plan,
-                            .op = op,
-                            .matrix = &cpu->memory.matrices[weight],
-                            .input_type = ps_cpu_input_type_of(&cpu->plan->weights[weight], false),
-                            .n_rows = n_rows};
+    return (ps_cpu_product){
+        .plan = cpu->plan,
+        .op = op,
+        .matrix = &cpu->memory.matrices[weight],
+        .input_type = ps_cpu_weight_input_type(cpu->kernels, &cpu->plan->weights[weight], false),
+        .n_rows = n_rows};
+}
+
+static uint8_t *prepared_alone(const ps_cpu_step *state, int32_t row)
+{
+    return state->cpu->memory.prepared + row * routing_of(state)->prepared_bytes;
 }
 
 /* ---- Choosing ---- */
@@ -44,15 +50,17 @@ static void choose_task(void *context, int32_t row, int32_t thread)
     const ps_product_op normed = {.norm = op->norm};
     ps_cpu_product alone = product_of(cpu, &normed, op->up, 1);
     alone.inputs = cpu->memory.inputs + row;
-    alone.prepared = cpu->memory.prepared + row * routing->prepared_bytes;
+    alone.prepared = prepared_alone(state, row);
     cpu->kernels->prepare(&alone, 0, ps_cpu_thread_scratch(cpu, thread));
 }
 
 /* Cuts an expert's entries into batches of about the same size, in whole runs. */
 static void add_batches(ps_cpu_step *state, int32_t expert, int32_t first, int32_t count)
 {
+    const ps_cpu_input_type type =
+        product_of(state->cpu, NULL, state->op->experts.up, 0).input_type;
     const int32_t n_batches = PS_CEIL_DIV(count, PS_CPU_BATCH_ROWS);
-    const int32_t size = PS_ROUND_UP(PS_CEIL_DIV(count, n_batches), PS_CPU_MAX_RUN);
+    const int32_t size = PS_ROUND_UP(PS_CEIL_DIV(count, n_batches), ps_cpu_longest_run(type));
     for (int32_t done = 0; done < count; done += size)
         routing_of(state)->batches[state->n_batches++] =
             (ps_cpu_batch){expert, first + done, PS_MIN(size, count - done)};
@@ -106,6 +114,8 @@ static ps_cpu_product up_product(const ps_cpu_step *state, ps_cpu_batch batch, i
     const ps_experts_op *op = &state->op->experts;
     ps_cpu_product product = expert_product(state->cpu, &state->up, op->up, op->up_bias, batch);
     product.prepared = routing->prepared + place * routing->prepared_bytes;
+    if (batch.n_rows == 1) /* it is a run already */
+        product.prepared = prepared_alone(state, routing->entry_rows[batch.first_entry]);
     product.outputs = routing->hidden + place;
     return product;
 }
@@ -123,12 +133,9 @@ static ps_cpu_product down_product(const ps_cpu_step *state, ps_cpu_batch batch,
 
 static void gather(const ps_cpu_step *state, ps_cpu_batch batch, const ps_cpu_product *up)
 {
-    const ps_cpu_routing *routing = routing_of(state);
-    for (int32_t i = 0; i < batch.n_rows; i++) {
-        const int32_t row = routing->entry_rows[batch.first_entry + i];
-        state->cpu->kernels->place(up, i,
-                                   state->cpu->memory.prepared + row * routing->prepared_bytes);
-    }
+    const int32_t *rows = routing_of(state)->entry_rows + batch.first_entry;
+    for (int32_t i = 0; batch.n_rows > 1 && i < batch.n_rows; i++)
+        state->cpu->kernels->place(up, i, prepared_alone(state, rows[i]));
 }
 
 static void prepare_rows(const ps_cpu *cpu, const ps_cpu_product *product, int32_t thread)
@@ -240,7 +247,7 @@ void ps_cpu_run_experts(ps_cpu_step *state, const ps_action *action)
         ps_pool_run(pool, fused_task, state, state->n_batches);
         stages = PS_STAGE_COMBINE;
     }
-    if (stages & PS_STAGE_GATHER)
+    if (stages & PS_STAGE_GATHER && state->n_selected > 1)
         ps_pool_run(pool, gather_task, state, state->n_batches);
     if (stages & PS_STAGE_UP)
         ps_pool_run(pool, up_task, state, state->n_batches * count_tiles(state, op->up));

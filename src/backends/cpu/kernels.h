@@ -130,12 +130,17 @@ typedef struct {
     ps_kernels level; /* the cap that names it, or PS_KERNELS_BEST */
     bool (*is_supported)(void);
     int32_t lanes;
+    bool has_matrix_units;
 
     /* Norms and converts one row's inputs. `scratch` holds the columns, rounded up to a block. */
     void (*prepare)(const ps_cpu_product *product, int32_t row, float *scratch);
+    /* The same for some columns, from a multiple of PS_CPU_SLICE. */
+    void (*prepare_slice)(const ps_cpu_product *product, int32_t row, int32_t first, int32_t end,
+                          float *scratch);
     /* The same from a row that was prepared as a product's only one. */
     void (*place)(const ps_cpu_product *product, int32_t row, const uint8_t *alone);
-    /* One tile's outputs for some prepared rows; `first_row` is a multiple of PS_CPU_MAX_RUN. */
+    /* One tile's outputs for some prepared rows. Both bounds are multiples of ps_cpu_longest_run,
+     * or the product's end. */
     void (*multiply)(const ps_cpu_product *product, int32_t tile, int32_t first_row,
                      int32_t end_row);
     /* Puts one row's key and value in the cache. */
@@ -172,9 +177,18 @@ typedef struct {
     uint32_t (*stream)(const uint8_t *bytes, size_t size);
 } ps_cpu_kernels;
 
+/* The form in which a set takes the inputs that others take as `usual`. */
+static inline ps_cpu_input_type ps_cpu_own_input_type(const ps_cpu_kernels *kernels,
+                                                      ps_weight_format format,
+                                                      ps_cpu_input_type usual)
+{
+    const bool suits = usual == PS_CPU_INT8 && format.bits == 4 && !ps_levels_table(format.levels);
+    return kernels->has_matrix_units && suits ? PS_CPU_BF16 : usual;
+}
+
 extern const ps_cpu_kernels ps_cpu_portable;
 #ifdef __x86_64__
-extern const ps_cpu_kernels ps_cpu_avx2, ps_cpu_avx512, ps_cpu_avx512_vnni;
+extern const ps_cpu_kernels ps_cpu_avx2, ps_cpu_avx512, ps_cpu_avx512_vnni, ps_cpu_amx;
 #elif defined(__aarch64__)
 extern const ps_cpu_kernels ps_cpu_neon, ps_cpu_neon_dotprod, ps_cpu_neon_i8mm;
 #endif

@@ -27,11 +27,6 @@ static void *take(ps_cpu_region *region, size_t count, size_t item_size)
     return region->base + start;
 }
 
-static bool is_product(const ps_op *op)
-{
-    return op->kind == PS_OP_PRODUCT || op->kind == PS_OP_LOGITS;
-}
-
 static int32_t tiles_per_read(const ps_cpu_matrix *matrix, const ps_weight *weight)
 {
     return PS_MAX(1, ps_weight_read_bytes(weight) / ps_cpu_matrix_staging_bytes(matrix, weight));
@@ -65,9 +60,10 @@ static float **take_rows(ps_cpu_region *region, size_t count, int32_t width)
     return rows;
 }
 
-static size_t expert_input_bytes(const ps_weight *weight)
+static size_t expert_input_bytes(const ps_cpu *cpu, const ps_weight *weight)
 {
-    return ps_cpu_input_row_bytes(ps_cpu_input_type_of(weight, false), weight->columns);
+    return ps_cpu_input_row_bytes(ps_cpu_weight_input_type(cpu->kernels, weight, false),
+                                  weight->columns);
 }
 
 static void lay_out_routing(const ps_cpu *cpu, const ps_plan *plan, int32_t n_rows,
@@ -81,7 +77,7 @@ static void lay_out_routing(const ps_cpu *cpu, const ps_plan *plan, int32_t n_ro
             continue;
         const ps_weight *up = &plan->weights[op->experts.up],
                         *down = &plan->weights[op->experts.down];
-        const size_t row_bytes = PS_MAX(expert_input_bytes(up), expert_input_bytes(down));
+        const size_t row_bytes = PS_MAX(expert_input_bytes(cpu, up), expert_input_bytes(cpu, down));
         routing->prepared_bytes =
             PS_MAX(routing->prepared_bytes, PS_ROUND_UP(row_bytes, CACHE_LINE_BYTES));
         routing->most_batch_rows = PS_MIN(n_rows, PS_CPU_BATCH_ROWS);
@@ -206,13 +202,15 @@ static size_t lay_out_latents(const ps_cpu *cpu, const ps_plan *plan, const ps_l
                           : 0;
 }
 
-static void lay_out_rows(const ps_plan *plan, size_t n_rows, ps_cpu_memory *memory)
+static void lay_out_rows(const ps_cpu *cpu, const ps_plan *plan, size_t n_rows,
+                         ps_cpu_memory *memory)
 {
     size_t prepared_bytes = memory->routing.prepared_bytes, n_turns = 0, n_queries = 0;
     for (const ps_op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
-        if (is_product(op)) {
-            const size_t row_bytes = ps_cpu_input_row_bytes(
-                ps_cpu_product_input_type(plan, op), plan->weights[op->product.weight].columns);
+        if (ps_cpu_is_product(op)) {
+            const size_t row_bytes =
+                ps_cpu_input_row_bytes(ps_cpu_product_input_type(cpu->kernels, plan, op),
+                                       plan->weights[op->product.weight].columns);
             prepared_bytes = PS_MAX(prepared_bytes, row_bytes);
         } else if (op->kind == PS_OP_ATTENTION) {
             const ps_attention_op *attention = &op->attention;
@@ -260,7 +258,7 @@ static void lay_out(const ps_cpu *cpu, const ps_plan *plan, const ps_limits *lim
         thread_bytes = PS_MAX(thread_bytes, plan->buffers[i].width * sizeof(float));
     memory->thread_bytes = PS_ROUND_UP(thread_bytes, CACHE_LINE_BYTES);
     lay_out_routing(cpu, plan, limits->max_rows, memory);
-    lay_out_rows(plan, limits->max_rows, memory);
+    lay_out_rows(cpu, plan, limits->max_rows, memory);
 
     ps_cpu_region *scratch = &memory->scratch;
     memory->max_outputs = limits->max_outputs;

@@ -9,7 +9,7 @@ enum {
     EARLIER_ROWS = PS_CONV_TAPS - 1, /* that a position's convolution reads */
     /* Each task convolves its group's B and C again, so fewer would be less work, and more would
      * leave threads less to wait for. */
-    TASKS_PER_THREAD = 4,
+    TASKS_PER_THREAD = 2,
 };
 
 /* Some heads of one group, in one span. */

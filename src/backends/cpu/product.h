@@ -6,7 +6,12 @@
 #include "plan/plan.h"
 
 /* The form in which a product takes its inputs. */
-typedef enum { PS_CPU_INT8, PS_CPU_INT16, PS_CPU_FLOAT } ps_cpu_input_type;
+typedef enum {
+    PS_CPU_INT8,
+    PS_CPU_INT16,
+    PS_CPU_FLOAT,
+    PS_CPU_BF16, /* with AMX, in place of int8: see simd/amx_inputs.h */
+} ps_cpu_input_type;
 
 /* Rounding inputs to int8 costs about what 8-bit weights do, so it is for 4 bits and fewer.
  * docs/cpu.md has the measurements. IQ4's levels take 8 bits, and groups of 16 need half sums. */
@@ -30,18 +35,30 @@ static inline size_t ps_cpu_block_bytes(ps_cpu_input_type type)
 {
     if (type == PS_CPU_FLOAT)
         return PS_CPU_BLOCK * sizeof(float);
+    if (type == PS_CPU_BF16)
+        return sizeof(ps_cpu_block_header) + PS_CPU_BLOCK * sizeof(uint16_t);
     return sizeof(ps_cpu_block_header) +
            (type == PS_CPU_INT8 ? PS_CPU_BLOCK : PS_CPU_BLOCK * sizeof(int16_t) + sizeof(float));
 }
 
 static inline size_t ps_cpu_input_row_bytes(ps_cpu_input_type type, int32_t columns)
 {
-    return PS_CEIL_DIV(columns, PS_CPU_BLOCK) * ps_cpu_block_bytes(type);
+    enum { SPARE_BYTES = 320 }; /* AMX reads 16 rows of a run, however few it has */
+    const size_t size = PS_CEIL_DIV(columns, PS_CPU_BLOCK) * ps_cpu_block_bytes(type);
+    return type == PS_CPU_BF16 ? PS_ROUND_UP(size, 64) + SPARE_BYTES : size;
 }
 
 /* Rows are multiplied in runs that fit the registers: as many of the longest as there are, then
  * powers of two. A row's arithmetic is the same in a run of any length. */
-enum { PS_CPU_MAX_RUN = 8 };
+enum { PS_CPU_MAX_RUN = 8, PS_CPU_AMX_RUN = 16 };
+
+static inline int32_t ps_cpu_longest_run(ps_cpu_input_type type)
+{
+    return type == PS_CPU_BF16 ? PS_CPU_AMX_RUN : PS_CPU_MAX_RUN;
+}
+
+/* Columns that can be prepared apart from the rest: whole groups of any weight. */
+enum { PS_CPU_SLICE = 128 };
 
 typedef struct {
     const ps_plan *plan;

@@ -3,7 +3,8 @@
 
 const ps_cpu_kernels *const ps_cpu_sets[] = {
 #ifdef __x86_64__
-    &ps_cpu_avx512_vnni, &ps_cpu_avx512, &ps_cpu_avx2,
+    &ps_cpu_amx,      &ps_cpu_avx512_vnni,
+    &ps_cpu_avx512,   &ps_cpu_avx2,
 #elif defined(__aarch64__)
     &ps_cpu_neon_i8mm, &ps_cpu_neon_dotprod, &ps_cpu_neon,
 #endif

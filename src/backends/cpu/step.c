@@ -11,6 +11,9 @@ enum {
      * reads the weights from memory again, hence the minimum. */
     BAND_BYTES = 384 << 10,
     MIN_BAND_ROWS = 32,
+    /* Cores with AMX have 2 MB there, and need more rows to make up for unpacking a tile. */
+    AMX_BAND_BYTES = 1 << 20,
+    MAX_AMX_BAND_ROWS = 128,
 };
 
 static int32_t *drawn_of(const ps_cpu_memory *memory, const ps_span *span)
@@ -59,10 +62,27 @@ static void select_rows(ps_cpu_step *state, bool outputs_only)
     }
 }
 
-static void prepare_task(void *context, int32_t row, int32_t thread)
+/* A run's rows share their cache lines, so threads share out its columns rather than its rows. */
+static void prepare_task(void *context, int32_t task, int32_t thread)
 {
     const ps_cpu_step *state = context;
-    state->cpu->kernels->prepare(&state->product, row, ps_cpu_thread_scratch(state->cpu, thread));
+    const ps_cpu_product *product = &state->product;
+    const int32_t columns = product->matrix->columns, n_units = PS_CEIL_DIV(columns, PS_CPU_SLICE);
+    const int32_t slice = task % state->n_slices, run = task / state->n_slices * PS_CPU_MAX_RUN;
+    const int32_t first = n_units * slice / state->n_slices * PS_CPU_SLICE;
+    const int32_t end = PS_MIN(n_units * (slice + 1) / state->n_slices * PS_CPU_SLICE, columns);
+    for (int32_t row = run; row < PS_MIN(run + PS_CPU_MAX_RUN, product->n_rows); row++)
+        state->cpu->kernels->prepare_slice(product, row, first, end,
+                                           ps_cpu_thread_scratch(state->cpu, thread));
+}
+
+static void prepare_inputs(ps_cpu_step *state)
+{
+    const int32_t n_threads = state->cpu->n_threads, n_rows = state->product.n_rows;
+    const int32_t n_runs = PS_CEIL_DIV(n_rows, PS_CPU_MAX_RUN);
+    const int32_t most = PS_CEIL_DIV(state->product.matrix->columns, PS_CPU_SLICE);
+    state->n_slices = n_rows == 1 ? 1 : PS_MIN(PS_MAX(n_threads / n_runs, 1), most);
+    ps_pool_run(state->cpu->pool, prepare_task, state, n_runs * state->n_slices);
 }
 
 static void multiply_task(void *context, int32_t task, int32_t thread)
@@ -75,11 +95,33 @@ static void multiply_task(void *context, int32_t task, int32_t thread)
                                   PS_MIN(first_row + state->band_rows, state->product.n_rows));
 }
 
+/* That which follows the running product, in this step or the next. */
+static const ps_cpu_matrix *next_matrix(const ps_cpu_step *state)
+{
+    const ps_plan *plan = state->cpu->plan;
+    const ps_op *op = state->op;
+    do
+        op = op + 1 < plan->ops + plan->n_ops ? op + 1 : plan->ops;
+    while (!ps_cpu_is_product(op));
+    return &state->cpu->memory.matrices[op->product.weight];
+}
+
+static int32_t band_rows(const ps_cpu_product *product)
+{
+    const ps_cpu_input_type type = product->input_type;
+    const size_t row_bytes = ps_cpu_input_row_bytes(type, product->matrix->columns);
+    const int32_t rows_that_fit = type == PS_CPU_BF16
+                                      ? PS_MIN(AMX_BAND_BYTES / row_bytes, MAX_AMX_BAND_ROWS)
+                                      : BAND_BYTES / row_bytes;
+    const int32_t n_bands = PS_CEIL_DIV(product->n_rows, PS_MAX(rows_that_fit, MIN_BAND_ROWS));
+    return PS_ROUND_UP(PS_CEIL_DIV(product->n_rows, n_bands), ps_cpu_longest_run(type));
+}
+
 static void run_product(ps_cpu_step *state, unsigned stages)
 {
     const ps_cpu *cpu = state->cpu;
     const ps_cpu_matrix *matrix = &cpu->memory.matrices[state->op->product.weight];
-    const ps_cpu_input_type type = ps_cpu_product_input_type(cpu->plan, state->op);
+    const ps_cpu_input_type type = ps_cpu_product_input_type(cpu->kernels, cpu->plan, state->op);
     const int32_t n_rows = state->n_selected;
     if (!n_rows)
         return;
@@ -93,14 +135,14 @@ static void run_product(ps_cpu_step *state, unsigned stages)
         .outputs = cpu->memory.outputs,
         .prepared = cpu->memory.prepared,
     };
-    const int32_t rows_that_fit = BAND_BYTES / ps_cpu_input_row_bytes(type, matrix->columns);
-    const int32_t n_bands = PS_CEIL_DIV(n_rows, PS_MAX(rows_that_fit, MIN_BAND_ROWS));
-    state->band_rows = PS_ROUND_UP(PS_CEIL_DIV(n_rows, n_bands), PS_CPU_MAX_RUN);
+    state->band_rows = band_rows(&state->product);
     if (stages & PS_STAGE_NORM || state->op->product.norm.kind == PS_NORM_NONE)
-        ps_pool_run(cpu->pool, prepare_task, state, n_rows);
-    if (stages & PS_STAGE_MULTIPLY)
-        ps_pool_run(cpu->pool, multiply_task, state,
-                    PS_CEIL_DIV(n_rows, state->band_rows) * matrix->n_tiles);
+        prepare_inputs(state);
+    if (!(stages & PS_STAGE_MULTIPLY))
+        return;
+    ps_cpu_ahead_expect(cpu->ahead, next_matrix(state));
+    ps_pool_run(cpu->pool, multiply_task, state,
+                PS_CEIL_DIV(n_rows, state->band_rows) * matrix->n_tiles);
 }
 
 static void turns_task(void *context, int32_t row, int32_t thread)

@@ -16,6 +16,7 @@ typedef struct {
 
     ps_cpu_product product;
     int32_t band_rows;
+    int32_t n_slices; /* into which each run's columns are cut, to be prepared */
 
     ps_cpu_attention attention;
     int32_t n_query_tasks; /* for each key-value head */

@@ -6,15 +6,20 @@
 #include "backends/cpu/simd/latent.h"
 #include "backends/cpu/simd/mixer.h"
 
-#define KERNEL_TABLE(set_name, setting, supported)                                                 \
+/* `products` is empty, or the prefix of the set's own functions for them. */
+#define KERNEL_TABLE_WITH(products, matrix_units, set_name, setting, supported)                    \
     {                                                                                              \
         .name = (set_name), .level = (setting), .is_supported = (supported), .lanes = LANES,       \
-        .prepare = prepare, .place = place, .multiply = multiply, .store = store,                  \
-        .attend = attend, .store_latent = store_latent, .attend_latents = attend_latents,          \
+        .has_matrix_units = (matrix_units), .prepare = products##prepare,                          \
+        .prepare_slice = products##prepare_slice, .place = products##place,                        \
+        .multiply = products##multiply, .store = store, .attend = attend,                          \
+        .store_latent = store_latent, .attend_latents = attend_latents,                            \
         .store_index = store_index, .score_index = score_index,                                    \
         .select_positions = select_positions, .norm = norm_row, .convolve = convolve,              \
         .scale_to_length = scale_to_length, .scan = scan, .gate = gate, .gate_runs = gate_runs,    \
         .add_scaled = add_scaled, .stream = stream,                                                \
     }
+
+#define KERNEL_TABLE(...) KERNEL_TABLE_WITH(, false, __VA_ARGS__)
 
 #endif

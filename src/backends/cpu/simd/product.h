@@ -318,21 +318,40 @@ KERNEL void finish_vector(const ps_cpu_product *product, int32_t first_output, i
     }
 }
 
+/* Another core has most likely read these places last, and has to give them up. */
+INLINE void prefetch_outputs(const ps_cpu_product *product, int32_t tile, int32_t first_row,
+                             int32_t n_rows)
+{
+    const int32_t n_outputs = ps_cpu_tile_outputs(product->matrix);
+    const int32_t first = product->op->output_column + tile * n_outputs;
+    for (int32_t row = first_row; row < first_row + n_rows; row++)
+        for (int32_t i = first; i < first + n_outputs; i += CACHE_LINE_BYTES / sizeof(float))
+            __builtin_prefetch(product->outputs[row] + i, 1);
+}
+
+INLINE void finish_tile(const ps_cpu_product *product, int32_t tile, int32_t first_row,
+                        int32_t n_rows, tile_sums *sums)
+{
+    const ps_cpu_matrix *matrix = product->matrix;
+    const int32_t first_output = tile * ps_cpu_tile_outputs(matrix);
+    finish_vector(product, first_output, 0, product->outputs + first_row, n_rows, sums);
+    if (!matrix->gated && first_output + LANES < matrix->n_outputs)
+        finish_vector(product, first_output + LANES, 1, product->outputs + first_row, n_rows, sums);
+}
+
 KERNEL void multiply(const ps_cpu_product *product, int32_t tile, int32_t first_row,
                      int32_t end_row)
 {
     const ps_cpu_matrix *matrix = product->matrix;
     run_kernel *const kernel = find_kernel(matrix->format, product->input_type);
     const size_t row_bytes = ps_cpu_input_row_bytes(product->input_type, matrix->columns);
-    const int32_t first_output = tile * ps_cpu_tile_outputs(matrix);
     for (int32_t row = first_row, n_rows; row < end_row; row += n_rows) {
         tile_sums sums[RUN];
         n_rows = run_length(end_row - row);
+        prefetch_outputs(product, tile, row, n_rows);
         kernel(n_rows, matrix, matrix->strips + tile * matrix->strip_bytes,
                product->prepared + row * row_bytes, sums);
-        finish_vector(product, first_output, 0, product->outputs + row, n_rows, sums);
-        if (!matrix->gated && first_output + LANES < matrix->n_outputs)
-            finish_vector(product, first_output + LANES, 1, product->outputs + row, n_rows, sums);
+        finish_tile(product, tile, row, n_rows, sums);
     }
 }
 

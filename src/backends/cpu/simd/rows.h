@@ -40,20 +40,22 @@ KERNEL float row_variance(const float *row, int32_t size, float mean)
     return sum / (float)size;
 }
 
-KERNEL void norm_row(const ps_plan *plan, const ps_norm *norm, const float *row, int32_t size,
-                     float *normed)
+/* Writes only the columns from `from` up to `to`. */
+KERNEL void norm_columns(const ps_plan *plan, const ps_norm *norm, const float *row, int32_t size,
+                         int32_t from, int32_t to, float *normed)
 {
     if (norm->kind == PS_NORM_NONE) {
-        memcpy(normed, row, size * sizeof *row);
+        memcpy(normed + from, row + from, (to - from) * sizeof *row);
         return;
     }
     const float mean = norm->kind == PS_NORM_LAYER ? row_mean(row, size) : 0;
     const float *weight = plan->vectors[norm->weight].values;
     const float *bias = norm->bias == PS_NONE ? NULL : plan->vectors[norm->bias].values;
     const int32_t group_size = norm->n_groups > 1 ? size / norm->n_groups : size;
-    for (int32_t first = 0, end = group_size; first < size; first = end, end += group_size) {
+    for (int32_t first = from - from % group_size; first < to; first += group_size) {
         const float factor = 1 / sqrtf(row_variance(row + first, group_size, mean) + norm->epsilon);
-        for (int32_t i = first; i < end; i += LANES) {
+        const int32_t end = PS_MIN(first + group_size, to);
+        for (int32_t i = PS_MAX(first, from); i < end; i += LANES) {
             vfloat values = (v_load_some(row + i, end - i) - mean) * factor;
             values *= v_load_some(weight + i, end - i);
             if (bias)
@@ -61,6 +63,12 @@ KERNEL void norm_row(const ps_plan *plan, const ps_norm *norm, const float *row,
             v_store_some(normed + i, values, end - i);
         }
     }
+}
+
+KERNEL void norm_row(const ps_plan *plan, const ps_norm *norm, const float *row, int32_t size,
+                     float *normed)
+{
+    norm_columns(plan, norm, row, size, 0, size, normed);
 }
 
 KERNEL void add_scaled(const float *values, float factor, int32_t count, float *sums)
@@ -180,10 +188,9 @@ INLINE void place_paired(ps_cpu_input_type type, row_place to, const uint8_t *fr
 /* A group's bias multiplies the sum of the rounded inputs. With the exact sum, rounding errors
  * would be weighed by the unsigned codes rather than by the much smaller weights. */
 INLINE void round_row(ps_cpu_input_type type, const ps_cpu_matrix *matrix, const float *values,
-                      row_place to)
+                      int32_t columns, row_place to)
 {
-    const int32_t columns = matrix->columns,
-                  group_size = PS_MAX(matrix->format.group_size, PS_CPU_BLOCK);
+    const int32_t group_size = PS_MAX(matrix->format.group_size, PS_CPU_BLOCK);
     const bool in_halves = matrix->format.group_size < PS_CPU_BLOCK;
     float unpaired[PS_CPU_BLOCK] = {0};
     for (int32_t group = 0; group < columns; group += group_size) {
@@ -223,21 +230,38 @@ KERNEL void place(const ps_cpu_product *product, int32_t row, const uint8_t *alo
         place_blocks(PS_CPU_FLOAT, product, row, alone);
 }
 
-KERNEL void prepare(const ps_cpu_product *product, int32_t row, float *scratch)
+/* Where some columns of a row's inputs are, after any norm: in place, or in `scratch`. */
+INLINE const float *normed_inputs(const ps_cpu_product *product, int32_t row, int32_t first,
+                                  int32_t end, float *scratch)
+{
+    if (product->op->norm.kind == PS_NORM_NONE && end % PS_CPU_BLOCK == 0)
+        return product->inputs[row];
+    norm_columns(product->plan, &product->op->norm, product->inputs[row], product->matrix->columns,
+                 first, end, scratch);
+    if (end % 2)
+        scratch[end] = 0; /* floats are multiplied two columns at a time */
+    return scratch;
+}
+
+KERNEL void prepare_slice(const ps_cpu_product *product, int32_t row, int32_t first, int32_t end,
+                          float *scratch)
 {
     const ps_cpu_input_type type = product->input_type;
-    const int32_t columns = product->matrix->columns;
+    const float *values = normed_inputs(product, row, first, end, scratch);
     row_place to = find_row(product, row);
-    norm_row(product->plan, &product->op->norm, product->inputs[row], columns, scratch);
-    if (columns % 2)
-        scratch[columns] = 0; /* floats are multiplied two columns at a time */
+    to.block += first / PS_CPU_BLOCK * to.stride;
     if (type == PS_CPU_INT8)
-        round_row(PS_CPU_INT8, product->matrix, scratch, to);
+        round_row(PS_CPU_INT8, product->matrix, values + first, end - first, to);
     else if (type == PS_CPU_INT16)
-        round_row(PS_CPU_INT16, product->matrix, scratch, to);
+        round_row(PS_CPU_INT16, product->matrix, values + first, end - first, to);
     else
-        for (int32_t i = 0; i < columns; i += PS_CPU_BLOCK, to.block += to.stride)
-            memcpy(to.block, scratch + i, PS_CPU_BLOCK * sizeof(float));
+        for (int32_t i = first; i < end; i += PS_CPU_BLOCK, to.block += to.stride)
+            memcpy(to.block, values + i, PS_CPU_BLOCK * sizeof(float));
+}
+
+KERNEL void prepare(const ps_cpu_product *product, int32_t row, float *scratch)
+{
+    prepare_slice(product, row, 0, product->matrix->columns, scratch);
 }
 
 #endif
