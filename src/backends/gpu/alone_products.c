@@ -10,6 +10,7 @@
  * shows. There are tiles enough for a stream to reach its depth. */
 enum { N_PATTERNS = PS_GPU_NARROW_ROWS + 1, N_OUTPUTS = 21, N_INPUTS = 768, MOST_ROWS = 97 };
 enum { N_WEIGHTS = N_OUTPUTS * N_INPUTS, PADDED_OUTPUTS = 32, MOST_SLICES = 8 };
+enum { RING_OVERHEAD_BYTES = 6 << 10 }; /* of a block, beside its weights */
 
 typedef struct {
     const char *name;
@@ -18,6 +19,7 @@ typedef struct {
     bool from_copy;
     bool of_prompt;            /* for the kernel that only Hopper has */
     int32_t n_multiprocessors; /* 0 for one, so that few rows get the largest blocks */
+    bool in_ring;              /* with so little shared memory that Hopper's rings wrap round */
 } way;
 
 /* The first way with each number of slices is held to the loops, and the others to its bits. */
@@ -29,6 +31,7 @@ static const way WAYS[] = {
     {"narrow", 8, .n_slices = 2},
     {"narrow", 3, .n_slices = MOST_SLICES},
     {"narrow with its norm", 1, .n_slices = 1},
+    {"narrow in a ring", 1, .n_slices = 1, .in_ring = true},
     {"narrow in groups", 7, .n_slices = 2, .group_rows = PS_GPU_MIN_GROUP_ROWS},
     {"wide", 33, .n_slices = 1},
     {"wide", 65, .n_slices = 1},
@@ -75,6 +78,9 @@ static void run_products(ps_gpu_device *device, const ps_weight *weight, product
                                       weight->format, ps_weight_row_bytes(weight), 0, N_OUTPUTS,
                                       &at->not_finite});
     ps_gpu_dequantise(device, &matrix, at->copy);
+    const int32_t shared_bytes = device->multiprocessor_shared_bytes;
+    const size_t matrix_bytes = ps_gpu_code_bytes(&matrix) + ps_gpu_scale_bytes(&matrix);
+    const int32_t ring_bytes = 2 * (int32_t)(RING_OVERHEAD_BYTES + matrix_bytes * 3 / 4);
     for (size_t i = 0; i < PS_COUNT(WAYS); i++) {
         ps_gpu_product_args args = {
             .matrix = matrix,
@@ -101,6 +107,7 @@ static void run_products(ps_gpu_device *device, const ps_weight *weight, product
             args.kind = PS_ROWS_PROMPT;
             args.matrix.n_outputs = PS_ROUND_UP(N_OUTPUTS, 8);
         }
+        device->multiprocessor_shared_bytes = WAYS[i].in_ring ? ring_bytes : shared_bytes;
         if (has_way(device, i))
             ps_gpu_product(device, &args, PS_STAGE_NORM | PS_STAGE_MULTIPLY);
     }

@@ -91,6 +91,30 @@ static void pool(const pass *rows, const ps_op *op)
     ps_gpu_pool(rows->device, &args, rows->shape.n_spans);
 }
 
+/* The matrix of the product after the next. The next one's blocks load their own as they wait. */
+static ps_gpu_region weights_ahead(const pass *rows, const ps_op *op)
+{
+    const ps_plan *plan = rows->plan;
+    for (int32_t n_products = 0; n_products < 2;) {
+        op = plan->ops + (op + 1 - plan->ops) % plan->n_ops;
+        n_products += op->kind == PS_OP_PRODUCT || op->kind == PS_OP_LOGITS;
+    }
+    const ps_gpu_matrix *matrix = &rows->memory->matrices[op->product.weight];
+    const float *end = matrix->factors + matrix->row_tiles * PS_GPU_TILE_ROWS;
+    return (ps_gpu_region){matrix->codes, (const char *)end - matrix->codes};
+}
+
+/* One of another format doesn't count, since it may have a different kernel. */
+static bool follows_product(const pass *rows, const ps_op *op)
+{
+    if (op == rows->plan->ops || op[-1].kind != PS_OP_PRODUCT || reads_rounded(rows->memory, op))
+        return false;
+    const ps_gpu_matrix *own = &rows->memory->matrices[op->product.weight];
+    const ps_gpu_matrix *last = &rows->memory->matrices[op[-1].product.weight];
+    return own->bits == last->bits && own->levels == last->levels &&
+           own->records == last->records && own->record_shift == last->record_shift;
+}
+
 static void multiply(const pass *rows, const ps_op *op, unsigned stages)
 {
     const ps_gpu_memory *memory = rows->memory;
@@ -111,6 +135,8 @@ static void multiply(const pass *rows, const ps_op *op, unsigned stages)
         .output_column = op->product.output_column,
         .normed = memory->normed,
         .partials = memory->partials,
+        .ahead = weights_ahead(rows, op),
+        .follows_product = follows_product(rows, op),
     };
     if (rows->kind == PS_ROWS_PROMPT)
         ps_gpu_copies_multiply(rows->device, &rows->model->copies, (int32_t)(op - rows->plan->ops),

@@ -266,6 +266,7 @@ static void check_boundaries(ps_checker *run)
                 {"large-matrices", Q4, "qwen3", 256, 4480, 12007, 4, 2, 128}},
         {LARGE, {.prompt_rows = 3, .batch_sizes = {3, {32, 33, 65}}},
                 {"large-unsliced-batches", Q4, "qwen2", 64, 320, 264, 2, 1, 32}},
+        {LARGE, BRIEF, {"uneven-slices", Q4, "llama", 2880, 64, 9600, 1, 1, 16}},
         {LARGE, {.prompt_rows = 300, .cuts = {2, {31, 129}}, .batch_sizes = {4, {16, 33, 97, 129}}, .copy_bytes = 1 << 20},
                 {"large-batches", Q4, "mixtral", 128, 128, 257, 4, 2, 32, EXPERTS(8, 2)}},
         {LARGE, {.prompt_rows = 900, .cuts = {1, {333}}},

@@ -2,6 +2,7 @@
 #include "backends/gpu/kernels/product.cuh"
 #include "backends/gpu/kernels/product_batch.cuh"
 #include "backends/gpu/kernels/product_prompt.cuh"
+#include "backends/gpu/kernels/product_ring.cuh"
 
 namespace
 {
@@ -44,9 +45,12 @@ void ps_gpu_product(ps_gpu_device *device, const ps_gpu_product_args *args, unsi
     if (args->norm.kind != PS_NORM_NONE && !is_fused) {
         product.input = {args->normed, args->input.pitch, true};
         product.norm.kind = PS_NORM_NONE;
+        product.follows_product = false;
     }
     if (stages & PS_STAGE_MULTIPLY) {
         ps_gpu_begin_stage(device, PS_STAGE_MULTIPLY);
+        if (is_narrow && launch_ring_product(device, product))
+            return;
         if (is_narrow)
             launch_narrow_product(device, product);
         else if (!launch_prompt_product(device, product) && !launch_batch_product(device, product))

@@ -10,6 +10,7 @@ void narrow_product(ps_gpu_product_args product)
 {
     allow_next_kernel();
     NarrowBlock<Tile, OCTETS> block(product, blockIdx.x, 0);
+    block.stream.prefetch_more();
     const uint16_t *input = static_cast<const uint16_t *>(product.input.data);
     if constexpr (WITH_NORM) {
         uint16_t *normed = reinterpret_cast<uint16_t *>(dynamic_shared());
