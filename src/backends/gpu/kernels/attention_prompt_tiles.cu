@@ -11,15 +11,15 @@ namespace
 constexpr int GROUP_TEAMS = 4, GROUP_THREADS = GROUP_TEAMS * TEAM;
 constexpr int GROUP_QUERIES = GROUP_TEAMS * TEAM_QUERIES;
 
-/* Heads of 64 are bound by their softmax, and gain 8% from a third warpgroup on an H200. */
+/* Heads of 64 are bound by their softmax, and gain 10% from a third warpgroup on an H200. */
 template <class OfPage, int N_GROUPS = OfPage::SIZE == 64 && !OfPage::HAS_CODES ? 3 : 2>
 struct Tiling {
     using Page = OfPage;
     static constexpr int SIZE = Page::SIZE, GROUPS = N_GROUPS;
     static constexpr int PAGES = SIZE > 128 ? 2 : 4, STAGES = SIZE > 128 ? 2 : 3;
     static constexpr int THREADS = (GROUPS + 1) * GROUP_THREADS, QUERIES = GROUPS * GROUP_QUERIES;
-    static constexpr int FETCH_REGISTERS = GROUPS == 3 ? 32 : 72;
-    static constexpr int ATTEND_REGISTERS = GROUPS == 3 ? 160 : 216;
+    static constexpr int FETCH_REGISTERS = GROUPS == 3 ? 32 : 88;
+    static constexpr int ATTEND_REGISTERS = GROUPS == 3 ? 160 : 208;
     static constexpr int HEAD_BYTES = SIZE * sizeof(uint16_t);
     static constexpr int TILE_BYTES = PAGES * PAGE * HEAD_BYTES; /* of keys or of values */
     static constexpr int SHARED_BYTES =
@@ -209,6 +209,7 @@ struct Attender {
     const ps_gpu_attention_args &args;
     Board<T> &board;
     const int group;
+    bool has_queries; /* in the task that it took last */
     RunningTiles<T::SIZE, T::PAGES> running;
 
     /* The shuffle shows the compiler that a team agrees, so products' addresses stay uniform. */
@@ -239,8 +240,9 @@ struct Attender {
         board.task_ring.await_filled(task_use);
         const Task &task = board.tasks[task_use % 2];
         const int n_tiles = __shfl_sync(~0u, task.n_tiles, 0);
-        if (n_tiles == 0)
-            return 0;
+        has_queries = __all_sync(~0u, task.first_query + group * GROUP_QUERIES <= task.last_query);
+        if (n_tiles == 0 || !has_queries)
+            return n_tiles;
         sync_some(QUERIES_CHANGE + group, GROUP_THREADS);
 #pragma unroll
         for (int which = 0; which < 2; which++) {
@@ -298,6 +300,23 @@ struct Attender {
         running.shrink_sums();
     }
 
+    /* Only keeps the rings and the turns going, and so leaves the others more time. */
+    DEVICE_FN void pass_tiles(int n_tiles, unsigned &use)
+    {
+#pragma unroll 1
+        for (const unsigned last_use = use + n_tiles - 1;; use++) {
+            board.keys.await_filled(use);
+            board.values.await_filled(use);
+            sync_team();
+            board.keys.release(use);
+            board.values.release(use);
+            if (use == last_use)
+                return;
+            await_turn();
+            pass_turn();
+        }
+    }
+
     DEVICE_FN void store(const Task &task)
     {
 #pragma unroll
@@ -321,12 +340,17 @@ struct Attender {
         int n_tiles = take_task(0);
         for (unsigned task_use = 0, use = 0; n_tiles > 0; task_use++, use++) {
             const Task &task = board.tasks[task_use % 2];
-            weigh_tiles(task.first_tile * POSITIONS, n_tiles, use);
-            running.start_sums(board.value_tile(use));
-            n_tiles = take_task(task_use + 1);
-            await_products(running.sums);
-            board.values.release(use);
-            store(task);
+            if (has_queries) {
+                weigh_tiles(task.first_tile * POSITIONS, n_tiles, use);
+                running.start_sums(board.value_tile(use));
+                n_tiles = take_task(task_use + 1);
+                await_products(running.sums);
+                board.values.release(use);
+                store(task);
+            } else {
+                pass_tiles(n_tiles, use);
+                n_tiles = take_task(task_use + 1);
+            }
             sync_team();
             board.task_ring.release(task_use);
         }
