@@ -31,6 +31,96 @@ void write_heads(ps_gpu_attention_args args)
     }
 }
 
+/* A running softmax of 16 queries over pages. A lane holds a part of two queries: its group's and
+ * the one 8 further on. A page that a query can't see changes none of its bits. */
+template <class Page>
+struct RunningAttention {
+    static constexpr int SIZE = Page::SIZE;
+    uint32_t queries[SIZE / 16][4];
+    int first[2], last[2]; /* the positions that each query sees */
+    float largest[2];      /* score so far, in powers of two */
+    float total[2];        /* of this lane's weights */
+    float sums[SIZE / 8][4];
+
+    DEVICE_FN RunningAttention()
+        : queries{}, first{}, last{}, largest{-1e30f, -1e30f}, total{}, sums{}
+    {
+    }
+
+    DEVICE_FN void set_query(int which, const uint16_t *query, int first_seen, int last_seen)
+    {
+        first[which] = first_seen;
+        last[which] = last_seen;
+#pragma unroll
+        for (int run = 0; run < SIZE / 32; run++) {
+            const uint4 pairs = reinterpret_cast<const uint4 *>(query)[run * 4 + team_lane() % 4];
+            queries[run * 2][which] = pairs.x;
+            queries[run * 2][which + 2] = pairs.y;
+            queries[run * 2 + 1][which] = pairs.z;
+            queries[run * 2 + 1][which + 2] = pairs.w;
+        }
+    }
+
+    /* Turns one query's scores into weights, and returns what its earlier sums shrink by. */
+    DEVICE_FN float weigh(int which, float (&scores)[PAGE / 8][4], int page_position, float scale)
+    {
+        float new_largest = largest[which];
+#pragma unroll
+        for (int i = 0; i < PAGE / 4; i++) {
+            const int position = page_position + i / 2 * 8 + team_lane() % 4 * 2 + i % 2;
+            float &score = scores[i / 2][which * 2 + i % 2];
+            score = position >= first[which] && position <= last[which] ? score * scale : -INFINITY;
+            new_largest = fmaxf(new_largest, score);
+        }
+        new_largest = reduce_lanes(new_largest, 4, Max());
+        const float shrink = fast_exp2(largest[which] - new_largest);
+        largest[which] = new_largest;
+        total[which] *= shrink;
+#pragma unroll
+        for (int i = 0; i < PAGE / 4; i++) {
+            float &score = scores[i / 2][which * 2 + i % 2];
+            score = fast_exp2(score - new_largest);
+            total[which] += score;
+        }
+        return shrink;
+    }
+
+    DEVICE_FN void add_page(const uint16_t *page, int page_position, float scale)
+    {
+        float scores[PAGE / 8][4] = {};
+#pragma unroll
+        for (int i = 0; i < SIZE / 32 * (PAGE / 8); i++) {
+            const uint4 key = Page::Keys::read(page, i);
+            multiply_steps(scores[i % 4], queries[i / 4 * 2], queries[i / 4 * 2 + 1], key);
+            if (i % 4 == 3)
+                spare_registers();
+        }
+        const float shrink[2] = {weigh(0, scores, page_position, scale * LOG2_E),
+                                 weigh(1, scores, page_position, scale * LOG2_E)};
+        uint32_t weights[2][4];
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            weights[i / 4][i % 4] =
+                round_pair(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+#pragma unroll
+        for (int octet = 0; octet < SIZE / 8; octet++) {
+            const uint4 value = Page::Values::read(page + Page::Keys::HALVES, octet);
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                sums[octet][i] *= shrink[i / 2];
+            multiply_steps(sums[octet], weights[0], weights[1], value);
+            if (octet % 4 == 3)
+                spare_registers();
+        }
+    }
+
+    /* The sum of a query's weights. The whole team must call it. */
+    DEVICE_FN float denominator(int which) const
+    {
+        return reduce_lanes(total[which], 4, Sum());
+    }
+};
+
 /* The grid's x counts through key-value heads, then through blocks of queries from the last, which
  * see the most pages, to the first. Its y is the span. */
 template <class Page>
