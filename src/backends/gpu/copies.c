@@ -14,6 +14,10 @@ static size_t copy_bytes(const ps_gpu_device *device, const ps_plan *plan, const
 {
     if (op->kind != PS_OP_PRODUCT || !plan->weights[op->product.weight].format.bits)
         return 0;
+    /* Hopper's prompt kernel would take the copy, and its residual sums flush subnormals. The
+     * bits would then depend on the count of rows. */
+    if (op->product.accumulate && device->warpgroup_products)
+        return 0;
     const ps_gpu_matrix matrix = ps_gpu_matrix_shape(&plan->weights[op->product.weight]);
     const size_t bytes = (size_t)matrix.row_tiles * matrix.column_tiles * TILE_BYTES;
     return bytes <= room && !ps_gpu_has_prompt_product(device, &matrix) ? bytes : 0;

@@ -372,6 +372,8 @@ void ps_gpu_launch(ps_gpu_device *device, const void *kernel, ps_gpu_shape shape
 void ps_gpu_launch_clusters(ps_gpu_device *device, const void *kernel, ps_gpu_shape shape,
                             [[maybe_unused]] uint32_t cluster_blocks, void *argument)
 {
+    if (device->failure.code != PS_OK) /* a kernel may wait for one that didn't start */
+        return;
     const dim3 grid(shape.grid[0], shape.grid[1], shape.grid[2]), block(shape.n_threads);
 #ifdef __HIP__
     const Result result =

@@ -46,9 +46,19 @@ static ps_gpu_experts_args experts_of(const pass *rows, const ps_op *op)
     return args;
 }
 
-static bool fuses_experts(const pass *rows, const ps_gpu_experts_args *args, unsigned stages)
+/* A router whose parts differ in format is several products, and a mailbox takes only one's. */
+static bool has_whole_router(const ps_op *op)
 {
-    return stages & PS_STAGE_CHOOSE && stages & PS_STAGE_COMBINE &&
+    const ps_op *router = op - 1;
+    while (router->output != op->experts.logits)
+        router--;
+    return router->product.output_column == 0;
+}
+
+static bool fuses_experts(const pass *rows, const ps_op *op, const ps_gpu_experts_args *args,
+                          unsigned stages)
+{
+    return stages & PS_STAGE_CHOOSE && stages & PS_STAGE_COMBINE && has_whole_router(op) &&
            ps_gpu_can_fuse_experts(rows->device, args);
 }
 
@@ -64,7 +74,7 @@ bool ps_gpu_pass_route(const pass *rows, const ps_op *op, const ps_gpu_product_a
     if (next == end || next->op->kind != PS_OP_EXPERTS || next->op->experts.logits != op->output)
         return false;
     const ps_gpu_experts_args args = experts_of(rows, next->op);
-    if (!fuses_experts(rows, &args, next->stages))
+    if (!fuses_experts(rows, next->op, &args, next->stages))
         return false;
     if (stages & PS_STAGE_MULTIPLY)
         ps_gpu_route(rows->device, router, &args,
@@ -75,7 +85,7 @@ bool ps_gpu_pass_route(const pass *rows, const ps_op *op, const ps_gpu_product_a
 void ps_gpu_pass_experts(const pass *rows, const ps_op *op, unsigned stages)
 {
     const ps_gpu_experts_args args = experts_of(rows, op);
-    if (fuses_experts(rows, &args, stages))
+    if (fuses_experts(rows, op, &args, stages))
         ps_gpu_fused_experts(rows->device, &args,
                              rows->memory->of_ops[op - rows->plan->ops].mailbox,
                              op[-1].output == op->experts.logits);

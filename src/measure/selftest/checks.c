@@ -233,6 +233,9 @@ static void check_8_bit_caches(ps_checker *run)
     ", \"qk_nope_head_dim\": 64, \"qk_rope_head_dim\": 8, \"v_head_dim\": 16, "                    \
     "\"n_routed_experts\": 8, \"num_experts_per_tok\": 2, \"n_group\": 1, \"topk_group\": 1, "     \
     "\"moe_intermediate_size\": 32"
+#define GATED_SHARED_EXPERT                                                                        \
+    ", \"full_attention_interval\": 1, \"num_experts\": 3, \"num_experts_per_tok\": 2, "           \
+    "\"moe_intermediate_size\": 64, \"shared_expert_intermediate_size\": 64"
 #define NO_WINDOW ", \"sliding_window\": null"
 
 /* Sizes at which other kernels take over, or a row is split. */
@@ -255,6 +258,7 @@ static void check_boundaries(ps_checker *run)
         {SMALL, BRIEF, {"router-q6", .format = {6, 64, .type = PS_F16}, "mixtral", 64, 64, 16, 1, 1, 16, EXPERTS(3, 2), .mixed_formats = true}},
         {SMALL, BRIEF, {"router-q8", .format = {8, 64, .type = PS_F16}, "mixtral", 64, 64, 16, 1, 1, 16, EXPERTS(3, 2), .mixed_formats = true}},
         {SMALL, BRIEF, {"router-fp8", .format = {8, 64, .type = PS_E4M3}, "mixtral", 64, 64, 16, 1, 1, 16, EXPERTS(3, 2), .mixed_formats = true}},
+        {SMALL, BRIEF, {"router-in-parts", .format = {8, 64, .type = PS_F16}, "qwen3_5_moe_text", 64, 64, 16, 1, 1, 16, GATED_SHARED_EXPERT, .mixed_formats = true}},
         {SMALL, BRIEF, {"long-rows", HALF, "mixtral", 4160, 16, 16, 1, 1, 16, EXPERTS(2, 1)}},
         {SMALL, BRIEF, {"long-post-norms", HALF, "gemma3_text", 4160, 16, 16, 1, 1, 16}},
         {SMALL, {.prompt_rows = 13, .cuts = {1, {5}}}, {"normed-prompt", HALF, "llama", 1048, 16, 16, 1, 1, 16}},

@@ -35,8 +35,8 @@ typedef struct {
     const char *family;
     int32_t width, mlp_width, vocab_size, n_heads, n_kv_heads, head_size;
     const char *more_config; /* JSON members, each after a comma; or NULL */
-    /* q, k and v differ, as do gate and up, and a router is quantised; for a model without biases
-     */
+    /* q, k and v differ, as do gate and up, and a router is quantised but for a shared expert's
+     * gate; for a model without biases */
     bool mixed_formats;
 } ps_test_model;
 

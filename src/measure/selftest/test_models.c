@@ -224,7 +224,7 @@ static void add_split_product(ps_plan *plan, ps_op op)
 {
     const ps_weight whole = plan->weights[op.product.weight];
     const ps_weight_format formats[] = {whole.format, {.type = PS_BF16}, {6, 32, .type = PS_F16}};
-    for (size_t i = 0; i < PS_COUNT(formats); i++) {
+    for (int32_t i = 0; i < PS_MIN(whole.n_parts, (int32_t)PS_COUNT(formats)); i++) {
         ps_weight weight = {whole.parts[i].rows, whole.columns, formats[i], 1,
                             .parts = {whole.parts[i]}};
         weight.parts[0].format = formats[i];
@@ -248,7 +248,7 @@ static ps_status mix_formats(ps_test_plan *opened, ps_error *error)
     memcpy(plan->weights, original.weights, original.n_weights * sizeof *plan->weights);
     plan->n_ops = 0;
     for (const ps_op *op = original.ops; op < original.ops + original.n_ops; op++) {
-        if (strcmp(op->role, "qkv") == 0) {
+        if (strcmp(op->role, "qkv") == 0 || strcmp(op->role, "router") == 0) {
             add_split_product(plan, *op);
             continue;
         }

@@ -43,14 +43,6 @@ DEVICE_FN void transpose_in_quad(uint32_t (&words)[4])
         }
 }
 
-/* to_half_pair in one instruction. */
-DEVICE_FN uint32_t saturate_pair(float first, float second)
-{
-    uint32_t pair;
-    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-    return pair;
-}
-
 /* A team's running softmax of 16 queries. A lane holds a part of two queries: its group's and the
  * one 8 further on. A tile that a query can't see changes none of its bits. */
 template <int SIZE, int PAGES>
@@ -184,7 +176,7 @@ struct RunningTiles {
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 const int index = (run * 4 + i) * 4 + which * 2;
-                pairs[i] = saturate_pair(sum(index) * gain, sum(index + 1) * gain);
+                pairs[i] = to_half_pair(sum(index) * gain, sum(index + 1) * gain);
             }
             transpose_in_quad(pairs);
             const int element = run * 32 + team_lane() % 4 * PIECE;
