@@ -268,6 +268,8 @@ static void check_boundaries(ps_checker *run)
         {SMALL, BRIEF, {"latent-512", .format = {8, 64, .type = PS_E4M3}, "deepseek_v3", 64, 64, 16, 1, 1, 16, LATENT(512)}},
         {LARGE, {.prompt_rows = 140, .cuts = {1, {50}}, .batch_sizes = {6, {2, 9, 17, 33, 65, 129}}},
                 {"large-matrices", Q4, "qwen3", 256, 4480, 12007, 4, 2, 128}},
+        {LARGE, {.prompt_rows = 300, .batch_sizes = {2, {17, 129}}, .is_brief = true},
+                {"large-float-batches", HALF, "llama", 576, 320, 1031, 2, 1, 64}},
         {LARGE, {.prompt_rows = 3, .batch_sizes = {3, {32, 33, 65}}},
                 {"large-unsliced-batches", Q4, "qwen2", 64, 320, 264, 2, 1, 32}},
         {LARGE, BRIEF, {"uneven-slices", Q4, "llama", 2880, 64, 9600, 1, 1, 16}},

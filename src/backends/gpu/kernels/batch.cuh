@@ -285,6 +285,9 @@ struct MultiplyingTeam : BatchBlock<Tile, OCTETS> {
     {
         await_gate(&gates.weights.full[at.weights.stage], at.weights.parity);
         const char *stage = shared + at.weights.stage * (layout.run_bytes << layout.crew_shift);
+        /* Float16 tiles are the operands themselves, which products under way still read. */
+        if (std::is_same_v<Tile, HalfTile>)
+            await_older_products<0>();
         Tile shares[RUN];
 #pragma unroll
         for (int i = 0; i < RUN; i++)
