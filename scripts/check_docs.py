@@ -1,4 +1,4 @@
-"""Checks that the flags, variables, settings and files which the docs name exist."""
+"""Checks that the flags, variables, settings, files, headings and limits in the docs exist."""
 
 import fnmatch
 import re
@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-FOLDERS = [".ci", "bench", "cmake", "docs", "include", "python", "scripts", "src", "tests"]
+FOLDERS = ".ci bench cmake docs examples include python scripts src tests".split()
 # Their flags, up to the end of the command or a bare "--", aren't ours to know.
-OTHER_PROGRAMS = ["cmake", "ctest", "curl", "docker", "mpirun", "nsys", "pip", "rocprofv3"]
+OTHER_PROGRAMS = "cc cmake ctest curl docker mpirun nsys pip rocprofv3".split()
+# Nor is the first column of a table that one of these heads.
+OTHER_ENGINES = ["vLLM", "mlxcel"]
 
 FLAG = re.compile(r"(?<![\w#-])--[a-z][\w-]*")
 VARIABLE = re.compile(r"\b(?:PENSTOCK|LLAMA|HF)_[A-Z0-9_]*[A-Z0-9](?![\w*])")
@@ -19,7 +21,10 @@ OWN_COMMAND = re.compile(r"(?:^|[` ]|build/)penstock [a-z][^`|]*")
 SHOWN_AS_UNKNOWN = re.compile(r"unknown (?:flag|variable) ([\w-]+);")
 PATH = re.compile(rf"(?<![\w/.-])(?:{'|'.join(map(re.escape, FOLDERS))})/[\w./*-]*[\w*]")
 SOURCE_NAME = re.compile(r"`([\w/*-]+\.(?:c|h|cpp|cu|cuh|py|sh|js|md|cmake))(?<!llama\.cpp)`")
-LINK = re.compile(r"\]\(([^)#:]+)(?:#[^)]*)?\)")
+LINK = re.compile(r"\]\(([^)#:]*)(?:#([^)]*))?\)")
+OTHER_TABLE = re.compile(rf"^\| (?:{'|'.join(OTHER_ENGINES)}) \| Penstock \|\n(?:\|.*\n?)+", re.M)
+FIRST_CELL = re.compile(r"^\|[^|]*", re.M)
+QUOTED_CODE = re.compile(r"<!-- (.*?) -->(?=.*\|$)")
 PLACEHOLDER = re.compile(r"\b[A-Z]{2,}\b")
 
 
@@ -30,6 +35,7 @@ class Names:
     variables: set[str]
     settings: set[str]
     paths: list[str]
+    code: str
 
 
 def text_of(root: Path, *patterns: str) -> str:
@@ -49,7 +55,13 @@ def real_names(root: Path) -> Names:
         variables=set(VARIABLE.findall(tables + build_and_package)),
         settings=set(re.findall(r"`(?:--)?([a-z][\w-]*)", first_cells)),
         paths=[f"/{path.relative_to(root)}" for path in paths],
+        code=text_of(root, "src/**/*.[ch]"),
     )
+
+
+def anchors_of(page: Path) -> set[str]:
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def missing_in(line: str, page: Path, names: Names) -> Iterator[tuple[str, str]]:
@@ -72,13 +84,20 @@ def missing_in(line: str, page: Path, names: Names) -> Iterator[tuple[str, str]]
         pattern = ("/" if path in from_root else "*/") + PLACEHOLDER.sub("*", path)
         if not fnmatch.filter(names.paths, pattern):
             yield "file", path
-    for target in LINK.findall(line):
-        if not (page.parent / target).exists():
+    for target, anchor in LINK.findall(line):
+        linked = page.parent / target if target else page
+        if not linked.exists():
             yield "file", target
+        elif anchor and anchor not in anchors_of(linked):
+            yield "heading", f"{target}#{anchor}"
+    for definition in QUOTED_CODE.findall(line):
+        if not re.search(rf"\b{re.escape(definition)}(?= ?[,;}})\n]| +/\*)", names.code):
+            yield "definition", definition
 
 
 def faults_in(root: Path, page: Path, names: Names) -> Iterator[str]:
     text = page.read_text(encoding="utf-8")
+    text = OTHER_TABLE.sub(lambda table: FIRST_CELL.sub("|", table[0]), text)
     meant_to_be_wrong = SHOWN_AS_UNKNOWN.findall(text)
     for number, line in enumerate(text.splitlines(), start=1):
         for kind, name in missing_in(line, page, names):

@@ -65,6 +65,9 @@ REAL_NAMES = """\
 `nsys stats --report x` and https://example.org/src/none.c
 penstock run --treads 1
 penstock: unknown flag --treads; did you mean --threads?
+| Tools | 20 <!-- MAX_TOOLS = 20 --> |
+| vLLM | Penstock |
+| `--max-model-len` | `--threads` |
 """
 FALSE_NAMES = [
     ("Use `--thread 2`.", "--thread"),
@@ -78,17 +81,21 @@ FALSE_NAMES = [
     ("`gone.h` has it", "gone.h"),
     ("`src/base/*.cu`", "src/base/*.cu"),
     ("[a page](gone.md#top)", "gone.md"),
+    ("[a heading](docs/settings.md#flag)", "docs/settings.md#flag"),
+    ("[this page's](#flags)", "#flags"),
+    ("| Tools | 2 <!-- MAX_TOOLS = 2 --> |", "2"),
+    ("| `--max-num-seqs` | in a table of another kind |", "--max-num-seqs"),
 ]
 
 
 def test_the_docs_check_finds_each_kind_of_name_that_does_not_exist(tmp_path):
     files = {
-        "docs/settings.md": "<!-- make docs -->\n| `-t`, `--threads N` | `PENSTOCK_THREADS` |",
+        "docs/settings.md": "# Flags\n<!-- make docs -->\n| `--threads N` | `PENSTOCK_THREADS` |",
         "docs/real.md": REAL_NAMES,
         "README.md": "\n".join(line for line, _ in FALSE_NAMES),
         "CMakeLists.txt": "set(PENSTOCK_GPU auto CACHE STRING)",
         "bench/compare.py": 'parser.add_argument("--rounds")',
-        "src/base/low.h": "",
+        "src/base/low.h": "enum { MAX_TOOLS = 20 };",
     }
     result = check_tree("check_docs.py", files, tmp_path)
     assert result.returncode == 1
