@@ -56,7 +56,9 @@ int ps_name_distance(const char *as_typed, const char *real_name)
     }
     const int edits = row[name_size], shorter = PS_MIN(typed_size, name_size);
     const int max_edits = PS_MAX(2, PS_MAX(typed_size, name_size) / 3);
-    const bool is_part = shorter >= 3 && (strstr(name, typed) || strstr(typed, name));
+    /* A real name that is a small part of another says little: max-model-len is not model. */
+    const bool is_most = 2 * name_size >= typed_size && strstr(typed, name);
+    const bool is_part = shorter >= 3 && (strstr(name, typed) || is_most);
     return is_part || (edits <= max_edits && edits < shorter) ? edits : INT_MAX;
 }
 
