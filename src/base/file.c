@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/encoding.h"
 #include "base/system.h"
 
 ps_path ps_path_join(const char *folder, const char *name)
@@ -49,26 +50,30 @@ bool ps_path_is_folder(const char *path)
     return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
 }
 
-size_t ps_text_mark_size(const char *text, size_t size)
-{
-    return size >= 3 && !memcmp(text, "\xEF\xBB\xBF", 3) ? 3 : 0;
-}
-
 ps_status ps_stream_read_text(FILE *stream, const char *name, ps_buffer *text, ps_error *error)
 {
     char chunk[16 << 10];
     size_t size;
     do {
         size = fread(chunk, 1, sizeof chunk, stream);
-        const size_t mark = text->size == 0 ? ps_text_mark_size(chunk, size) : 0;
-        ps_buffer_append(text, chunk + mark, size - mark);
+        ps_buffer_append(text, chunk, size);
         if (text->failed)
             return PS_FAIL_MEMORY(error);
         if (text->size > PS_TEXT_FILE_MAX_BYTES)
             return PS_FAIL(error, PS_ERROR_FILE, "%s: larger than the limit of %d MiB", name,
                            PS_TEXT_FILE_MAX_BYTES >> 20);
     } while (size == sizeof chunk);
-    return ferror(stream) ? PS_FAIL(error, PS_ERROR_FILE, "%s: %s", name, strerror(errno)) : PS_OK;
+    if (ferror(stream))
+        return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", name, strerror(errno));
+    return ps_encoding_to_utf8(name, text, error);
+}
+
+/* What a clone made without Git LFS has in place of a large file, such as tokenizer.json. */
+static bool is_lfs_pointer(const ps_buffer *text)
+{
+    enum { MAX_POINTER_BYTES = 200 };
+    static const char start[] = "version https://git-lfs.github.com/spec/";
+    return text->size <= MAX_POINTER_BYTES && strncmp(text->data, start, strlen(start)) == 0;
 }
 
 ps_status ps_file_read_text(const char *path, ps_buffer *text, ps_error *error)
@@ -78,7 +83,20 @@ ps_status ps_file_read_text(const char *path, ps_buffer *text, ps_error *error)
         return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path, strerror(errno));
     const ps_status status = ps_stream_read_text(stream, path, text, error);
     fclose(stream);
+    if (status == PS_OK && is_lfs_pointer(text))
+        return PS_FAIL(error, PS_ERROR_FORMAT,
+                       "%s: a Git LFS pointer, not the file itself; run git lfs pull", path);
     return status;
+}
+
+ps_status ps_file_read_string(const char *path, ps_buffer *text, ps_error *error)
+{
+    PS_TRY(ps_file_read_text(path, text, error));
+    if (strlen(text->data) < text->size)
+        return PS_FAIL(error, PS_ERROR_FORMAT,
+                       "%s: byte %zu is zero, as when a part is in UTF-16; save it as UTF-8", path,
+                       strlen(text->data));
+    return PS_OK;
 }
 
 /* Sets errno when it fails. A draft must be new, and reaches the disk before its name changes. */

@@ -21,12 +21,12 @@ ps_status ps_path_expand_home(const char *home, const char *text, ps_path *path,
 bool ps_path_exists(const char *path);
 bool ps_path_is_folder(const char *path);
 
-/* The size of the UTF-8 byte-order mark that a text starts with, or 0. */
-size_t ps_text_mark_size(const char *text, size_t size);
-/* Reads a text file, without its UTF-8 byte-order mark, into an empty buffer. Messages name the
- * file. The caller frees the buffer, whatever the result. */
+/* Reads a text file into an empty buffer, as UTF-8 without a byte-order mark (encoding.h). Messages
+ * name the file. The caller frees the buffer, whatever the result. */
 ps_status ps_file_read_text(const char *path, ps_buffer *text, ps_error *error);
 ps_status ps_stream_read_text(FILE *stream, const char *name, ps_buffer *text, ps_error *error);
+/* The same for a text that is used as a C string, which a zero byte would silently cut short. */
+ps_status ps_file_read_string(const char *path, ps_buffer *text, ps_error *error);
 
 /* Writes a draft beside the file and renames it, so that a failure leaves the file as it was. A
  * link is followed, and a pipe or device is written in place. */

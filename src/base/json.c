@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/encoding.h"
 #include "base/file.h"
 
 ps_status ps_json_parse(const char *text, size_t size, json_object **value, ps_error *error)
@@ -9,6 +10,9 @@ ps_status ps_json_parse(const char *text, size_t size, json_object **value, ps_e
     *value = NULL;
     if (size >= INT_MAX)
         return PS_FAIL(error, PS_ERROR_FORMAT, "JSON text of 2 GiB or more");
+    const size_t mark_size = ps_encoding_mark_size(text, size); /* as in a pasted file */
+    if (mark_size)
+        text += mark_size, size -= mark_size;
     json_tokener *parser = json_tokener_new_ex(PS_JSON_MAX_DEPTH);
     if (!parser)
         return PS_FAIL_MEMORY(error);

@@ -8,7 +8,7 @@
 
 enum { PS_JSON_MAX_DEPTH = 128 };
 
-/* One value with nothing but white space after it. JSON's null is NULL. */
+/* One value, after any byte-order mark and before only white space. JSON's null is NULL. */
 ps_status ps_json_parse(const char *text, size_t size, json_object **value, ps_error *error);
 /* The text of a file that holds one object. Messages give it this name. */
 ps_status ps_json_parse_object(const char *name, const char *text, size_t size,

@@ -29,7 +29,7 @@ static ps_status load_given_template(ps_engine *engine, const ps_settings *setti
     ps_buffer file = {0};
     const char *source = settings->chat_template;
     ps_status status =
-        source ? PS_OK : ps_file_read_text(settings->chat_template_file, &file, error);
+        source ? PS_OK : ps_file_read_string(settings->chat_template_file, &file, error);
     if (!source)
         source = file.data ? file.data : "";
     /* Such as the name of one of llama.cpp's templates, which would become the whole prompt. */

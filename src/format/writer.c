@@ -15,6 +15,9 @@
 
 static const char STAGING[] = ".penstock-partial", WEIGHTS[] = "model.safetensors",
                   CONFIG[] = "config.json";
+/* In the staging folder, names with a dot in front are the writer's own. The config has one, so
+ * that this folder never loads, and each file that is moved out leaves an empty receipt. */
+static const char STAGED_CONFIG[] = ".config", RECEIPT_PREFIX[] = ".moved-";
 
 struct ps_writer {
     const char *folder;
@@ -49,11 +52,30 @@ static DIR *open_staging(const ps_writer *writer)
     return listing;
 }
 
-static void remove_staging(const ps_writer *writer)
+static ps_path receipt_name(const char *name)
+{
+    ps_path receipt;
+    snprintf(receipt.text, sizeof receipt.text, "%s%s", RECEIPT_PREFIX, name);
+    return receipt;
+}
+
+/* True of a file in the folder that a writer moved there, without getting as far as the config. */
+static bool is_left_over(const ps_writer *writer, const char *name)
+{
+    return ps_path_exists(ps_path_join(writer->staging.text, STAGED_CONFIG).text) &&
+           ps_path_exists(ps_path_join(writer->staging.text, receipt_name(name).text).text);
+}
+
+static void remove_unfinished(const ps_writer *writer)
 {
     DIR *listing = open_staging(writer);
     if (!listing)
         return;
+    /* Before their receipts, since this process may be killed too. */
+    rewinddir(writer->listing);
+    for (const char *name; (name = next_name(writer->listing, STAGING));)
+        if (is_left_over(writer, name))
+            unlinkat(dirfd(writer->listing), name, 0);
     for (const char *name; (name = next_name(listing, ""));)
         unlinkat(dirfd(listing), name, 0);
     closedir(listing);
@@ -73,11 +95,12 @@ static ps_status take_folder(ps_writer *writer, ps_error *error)
     if (flock(dirfd(writer->listing), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
         return PS_FAIL(error, PS_ERROR_FILE, "%s: another process is writing this folder",
                        writer->folder);
-    if (next_name(writer->listing, STAGING))
-        return PS_FAIL(error, PS_ERROR_FILE, "%s: the folder is not empty; name a new one",
-                       writer->folder);
+    for (const char *name; (name = next_name(writer->listing, STAGING));)
+        if (!is_left_over(writer, name))
+            return PS_FAIL(error, PS_ERROR_FILE, "%s: the folder is not empty; name a new one",
+                           writer->folder);
     writer->owns_folder = true;
-    remove_staging(writer);
+    remove_unfinished(writer);
     return mkdir(writer->staging.text, 0777) == 0 ? PS_OK : fail(writer, STAGING, error);
 }
 
@@ -103,7 +126,7 @@ void ps_writer_destroy(ps_writer *writer)
     if (writer->weights >= 0)
         close(writer->weights);
     if (writer->owns_folder)
-        remove_staging(writer);
+        remove_unfinished(writer);
     if (writer->owns_folder && writer->made_folder && !writer->committed)
         rmdir(writer->folder);
     if (writer->listing)
@@ -236,16 +259,31 @@ static ps_status write_config(const ps_writer *writer, json_object *config, ps_e
     if (!text)
         return PS_FAIL_MEMORY(error);
     const size_t size = strlen(text);
-    const int file = create_file(writer, CONFIG);
+    const int file = create_file(writer, STAGED_CONFIG);
     const bool ok = file >= 0 && write_at(file, 0, text, size) && write_at(file, size, "\n", 1);
     return finish_file(writer, CONFIG, file, ok, error);
 }
 
-static ps_status move_out(const ps_writer *writer, DIR *staging, const char *name, ps_error *error)
+static ps_status move_out(const ps_writer *writer, DIR *staging, const char *staged_name,
+                          const char *name, ps_error *error)
 {
-    return renameat(dirfd(staging), name, dirfd(writer->listing), name) == 0
+    return renameat(dirfd(staging), staged_name, dirfd(writer->listing), name) == 0
                ? PS_OK
                : fail(writer, name, error);
+}
+
+static ps_status move_all_out(const ps_writer *writer, DIR *staging, ps_error *error)
+{
+    for (const char *name; (name = next_name(staging, ""));) {
+        if (name[0] == '.')
+            continue;
+        const int receipt = create_file(writer, receipt_name(name).text);
+        if (receipt < 0)
+            return fail(writer, name, error);
+        close(receipt);
+        PS_TRY(move_out(writer, staging, name, name, error));
+    }
+    return move_out(writer, staging, STAGED_CONFIG, CONFIG, error);
 }
 
 ps_status ps_writer_commit(ps_writer *writer, json_object *config, ps_error *error)
@@ -256,11 +294,7 @@ ps_status ps_writer_commit(ps_writer *writer, json_object *config, ps_error *err
     DIR *staging = open_staging(writer);
     if (!staging)
         return fail(writer, STAGING, error);
-    ps_status status = PS_OK;
-    for (const char *name; status == PS_OK && (name = next_name(staging, CONFIG));)
-        status = move_out(writer, staging, name, error);
-    if (status == PS_OK)
-        status = move_out(writer, staging, CONFIG, error);
+    const ps_status status = move_all_out(writer, staging, error);
     closedir(staging);
     writer->committed = status == PS_OK;
     return status;

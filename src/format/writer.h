@@ -1,7 +1,7 @@
 /* Writes a model folder that appears whole or not at all.
  *
  * Files are made in a hidden folder inside it, and moved out at the end, config.json last. What a
- * killed process left there is cleared by the next writer. */
+ * killed process left in either is cleared by the next writer. */
 #ifndef PS_FORMAT_WRITER_H
 #define PS_FORMAT_WRITER_H
 

@@ -59,7 +59,7 @@ def test_rerank_lists_the_best_documents_first(tiny_reranker):
     [
         ([], b"\n\r\n", ["standard input has no text"]),
         ([], b"fine\n\ncaf\xe9\n", ["line 3", "UTF-8 at byte 3"]),
-        ([], "wide".encode("utf-16"), ["line 1", "UTF-8"]),
+        ([], "wide".encode("utf-16-le"), ["standard input", "UTF-16"]),
         (["-p", ""], b"", ["-p", "some text"]),
         (["-p", "x", "-f", "texts.txt"], b"", ["not both"]),
         (["-f", "/no/such.txt"], b"", ["/no/such.txt"]),

@@ -163,3 +163,12 @@ def test_list_and_rm(hub, user):
 @pytest.mark.parametrize("name", ["models/tiny.gguf", "./my/tiny.gguf"])
 def test_a_file_that_is_not_there(user, name):
     assert "no such file" in user.resolve_error(name).lower()
+
+
+def test_the_hub_is_not_asked_for_a_file_that_a_folder_here_lacks(hub, user):
+    hub.publish("models/tiny.gguf", {"tiny-Q8_0.gguf": b"weights"})
+    (user.home / "models").mkdir()
+    assert "No such file" in user.resolve_error("models/tiny.gguf") and hub.requests == []
+    assert user.resolve("models/tiny.gguf:tiny-Q8_0.gguf").read_bytes() == b"weights"
+    (user.home / "models").rmdir()
+    assert user.resolve("models/tiny.gguf").read_bytes() == b"weights"

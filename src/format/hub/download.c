@@ -238,6 +238,14 @@ static ps_status resolve_name(const ps_settings *settings, const char *name, ps_
     return PS_OK;
 }
 
+/* As in models/typo.gguf. A repository's name may end so too, but its owner is seldom a folder. */
+static bool is_gguf_in_folder(const char *model)
+{
+    ps_path folder;
+    snprintf(folder.text, sizeof folder.text, "%.*s", (int)strcspn(model, "/"), model);
+    return ps_gguf_has_extension(model) && !strchr(model, ':') && ps_path_is_folder(folder.text);
+}
+
 static ps_status resolve(const ps_settings *settings, const char *model, ps_path *folder,
                          ps_remote_model **remote, ps_error *error)
 {
@@ -247,7 +255,7 @@ static ps_status resolve(const ps_settings *settings, const char *model, ps_path
     if (stat(model, &status) == 0)
         return ps_gguf_locate(model, folder, error);
     const int cause = errno;
-    if (ps_hub_is_name(model))
+    if (ps_hub_is_name(model) && !is_gguf_in_folder(model))
         return resolve_name(settings, model, folder, remote, error);
     if (cause != ENOENT || ps_gguf_has_extension(model))
         return PS_FAIL(error, PS_ERROR_FILE, "%.300s: %s", model, strerror(cause));

@@ -97,7 +97,7 @@ static ps_status load_token(const ps_settings *settings, ps_hub_client *client, 
     if (access(path.text, R_OK) != 0)
         return PS_OK;
     ps_buffer token = {0};
-    ps_status status = ps_file_read_text(path.text, &token, error);
+    ps_status status = ps_file_read_string(path.text, &token, error);
     if (status == PS_OK)
         status = set_token(client, token.data, path.text, error);
     ps_buffer_free(&token);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/encoding.h"
 #include "format/hub/listing.h"
 #include "format/hub/snapshot.h"
 
@@ -67,10 +68,10 @@ static ps_status fetch_object(const ps_hub_session *session, const char *name, j
     ps_buffer text = {0};
     ps_status status = ps_hub_get_text(session->client, ps_hub_url_path(session, name).text,
                                        PS_TEXT_FILE_MAX_BYTES, &text, error);
-    const size_t mark = ps_text_mark_size(text.data, text.size);
-    status = status == PS_OK
-                 ? ps_json_parse_object(name, text.data + mark, text.size - mark, object, error)
-                 : ps_error_prefix(error, "%s", name);
+    status = status == PS_OK ? ps_encoding_to_utf8(name, &text, error)
+                             : ps_error_prefix(error, "%s", name);
+    if (status == PS_OK)
+        status = ps_json_parse_object(name, text.data, text.size, object, error);
     ps_buffer_free(&text);
     return status;
 }

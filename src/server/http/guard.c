@@ -58,7 +58,7 @@ ps_status ps_guard_read_keys(const ps_settings *settings, ps_keys *keys, ps_erro
     if (!settings->api_key_file)
         return PS_OK;
     ps_buffer lines = {0};
-    ps_status status = ps_file_read_text(settings->api_key_file, &lines, error);
+    ps_status status = ps_file_read_string(settings->api_key_file, &lines, error);
     if (status == PS_OK)
         status = add_keys(lines.data, "\n", settings->api_key_file, keys, error);
     ps_buffer_free(&lines);

@@ -109,8 +109,11 @@ static ps_status fail_tls(const char *flag, const char *path, ps_error *error)
     const unsigned long fault = ERR_get_error();
     const char *reason =
         ERR_SYSTEM_ERROR(fault) ? strerror(ERR_GET_REASON(fault)) : ERR_reason_error_string(fault);
-    return PS_FAIL(error, PS_ERROR_FILE, "can't use %s %s: %s", flag, path,
-                   reason ? reason : "no reason is known");
+    const bool is_unreadable =
+        ERR_GET_LIB(fault) == ERR_LIB_PEM || ERR_GET_LIB(fault) == ERR_LIB_OSSL_DECODER;
+    return PS_FAIL(error, PS_ERROR_FILE, "can't use %s %s: %s%s", flag, path,
+                   reason ? reason : "no reason is known",
+                   is_unreadable ? "; it must be PEM, saved as UTF-8 and with no password" : "");
 }
 
 ps_status ps_listener_create_tls(const ps_settings *settings, SSL_CTX **tls, ps_error *error)
