@@ -45,6 +45,7 @@ numbers.count(2), numbers.index(2), numbers.index(2, 3), (1, 2).index(2), number
 0.1 + 0.2, 1e16, 1e15, 1e-4, 1e-5, 123456789.125, -0.0, 5e-324, 2.0 ** -44, 1e22, 1e23, 1 / 3
 data | tojson, data | tojson(indent=2), data | tojson(true), data | tojson(indent='\t'), nul | tojson
 data | tojson(separators=(',', ':'), sort_keys=true), data | tojson(indent=0), schema | tojson
+{'z': "x < y & 'é' a/b", 'a': [1, 2]} | tojson, data | tojson(ensure_ascii=False)
 {1: 2, none: 3, true: 4, 1.5: (5,)} | tojson, ('nan' | float, '-inf' | float) | tojson
 text | trim, text | trim(' H\n'), text | upper, text | length, nothing | trim, missing | length
 "they're o-k (yes) ßx" | title, "they're o-k".title(), 'ÉCOLE x' | capitalize, 'aB'.swapcase()

@@ -51,6 +51,7 @@ DEEPSEEK = ("</think>", "<｜end▁of▁sentence｜>")
 GLM = ("</think>", "<|observation|>")
 FAMILIES = {
     "chatml": ("Hermes", *CHATML),
+    "xml_calls": ("Qwen XML", *CHATML),
     "channels": ("gpt-oss", "<|start|>assistant", "<|call|>"),
     "GLM-4.6": ("GLM 4.6", *GLM),
     "GLM-4.7-Flash": ("GLM 4.7", *GLM),
@@ -301,9 +302,10 @@ def test_channels_without_tools_or_headers(ask):
     assert parsed(ask, "channels", whole, reasoning_stays_in_text=True) == ("", whole, [])
 
 
-def test_reasoning_that_the_prompt_opens_after_a_result(ask):
+@pytest.mark.parametrize("name", ["xml_calls", "Qwen3.5-4B"])
+def test_reasoning_that_the_prompt_opens_after_a_result(ask, name):
     messages = [USER, calling("{}"), result(0)]
-    assert parsed(ask, "Qwen3.5-4B", "abc</think>4", messages=messages) == ("abc", "4", [])
+    assert parsed(ask, name, "abc</think>4", messages=messages) == ("abc", "4", [])
 
 
 def test_a_special_token_that_marks_nothing_is_dropped(ask):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import resource
 import subprocess
 
@@ -119,7 +120,10 @@ def test_every_command_refuses_what_cannot_fit(command, tiny_model):
 def test_a_limit_on_the_address_space_counts():
     limit = 3 << 30
     assert limit / 2 < inspect(*LLAMA, limit=limit)["free_bytes"] < limit
-    assert_refused(run("bench", *LLAMA, limit=limit), "not enough memory", "weights 4.5 GB")
+    result = run("bench", *LLAMA, limit=limit)
+    assert_refused(result, "not enough memory", "weights 4.5 GB")
+    needed, available = re.search(rb"(\S+) GB needed.* (\S+) GB available", result.stderr).groups()
+    assert float(available) < limit / 1e9 < 4.5 <= float(needed)
 
 
 def test_the_benchmark_reserves_what_inspect_says(tiny_model):

@@ -49,9 +49,10 @@ def edit_header(folder, edit):
 
 def test_shards_give_the_same_logits_and_a_stray_file_is_ignored(folder):
     expected = logits(folder)
-    split_into_shards(folder)
     stray = {name: -value for name, value in llama_tensors().items()}
     save_file(stray, folder / "consolidated.safetensors")
+    assert np.array_equal(logits(folder), expected)
+    split_into_shards(folder)
     assert np.array_equal(logits(folder), expected)
 
 

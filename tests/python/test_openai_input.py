@@ -143,12 +143,13 @@ def test_a_bad_field_is_named_and_the_next_request_succeeds(scripted, route):
 
 
 def test_a_refusal_states_the_limit_and_spares_a_running_stream(scripted):
-    scripted.script("Hello", step_ms=10)
+    scripted.script("Hello", stalls=True)
     with scripted.stream(COMPLETIONS, GOOD[COMPLETIONS]) as stream:
-        first = next(stream)
+        assert stream.response.status == 200
         body = GOOD[CHAT] | {"logprobs": True, "top_logprobs": 5000000, "stream": True}
         refusal = scripted.post(CHAT, body)
-        events = [first, *stream][:-1]
+        scripted.script("Hello")
+        events = [event for event in stream if event.data][:-1]
     assert refusal.status == 400 and "0 to 20" in refusal.json["error"]["message"]
     assert "".join(event.data["choices"][0]["text"] for event in events) == "Hello"
 

@@ -124,6 +124,20 @@ def test_the_same_tokens_among_31_others(tiny_model, alone):
         wait_until_idle(server)
 
 
+def test_a_greedy_and_a_sampled_request_in_one_batch(tiny_model, alone):
+    """Each in turn runs wholly beside the other, as the later of the two."""
+    sampled, greedy = zip(SAMPLERS[:2], alone[:2], strict=True)
+    with Server(tiny_model, "--parallel", 2) as server:
+        for (first, _), (second, expected) in [(sampled, greedy), (greedy, sampled)]:
+            endless = {"prompt": SUBJECT, "n_predict": 16000, "ignore_eos": True} | PLAIN | first
+            with server.stream("/completion", endless) as stream:
+                next(stream)
+                assert tokens(server, SUBJECT, n_predict=60, **second) == expected[:60]
+                server.wait_for(lambda: server.metric(RUNNING) < 2)
+                assert server.metric(RUNNING) == 1
+            wait_until_idle(server)
+
+
 def test_the_same_tokens_on_a_cache_hit(tiny, alone):
     generate(tiny, SUBJECT, n_predict=0)
     for sampler, expected in zip(SAMPLERS, alone, strict=True):

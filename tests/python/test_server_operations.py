@@ -9,6 +9,7 @@ from commands import penstock
 from serving import HELLO, TIMEOUT, Server
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
+STEPS = "llamacpp:n_decode_total"
 LONG = {"messages": HELLO, "max_tokens": 10000}
 BODIES = {CHAT: LONG, MESSAGES: LONG, RESPONSES: {"input": "Hello"}, "/completion": {"prompt": "a"}}
 
@@ -52,6 +53,7 @@ def one_slot(tiny_model):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("stage", ["queue", "prompt", "reply"])
 def test_work_stops_when_its_client_leaves(one_slot, stage, stream):
+    """The long prompt takes 500 steps or more, and the reply 10000."""
     server, start = one_slot, len(one_slot.log)
     server.script("la ", repeats=True, step_ms=20)
     prompt = f"{stream}" * (2000 if stage == "prompt" else 1)
@@ -62,10 +64,16 @@ def test_work_stops_when_its_client_leaves(one_slot, stage, stream):
             with server.send("POST", "/v1/completions", body):
                 wait_for_load(server, 1, 1)
             wait_for_load(server, 1)
+        n_steps = server.metric(STEPS)
+        server.wait_for(lambda: server.metric(STEPS) >= n_steps + 3)
+    n_steps = server.metric(STEPS)
     wait_for_load(server, 0)
+    assert server.metric(STEPS) - n_steps < 100
     assert server.metric("vllm:kv_cache_usage_perc") == 0
     left = server.wait_for(lambda: re.search(r" 499 .*generated=(\d+)", server.log[start:]))
-    assert int(left[1]) < (1000 if stage == "reply" else 1)
+    assert int(left[1]) in (range(1, 1000) if stage == "reply" else [0])
+    after = server.post("/v1/completions", {"prompt": "x", "max_tokens": 2})
+    assert after.json["choices"][0]["text"] == "la"
 
 
 def test_sigterm_lets_running_and_queued_requests_finish(tiny_model):

@@ -80,6 +80,20 @@ def test_replies_are_those_without_speculation(drafter, tiny_model, plain, tmp_p
             assert reply["usage"]["completion_tokens"] == expected["usage"]["completion_tokens"]
 
 
+def test_500_greedy_tokens_are_the_same_with_2_and_4_drafts(tiny, tiny_model, tmp_path):
+    body = {"prompt": "Once", "n_predict": 500, "temperature": 0, "ignore_eos": True}
+    body |= {"return_tokens": True}
+    expected = tiny.post("/completion", body).json["tokens"]
+    assert len(expected) == 500
+    drafter = write_tiny_model(tmp_path, rope_theta=5000.0)
+    for depth in [2, 4]:
+        flags = ["--draft-model", drafter, "--draft-min", depth, "--draft-max", depth]
+        with Server(tiny_model, *flags) as server:
+            reply = server.post("/completion", body).json
+        assert reply["tokens"] == expected
+        assert 0 < reply["timings"]["draft_n_accepted"] < reply["timings"]["draft_n"]
+
+
 def test_a_stop_string_ends_a_stream_among_accepted_drafts(tiny_model, plain):
     """A model that drafts for itself gets eight tokens a step."""
     text = plain["sampled"]["choices"][0]["text"]
