@@ -4,6 +4,9 @@ import json
 import random
 import struct
 
+import decoders
+import hybrids
+import latents
 import numpy as np
 import pytest
 from checkpoints import (
@@ -13,6 +16,7 @@ from checkpoints import (
     llama_tensors,
     logits,
     plan,
+    read_config,
     run_plan,
     write_model,
 )
@@ -107,6 +111,26 @@ def test_rope_theta_counts_in_either_place(folder):
     assert np.array_equal(logits(folder), expected)
     edit_config(folder, rope_scaling={"type": "linear", "factor": 1})
     assert np.array_equal(logits(folder), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [(f, name) for f in (decoders, hybrids, latents) for name in f.CONFIGS if name != "nemotron_h"],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_family_with_rope_reads_theta_in_either_place(tmp_path, family, name):
+    turns = {"position_embedding_type": "rope"} if name == "granitemoehybrid" else {}
+    family.write_random(tmp_path, family.CONFIGS[name] | turns)
+    others = read_config(tmp_path).get("rope_parameters", {})
+    others.pop("rope_theta", None)
+
+    def logits_with(**keys):
+        edit_config(tmp_path, without=["rope_theta", "rope_parameters"], **keys)
+        return logits(tmp_path, [1, 5, 9, 3])
+
+    at_the_top = logits_with(rope_theta=500000, rope_parameters=others)
+    assert np.array_equal(logits_with(rope_parameters=others | {"rope_theta": 500000}), at_the_top)
+    assert not np.array_equal(logits_with(rope_parameters=others), at_the_top)
 
 
 def test_a_config_as_an_editor_saves_it(folder):
