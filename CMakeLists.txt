@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
-project(penstock VERSION 0.1.0 LANGUAGES C)
+project(penstock VERSION 0.1.0 LANGUAGES C
+        DESCRIPTION "Language-model inference engine for CPUs and GPUs")
 
 option(PENSTOCK_TESTS "Build the tests" OFF)
 option(PENSTOCK_WERROR "Treat compiler warnings as errors" OFF)
@@ -46,6 +47,7 @@ include_directories(include src)
 
 include(cmake/dependencies.cmake)
 include(cmake/gpu.cmake)
+include(cmake/public_library.cmake)
 
 file(GLOB library_sources CONFIGURE_DEPENDS
      src/base/*.c src/format/*.c src/text/*.c src/text/*/*.c src/plan/*.c src/models/*.c
@@ -72,7 +74,8 @@ add_library(penstock_static STATIC ${gpu_objects})
 target_link_libraries(penstock_static PUBLIC penstock_objects)
 add_library(penstock_shared SHARED ${gpu_objects})
 target_link_libraries(penstock_shared PRIVATE penstock_objects)
-set_target_properties(penstock_static penstock_shared PROPERTIES OUTPUT_NAME penstock)
+set_target_properties(penstock_static PROPERTIES OUTPUT_NAME penstock)
+make_public_library(penstock_shared)
 
 # The server is the program's, so that libpenstock needs no libevent.
 file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c src/server/*/*.c)
@@ -84,6 +87,9 @@ include(cmake/page.cmake)
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(penstock ${cli_sources})
 target_link_libraries(penstock PRIVATE penstock_server ${cli_dependencies})
+
+include(cmake/install.cmake)
+include(cmake/package.cmake)
 
 if(PENSTOCK_TESTS)
   enable_testing()

@@ -2,6 +2,8 @@
 #
 #   make                build/penstock and libpenstock, for a GPU if there is nvcc or ROCm
 #   make demo           install what is missing, build, download a small model and stream an answer
+#   make install        install what make built, under PREFIX
+#   make package        a .deb and a tarball in build-package, for NVIDIA cards from sm_80 to sm_120
 #   make test           install what is missing, build and run the tests
 #   make test-clients   the same for the tests that point lm-eval and guidellm at a server
 #   make test-peers     the same for those that compare with llama.cpp's programs, which it compiles
@@ -14,6 +16,7 @@ BUILD ?= build
 JOBS ?= $(shell nproc 2>/dev/null || sysctl -n hw.ncpu)
 # For example CMAKE_FLAGS=-DPENSTOCK_GPU=none. The build folder remembers them.
 CMAKE_FLAGS ?=
+PREFIX ?= /usr/local
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 QUESTION ?= Give me three short tips for sleeping well.
 export BUILD JOBS MODEL QUESTION
@@ -22,13 +25,13 @@ CONFIGURE = cmake -S . -B "$(BUILD)" --log-level=NOTICE $(CMAKE_FLAGS)
 # Without this make's flags, so that the inner one runs its own number of jobs.
 COMPILE = env -u MAKEFLAGS -u MAKELEVEL cmake --build "$(BUILD)" --parallel $(JOBS)
 
-.PHONY: all demo test test-clients test-peers lint format docs clean
+.PHONY: all demo install package test test-clients test-peers lint format docs clean
 .NOTPARALLEL:
 
 all:
 	@scripts/packages.sh require build
 	$(CONFIGURE)
-	$(COMPILE) --target penstock penstock_shared
+	$(COMPILE) --target penstock penstock_shared penstock_manual
 
 demo:
 	@scripts/packages.sh install build download
@@ -38,8 +41,19 @@ demo:
 	@"$(BUILD)/penstock" generate -m "$$MODEL" -p "$$QUESTION" -n 256
 	@printf '\nTo chat: %s run %s\n' "$(BUILD)/penstock" "$$MODEL"
 
+install:
+	cmake --install "$(BUILD)" --prefix "$(PREFIX)"
+
+# A folder of its own, so that the usual build doesn't remember these targets.
+package: BUILD = build-package
+package:
+	@scripts/packages.sh require build package
+	cmake -S . -B "$(BUILD)" --log-level=NOTICE -C cmake/release.cmake $(CMAKE_FLAGS)
+	$(COMPILE) --target package_contents
+	cpack --config "$(BUILD)/CPackConfig.cmake" -B "$(BUILD)"
+
 test:
-	@scripts/packages.sh install build download test
+	@scripts/packages.sh install build download test package
 	$(CONFIGURE) -DPENSTOCK_TESTS=ON
 	$(COMPILE)
 	ctest --test-dir "$(BUILD)" --parallel $(JOBS) --output-on-failure --no-tests=error

@@ -10,10 +10,15 @@ pkg_check_modules(HTTP REQUIRED IMPORTED_TARGET
                   libevent libevent_pthreads libevent_openssl libssl)
 pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
 
+# The packages always take these.
+set(library_archives -l:libjson-c.a -l:libpcre2-8.a -l:libutf8proc.a)
+set(server_archives -l:libevent_openssl.a -l:libevent_pthreads.a -l:libevent.a ssl)
+set(cli_archives -l:libedit.a -l:libtinfo.a -l:libbsd.a -l:libmd.a)
+
 if(PENSTOCK_STATIC_DEPENDENCIES)
-  set(library_dependencies -l:libjson-c.a -l:libpcre2-8.a -l:libutf8proc.a)
-  set(server_dependencies -l:libevent_openssl.a -l:libevent_pthreads.a -l:libevent.a ssl)
-  set(cli_dependencies -l:libedit.a -l:libtinfo.a -l:libbsd.a -l:libmd.a)
+  set(library_dependencies ${library_archives})
+  set(server_dependencies ${server_archives})
+  set(cli_dependencies ${cli_archives})
 else()
   set(library_dependencies PkgConfig::TEXT)
   set(server_dependencies PkgConfig::HTTP)

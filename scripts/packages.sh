@@ -24,6 +24,12 @@ test      python3-venv          has_venv
 test      openmpi-bin           has_package openmpi-bin
 test      mpich                 has_package mpich
 test      iproute2              has_package iproute2
+test      git                   command -v git
+test      groff-base            command -v groff
+test      zsh                   command -v zsh
+test      fish                  command -v fish
+package   dpkg-dev              has_package dpkg-dev
+package   file                  command -v file
 browser   chromium              command -v chromium
 lint      python3-venv          has_venv
 lint      clang-format          command -v clang-format

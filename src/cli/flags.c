@@ -308,6 +308,13 @@ static void print_llama_flags(const ps_command *command)
     }
 }
 
+const char *ps_flags_default_words(const ps_setting *setting)
+{
+    if (setting->flag_default)
+        return setting->flag_default;
+    return setting->default_value ? setting->default_value : setting->default_words;
+}
+
 static void print_flag(const ps_setting *setting)
 {
     enum { HELP_COLUMN = 28 };
@@ -316,9 +323,7 @@ static void print_flag(const ps_setting *setting)
     printf("%*s%s\n", PS_MAX(HELP_COLUMN - width, 1), "", setting->help);
 
     ps_buffer details = {0};
-    const char *usual = setting->default_value ? setting->default_value : setting->default_words;
-    if (setting->flag_default)
-        usual = setting->flag_default;
+    const char *usual = ps_flags_default_words(setting);
     if (setting->choices)
         ps_buffer_printf(&details, "; one of %s", setting->choices);
     if (usual)

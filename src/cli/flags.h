@@ -2,7 +2,7 @@
 #ifndef PS_CLI_FLAGS_H
 #define PS_CLI_FLAGS_H
 
-#include "base/settings.h"
+#include "base/setting.h"
 
 typedef struct {
     const char *name;
@@ -23,5 +23,7 @@ ps_status ps_flags_read(const ps_command *command, char **arguments, ps_settings
 ps_status ps_flags_read_text(const ps_command *command, const char *text, ps_settings *settings,
                              ps_error *error);
 void ps_flags_print_help(const ps_command *command);
+/* What applies when the flag isn't given, or NULL. */
+const char *ps_flags_default_words(const ps_setting *setting);
 
 #endif

@@ -12,6 +12,7 @@
 #include "cli/cli.h"
 #include "cli/flags.h"
 #include "cli/launch.h"
+#include "cli/manual.h"
 #include "cli/progress.h"
 #include "cli/ranks.h"
 
@@ -142,6 +143,8 @@ static ps_status dispatch(char **arguments, ps_settings *settings, ps_error *err
         printf("penstock %s\n", PS_VERSION);
         return PS_OK;
     }
+    if (!strcmp(arguments[0], PS_MANUAL_ARGUMENT) && arguments[1])
+        return ps_manual_print(commands, arguments[1], error);
     settings->vet_gpu = ps_cli_vet_gpu;
     if (!strcmp(arguments[0], PS_LAUNCH_ARGUMENT) && arguments[1])
         return ps_cli_serve_as_rank(arguments[1], settings, error);
