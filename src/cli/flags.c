@@ -155,9 +155,11 @@ static ps_status read_flag(const ps_command *command, char ***cursor, ps_setting
     return ps_setting_read(setting, flag.label, flag.value, settings, error);
 }
 
-static bool takes_positional_model(const ps_command *command)
+/* Where the usage has -m, only first: a later word is more likely part of an unquoted prompt. */
+static bool takes_positional_model(const ps_command *command, bool is_first)
 {
-    return !strncmp(command->usage + (*command->usage == '['), "MODEL", strlen("MODEL"));
+    return !strncmp(command->usage + (*command->usage == '['), "MODEL", strlen("MODEL")) ||
+           (is_first && strstr(command->usage, "-m MODEL"));
 }
 
 static bool is_required_word(const ps_command *command, const char *argument)
@@ -202,7 +204,7 @@ static ps_status read_arguments(const ps_command *command, char **arguments, ps_
         } else if (is_operand && takes_operands) {
             arguments[settings->n_operands++] = *cursor;
         } else if (is_operand) {
-            if (model || !takes_positional_model(command))
+            if (model || !takes_positional_model(command, cursor == arguments))
                 return PS_FAIL(error, PS_ERROR_ARGUMENT,
                                "unexpected argument \"%.200s\"; usage: penstock %s %s", argument,
                                command->name, command->usage);

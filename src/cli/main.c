@@ -80,6 +80,10 @@ static void print_overview(FILE *stream)
 
 static ps_status find_command(const char *name, const ps_command **found, ps_error *error)
 {
+    /* Or the advice for `penstock -m MODEL` would be rm, which deletes it. */
+    if (*name == '-')
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "a command must come before %.200s; see 'penstock --help'", name);
     const ps_command *nearest = NULL;
     int least = INT_MAX;
     for (const ps_command *command = commands; command->name; command++) {

@@ -160,7 +160,7 @@ def wheel(tmp_path, version):
 def git_url(tmp_path, version):
     if not (ROOT / ".git").exists():
         pytest.skip("this is no git checkout")
-    return f"penstock @ git+{ROOT.as_uri()}#subdirectory=python"
+    return f"git+{ROOT.as_uri()}#subdirectory=python"
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
