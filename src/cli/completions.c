@@ -19,7 +19,7 @@ static const ps_setting *next_flag(const ps_command *command, const ps_setting *
 }
 
 #define FOR_EACH_FLAG(flag, command)                                                               \
-    for (const ps_setting *flag = next_flag(command, ps_setting_table); (flag);                    \
+    for (const ps_setting *(flag) = next_flag(command, ps_setting_table); (flag);                  \
          (flag) = next_flag(command, (flag) + 1))
 
 /* What may follow a command's name, each word after a space: its subcommands, or the word that its

@@ -115,7 +115,7 @@ def test_random_command_lines_end_in_one_line(penstock):
     pieces = ["-", "--", "=", ",", "n", "p", "batch", "seed", "1", "-1", "é", "\n", "x" * 300, ""]
     for _ in range(40):
         words = ["".join(generator.choices(pieces, k=3)) for _ in range(generator.randint(1, 3))]
-        result = penstock(generator.choice(["generate", "bench"]), *words)
+        result = penstock(generator.choice(["generate", "bench"]), "--json", *words)
         assert result.returncode == 2, words
         assert re.fullmatch("penstock: .*\n", result.stderr), words
 

@@ -127,7 +127,9 @@ def test_the_c_example_builds_with_pkg_config(prefix, model, version, tmp_path):
     flags = shlex.split(run("pkg-config", "--cflags", "--libs", "penstock", env=variables))
     run("cc", prefix / "share/doc/penstock/examples/generate.c", *flags, cwd=tmp_path)
     variables = SETTINGS | {"LD_LIBRARY_PATH": libraries}
-    assert run(tmp_path / "a.out", model, "Hello", env=variables, cwd=tmp_path).strip()
+    printed = run(tmp_path / "a.out", model, "Hello", env=variables, cwd=tmp_path).strip()
+    flags = ["-m", model, "-p", "Hello", "--raw", "-n", 32, "--temperature", 0]
+    assert printed and printed == run(PENSTOCK, "generate", *flags, env=SETTINGS).strip()
 
 
 def test_the_tarball_needs_no_toolkit_and_few_libraries(tarball):
