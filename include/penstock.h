@@ -1,4 +1,11 @@
-/* Penstock's public C API. */
+/* Penstock's public C API. docs/c-api.md is its manual.
+ *
+ * A pointer is borrowed for the call and isn't NULL, unless a comment says otherwise. A call that
+ * returns a ps_status fills in `error` when it fails. The library never prints or exits.
+ *
+ * A struct marked "Grows" may gain fields at its end; the others never change. Call a function
+ * NAME_sized as NAME, without its last arguments: that adds the sizes which the program was built
+ * with, so it goes on working with a newer library. An enum may gain values at its end. */
 #ifndef PENSTOCK_H
 #define PENSTOCK_H
 
@@ -34,38 +41,46 @@ typedef struct {
 
 /* ---- Settings ---- */
 
+/* What to load and how. An engine needs them only while it is being created. */
 typedef struct ps_settings ps_settings;
 
 /* Every setting at its default, or NULL without memory. docs/settings.md lists the names. */
 PS_API ps_settings *ps_settings_create(void);
+/* Accepts NULL. */
 PS_API void ps_settings_destroy(ps_settings *settings);
 /* Sets one setting from text, as its flag would: ps_settings_set(s, "device", "cpu", &error). */
 PS_API ps_status ps_settings_set(ps_settings *settings, const char *name, const char *value,
                                  ps_error *error);
 
-/* Receives one line, without a newline. The library itself never prints. */
+/* Receives one line, without a newline. */
 typedef void ps_log_fn(void *user, const char *line);
 
-/* Sends notices (the device chosen, an ignored variable) to `log`. By default they are dropped. */
+/* Sends notices (the device chosen, an ignored variable) to `log`. By default they are dropped.
+ * `user` must outlive the engines that are created with these settings. */
 PS_API void ps_settings_set_log(ps_settings *settings, ps_log_fn *log, void *user);
 /* Applies PENSTOCK_* and HF_* variables. An invalid one is logged and ignored. */
 PS_API ps_status ps_settings_read_environment(ps_settings *settings, ps_error *error);
 
 /* ---- The engine ---- */
 
-/* One loaded model with its cache and scheduler. Use it from one thread at a time. */
+/* One loaded model with its cache and scheduler. Use it from one thread at a time. A process may
+ * hold several, and use them from different threads at once. */
 typedef struct ps_engine ps_engine;
 
-/* Loads the "model" setting: a folder, or a hub name that is downloaded on first use. */
+/* Loads the "model" setting: a folder, a GGUF file, or a hub name that is downloaded on first use.
+ * After a failure *engine is NULL. */
 PS_API ps_status ps_engine_create(const ps_settings *settings, ps_engine **engine, ps_error *error);
+/* Drops unfinished requests. Accepts NULL. */
 PS_API void ps_engine_destroy(ps_engine *engine);
 
-/* The device in words, such as "cuda (NVIDIA H100 80GB HBM3)". */
+/* The device in words, such as "cuda (NVIDIA H100 80GB HBM3)". It lasts as long as the engine. */
 PS_API const char *ps_engine_device(const ps_engine *engine);
 /* The most tokens that one request may hold, prompt and reply together. */
 PS_API int32_t ps_engine_context_size(const ps_engine *engine);
 /* The model's token ids are from 0 to one less than this. */
 PS_API int32_t ps_engine_vocab_size(const ps_engine *engine);
+
+/* ---- Prompts ---- */
 
 /* Turns text into ids, with the tokens that the tokenizer adds by itself (BOS). free() the ids. */
 PS_API ps_status ps_engine_encode(const ps_engine *engine, const char *text, size_t size,
@@ -77,7 +92,9 @@ PS_API bool ps_engine_has_chat_template(const ps_engine *engine);
 PS_API ps_status ps_engine_encode_chat(const ps_engine *engine, const char *messages_json,
                                        int32_t **ids, size_t *n_ids, ps_error *error);
 
-/* The sampler's stages, in their order. docs/sampling.md defines each. */
+/* ---- Requests ---- */
+
+/* The sampler's stages. docs/sampling.md defines each. Grows. */
 typedef struct {
     float repeat_penalty; /* off at 1 */
     float frequency_penalty, presence_penalty;
@@ -100,32 +117,19 @@ typedef struct {
     bool temperature_first; /* before top_n_sigma, as in transformers and vLLM */
 
     uint64_t seed;
-    int32_t choice; /* tells apart several replies to one prompt and seed; 0 for the first */
+    int32_t choice;  /* tells apart several replies to one prompt and seed; 0 for the first */
+    int32_t padding; /* unused */
 } ps_sampling;
 
 /* Every stage off: a draw from the model's own distribution. */
 static inline ps_sampling ps_sampling_neutral(void)
 {
     const ps_sampling neutral = {1, 0, 0, 64, 0,    1.75f, 2,     -1, 0, 0,
-                                 1, 1, 0, 0,  0.1f, 1,     false, 0,  0};
+                                 1, 1, 0, 0,  0.1f, 1,     false, 0,  0, 0};
     return neutral;
 }
 
-/* Two ways to the same token. */
-typedef enum { PS_ROUTE_SELECT, PS_ROUTE_REJECTION } ps_route;
-
-typedef struct {
-    ps_route route;
-    char reason[192]; /* where the cap decides, it names the cap and where that came from */
-} ps_route_choice;
-
-/* The largest vocabulary at which top-k together with top-p takes the rejection route on the
- * engine's device. 0 when the device is not measured, or the route is turned off. */
-PS_API int32_t ps_engine_rejection_cap(const ps_engine *engine);
-/* The route that a request with this sampling takes, and why. */
-PS_API ps_route_choice ps_engine_route(const ps_engine *engine, const ps_sampling *sampling);
-
-enum { PS_MAX_TOP_LOGPROBS = 20, PS_MAX_DRY_BREAKERS = 64, PS_MAX_DRY_BREAKER_BYTES = 256 };
+enum { PS_MAX_TOP_LOGPROBS = 20 };
 
 typedef struct {
     int32_t token;
@@ -145,8 +149,10 @@ typedef uint32_t ps_token_set;
  * or step. */
 typedef void ps_mask_fn(void *user, int32_t previous_token, ps_token_set *allowed);
 
-/* ps_engine_submit copies the arrays and strings. */
+/* Start from ps_engine_default_request. Grows. */
 typedef struct {
+    ps_sampling sampling;
+
     const int32_t *prompt;
     size_t n_prompt;
     int32_t max_tokens; /* negative: until the context is full */
@@ -155,30 +161,43 @@ typedef struct {
     bool starts_text; /* the reply is a text of its own, as in a chat, not the prompt continued */
     void *user;       /* returned with the request's events, and given to `mask` */
 
-    ps_sampling sampling;
     const ps_logit_bias *biases; /* those of one token add up */
     size_t n_biases;
     const char *const *dry_breakers; /* a token whose text contains one ends a repetition */
     size_t n_dry_breakers;
-    ps_mask_fn *mask; /* or NULL */
 
     int32_t n_top;        /* alternatives to each token of the reply; up to PS_MAX_TOP_LOGPROBS */
     bool prompt_logprobs; /* also report each token of the prompt but the first */
     int32_t n_prompt_top; /* alternatives to each of those */
+
+    ps_mask_fn *mask; /* or NULL */
 } ps_request;
 
+PS_API void ps_engine_default_request_sized(const ps_engine *engine, ps_request *request,
+                                            size_t request_size, size_t sampling_size);
 /* A request with the engine's defaults: its settings, else the model's generation_config.json,
  * else llama.cpp's values. Without a "seed" setting the seed is random. The biases and breakers
  * that it points to are the engine's. */
-PS_API ps_request ps_engine_default_request(const ps_engine *engine);
+static inline ps_request ps_engine_default_request(const ps_engine *engine)
+{
+    ps_request request;
+    ps_engine_default_request_sized(engine, &request, sizeof request, sizeof request.sampling);
+    return request;
+}
 
+/* From 1 up, in each engine. */
 typedef uint64_t ps_request_id;
 
-/* Validates the request and queues it. */
-PS_API ps_status ps_engine_submit(ps_engine *engine, const ps_request *request, ps_request_id *id,
-                                  ps_error *error);
+/* Validates the request and queues it, with copies of its arrays and strings. */
+PS_API ps_status ps_engine_submit_sized(ps_engine *engine, const ps_request *request,
+                                        ps_request_id *id, ps_error *error, size_t request_size,
+                                        size_t sampling_size);
+#define ps_engine_submit(...)                                                                      \
+    ps_engine_submit_sized(__VA_ARGS__, sizeof(ps_request), sizeof(ps_sampling))
 /* Ends a request without another event. An id that has finished is ignored. */
 PS_API void ps_engine_cancel(ps_engine *engine, ps_request_id id);
+
+/* ---- Steps and their events ---- */
 
 typedef enum {
     PS_FINISH_NONE = 0,
@@ -196,6 +215,7 @@ typedef struct {
     const ps_token_logprob *top; /* the likeliest tokens in that place, best first */
 } ps_prompt_logprob;
 
+/* What a step did for one request. Grows. */
 typedef struct {
     ps_request_id request;
     void *user;
@@ -214,8 +234,7 @@ typedef struct {
     ps_finish finish;  /* set in the request's last event */
     const char *error; /* why, with PS_FINISH_ERROR: a constant line of text; else NULL */
 
-    /* So far: the tokens that speculation has guessed for the request, and those that were right.
-     */
+    /* So far: the tokens that speculation has guessed for the request, and the right ones. */
     int32_t n_drafted, n_drafts_accepted;
 } ps_event;
 
@@ -224,8 +243,9 @@ PS_API bool ps_engine_busy(const ps_engine *engine);
 /* Advances every request that fits in one step. The events stay valid until the next step. There
  * may be none, and with speculation a request may have several in a row, each with one token. A
  * failure here is the device's, and lasts. */
-PS_API ps_status ps_engine_step(ps_engine *engine, const ps_event **events, size_t *n_events,
-                                ps_error *error);
+PS_API ps_status ps_engine_step_sized(ps_engine *engine, const ps_event **events, size_t *n_events,
+                                      ps_error *error, size_t event_size);
+#define ps_engine_step(...) ps_engine_step_sized(__VA_ARGS__, sizeof(ps_event))
 
 /* ---- Embeddings and reranking ---- */
 
@@ -240,14 +260,14 @@ PS_API int32_t ps_engine_embedding_size(const ps_engine *engine);
 PS_API ps_status ps_engine_find_prompt(const ps_engine *engine, const char *name,
                                        const char **prompt, ps_error *error);
 
-/* Zeroed, it takes the checkpoint's default prompt and refuses what the context can't hold. */
+/* Zeroed, it takes the checkpoint's default prompt and refuses what is too long. Grows. */
 typedef struct {
     const char *prompt; /* goes before the text or the query; NULL for the default, if any */
-    int32_t max_tokens; /* above 0, a limit below the context */
     bool truncate;      /* the texts lose their ends, the longer one first, until they fit */
+    int32_t max_tokens; /* above 0, a limit below the context */
 } ps_input_options;
 
-/* The tokens of a text, or of a query and a document. */
+/* The tokens of a text, or of a query and a document. Zero one that you fill yourself. Grows. */
 typedef struct {
     int32_t *ids;
     size_t n_ids;
@@ -257,24 +277,33 @@ typedef struct {
 
 /* These two add the model's special tokens. free() the ids. After PS_ERROR_CONTEXT there are none,
  * and n_ids says how many there would be. */
-PS_API ps_status ps_engine_encode_input(const ps_engine *engine, const char *text, size_t size,
-                                        const ps_input_options *options, ps_input *input,
-                                        ps_error *error);
-PS_API ps_status ps_engine_encode_pair(const ps_engine *engine, const char *query,
-                                       size_t query_size, const char *document,
-                                       size_t document_size, const ps_input_options *options,
-                                       ps_input *input, ps_error *error);
+PS_API ps_status ps_engine_encode_input_sized(const ps_engine *engine, const char *text,
+                                              size_t size, const ps_input_options *options,
+                                              ps_input *input, ps_error *error, size_t options_size,
+                                              size_t input_size);
+#define ps_engine_encode_input(...)                                                                \
+    ps_engine_encode_input_sized(__VA_ARGS__, sizeof(ps_input_options), sizeof(ps_input))
+PS_API ps_status ps_engine_encode_pair_sized(const ps_engine *engine, const char *query,
+                                             size_t query_size, const char *document,
+                                             size_t document_size, const ps_input_options *options,
+                                             ps_input *input, ps_error *error, size_t options_size,
+                                             size_t input_size);
+#define ps_engine_encode_pair(...)                                                                 \
+    ps_engine_encode_pair_sized(__VA_ARGS__, sizeof(ps_input_options), sizeof(ps_input))
 
 /* These two run all inputs, as many in a step as fit, and return when they are done. A result
  * doesn't depend on the other inputs.
  *
  * `vectors` is [n_inputs, size], and gets the first `size` numbers of each vector. `normalize`
  * scales those to a length of 1. */
-PS_API ps_status ps_engine_embed(ps_engine *engine, const ps_input *inputs, size_t n_inputs,
-                                 int32_t size, bool normalize, float *vectors, ps_error *error);
+PS_API ps_status ps_engine_embed_sized(ps_engine *engine, const ps_input *inputs, size_t n_inputs,
+                                       int32_t size, bool normalize, float *vectors,
+                                       ps_error *error, size_t input_size);
+#define ps_engine_embed(...) ps_engine_embed_sized(__VA_ARGS__, sizeof(ps_input))
 /* `scores` is [n_pairs]. A higher one means a more relevant document. */
-PS_API ps_status ps_engine_rerank(ps_engine *engine, const ps_input *pairs, size_t n_pairs,
-                                  float *scores, ps_error *error);
+PS_API ps_status ps_engine_rerank_sized(ps_engine *engine, const ps_input *pairs, size_t n_pairs,
+                                        float *scores, ps_error *error, size_t input_size);
+#define ps_engine_rerank(...) ps_engine_rerank_sized(__VA_ARGS__, sizeof(ps_input))
 
 #ifdef __cplusplus
 }

@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "base/settings.h"
+#include "engine/routing.h"
 
 /* A token with the model's log-probability of it, and the likeliest tokens in its place. */
 typedef struct {

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "engine/engine.h"
+#include "engine/struct_sizes.h"
 #include "models/readout.h"
 #include "text/tokenizer/unicode.h"
 
@@ -140,7 +141,6 @@ static ps_status encode_within(const ps_engine *engine, ps_slice text, const ps_
 static ps_status encode(const ps_engine *engine, ps_slice text, const ps_slice *document,
                         const ps_input_options *options, ps_input *input, ps_error *error)
 {
-    *input = (ps_input){0};
     PS_TRY(ps_engine_check_use(engine, document ? PS_USE_RERANK : PS_USE_EMBED, error));
     if (!engine->tokenizer)
         return PS_FAIL(error, PS_ERROR_UNSUPPORTED, "a model of random weights has no tokenizer");
@@ -157,16 +157,35 @@ static ps_status encode(const ps_engine *engine, ps_slice text, const ps_slice *
     return status;
 }
 
-ps_status ps_engine_encode_input(const ps_engine *engine, const char *text, size_t size,
-                                 const ps_input_options *options, ps_input *input, ps_error *error)
+static ps_status encode_sized(const ps_engine *engine, ps_slice text, const ps_slice *document,
+                              const ps_input_options *options, ps_input *input, ps_error *error,
+                              size_t options_size, size_t input_size)
 {
-    return encode(engine, (ps_slice){text, size}, NULL, options, input, error);
+    ps_input_options whole_options = {0};
+    ps_input whole_input = {0};
+    memset(input, 0, input_size);
+    PS_TRY(PS_STRUCT_CHECK(ps_input_options, options_size, error));
+    PS_TRY(PS_STRUCT_CHECK(ps_input, input_size, error));
+    memcpy(&whole_options, options, options_size);
+    const ps_status status = encode(engine, text, document, &whole_options, &whole_input, error);
+    memcpy(input, &whole_input, input_size);
+    return status;
 }
 
-ps_status ps_engine_encode_pair(const ps_engine *engine, const char *query, size_t query_size,
-                                const char *document, size_t document_size,
-                                const ps_input_options *options, ps_input *input, ps_error *error)
+ps_status ps_engine_encode_input_sized(const ps_engine *engine, const char *text, size_t size,
+                                       const ps_input_options *options, ps_input *input,
+                                       ps_error *error, size_t options_size, size_t input_size)
+{
+    return encode_sized(engine, (ps_slice){text, size}, NULL, options, input, error, options_size,
+                        input_size);
+}
+
+ps_status ps_engine_encode_pair_sized(const ps_engine *engine, const char *query, size_t query_size,
+                                      const char *document, size_t document_size,
+                                      const ps_input_options *options, ps_input *input,
+                                      ps_error *error, size_t options_size, size_t input_size)
 {
     const ps_slice second = {document_size ? document : "", document_size};
-    return encode(engine, (ps_slice){query, query_size}, &second, options, input, error);
+    return encode_sized(engine, (ps_slice){query, query_size}, &second, options, input, error,
+                        options_size, input_size);
 }

@@ -122,11 +122,6 @@ int32_t ps_engine_context_size(const ps_engine *engine)
     return engine->limits.max_positions;
 }
 
-int32_t ps_engine_rejection_cap(const ps_engine *engine)
-{
-    return engine->routing.cap;
-}
-
 int32_t ps_engine_vocab_size(const ps_engine *engine)
 {
     return engine->plan->vocab_size;

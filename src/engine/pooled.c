@@ -2,9 +2,11 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "engine/engine.h"
 #include "engine/request.h"
+#include "engine/struct_sizes.h"
 #include "models/readout.h"
 
 /* ---- The model's use ---- */
@@ -122,12 +124,19 @@ void ps_pooled_read(const ps_engine *engine, const ps_event *event, int32_t size
 /* ---- A whole batch ---- */
 
 typedef struct {
-    const ps_input *inputs;
-    size_t n_inputs;
+    const void *inputs; /* the caller's ps_input, which may be smaller than the library's */
+    size_t n_inputs, input_size;
     int32_t size;
     bool normalises;
     float *vectors;
 } batch;
+
+static ps_input input_at(const batch *all, size_t index)
+{
+    ps_input input = {0};
+    memcpy(&input, (const char *)all->inputs + index * all->input_size, all->input_size);
+    return input;
+}
 
 /* The engine holds only enough to fill its next step, since it copies each input. */
 static ps_status run_inputs(ps_engine *engine, const batch *all, ps_error *error)
@@ -136,9 +145,11 @@ static ps_status run_inputs(ps_engine *engine, const batch *all, ps_error *error
     const ps_request_id first_id = engine->last_id + 1;
     for (size_t n_queued = 0, n_done = 0, n_events; n_done < all->n_inputs; n_done += n_events) {
         ps_request_id id;
-        while (n_queued < PS_MIN(all->n_inputs, n_done + most_queued))
-            PS_TRY(ps_pooled_submit(engine, &all->inputs[n_queued++],
-                                    engine->defaults.request.use_prefix_cache, NULL, &id, error));
+        while (n_queued < PS_MIN(all->n_inputs, n_done + most_queued)) {
+            const ps_input input = input_at(all, n_queued++);
+            PS_TRY(ps_pooled_submit(engine, &input, engine->defaults.request.use_prefix_cache, NULL,
+                                    &id, error));
+        }
         const ps_event *events;
         PS_TRY(ps_engine_step(engine, &events, &n_events, error));
         for (const ps_event *event = events; event < events + n_events; event++) {
@@ -153,9 +164,12 @@ static ps_status run_inputs(ps_engine *engine, const batch *all, ps_error *error
 
 static ps_status run_batch(ps_engine *engine, const batch *all, ps_error *error)
 {
-    for (size_t i = 0; i < all->n_inputs; i++)
-        if (ps_pooled_check(engine, &all->inputs[i], error) != PS_OK)
+    PS_TRY(PS_STRUCT_CHECK(ps_input, all->input_size, error));
+    for (size_t i = 0; i < all->n_inputs; i++) {
+        const ps_input input = input_at(all, i);
+        if (ps_pooled_check(engine, &input, error) != PS_OK)
             return ps_error_prefix(error, "input %zu", i);
+    }
     ps_request_id id = engine->last_id;
     const ps_status status = run_inputs(engine, all, error);
     while (status != PS_OK && id < engine->last_id)
@@ -163,22 +177,25 @@ static ps_status run_batch(ps_engine *engine, const batch *all, ps_error *error)
     return status;
 }
 
-ps_status ps_engine_embed(ps_engine *engine, const ps_input *inputs, size_t n_inputs, int32_t size,
-                          bool normalize, float *vectors, ps_error *error)
+ps_status ps_engine_embed_sized(ps_engine *engine, const ps_input *inputs, size_t n_inputs,
+                                int32_t size, bool normalize, float *vectors, ps_error *error,
+                                size_t input_size)
 {
     PS_TRY(ps_engine_check_use(engine, PS_USE_EMBED, error));
     if (size < 1 || size > ps_engine_embedding_size(engine))
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
                        "%d dimensions are wanted, but this model's vectors have %d", size,
                        ps_engine_embedding_size(engine));
-    return run_batch(engine, &(batch){inputs, n_inputs, size, normalize, vectors}, error);
+    return run_batch(engine, &(batch){inputs, n_inputs, input_size, size, normalize, vectors},
+                     error);
 }
 
-ps_status ps_engine_rerank(ps_engine *engine, const ps_input *pairs, size_t n_pairs, float *scores,
-                           ps_error *error)
+ps_status ps_engine_rerank_sized(ps_engine *engine, const ps_input *pairs, size_t n_pairs,
+                                 float *scores, ps_error *error, size_t input_size)
 {
     PS_TRY(ps_engine_check_use(engine, PS_USE_RERANK, error));
-    return run_batch(engine, &(batch){pairs, n_pairs, .size = 1, .vectors = scores}, error);
+    return run_batch(engine, &(batch){pairs, n_pairs, input_size, .size = 1, .vectors = scores},
+                     error);
 }
 
 /* ---- Ranking ---- */

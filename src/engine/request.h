@@ -4,6 +4,8 @@
 
 #include "base/error.h"
 
+enum { PS_MAX_DRY_BREAKERS = 64, PS_MAX_DRY_BREAKER_BYTES = 256 };
+
 /* Refuses a value out of range by its name. */
 ps_status ps_sampling_check(const ps_sampling *sampling, ps_error *error);
 

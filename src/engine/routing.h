@@ -3,6 +3,7 @@
 #define PS_ENGINE_ROUTING_H
 
 #include "base/settings.h"
+#include "plan/step.h"
 
 typedef enum { PS_CAP_UNMEASURED, PS_CAP_BUILT_IN, PS_CAP_STORED } ps_cap_source;
 
@@ -16,6 +17,11 @@ typedef struct {
     const char *device; /* a back end's identity */
     int32_t cap;
 } ps_measured_cap;
+
+typedef struct {
+    ps_route route;
+    char reason[192]; /* where the cap decides, it names the cap and where that came from */
+} ps_route_choice;
 
 /* Hardware that `penstock tune sampler` has been run on. Ends with a row that has no device. */
 extern const ps_measured_cap ps_built_in_caps[];
@@ -31,5 +37,7 @@ ps_route ps_routing_choose(const ps_routing *routing, const ps_sampling *normali
 /* The same, with the reason in words. */
 ps_route_choice ps_routing_explain(const ps_routing *routing, const ps_sampling *normalised,
                                    int32_t vocab_size);
+/* The route that a request with this sampling takes, and why. */
+ps_route_choice ps_engine_route(const ps_engine *engine, const ps_sampling *sampling);
 
 #endif

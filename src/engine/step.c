@@ -2,20 +2,23 @@
 #include "base/system.h"
 #include "engine/engine.h"
 #include "engine/request.h"
+#include "engine/struct_sizes.h"
 
-ps_request ps_engine_default_request(const ps_engine *engine)
+void ps_engine_default_request_sized(const ps_engine *engine, ps_request *request,
+                                     size_t request_size, size_t sampling_size)
 {
-    ps_request request = engine->defaults.request;
+    ps_request usual = engine->defaults.request;
     if (!engine->defaults.has_seed)
-        request.sampling.seed = ps_system_random() >> 11; /* exact in any reader of JSON */
-    return request;
+        usual.sampling.seed = ps_system_random() >> 11; /* exact in any reader of JSON */
+    ps_struct_give_request(&usual, request, request_size, sampling_size);
 }
 
-ps_status ps_engine_submit(ps_engine *engine, const ps_request *request, ps_request_id *id,
-                           ps_error *error)
+ps_status ps_engine_submit_sized(ps_engine *engine, const ps_request *request, ps_request_id *id,
+                                 ps_error *error, size_t request_size, size_t sampling_size)
 {
     PS_TRY(ps_engine_check_use(engine, PS_USE_GENERATE, error));
-    ps_request normal = *request;
+    ps_request normal = engine->defaults.request;
+    PS_TRY(ps_struct_take_request(request, request_size, sampling_size, &normal, error));
     PS_TRY(ps_request_normalise(&normal, engine->plan->vocab_size, engine->limits.max_positions,
                                 error));
     const ps_route route =
@@ -106,14 +109,16 @@ static ps_status run_step(ps_engine *engine, size_t *n_events, ps_error *error)
     return PS_OK;
 }
 
-ps_status ps_engine_step(ps_engine *engine, const ps_event **events, size_t *n_events,
-                         ps_error *error)
+ps_status ps_engine_step_sized(ps_engine *engine, const ps_event **events, size_t *n_events,
+                               ps_error *error, size_t event_size)
 {
     *events = engine->events;
     *n_events = 0;
+    PS_TRY(PS_STRUCT_CHECK(ps_event, event_size, error));
     if (engine->failure.code == PS_OK && run_step(engine, n_events, error) != PS_OK)
         engine->failure = *error;
     if (engine->failure.code != PS_OK)
         *error = engine->failure;
+    ps_struct_shrink_array(engine->events, *n_events, sizeof(ps_event), event_size);
     return engine->failure.code;
 }

@@ -13,6 +13,9 @@ enum { PS_TOKEN_DRAWN = -1 };
 /* A row's bits may depend on its kind, and on nothing else about the step that holds it. */
 typedef enum { PS_ROWS_GENERATED, PS_ROWS_PROMPT } ps_row_kind;
 
+/* The sampler's two ways to the same token. */
+typedef enum { PS_ROUTE_SELECT, PS_ROUTE_REJECTION } ps_route;
+
 /* What a span's outputs need besides their ps_sampling. All zero asks for none of it. */
 typedef struct {
     /* While a slot's spans name the same request, `bias`, `breakers` and `spared` don't change, nor

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/system.h"
+#include "engine/request.h"
 #include "server/json_writer.h"
 
 enum { MAX_BIASES = 1 << 20 };

@@ -9,6 +9,7 @@
 #include <float.h>
 
 #include "base/file.h"
+#include "engine/request.h"
 #include "engine_fixture.h"
 #include "mock_backend.h"
 

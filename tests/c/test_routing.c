@@ -254,7 +254,7 @@ static void assert_takes(ps_engine *engine, int32_t top_k, int32_t cap, ps_route
     int32_t prompt[2];
     ps_request request = make_request(engine, prompt, 2, 1, 1);
     request.sampling.top_k = top_k;
-    assert_int_equal(ps_engine_rejection_cap(engine), cap);
+    assert_int_equal(engine->routing.cap, cap);
     assert_int_equal(ps_engine_route(engine, &request.sampling).route, route);
     run_alone(engine, request);
     assert_int_equal(engine->sampled[0].rounds > 0, route == PS_ROUTE_REJECTION);
