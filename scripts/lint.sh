@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 folders=()
-for folder in include src tests bench scripts python; do
+for folder in include src tests bench scripts python examples; do
     [[ ! -d $folder ]] || folders+=("$folder")
 done
 mapfile -t c_files < <(find "${folders[@]}" -regextype egrep -regex '.*\.(c|h|cpp|cu|cuh)')
