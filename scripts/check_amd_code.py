@@ -82,7 +82,9 @@ def read_kernels(code_object: Path) -> Iterator[Kernel]:
 
 
 def unbundle(hip_object: Path, folder: Path) -> dict[str, Path]:
-    """The code object of each chip."""
+    """The code object of each chip. A file of only Hopper's kernels has none."""
+    if ".hip_fatbin" not in run("llvm-readelf", "--sections", hip_object):
+        return {}
     bundle = folder / "bundle"
     run("llvm-objcopy", f"--dump-section=.hip_fatbin={bundle}", hip_object, folder / "copy")
     outputs = {chip: folder / chip for chip in CHIPS}

@@ -14,10 +14,6 @@ static size_t copy_bytes(const ps_gpu_device *device, const ps_plan *plan, const
 {
     if (op->kind != PS_OP_PRODUCT || !plan->weights[op->product.weight].format.bits)
         return 0;
-    /* Hopper's prompt kernel would take the copy, and its residual sums flush subnormals. The
-     * bits would then depend on the count of rows. */
-    if (op->product.accumulate && device->warpgroup_products)
-        return 0;
     const ps_gpu_matrix matrix = ps_gpu_matrix_shape(&plan->weights[op->product.weight]);
     const size_t bytes = (size_t)matrix.row_tiles * matrix.column_tiles * TILE_BYTES;
     return bytes <= room && !ps_gpu_has_prompt_product(device, &matrix) ? bytes : 0;
@@ -93,6 +89,7 @@ void ps_gpu_copies_multiply(ps_gpu_device *device, ps_gpu_copies *copies, int32_
     ps_gpu_product_args product = *args;
     if (stages & PS_STAGE_MULTIPLY)
         product.matrix = choose(device, copies, index, &args->matrix, args->n_rows);
+    product.is_copy = product.matrix.codes != args->matrix.codes;
     if (ps_gpu_gemm_takes(copies->gemm, index))
         ps_gpu_gemm_multiply(copies->gemm, index, args, stages, copies->matrices[index].codes);
     else

@@ -137,6 +137,7 @@ typedef struct {
     float *partials;     /* scratch, [n_slices, n_rows, row_tiles * 16], for sliced wide products */
     ps_gpu_region ahead; /* weights that are read soon, of which some may be fetched into L2 */
     bool follows_product; /* the launch before it is a product's */
+    bool is_copy;         /* the matrix stands in for a quantised one, whose bits it must give */
 } ps_gpu_product_args;
 
 void ps_gpu_product(ps_gpu_device *device, const ps_gpu_product_args *args, unsigned stages);

@@ -7,13 +7,13 @@
 /* The most rows of a group. A smaller one costs as much as the next multiple of 32. */
 constexpr int PROMPT_GROUP_ROWS = 128;
 
-/* It doesn't depend on the rows' number, or on the input. */
 inline bool suits_prompt_product(const ps_gpu_device *device, const ps_gpu_product_args &args)
 {
     const bool suits_output = args.output_column % 8 == 0 &&
                               args.activation != PS_ACTIVATION_SOFTCAP &&
                               (args.output.is_half || !args.matrix.gated);
-    return args.kind == PS_ROWS_PROMPT && suits_output &&
+    /* Its residual sums flush subnormals, and those of a copy's original don't. */
+    return args.kind == PS_ROWS_PROMPT && suits_output && !(args.is_copy && args.accumulate) &&
            ps_gpu_has_prompt_product(device, &args.matrix);
 }
 
