@@ -112,10 +112,11 @@ struct QuadPair {
                 const int head = first + i * AT_ONCE + own_head;
                 load(heads + head * size, head < n_heads ? size : 0, quads[i]);
             }
-            if (is_normed)
+            if (is_normed) {
 #pragma unroll
                 for (int i = 0; i < AHEAD; i++)
                     normalise(quads[i], weights, size, norm.epsilon);
+            }
 #pragma unroll
             for (int i = 0; i < AHEAD; i++) {
                 const int head = first + i * AT_ONCE + own_head;
