@@ -36,6 +36,7 @@ struct ps_reply_parser {
     size_t n_pairs;
     json_object *schema;
     ps_buffer name, key, arguments;
+    ps_buffer stray; /* what follows a whole value: text, but not in the middle of the call */
     ps_mender json;
     ps_value_reader value;
 };
@@ -45,7 +46,8 @@ struct ps_reply_parser {
 static bool has_failed(const ps_reply_parser *parser)
 {
     return parser->pending.failed || parser->piece.failed || parser->name.failed ||
-           parser->key.failed || parser->arguments.failed || parser->header.failed;
+           parser->key.failed || parser->arguments.failed || parser->header.failed ||
+           parser->stray.failed;
 }
 
 static void flush_piece(ps_reply_parser *parser)
@@ -146,6 +148,7 @@ static void end_call(ps_reply_parser *parser)
     else
         ps_buffer_append_text(&parser->arguments, "}");
     give_arguments(parser);
+    give_buffer(parser, PS_PIECE_TEXT, &parser->stray);
     ps_buffer_truncate(&parser->arguments, 0);
     ps_buffer_truncate(&parser->name, 0);
     parser->is_announced = false;
@@ -325,7 +328,7 @@ static void read_value(ps_reply_parser *parser, char byte)
     const bool is_taken = ps_value_push(&parser->value, byte);
     give_arguments(parser);
     if (!is_taken)
-        give(parser, PS_PIECE_TEXT, (ps_slice){&byte, 1});
+        ps_buffer_append(&parser->stray, &byte, 1);
 }
 
 static bool read_word(ps_reply_parser *parser, char byte)
@@ -468,7 +471,7 @@ void ps_reply_parser_destroy(ps_reply_parser *parser)
     ps_buffer *buffers[] = {
         &parser->pending,   &parser->piece,     &parser->name,       &parser->key,
         &parser->arguments, &parser->json.word, &parser->value.held, &parser->value.mender.word,
-        &parser->header};
+        &parser->header,    &parser->stray};
     for (size_t i = 0; i < PS_COUNT(buffers); i++)
         ps_buffer_free(buffers[i]);
     free(parser);
