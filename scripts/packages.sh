@@ -34,6 +34,8 @@ browser   chromium              command -v chromium
 lint      python3-venv          has_venv
 lint      clang-format          command -v clang-format
 lint      clang-tidy            command -v clang-tidy
+fuzz      clang                 command -v clang
+fuzz      libclang-rt-dev       has_libfuzzer
 arm       gcc-aarch64-linux-gnu command -v aarch64-linux-gnu-gcc
 arm       libc6-dev-arm64-cross has_package libc6-dev-arm64-cross
 arm       qemu-user             command -v qemu-aarch64
@@ -47,6 +49,10 @@ hip       libamdhip64-dev       has_package libamdhip64-dev
 
 has_compilers() {
     command -v make && command -v cc && command -v c++
+}
+
+has_libfuzzer() {
+    find "$(clang -print-resource-dir)" -name 'libclang_rt.fuzzer*' | grep .
 }
 
 has_venv() {

@@ -41,10 +41,17 @@ void ps_jinja_put(jinja_context *c, const char *bytes, size_t size);
 void ps_jinja_put_text(jinja_context *c, const char *text);
 void ps_jinja_printf(jinja_context *c, const char *format, ...) PS_PRINTF(2);
 
+/* A fuzzer reaches the limit sooner, so that it is slow only where work goes unpaid. */
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+enum { JINJA_STEP_COST = 1000 };
+#else
+enum { JINJA_STEP_COST = 1 };
+#endif
+
 /* Work that grows with the data pays in proportion, so the step limit bounds the time. */
 static inline void spend(jinja_context *c, size_t n_steps)
 {
-    c->n_steps += n_steps;
+    c->n_steps += n_steps * JINJA_STEP_COST;
     if (c->n_steps > PS_JINJA_MAX_STEPS)
         ps_jinja_fail(c, "past the limit of %d steps", PS_JINJA_MAX_STEPS);
 }
