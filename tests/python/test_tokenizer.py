@@ -371,6 +371,14 @@ def test_refusal_names_the_cause(path, value, message, tmp_path):
     assert message in (encoded if isinstance(loaded, int) else loaded)["error"]
 
 
+def test_a_pattern_has_a_limit_of_memory(tmp_path):
+    """Each repeat keeps a copy of all the groups, so this would take about 500 MB."""
+    greedy = changed("mistral", "pre_tokenizer", split_on("(a|b)+|x" + "()" * 2000))
+    _, short, long = ask([save(tmp_path, greedy), encode("a" * 60), encode("a" * 8000)])
+    assert "error" not in short
+    assert "heap limit exceeded" in long["error"]
+
+
 def test_missing_file(tmp_path):
     assert "tokenizer.json: No such file" in ask([{"load": str(tmp_path)}])[0]["error"]
 

@@ -107,6 +107,8 @@ ps_status ps_matcher_start(ps_matcher *matcher, const ps_pattern *pattern, ps_sl
         return PS_FAIL_MEMORY(error);
     /* Room to backtrack over a long text a few times, but not for a pattern that runs away. */
     pcre2_set_match_limit(matcher->limits, PS_MIN(1000000 + 16 * text.size, UINT32_MAX));
+    /* In KiB: 64 MiB and 1 KiB for each byte, up to 1 GiB. PCRE2's own limit is 20 GB. */
+    pcre2_set_heap_limit(matcher->limits, PS_MIN((64 << 10) + text.size, 1 << 20));
     return PS_OK;
 }
 
