@@ -18,8 +18,7 @@ struct Tiling {
     static constexpr int SIZE = Page::SIZE, GROUPS = N_GROUPS;
     static constexpr int PAGES = SIZE > 128 ? 2 : 4, STAGES = SIZE > 128 ? 2 : 3;
     static constexpr int THREADS = (GROUPS + 1) * GROUP_THREADS, QUERIES = GROUPS * GROUP_QUERIES;
-    static constexpr int FETCH_REGISTERS = GROUPS == 3 ? 32 : 88;
-    static constexpr int ATTEND_REGISTERS = GROUPS == 3 ? 160 : 208;
+    enum { FETCH_REGISTERS = GROUPS == 3 ? 32 : 88, ATTEND_REGISTERS = GROUPS == 3 ? 160 : 208 };
     static constexpr int HEAD_BYTES = SIZE * sizeof(uint16_t);
     static constexpr int TILE_BYTES = PAGES * PAGE * HEAD_BYTES; /* of keys or of values */
     static constexpr int SHARED_BYTES =
