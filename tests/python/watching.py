@@ -18,7 +18,12 @@ PROGRAM = DRIVERS / "penstock_emulated"
 # Only several ranks, or hipBLASLt, need the kernels of these files. They have tests of their own.
 ELSEWHERE = ["exchange.cu", "gemm_ends.cu"]
 # The emulation lacks the instructions of these.
-ELSEWHERE += ["product_prompt.cu", "product_ring.cu"]
+ELSEWHERE += [
+    "attention_prompt_tiles.cu",
+    "product_batch.cu",
+    "product_prompt.cu",
+    "product_ring.cu",
+]
 # It only reads memory, to be timed.
 WITHOUT_RESULT = "read_zeros"
 
