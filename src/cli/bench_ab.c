@@ -38,11 +38,12 @@ static void add_side(const ps_ab_report *report, const ps_ab_side *side, json_ob
     ps_json_set_integer(object, "batch", side->test.batch);
     ps_json_set_integer(object, "tokens", side->test.n_tokens);
     ps_json_set_integer(object, "depth", side->test.depth);
-    ps_json_set_real(object, "tokens_per_second", side->median);
+    /* With all their digits, since a reader subtracts runs that may be nearly equal. */
+    json_object_object_add(object, "tokens_per_second", json_object_new_double(side->median));
     ps_json_set_real(object, "spread", side->spread);
     json_object *runs = json_object_new_array();
     for (int32_t i = 0; i < report->n_runs; i++)
-        json_object_array_add(runs, ps_json_new_real(side->rates[i]));
+        json_object_array_add(runs, json_object_new_double(side->rates[i]));
     json_object_object_add(object, "runs", runs);
     ps_verdict_to_json(&side->idle, object);
 }
