@@ -1,5 +1,6 @@
 # All targets are in one program, since linking is most of what each would cost.
 add_executable(fuzz chat.c files.c languages.c model.c request.c support.c targets.c)
+target_link_options(fuzz PRIVATE LINKER:--wrap=ps_model_readout) # see model.c
 
 if(NOT PENSTOCK_LIBFUZZER)
   target_sources(fuzz PRIVATE seeded.c)
@@ -15,10 +16,10 @@ endif()
 # scripts/fuzz.sh's build, with clang. It has no model family and no back end: the linker drops the
 # functions that would call them.
 set(patterns base/*.c format/*.c format/gguf/*.c text/*.c text/*/*.c measure/profile/*.c
-    measure/guard.c backends/trace.c models/model.c plan/plan.c engine/defaults.c engine/load.c
-    engine/open.c engine/pooled.c engine/request.c engine/step.c engine/struct_sizes.c
+    measure/guard.c backends/trace.c models/model.c plan/plan.c engine/defaults.c engine/input.c
+    engine/load.c engine/open.c engine/pooled.c engine/request.c engine/step.c engine/struct_sizes.c
     engine/token_sets.c server/*.c server/anthropic/*.c server/http/body.c server/llama/*.c
-    server/openai/*.c server/responses/*.c server/runner/*.c)
+    server/openai/*.c server/pooling/*.c server/responses/*.c server/runner/*.c)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/src/)
 file(GLOB parsers CONFIGURE_DEPENDS ${patterns})
 list(FILTER parsers EXCLUDE REGEX "/(system_portable|writer|random).c$")

@@ -30,7 +30,7 @@ bool fuzz_jinja(const ps_slice *parts);       /* template, variables */
 bool fuzz_grammar(const ps_slice *parts);     /* GBNF */
 bool fuzz_schema(const ps_slice *parts);      /* JSON Schema */
 bool fuzz_reply(const ps_slice *parts);       /* dialect, reply, tools */
-bool fuzz_request(const ps_slice *parts);     /* path and dialect, body, the model's reply */
+bool fuzz_request(const ps_slice *parts);     /* path and model, body, the model's reply */
 
 /* ---- support.c ---- */
 
@@ -62,5 +62,8 @@ const ps_tokenizer *fuzz_model_tokenizer(void);
 /* The dialect of a made-up template. `names` may hold the name of a form of calls, and the sign of
  * a form of reasoning (text/dialect/forms.c). */
 ps_dialect *fuzz_model_dialect(ps_slice names);
+/* An engine's model, until the next call. `names` may hold "uncased", and for a reranker that is a
+ * decoder "question". */
+struct ps_model *fuzz_model_for(ps_use use, ps_slice names);
 
 #endif

@@ -1,5 +1,7 @@
-/* The made-up tokenizer and templates that grammars, replies and requests need. */
+/* The made-up tokenizer, templates and readouts that grammars, replies and requests need. */
 #include "fuzz.h"
+#include "models/model.h"
+#include "models/readout.h"
 #include "text/dialect/forms.h"
 
 static void write_tokenizer(ps_buffer *json)
@@ -81,4 +83,35 @@ ps_dialect *fuzz_model_dialect(ps_slice names)
     if (!*dialect)
         *dialect = create_dialect(&ps_call_forms[calls], &ps_reasoning_forms[reasoning]);
     return *dialect;
+}
+
+/* Routes ask a model for nothing but its readout, so that stands for the model. The linker sends
+ * the calls of ps_model_readout here. */
+const ps_readout *readout_of(const ps_model *model) __asm__("__wrap_ps_model_readout");
+
+const ps_readout *readout_of(const ps_model *model)
+{
+    return (const ps_readout *)model;
+}
+
+ps_model *fuzz_model_for(ps_use use, ps_slice names)
+{
+    enum { VECTOR_SIZE = 200 }; /* more than the server turns into base64 at once */
+    static const char prompts_text[] = "{\"query\": \"Q: \", \"document\": null}";
+    static json_object *prompts;
+    static ps_readout readout;
+    ps_error error;
+    if (use == PS_USE_GENERATE)
+        return NULL;
+    if (!prompts)
+        REQUIRE_OK(ps_json_parse(prompts_text, strlen(prompts_text), &prompts, &error));
+    readout = (ps_readout){.ranks = use == PS_USE_RERANK,
+                           .size = use == PS_USE_RERANK ? 1 : VECTOR_SIZE,
+                           .prompts = prompts,
+                           .lowers_case = fuzz_has(names, "uncased")};
+    if (readout.ranks && fuzz_has(names, "question")) {
+        static char before[] = "Is ", between[] = " in ", after[] = "?<end>";
+        memcpy(readout.question, (char *[]){before, between, after}, sizeof readout.question);
+    }
+    return (ps_model *)&readout;
 }

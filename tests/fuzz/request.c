@@ -5,10 +5,11 @@
 #include "server/route.h"
 #include "server/runner/reply.h"
 
-enum { CONTEXT_SIZE = 4096, BODY_BYTES = 64 << 20, MAX_ANSWERED_CHOICES = 4 };
+enum { CONTEXT_SIZE = 4096, SHORT_CONTEXT_SIZE = 16 };
+enum { BODY_BYTES = 64 << 20, MAX_ANSWERED_CHOICES = 4 };
 
 /* The engine has only what a route may read. */
-static ps_service create_service(ps_slice names)
+static ps_service create_service(ps_slice names, ps_use use)
 {
     static ps_settings *settings;
     static ps_plan plan;
@@ -20,13 +21,15 @@ static ps_service create_service(ps_slice names)
         REQUIRE(settings);
         engine = (ps_engine){.plan = &plan,
                              .tokenizer = (ps_tokenizer *)fuzz_model_tokenizer(),
-                             .limits = {.max_positions = CONTEXT_SIZE, .max_sequences = 1}};
+                             .limits = {.max_sequences = 1}};
         plan.vocab_size = ps_tokenizer_size(engine.tokenizer);
         REQUIRE_OK(
             ps_defaults_read(settings, NULL, NULL, plan.vocab_size, &engine.defaults, &error));
         engine.defaults.stop_ids = (ps_stop_ids){&end, .count = 1};
         engine.defaults.has_seed = true;
     }
+    engine.model = fuzz_model_for(use, names);
+    engine.limits.max_positions = fuzz_has(names, "short") ? SHORT_CONTEXT_SIZE : CONTEXT_SIZE;
     ps_service service = {settings, &engine, fuzz_model_dialect(names), .model_name = "model"};
     REQUIRE_OK(ps_grammars_create(engine.tokenizer, plan.vocab_size, engine.defaults.stop_ids.ids,
                                   1, &service.grammars, &error));
@@ -37,7 +40,8 @@ static ps_service create_service(ps_slice names)
 static const ps_route_entry *find_route(ps_slice names)
 {
     const ps_route_entry *const protocols[] = {ps_openai_routes, ps_responses_routes,
-                                               ps_anthropic_routes, ps_llama_routes};
+                                               ps_anthropic_routes, ps_llama_routes,
+                                               ps_pooling_routes};
     const char *space = memchr(names.data, ' ', names.size);
     const size_t size = space ? (size_t)(space - names.data) : names.size;
     for (size_t i = 0; i < PS_COUNT(protocols); i++)
@@ -61,16 +65,30 @@ static void check_frames(ps_slice stream)
     }
 }
 
+/* Takes one of the engine's events through the runner's parts to the route. */
+static ps_status deliver(const ps_route_entry *route, ps_exchange *exchange, ps_reply *reply,
+                         const ps_event *event)
+{
+    ps_note *note = NULL;
+    PS_TRY(ps_reply_take(reply, event, &note, &exchange->fault.error));
+    ps_delta *deltas = NULL;
+    size_t deltas_capacity = 0;
+    ps_update update;
+    REQUIRE(ps_outcome_add(&reply->job->outcome, exchange->task.n_replies, note, &deltas,
+                           &deltas_capacity, &update));
+    if (exchange->task.stream || route->use == PS_USE_EMBED)
+        route->update(exchange, &update);
+    free(deltas);
+    free(note);
+    return PS_OK;
+}
+
 /* The model says `ids` and stops. A token that a grammar refuses fails the choice. */
 static ps_status answer_choice(const ps_route_entry *route, ps_exchange *exchange, ps_reply *reply,
                                const int32_t *ids, size_t n_ids)
 {
     const ps_request *request = &exchange->task.request;
-    ps_delta *deltas = NULL;
-    size_t deltas_capacity = 0;
-    ps_status status = PS_OK;
-    ps_outcome *outcome = &reply->job->outcome;
-    for (size_t i = 0; status == PS_OK && !outcome->choices[reply->choice].end; i++) {
+    for (size_t i = 0; !exchange->outcome->choices[reply->choice].end; i++) {
         const ps_token_logprob top = {i < n_ids ? ids[i] : FUZZ_END_TOKEN, -0.5F};
         const bool is_last = request->max_tokens >= 0 && i + 1 >= (size_t)request->max_tokens;
         const ps_event event = {.token = request->max_tokens ? top.token : -1,
@@ -78,18 +96,20 @@ static ps_status answer_choice(const ps_route_entry *route, ps_exchange *exchang
                                 .top = &top,
                                 .n_top = request->max_tokens && request->n_top,
                                 .finish = is_last || i >= n_ids ? PS_FINISH_LENGTH : 0};
-        ps_note *note = NULL;
-        ps_update update;
-        status = ps_reply_take(reply, &event, &note, &exchange->fault.error);
-        if (status == PS_OK)
-            REQUIRE(ps_outcome_add(outcome, exchange->task.n_replies, note, &deltas,
-                                   &deltas_capacity, &update));
-        if (status == PS_OK && exchange->task.stream)
-            route->update(exchange, &update);
-        free(note);
+        PS_TRY(deliver(route, exchange, reply, &event));
     }
-    free(deltas);
-    return status;
+    return PS_OK;
+}
+
+/* The engine takes an input without checking it again. Its vector is made of its ids. */
+static ps_status answer_input(const ps_route_entry *route, ps_exchange *exchange, ps_reply *reply)
+{
+    const ps_input *input = &exchange->task.inputs[reply->choice];
+    ps_error error;
+    REQUIRE_OK(ps_pooled_check(exchange->service->engine, input, &error));
+    for (int32_t i = 0; i < exchange->task.vector_size; i++)
+        reply->vector[i] = 1 / (3.0F + (float)input->ids[(size_t)i % input->n_ids]);
+    return deliver(route, exchange, reply, &(ps_event){.token = -1, .finish = PS_FINISH_LENGTH});
 }
 
 static void answer(const ps_route_entry *route, ps_exchange *exchange, ps_job *job, ps_slice text)
@@ -107,7 +127,9 @@ static void answer(const ps_route_entry *route, ps_exchange *exchange, ps_job *j
         route->begin(exchange);
     ps_status status = PS_OK;
     for (int32_t i = 0; status == PS_OK && i < job->outcome.n_choices; i++)
-        status = answer_choice(route, exchange, &job->replies[i], ids, n_ids);
+        status = exchange->task.inputs
+                     ? answer_input(route, exchange, &job->replies[i])
+                     : answer_choice(route, exchange, &job->replies[i], ids, n_ids);
     free(ids);
     if (status == PS_OK)
         route->end(exchange);
@@ -133,7 +155,7 @@ bool fuzz_request(const ps_slice *parts)
     const ps_route_entry *route = find_route(parts[0]);
     if (!route)
         return false;
-    const ps_service service = create_service(parts[0]);
+    const ps_service service = create_service(parts[0], route->use);
     ps_exchange exchange = {.service = &service,
                             .path = route->path,
                             .query = "",

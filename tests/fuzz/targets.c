@@ -10,7 +10,7 @@ static const fuzz_target TARGETS[] = {
     {"grammar", fuzz_grammar, 500},
     {"schema", fuzz_schema, 1000},
     {"reply", fuzz_reply, 2000},
-    {"request", fuzz_request, 1500},
+    {"request", fuzz_request, 2000},
 };
 
 const fuzz_target *fuzz_find_target(const char *name)
