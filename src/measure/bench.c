@@ -222,6 +222,7 @@ static ps_status measure(ps_engine *engine, const ps_settings *settings, size_t 
 
     const size_t opening_peak = ps_system_peak_bytes();
     const ps_guard guard = ps_guard_for(settings, backend);
+    backend->bandwidth_test_bytes = (size_t)settings->device_bytes / 2;
     PS_TRY(ps_guard_run(&guard, measure_bandwidth, &(bandwidth_run){backend, &report->bandwidth},
                         &report->bandwidth_idle, error));
     if (!ps_system_reset_peak() && !backend->is_gpu)

@@ -339,18 +339,19 @@ static ps_status read_expert_counts(ps_backend *backend, uint32_t *counts, ps_er
 /* One thread's reading speed, from the C library's search for a byte that isn't there. */
 static ps_status measure_bandwidth(ps_backend *backend, double *bytes_per_second, ps_error *error)
 {
-    enum { SIZE = 256 << 20, REPEATS = 3 };
-    (void)backend;
-    char *bytes = malloc(SIZE);
+    enum { LEAST_BYTES = 1 << 20, MOST_BYTES = 256 << 20, REPEATS = 3 };
+    const size_t room = ps_backend_bandwidth_room(backend);
+    const size_t size = PS_MAX(PS_MIN(room, MOST_BYTES), LEAST_BYTES);
+    char *bytes = malloc(size);
     if (!bytes)
         return PS_FAIL_MEMORY(error);
-    memset(bytes, REPEATS, SIZE);
+    memset(bytes, REPEATS, size);
     *bytes_per_second = 0;
     for (int absent = 0; absent < REPEATS; absent++) {
         const double start = ps_system_seconds();
-        const char *found = memchr(bytes, absent, SIZE);
+        const char *found = memchr(bytes, absent, size);
         const double rate =
-            (found ? (double)(found - bytes) : SIZE) / (ps_system_seconds() - start);
+            (found ? (double)(found - bytes) : (double)size) / (ps_system_seconds() - start);
         *bytes_per_second = PS_MAX(*bytes_per_second, rate);
     }
     free(bytes);
