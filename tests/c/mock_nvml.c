@@ -4,12 +4,17 @@
 
 enum { SUCCESS = 0, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
 
-static atomic_uint n_computing, n_drawing;
+static atomic_uint n_computing, n_drawing, n_looks;
 
 void mock_set_processes(unsigned computing, unsigned drawing)
 {
     n_computing = computing;
     n_drawing = drawing;
+}
+
+unsigned mock_count_looks(void)
+{
+    return n_looks;
 }
 
 int nvmlInit_v2(void)
@@ -38,6 +43,7 @@ static int list(unsigned n_processes, unsigned *count)
 int nvmlDeviceGetComputeRunningProcesses_v3(void *device, unsigned *count, void *processes)
 {
     (void)device, (void)processes;
+    n_looks++;
     return list(n_computing, count);
 }
 

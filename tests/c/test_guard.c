@@ -19,6 +19,7 @@ typedef struct {
     ps_settings settings;
     ps_guard guard;
     void (*set_processes)(unsigned computing, unsigned drawing);
+    unsigned (*count_looks)(void);
     int32_t n_calls, n_disturbed; /* that many attempts, from the first, have company */
     long idle_ticks, busy_ticks;
 } scene;
@@ -52,8 +53,9 @@ static int set_up(void **state)
     own->guard = (ps_guard){&own->settings, .pci_address = "0000:1b:00.0",
                             .sources = {own->cpu_times.text, MOCK_NVML, own->kfd.text}};
     put_cpu_times(own);
-    assert_true(ps_system_load_library(
-        MOCK_NVML, &(ps_symbol){"mock_set_processes", (void *)&own->set_processes}, 1));
+    const ps_symbol symbols[] = {{"mock_set_processes", (void *)&own->set_processes},
+                                 {"mock_count_looks", (void *)&own->count_looks}};
+    assert_true(ps_system_load_library(MOCK_NVML, symbols, PS_COUNT(symbols)));
     return 0;
 }
 
@@ -153,11 +155,14 @@ static void test_nvidia_processes(void **state)
     assert_int_equal(watch(own, do_nothing).state, PS_IDLE_UNKNOWN);
 }
 
+/* The visitor stays for one whole look: until the one after it begins. */
 static ps_status be_visited(void *user, ps_error *error)
 {
     const scene *own = user;
     own->set_processes(2, 0);
-    sleep(1);
+    const unsigned awaited = own->count_looks() + 2;
+    for (int n_waits = 0; n_waits < 6000 && own->count_looks() < awaited; n_waits++)
+        usleep(10000);
     own->set_processes(1, 0);
     return do_nothing(user, error);
 }
