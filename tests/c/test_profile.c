@@ -6,7 +6,9 @@
 
 #include <cmocka.h>
 #include <math.h>
+#include <unistd.h>
 
+#include "base/file.h"
 #include "engine_fixture.h"
 #include "measure/profile/profile.h"
 #include "measure/selftest/conformance.h"
@@ -218,6 +220,20 @@ static void test_the_residual_notices_wrong_charges(void **state)
     ps_profile_release(&profile);
 }
 
+static void test_an_import_stops_at_the_most_dispatches(void **state)
+{
+    (void)state;
+    char path[] = P_tmpdir "/penstock-trace-XXXXXX";
+    ps_error error;
+    assert_int_equal(close(mkstemp(path)), 0);
+    assert_ok(ps_file_replace(path, "Start,Duration,Name\n1,1,draw\n", &error), &error);
+    ps_profile profile = {.trace.count = PS_TRACE_MAX_DISPATCHES}; /* as if read already */
+    const ps_status status = ps_profile_import(path, &profile, &error);
+    unlink(path);
+    assert_int_not_equal(status, PS_OK);
+    assert_contains(error.message, "line 2: a trace holds at most 4194304 dispatches");
+}
+
 /* The role, among those of the model's steps, whose bytes must add up to the plan's. */
 static ps_role find_role(const char *model, unsigned unfused, const char *name)
 {
@@ -268,6 +284,7 @@ int main(void)
         cmocka_unit_test(test_no_dispatches),
         cmocka_unit_test(test_random_traces_leave_no_residual),
         cmocka_unit_test(test_the_residual_notices_wrong_charges),
+        cmocka_unit_test(test_an_import_stops_at_the_most_dispatches),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

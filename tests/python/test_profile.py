@@ -122,6 +122,7 @@ def test_bad_input_gets_one_line(profiled):
     config = ["--config", profiled[0]]
     assert_refused(penstock("profile"), "model")
     assert_refused(penstock("profile", *config, "-n", 0), "-n from 1")
+    assert_refused(penstock("profile", *config, "-n", 4097), "-n from 1 to 4096")
     assert_refused(penstock("profile", *config, "--batch", "1,2"), "one batch size")
     assert_refused(penstock("profile", *config, "--device", "ref"), "ref")
     assert_refused(penstock("profile", *config, "-o", profiled[0]), "Not a directory")
@@ -160,6 +161,7 @@ def test_a_profile_of_version_1_opens_whole():
 
 def test_a_report_refuses_what_is_no_profile(tmp_path):
     assert_refused(penstock("profile", "report"), "folders")
+    assert_refused(penstock("profile", "report", *[STORED] * 257), "1 to 256 folders")
     assert_refused(penstock("profile", "report", tmp_path), "summary.json", "No such")
     for text, word in [('{"version": 2}', "version is 2"), ('{"version": 1}', "units"), ("{", "")]:
         (tmp_path / "summary.json").write_text(text)
@@ -262,6 +264,16 @@ def test_a_malformed_trace_gets_an_error_with_its_line(tmp_path, line, words):
     lines = list(rocprof_lines())
     lines[8] = line
     assert_refused(import_lines(tmp_path, lines), "trace.csv", *words)
+
+
+def test_a_header_may_have_64_fields_and_follow_100_lines(tmp_path):
+    def widened(n_notices, n_fields):
+        lines = [line + ",x" * (n_fields - 6) for line in rocprof_lines()]
+        return import_lines(tmp_path, ["A notice"] * n_notices + lines)
+
+    assert json.loads(widened(100, 64).stdout)["busy_ns"] == 1290
+    assert_refused(widened(101, 64), "at most 100 other lines")
+    assert_refused(widened(100, 65), "up to 64 fields")
 
 
 def test_a_trace_of_something_else_is_refused(tmp_path):

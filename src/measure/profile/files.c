@@ -66,7 +66,6 @@ static ps_status store_text(const char *folder, const char *name, ps_buffer *tex
         text->failed ? PS_FAIL_MEMORY(error)
                      : ps_file_replace(ps_path_join(folder, name).text, text->data, error);
     ps_buffer_free(text);
-    *text = (ps_buffer){0};
     return status;
 }
 
@@ -142,21 +141,13 @@ static void read_text(const json_object *object, const char *key, char *text, si
     ps_utf8_copy_line(text, size, value ? value : "");
 }
 
-static int32_t find_role(const ps_plain_run *plain, const char *name)
-{
-    for (int32_t i = 0; name && i < plain->n_roles; i++)
-        if (!strcmp(plain->roles[i].name, name))
-            return i;
-    return PS_NONE;
-}
-
 static ps_status read_role(const char *name, const json_object *object, ps_plain_run *plain,
                            ps_error *error)
 {
     if (plain->n_roles == PS_MAX_ROLES)
         return PS_FAIL(error, PS_ERROR_FORMAT, "there are over %d", PS_MAX_ROLES);
     ps_role role = {.step_bytes = read_number(object, "bytes_per_step", 0, 1e18, error)};
-    if (strlen(name) >= sizeof role.name || find_role(plain, name) != PS_NONE ||
+    if (strlen(name) >= sizeof role.name || ps_profile_find_role(plain, name) != PS_NONE ||
         name[strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789_")] != '\0')
         return PS_FAIL(error, PS_ERROR_FORMAT, "a name must be short, new, and of a-z, 0-9 and _");
     snprintf(role.name, sizeof role.name, "%s", name);
@@ -188,7 +179,7 @@ static ps_status read_roles(const json_object *object, ps_plain_run *plain, ps_e
         return PS_FAIL_MEMORY(error);
     for (size_t i = 0; i < count; i++) {
         plain->dispatch_roles[i] =
-            find_role(plain, json_object_get_string(json_object_array_get_idx(step, i)));
+            ps_profile_find_role(plain, json_object_get_string(json_object_array_get_idx(step, i)));
         if (plain->dispatch_roles[i] < PS_FIRST_PLAN_ROLE)
             return PS_FAIL(error, PS_ERROR_FORMAT, "step[%zu] is none of the roles", i);
     }

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/encoding.h"
 #include "measure/profile/profile.h"
 
 enum { MOST_COLUMNS = 64, MOST_LINE_BYTES = 1 << 16, MOST_LINES_BEFORE_HEADER = 100 };
@@ -45,7 +46,7 @@ typedef struct {
 /* Cuts the line into fields and takes off their quotes, in place. */
 static ps_status split_line(reader *file, ps_error *error)
 {
-    const char *from = file->text + (strncmp(file->text, "\xef\xbb\xbf", 3) ? 0 : 3);
+    const char *from = file->text + ps_encoding_mark_size(file->text, strlen(file->text));
     char *to = file->text;
     bool is_quoted = false;
     file->fields[0] = to;
@@ -122,10 +123,12 @@ static ps_status read_row(reader *file, ps_trace *trace, ps_error *error)
         return PS_FAIL(error, PS_ERROR_FORMAT, "the kernel ends before it starts");
     const char *name = file->fields[file->places[NAME]], *prefix = file->format->copy_prefix;
     const bool is_copy = !strncmp(name, prefix, strlen(prefix));
-    ps_dispatch *added = ps_trace_add(trace, start_ns, end_ns, is_copy ? NULL : name);
-    if (!added)
+    if (trace->count == PS_TRACE_MAX_DISPATCHES)
         return PS_FAIL(error, PS_ERROR_MEMORY, "a trace holds at most %d dispatches",
                        PS_TRACE_MAX_DISPATCHES);
+    ps_dispatch *added = ps_trace_add(trace, start_ns, end_ns, is_copy ? NULL : name);
+    if (!added)
+        return PS_FAIL_MEMORY(error);
     added->line = file->line;
     if (!is_copy && start_ns >= file->last.start_ns) {
         file->last = *added;
@@ -151,7 +154,7 @@ static ps_status read_line(reader *file, ps_trace *trace, ps_error *error)
 
 static ps_status read_lines(FILE *stream, reader *file, ps_trace *trace, ps_error *error)
 {
-    while ((file->format || file->line < MOST_LINES_BEFORE_HEADER) && file->line < INT32_MAX &&
+    while ((file->format || file->line <= MOST_LINES_BEFORE_HEADER) && file->line < INT32_MAX &&
            fgets(file->text, sizeof file->text, stream)) {
         file->line++;
         if (read_line(file, trace, error) != PS_OK)
@@ -162,7 +165,9 @@ static ps_status read_lines(FILE *stream, reader *file, ps_trace *trace, ps_erro
     if (!file->format)
         return PS_FAIL(error, PS_ERROR_FORMAT,
                        "line 1: expected the header of rocprofv3's kernel trace or of Nsight's "
-                       "cuda_gpu_trace, in UTF-8 with commas");
+                       "cuda_gpu_trace, in UTF-8 with commas, with up to %d fields and after at "
+                       "most %d other lines",
+                       MOST_COLUMNS, MOST_LINES_BEFORE_HEADER);
     if (file->last.line && !file->last_ends_a_step)
         return PS_FAIL(error, PS_ERROR_FORMAT,
                        "line %d: the last kernel isn't the sampler's, so the trace is cut short or "

@@ -81,7 +81,7 @@ static int compare_steps(const void *a, const void *b)
     return (duration_ns(a) > duration_ns(b)) - (duration_ns(a) < duration_ns(b));
 }
 
-/* The step of median length. There is at least one charge. */
+/* The step of median length. There is at least one charge. False without memory. */
 static bool find_usual_step(const ps_profile *profile, step_charges *usual)
 {
     const ps_charge *charges = profile->account.charges;
@@ -121,8 +121,10 @@ static void write_bar(const step_charges *step, const ps_role *role, bool is_gap
 static void write_timeline(const ps_profile *profile, ps_buffer *page)
 {
     step_charges step;
-    if (profile->account.n_charges == 0 || !find_usual_step(profile, &step) ||
-        duration_ns(&step) == 0)
+    if (profile->account.n_charges == 0)
+        return;
+    page->failed |= !find_usual_step(profile, &step);
+    if (page->failed || duration_ns(&step) == 0)
         return;
     const double duration_us = (double)duration_ns(&step) / 1e3;
     ps_buffer_printf(page,

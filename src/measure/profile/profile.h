@@ -89,6 +89,8 @@ ps_status ps_profile_record(const ps_settings *settings, ps_profile *profile, ps
 /* ---- roles.c ---- */
 
 void ps_profile_start_roles(ps_plain_run *plain);
+/* PS_NONE if there is none of that name, or the name is NULL. */
+int32_t ps_profile_find_role(const ps_plain_run *plain, const char *name);
 /* From the action of each dispatch of a step, and the run's sizes. */
 ps_status ps_profile_set_roles(const ps_plan *plan, const ps_actions *dispatches,
                                ps_plain_run *plain, ps_error *error);

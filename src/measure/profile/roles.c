@@ -84,6 +84,14 @@ void ps_profile_start_roles(ps_plain_run *plain)
     plain->n_roles = PS_FIRST_PLAN_ROLE;
 }
 
+int32_t ps_profile_find_role(const ps_plain_run *plain, const char *name)
+{
+    for (int32_t i = 0; name && i < plain->n_roles; i++)
+        if (!strcmp(plain->roles[i].name, name))
+            return i;
+    return PS_NONE;
+}
+
 ps_status ps_profile_set_roles(const ps_plan *plan, const ps_actions *dispatches,
                                ps_plain_run *plain, ps_error *error)
 {
@@ -94,20 +102,18 @@ ps_status ps_profile_set_roles(const ps_plan *plan, const ps_actions *dispatches
         return PS_FAIL_MEMORY(error);
     for (int32_t i = 0; i < plain->n_dispatches; i++) {
         const ps_action *action = &dispatches->actions[i];
-        int32_t index = 0;
-        while (index < plain->n_roles && strcmp(plain->roles[index].name, action->role) != 0)
-            index++;
-        if (index == PS_MAX_ROLES)
-            return PS_FAIL(error, PS_ERROR_UNSUPPORTED, "the plan has over %d roles", index);
-        ps_role *role = &plain->roles[index];
-        if (index == plain->n_roles) {
-            *role = (ps_role){.unit = unit_of(action)};
-            snprintf(role->name, sizeof role->name, "%s", action->role);
-            plain->n_roles++;
+        int32_t index = ps_profile_find_role(plain, action->role);
+        if (index == PS_NONE) {
+            if (plain->n_roles == PS_MAX_ROLES)
+                return PS_FAIL(error, PS_ERROR_UNSUPPORTED, "the plan has over %d roles",
+                               PS_MAX_ROLES);
+            index = plain->n_roles++;
+            plain->roles[index] = (ps_role){.unit = unit_of(action)};
+            snprintf(plain->roles[index].name, sizeof plain->roles[index].name, "%s", action->role);
         }
         plain->dispatch_roles[i] = index;
         if (!is_repeated(dispatches, i))
-            role->step_bytes += step_bytes(plan, action, plain);
+            plain->roles[index].step_bytes += step_bytes(plan, action, plain);
     }
     return PS_OK;
 }
