@@ -26,11 +26,12 @@ static bool is_verified(const char *identity)
     return false;
 }
 
-static uint64_t digest_of(const char *text)
+/* Takes in the text's end too, so that the texts of a pass stay apart. */
+static uint64_t add_to_digest(uint64_t digest, const char *text)
 {
-    uint64_t digest = 0;
-    for (; *text; text++)
+    do
         digest = ps_sample_mix(digest + (unsigned char)*text);
+    while (*text++);
     return digest;
 }
 
@@ -54,8 +55,8 @@ static ps_status store(const char *path, json_object *pass, ps_error *error)
 }
 
 /* Each pass has a file of its own, so machines and builds that share a home keep theirs. */
-static ps_status look_up_or_run(const ps_settings *settings, json_object *pass,
-                                ps_quick_checks_fn *run, ps_error *error)
+static ps_status look_up_or_run(const ps_settings *settings, const char *identity,
+                                json_object *pass, ps_quick_checks_fn *run, ps_error *error)
 {
     char name[64];
     snprintf(name, sizeof name, "penstock/selftest/%016" PRIx64 ".json", latest.digest);
@@ -68,7 +69,6 @@ static ps_status look_up_or_run(const ps_settings *settings, json_object *pass,
     if (has_path && holds(path.text, pass))
         return PS_OK;
 
-    const char *identity = ps_json_get_string(pass, "device");
     ps_log(settings, "checking %s, which no one has verified", identity);
     if (run(settings, identity, error) != PS_OK)
         return ps_error_prefix(error, "it failed the self-test (see 'penstock selftest')");
@@ -94,11 +94,13 @@ ps_status ps_selftest_vet(const ps_settings *settings, const char *identity,
     ps_json_set_string(pass, "driver", driver.text);
     ps_json_set_string(pass, "build", build);
 
-    const uint64_t digest = digest_of(ps_json_text(pass));
+    /* Not of the JSON, which may lack any of these when memory is short. */
+    const uint64_t digest =
+        add_to_digest(add_to_digest(add_to_digest(PASS_VERSION, identity), driver.text), build);
     pthread_mutex_lock(&latest.lock);
     if (digest != latest.digest) {
         latest.digest = digest;
-        latest.error.code = look_up_or_run(settings, pass, run, &latest.error);
+        latest.error.code = look_up_or_run(settings, identity, pass, run, &latest.error);
     }
     *error = latest.error;
     if (error->code == PS_ERROR_MEMORY) /* which may pass */
