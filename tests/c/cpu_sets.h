@@ -7,11 +7,6 @@
 #include "backends/cpu/cpu.h"
 #include "measure/selftest/conformance.h"
 
-/* Of the worst logit. Rounding to int8 moves a product by 0.6%, and two random layers make that
- * about 2% of a logit; test_products_are_exact checks those kernels closely. Otherwise the error is
- * that of the float16 cache. */
-static const float INT8_TOLERANCE = 0.2f, TOLERANCE = 0.01f;
-
 static const ps_cpu_kernels *tested;
 
 static void select_kernels(void **state)
@@ -25,11 +20,8 @@ static void select_kernels(void **state)
 
 static inline void select_best_kernels(void)
 {
-    ps_backend *backend;
     ps_error error;
-    assert_int_equal(ps_cpu_open(&(ps_settings){.threads = 1}, &backend, &error), PS_OK);
-    tested = ((ps_cpu *)backend)->kernels;
-    ps_backend_destroy(backend);
+    assert_int_equal(ps_cpu_choose_set(PS_KERNELS_BEST, &tested, &error), PS_OK);
 }
 
 static ps_status load_with_stale_cache(ps_backend *backend, const ps_plan *plan,
@@ -60,7 +52,7 @@ static inline void check_model_with(const ps_test_model *model, const ps_setting
     const bool has_int8 = model->format.bits && model->format.bits <= 4;
     const ps_conformance suite = {open_tested,
                                   settings,
-                                  .tolerance = has_int8 ? INT8_TOLERANCE : TOLERANCE,
+                                  .tolerance = has_int8 ? PS_CPU_INT8_TOLERANCE : PS_CPU_TOLERANCE,
                                   .prompt_rows = prompt_rows,
                                   .cuts = {2, {1, 23}},
                                   .batch_sizes = {2, {2, 15}}};

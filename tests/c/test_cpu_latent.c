@@ -12,7 +12,6 @@
 #include "backends/ref/ref.h"
 #include "backends/sampling.h"
 #include "cpu_sets.h"
-#include "measure/selftest/latent_models.h"
 
 /* ---- Conformance ---- */
 
@@ -227,11 +226,7 @@ static bool choices_equal(const int32_t *first, const int32_t *second)
 
 static void assert_near(const float *found, const float *expected)
 {
-    float squares = 0;
-    for (int32_t i = 0; i < VOCAB_SIZE; i++)
-        squares += expected[i] * expected[i];
-    for (int32_t i = 0; i < VOCAB_SIZE; i++)
-        assert_true(fabsf(found[i] - expected[i]) < TOLERANCE * sqrtf(squares / VOCAB_SIZE));
+    assert_true(ps_conformance_error(found, expected, VOCAB_SIZE) < PS_CPU_TOLERANCE);
 }
 
 /* Past one batch of rows, one task of positions and one chunk of the softmax. With a single index

@@ -12,7 +12,7 @@ static void check_pools(ps_model_list list, ps_settings settings, int32_t prompt
 {
     const ps_conformance suite = {open_tested,
                                   &settings,
-                                  .tolerance = TOLERANCE,
+                                  .tolerance = PS_CPU_TOLERANCE,
                                   .prompt_rows = prompt_rows,
                                   .cuts = {2, {1, 23}},
                                   .batch_sizes = {2, {2, 15}}};

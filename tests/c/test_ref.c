@@ -9,7 +9,7 @@
 #include <cmocka.h>
 
 #include "backends/ref/ref.h"
-#include "measure/selftest/latent_models.h"
+#include "measure/selftest/conformance.h"
 
 static const ps_settings SETTINGS;
 static const ps_conformance SUITE = {ps_ref_open,          &SETTINGS,

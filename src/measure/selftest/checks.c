@@ -5,7 +5,6 @@
 #include "format/block_types.h"
 #include "measure/selftest/checker.h"
 #include "measure/selftest/draws.h"
-#include "measure/selftest/latent_models.h"
 
 #define Q4 .format = {4, 64, .type = PS_F16}
 #define HALF .format = {0, 0, .type = PS_F16}

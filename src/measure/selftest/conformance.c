@@ -304,8 +304,7 @@ static ps_status prepare(session *run)
 
 static void close_backend(session *run)
 {
-    if (run->backend)
-        run->backend->ops->destroy(run->backend);
+    ps_backend_destroy(run->backend);
     run->backend = NULL;
 }
 
@@ -442,6 +441,7 @@ static ps_status check_generation(session *run)
 
 static ps_status run_stages(session *run)
 {
+    run->error->code = PS_OK; /* errors are sticky from here on */
     PS_TRY(prepare(run));
     PS_TRY(compare_with_ref(run));
     run->check = EQUAL;
@@ -496,15 +496,6 @@ ps_status ps_conformance_check_pooled(const ps_conformance *suite, const ps_test
                                       ps_pooling pooling, ps_error *error)
 {
     return check_model(suite, model, &pooling, error);
-}
-
-const ps_test_model *ps_test_model_named(const char *name)
-{
-    const ps_test_model *model;
-    for (size_t i = 0; (model = ps_test_model_at(PS_MODELS_FULL, i)); i++)
-        if (strcmp(model->name, name) == 0)
-            return model;
-    return NULL;
 }
 
 ps_status ps_conformance_check_list(const ps_conformance *suite, ps_model_list list,

@@ -16,29 +16,11 @@
 #define PS_MEASURE_SELFTEST_CONFORMANCE_H
 
 #include "backends/backend.h"
+#include "measure/selftest/test_models.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
-
-/* Each list includes the ones before it. */
-typedef enum {
-    PS_MODELS_SMOKE, /* 4 tiny models: qwen3, gpt2, mistral with a window, a granite hybrid */
-    PS_MODELS_BASIC, /* every family, bit width, group size and float type once */
-    PS_MODELS_FULL,  /* every bit width with every group size, and wider shapes */
-} ps_model_list;
-
-typedef struct {
-    const char *name;
-    ps_model_list list;
-    ps_weight_format format;
-    const char *family;
-    int32_t width, mlp_width, vocab_size, n_heads, n_kv_heads, head_size;
-    const char *more_config; /* JSON members, each after a comma; or NULL */
-    /* q, k and v differ, as do gate and up, and a router is quantised but for a shared expert's
-     * gate; for a model without biases */
-    bool mixed_formats;
-} ps_test_model;
 
 typedef struct {
     ps_status (*open)(const ps_settings *settings, ps_backend **backend, ps_error *error);
@@ -47,8 +29,8 @@ typedef struct {
     float tolerance;
     int32_t prompt_rows;  /* of the longest sequence */
     ps_integer_list cuts; /* that prompt is run again in chunks of each of these sizes */
-    ps_integer_list
-        batch_sizes;    /* a step of each of these many sequences; fastest in rising order */
+    /* A step of each of these many sequences; fastest in rising order. */
+    ps_integer_list batch_sizes;
     float *worst_error; /* raised to the largest error from ref that is found; or NULL */
     bool is_brief;      /* only the sequences alone, and the batches */
     size_t copy_bytes;  /* as in ps_limits */
@@ -62,18 +44,13 @@ typedef struct {
  * by a good part of what 8 bits cost. gpu_checks.h checks the codes closely. */
 #define PS_GPU_Q8_CACHE_TOLERANCE 0.1f
 /* Rounding inputs to int8, for weights of up to 4 bits, moves a product by 0.6%, and two random
- * layers make that about 2% of a logit. Otherwise the error is that of the float16 cache. */
+ * layers make that about 2% of a logit; test_cpu_products.c checks those kernels closely. Otherwise
+ * the error is that of the float16 cache. */
 #define PS_CPU_INT8_TOLERANCE 0.2f
 #define PS_CPU_TOLERANCE 0.01f
 
 /* The largest error, over the root mean square of `expected`. Infinite if a value isn't finite. */
 float ps_conformance_error(const float *found, const float *expected, int32_t size);
-
-/* The models of a list, one by one; NULL after the last. */
-const ps_test_model *ps_test_model_at(ps_model_list list, size_t index);
-
-/* Of PS_MODELS_FULL. NULL if there is none. */
-const ps_test_model *ps_test_model_named(const char *name);
 
 /* The message names the model, the check and the row. */
 ps_status ps_conformance_check(const ps_conformance *suite, const ps_test_model *model,
@@ -88,17 +65,6 @@ ps_status ps_conformance_check_pooled(const ps_conformance *suite, const ps_test
 const ps_test_model *ps_test_pooled_model_at(ps_model_list list, size_t index, ps_pooling *pooling);
 ps_status ps_conformance_check_pooled_list(const ps_conformance *suite, ps_model_list list,
                                            ps_error *error);
-
-/* A test model's plan, for tests of their own. */
-typedef struct {
-    struct ps_model *model;
-    ps_plan plan;
-    ps_arena memory;
-} ps_test_plan;
-
-/* Two layers, unless its config has a pattern of them. Close it whatever the result. */
-ps_status ps_test_plan_open(const ps_test_model *model, ps_test_plan *opened, ps_error *error);
-void ps_test_plan_close(ps_test_plan *opened);
 
 #ifdef __cplusplus
 }

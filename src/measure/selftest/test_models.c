@@ -1,7 +1,8 @@
+#include "measure/selftest/test_models.h"
+
 #include <stdlib.h>
 #include <string.h>
 
-#include "measure/selftest/latent_models.h"
 #include "models/model.h"
 
 #define TIED ", \"tie_word_embeddings\": true"
@@ -201,6 +202,14 @@ const ps_test_model *ps_test_latent_model_at(ps_model_list list, size_t index)
 const ps_test_model *ps_test_model_at(ps_model_list list, size_t index)
 {
     return index < PS_COUNT(MODELS) && MODELS[index].list <= list ? &MODELS[index] : NULL;
+}
+
+const ps_test_model *ps_test_model_named(const char *name)
+{
+    for (size_t i = 0; i < PS_COUNT(MODELS); i++)
+        if (strcmp(MODELS[i].name, name) == 0)
+            return &MODELS[i];
+    return NULL;
 }
 
 /* To be freed. NULL without memory. */
