@@ -189,6 +189,26 @@ bool ps_field_saturated(const ps_field *field, const char *key, int32_t *value)
     return true;
 }
 
+void ps_field_encode(const ps_field *field, const ps_engine *engine, ps_text text, bool add_special,
+                     ps_buffer *ids)
+{
+    if (!engine->tokenizer) {
+        ps_field_fail(field, "can't be text, since the model has no tokenizer: send token ids");
+        return;
+    }
+    int32_t *encoded;
+    size_t count;
+    ps_error error;
+    const ps_status status = ps_tokenizer_encode(engine->tokenizer, text.text, text.size,
+                                                 add_special, &encoded, &count, &error);
+    ps_buffer_append(ids, encoded, count * sizeof *encoded);
+    free(encoded);
+    if (status == PS_ERROR_MEMORY || ids->failed)
+        ps_field_allocated(field, NULL);
+    else if (status != PS_OK)
+        ps_field_fail(field, "can't be tokenised: %s", error.message);
+}
+
 static const char *plain_text(const ps_field *field)
 {
     const char *text = json_object_to_json_string_ext(field->value, JSON_C_TO_STRING_PLAIN);

@@ -50,6 +50,11 @@ bool ps_field_choice(const ps_field *field, const char *key, const char *const *
 /* Any whole number. One beyond 32 bits becomes the nearest within them. */
 bool ps_field_saturated(const ps_field *field, const char *key, int32_t *value);
 
+/* Appends the ids of a text in this field to a buffer of int32_t. Fails for a model that has no
+ * tokenizer. */
+void ps_field_encode(const ps_field *field, const ps_engine *engine, ps_text text, bool add_special,
+                     ps_buffer *ids);
+
 /* A member that asks for something which Penstock lacks. */
 typedef struct {
     const char *key;

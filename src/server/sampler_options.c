@@ -201,14 +201,12 @@ static void add_bias(bias_reader *reader, const ps_field *field, long token, flo
 /* Each of the text's tokens gets the bias. */
 static void add_text_bias(bias_reader *reader, const ps_field *field, ps_text text, float bias)
 {
-    int32_t *ids;
-    size_t n_ids;
-    if (ps_tokenizer_encode(reader->engine->tokenizer, text.text, text.size, /*add_special=*/false,
-                            &ids, &n_ids, field->error) != PS_OK)
-        return;
-    for (size_t i = 0; i < n_ids; i++)
+    ps_buffer encoded = {0};
+    ps_field_encode(field, reader->engine, text, /*add_special=*/false, &encoded);
+    const int32_t *ids = (const int32_t *)encoded.data;
+    for (size_t i = 0; i < encoded.size / sizeof *ids; i++)
         add_bias(reader, field, ids[i], bias);
-    free(ids);
+    ps_buffer_free(&encoded);
 }
 
 /* {"ID or text": BIAS} */

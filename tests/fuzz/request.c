@@ -19,10 +19,8 @@ static ps_service create_service(ps_slice names, ps_use use)
         static int32_t end = FUZZ_END_TOKEN;
         settings = ps_settings_create();
         REQUIRE(settings);
-        engine = (ps_engine){.plan = &plan,
-                             .tokenizer = (ps_tokenizer *)fuzz_model_tokenizer(),
-                             .limits = {.max_sequences = 1}};
-        plan.vocab_size = ps_tokenizer_size(engine.tokenizer);
+        engine = (ps_engine){.plan = &plan, .limits = {.max_sequences = 1}};
+        plan.vocab_size = ps_tokenizer_size(fuzz_model_tokenizer());
         REQUIRE_OK(
             ps_defaults_read(settings, NULL, NULL, plan.vocab_size, &engine.defaults, &error));
         engine.defaults.stop_ids = (ps_stop_ids){&end, .count = 1};
@@ -30,7 +28,12 @@ static ps_service create_service(ps_slice names, ps_use use)
     }
     engine.model = fuzz_model_for(use, names);
     engine.limits.max_positions = fuzz_has(names, "short") ? SHORT_CONTEXT_SIZE : CONTEXT_SIZE;
-    ps_service service = {settings, &engine, fuzz_model_dialect(names), .model_name = "model"};
+    engine.tokenizer = fuzz_has(names, "wordless") ? NULL : (ps_tokenizer *)fuzz_model_tokenizer();
+    ps_service service = {settings, &engine, .model_name = "model",
+                          .why_no_dialect = {PS_ERROR_UNSUPPORTED, "the model has no template"}};
+    if (!engine.tokenizer)
+        return service;
+    service.dialect = fuzz_model_dialect(names);
     REQUIRE_OK(ps_grammars_create(engine.tokenizer, plan.vocab_size, engine.defaults.stop_ids.ids,
                                   1, &service.grammars, &error));
     return service;

@@ -147,7 +147,7 @@ class Server:
             self.tokenizer = Tokenizer.from_file(str(self.model / "tokenizer.json"))
             self.script("Hello")
             command = [DRIVERS / "scripted_server", self.folder / "script.json"]
-        command += ["-m", self.model, "--port", 0, *self.flags]
+        command += [*(["-m", self.model] if self.model else []), "--port", 0, *self.flags]
         with open(self.folder / "log", "wb") as log:
             self.process = subprocess.Popen(
                 list(map(str, command)), stdout=log, stderr=log, env=self.environment

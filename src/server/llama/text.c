@@ -9,13 +9,19 @@ static ps_prompt ids_in(const ps_buffer *buffer)
     return (ps_prompt){(const int32_t *)buffer->data, buffer->size / sizeof(int32_t)};
 }
 
+static ps_status check_tokenizer(ps_exchange *exchange)
+{
+    if (exchange->service->engine->tokenizer)
+        return PS_OK;
+    return PS_FAIL(&exchange->fault.error, PS_ERROR_UNSUPPORTED, "the model has no tokenizer");
+}
+
 static void write_pieces(ps_buffer *out, const ps_tokenizer *tokenizer, ps_prompt tokens)
 {
     ps_buffer bytes = {0};
     ps_write_array(out, "tokens");
     for (size_t i = 0; i < tokens.n_ids; i++) {
-        ps_buffer_truncate(&bytes, 0);
-        ps_tokenizer_token_bytes(tokenizer, tokens.ids[i], &bytes);
+        ps_reply_spell(tokenizer, tokens.ids[i], &bytes);
         ps_write_object(out, NULL);
         ps_write_integer(out, "id", tokens.ids[i]);
         if (ps_utf8_valid_size(ps_slice_of_buffer(&bytes)) == bytes.size)
@@ -47,6 +53,7 @@ static void check_parse_special(const ps_field *body, const ps_field *content,
 
 ps_status ps_llama_tokenize(ps_exchange *exchange)
 {
+    PS_TRY(check_tokenizer(exchange));
     const ps_engine *engine = exchange->service->engine;
     const ps_field body = ps_field_of_body(exchange->body, &exchange->fault.error);
     const bool is_vllm = ps_json_get(body.value, "prompt") && !ps_json_get(body.value, "content");
@@ -76,6 +83,7 @@ ps_status ps_llama_tokenize(ps_exchange *exchange)
 
 ps_status ps_llama_detokenize(ps_exchange *exchange)
 {
+    PS_TRY(check_tokenizer(exchange));
     const ps_engine *engine = exchange->service->engine;
     const ps_field body = ps_field_of_body(exchange->body, &exchange->fault.error);
     const ps_field tokens = ps_field_member(&body, "tokens");

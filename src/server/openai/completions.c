@@ -43,7 +43,7 @@ ps_status ps_openai_completions_read(ps_exchange *exchange)
 /* The part of a choice that one chunk or a whole reply has. */
 typedef struct {
     ps_exchange *exchange;
-    const ps_tokenizer *tokenizer;
+    const ps_tokenizer *tokenizer; /* or NULL */
     int32_t choice;
     ps_token_run prompt, reply; /* the prompt's are there when it is echoed with scores */
     ps_buffer text;             /* the echo, then the reply's */
@@ -59,8 +59,7 @@ static const ps_scored_token *token_at(const choice_part *part, size_t index)
 
 static ps_slice bytes_of(choice_part *part, int32_t id)
 {
-    ps_buffer_truncate(&part->bytes, 0);
-    ps_tokenizer_token_bytes(part->tokenizer, id, &part->bytes);
+    ps_reply_spell(part->tokenizer, id, &part->bytes);
     return ps_slice_of_buffer(&part->bytes);
 }
 
@@ -144,7 +143,8 @@ static void write_offsets(choice_part *part)
     for (size_t i = 0; i < part->reply.count; i++) {
         const int32_t id = part->reply.first[i].id;
         ps_write_integer(&exchange->out, NULL, *offset);
-        if (exchange->task.keeps_special_tokens || !ps_tokenizer_is_special(part->tokenizer, id))
+        const bool is_special = part->tokenizer && ps_tokenizer_is_special(part->tokenizer, id);
+        if (exchange->task.keeps_special_tokens || !is_special)
             *offset += count_characters(bytes_of(part, id));
     }
     ps_write_array_end(&exchange->out);

@@ -12,6 +12,8 @@ void ps_reply_free_scratch(ps_buffer *out, ps_buffer *scratch)
 
 void ps_reply_decode(const ps_tokenizer *tokenizer, ps_prompt ids, ps_buffer *text)
 {
+    if (!tokenizer)
+        return;
     ps_detokenizer *detokenizer =
         ps_detokenizer_create(tokenizer, /*continues_text=*/false, /*skip_special=*/false);
     if (!detokenizer) {
@@ -22,6 +24,13 @@ void ps_reply_decode(const ps_tokenizer *tokenizer, ps_prompt ids, ps_buffer *te
         ps_detokenizer_push(detokenizer, ids.ids[i], text);
     ps_detokenizer_finish(detokenizer, text);
     ps_detokenizer_destroy(detokenizer);
+}
+
+void ps_reply_spell(const ps_tokenizer *tokenizer, int32_t id, ps_buffer *bytes)
+{
+    ps_buffer_truncate(bytes, 0);
+    if (tokenizer)
+        ps_tokenizer_token_bytes(tokenizer, id, bytes);
 }
 
 void ps_reply_join_blocks(const ps_choice *choice, ps_piece_kind kind, ps_buffer *text)
@@ -143,8 +152,7 @@ static void start_score(ps_exchange *exchange, ps_token_logprob score,
                         const ps_reply_extras *extras, ps_buffer *bytes)
 {
     ps_buffer *out = &exchange->out;
-    ps_buffer_truncate(bytes, 0);
-    ps_tokenizer_token_bytes(exchange->service->engine->tokenizer, score.token, bytes);
+    ps_reply_spell(exchange->service->engine->tokenizer, score.token, bytes);
     ps_write_object(out, NULL);
     ps_write_integer(out, "id", score.token);
     if (extras->ids_as_tokens) {

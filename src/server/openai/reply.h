@@ -7,8 +7,10 @@
 
 /* Frees a buffer that went into `out`, which fails if it did. */
 void ps_reply_free_scratch(ps_buffer *out, ps_buffer *scratch);
-/* Appends the text of some ids, special tokens included. */
+/* Appends the text of some ids, special tokens included. Without a tokenizer no token has any. */
 void ps_reply_decode(const ps_tokenizer *tokenizer, ps_prompt ids, ps_buffer *text);
+/* Replaces `bytes` with those of one token, likewise. */
+void ps_reply_spell(const ps_tokenizer *tokenizer, int32_t id, ps_buffer *bytes);
 /* Appends the text of the choice's blocks of one kind, and that of an update's deltas. */
 void ps_reply_join_blocks(const ps_choice *choice, ps_piece_kind kind, ps_buffer *text);
 void ps_reply_join_deltas(const ps_update *update, ps_buffer *text);

@@ -1,7 +1,5 @@
 #include "server/openai/request.h"
 
-#include <stdlib.h>
-
 #include "server/options.h"
 
 /* ---- Options ---- */
@@ -68,19 +66,8 @@ static void append_encoded(const ps_field *string, const ps_engine *engine, bool
                            ps_buffer *ids)
 {
     ps_text text;
-    if (!ps_field_text(string, NULL, &text))
-        return;
-    int32_t *encoded;
-    size_t count;
-    ps_error error;
-    const ps_status status = ps_tokenizer_encode(engine->tokenizer, text.text, text.size,
-                                                 add_special, &encoded, &count, &error);
-    if (status == PS_ERROR_MEMORY)
-        ps_field_allocated(string, NULL);
-    else if (status != PS_OK)
-        ps_field_fail(string, "can't be tokenised: %s", error.message);
-    ps_buffer_append(ids, encoded, count * sizeof *encoded);
-    free(encoded);
+    if (ps_field_text(string, NULL, &text))
+        ps_field_encode(string, engine, text, add_special, ids);
 }
 
 void ps_completion_read_ids(const ps_field *field, const ps_engine *engine, bool add_special,
