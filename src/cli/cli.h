@@ -1,5 +1,4 @@
-/* The subcommands. main() parses flags into the settings, and prints the error of one that fails.
- */
+/* The commands. main() reads flags into the settings, and prints the error of one that fails. */
 #ifndef PS_CLI_CLI_H
 #define PS_CLI_CLI_H
 

@@ -24,27 +24,15 @@ static typed_flag split_flag(const char *argument)
     return flag;
 }
 
-/* `settings` takes every command's flags, to show their effect, though its help lists only its own.
- */
-static bool shows_settings(const ps_command *command)
-{
-    return !strcmp(command->name, "settings");
-}
-
 static bool takes_flag(const ps_command *command, const ps_setting *setting)
 {
-    return shows_settings(command) ? setting->commands != NULL
+    return command->shows_settings ? setting->commands != NULL
                                    : ps_setting_is_flag_of(setting, command->name);
-}
-
-static bool is_server(const ps_command *command)
-{
-    return !strcmp(command->name, "serve");
 }
 
 static bool takes_llama_flag(const ps_command *command, const ps_llama_flag *flag)
 {
-    return is_server(command) || shows_settings(command) ||
+    return command->is_server || command->shows_settings ||
            (flag->shared_with && takes_flag(command, ps_setting_find(flag->shared_with)));
 }
 
@@ -240,7 +228,7 @@ ps_status ps_flags_read(const ps_command *command, char **arguments, ps_settings
                         bool *wants_help, ps_error *error)
 {
     PS_TRY(set_defaults(command, settings, error));
-    if (is_server(command))
+    if (command->is_server)
         PS_TRY(read_llama_variables(arguments, settings, error));
     PS_TRY(ps_settings_read_environment(settings, error));
 
@@ -295,12 +283,12 @@ ps_status ps_flags_read_text(const ps_command *command, const char *text, ps_set
 
 static void print_llama_flags(const ps_command *command)
 {
-    const char *heading = is_server(command) ? "\nllama-server's flags and variables:\n"
+    const char *heading = command->is_server ? "\nllama-server's flags and variables:\n"
                                              : "\nllama.cpp's spellings:\n";
     for (const ps_llama_flag *row = ps_llama_table; row->flags; row++) {
         if (!takes_llama_flag(command, row))
             continue;
-        const char *variable = is_server(command) ? row->variable : NULL;
+        const char *variable = command->is_server ? row->variable : NULL;
         ps_buffer effect = {0};
         ps_llama_flag_describe(row, &effect);
         printf("%s    %s%s%s\n        %s\n", heading, row->flags, variable ? "; " : "",
@@ -347,6 +335,6 @@ void ps_flags_print_help(const ps_command *command)
         if (ps_setting_is_flag_of(setting, command->name))
             print_flag(setting);
     printf("  -h, --help                Show this text\n");
-    if (!shows_settings(command))
+    if (!command->shows_settings)
         print_llama_flags(command);
 }

@@ -11,6 +11,10 @@ typedef struct {
      * case must be typed as it stands. A command whose name has two words takes any operands. */
     const char *usage;
     const char *summary;
+    const char *default_model;
+    bool is_server;      /* it takes all of llama-server's flags and variables */
+    bool shows_settings; /* it takes every command's flags, and gets the settings as they are */
+    bool starts_no_rank; /* though it takes --tp */
 } ps_command;
 
 bool ps_flags_is_help(const char *argument);

@@ -16,40 +16,41 @@
 #include "cli/progress.h"
 #include "cli/ranks.h"
 
-#define DEFAULT_CHAT_MODEL "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 enum { EXIT_USAGE = 2 };
 
-/* Name, function, usage, summary. */
 static const ps_command commands[] = {
-    {"run", ps_cli_run, "[MODEL] [FLAGS]", "Chat in the terminal"},
+    {"run", ps_cli_run, "[MODEL] [FLAGS]", .summary = "Chat in the terminal",
+     .default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"},
     {"generate", ps_cli_generate, "-m MODEL [-p TEXT | -f FILE] [FLAGS]",
-     "Answer or continue one prompt"},
+     .summary = "Answer or continue one prompt"},
     {"embed", ps_cli_embed, "[MODEL] [(-p TEXT)... | -f FILE] [--json] [FLAGS]",
-     "Turn texts into vectors"},
+     .summary = "Turn texts into vectors"},
     {"rerank", ps_cli_rerank, "[MODEL] -q QUERY [(-d TEXT)... | -f FILE] [--json] [FLAGS]",
-     "Order documents by how well they answer a query"},
+     .summary = "Order documents by how well they answer a query"},
     {"serve", ps_cli_serve, "[MODEL] [--host HOST] [--port PORT] [FLAGS]",
-     "Serve OpenAI, Anthropic and llama-server clients"},
+     .summary = "Serve OpenAI, Anthropic and llama-server clients", .is_server = true},
     {"inspect", ps_cli_inspect, "(-m MODEL | --config FILE) [-c N] [--parallel N] [--json] [FLAGS]",
-     "Estimate a model's memory and speed, without loading it"},
-    {"bench", ps_cli_bench, "(-m MODEL | --config FILE) [FLAGS]", "Measure speed and memory"},
+     .summary = "Estimate a model's memory and speed, without loading it", .starts_no_rank = true},
+    {"bench", ps_cli_bench, "(-m MODEL | --config FILE) [FLAGS]",
+     .summary = "Measure speed and memory"},
     {"profile", ps_cli_profile, "(-m MODEL | --config FILE) [-o DIR] [FLAGS]",
-     "Show where a token's time goes, and what each part could gain"},
-    {"profile report", ps_cli_profile_report, "DIR... [--json]", "Compare stored profiles"},
+     .summary = "Show where a token's time goes, and what each part could gain"},
+    {"profile report", ps_cli_profile_report, "DIR... [--json]",
+     .summary = "Compare stored profiles"},
     {"profile import", ps_cli_profile_import, "TRACE.csv DIR [-o DIR] [--json]",
-     "Make a profile from a trace of rocprofv3 or Nsight Systems"},
+     .summary = "Make a profile from a trace of rocprofv3 or Nsight Systems"},
     {"tune", ps_cli_tune, "sampler [--csv FILE] [--json] [FLAGS]",
-     "Time the sampler's routes on this device, and store which to take"},
+     .summary = "Time the sampler's routes on this device, and store which to take"},
     {"selftest", ps_cli_selftest, "[--device DEVICE] [--json] [FLAGS]",
-     "Check this machine's kernels against the reference"},
+     .summary = "Check this machine's kernels against the reference"},
     {"quantize", ps_cli_quantize, "-m MODEL -o DIR [--bits B] [--group-size G]",
-     "Write a smaller copy of a model, in MLX's format"},
-    {"download", ps_cli_download, "MODEL", "Download a model from the hub, or update it"},
-    {"list", ps_cli_list, "[--json]", "List the downloaded models"},
-    {"rm", ps_cli_rm, "MODEL", "Delete a downloaded model"},
+     .summary = "Write a smaller copy of a model, in MLX's format"},
+    {"download", ps_cli_download, "MODEL",
+     .summary = "Download a model from the hub, or update it"},
+    {"list", ps_cli_list, "[--json]", .summary = "List the downloaded models"},
+    {"rm", ps_cli_rm, "MODEL", .summary = "Delete a downloaded model"},
     {"settings", ps_cli_settings, "[--json] [ANY COMMAND'S FLAGS]",
-     "List each setting's value, and where it comes from"},
+     .summary = "List each setting's value, and where it comes from", .shows_settings = true},
     {0},
 };
 
@@ -114,23 +115,23 @@ static const ps_command *find_subcommand(const ps_command *parent, const char *w
     return NULL;
 }
 
-/* Gives `run` its default, and refuses any other command that takes a model and has none. */
+/* Refuses a command that takes a model and has none, not even by default. */
 static ps_status settle_model(const ps_command *command, ps_settings *settings, ps_error *error)
 {
     if (settings->model || settings->config || settings->bench_sides.second ||
         !ps_setting_is_flag_of(ps_setting_find("model"), command->name))
         return PS_OK;
-    if (!strcmp(command->name, "run"))
-        return ps_settings_set(settings, "model", DEFAULT_CHAT_MODEL, error);
+    if (command->default_model)
+        return ps_settings_set(settings, "model", command->default_model, error);
     return PS_FAIL(error, PS_ERROR_ARGUMENT, "no model given; usage: penstock %s %s", command->name,
                    command->usage);
 }
 
 static ps_status run_command(const ps_command *command, ps_settings settings, ps_error *error)
 {
-    /* A command without the flag runs no user's model. `settings` shows what the others get. */
+    /* A command without the flag runs no user's model. */
     if (!ps_setting_is_flag_of(ps_setting_find("no-selftest"), command->name) &&
-        strcmp(command->name, "settings") != 0)
+        !command->shows_settings)
         settings.no_selftest = true;
     ps_progress_bar bar = {0};
     if (isatty(STDERR_FILENO)) {

@@ -93,7 +93,7 @@ static ps_status lead(const ps_command *command, ps_settings *settings, bool mus
 
 ps_status ps_cli_run_on_ranks(const ps_command *command, ps_settings *settings, ps_error *error)
 {
-    if (settings->n_ranks == 1 || command->run == ps_cli_inspect ||
+    if (settings->n_ranks == 1 || command->starts_no_rank ||
         !ps_setting_is_flag_of(ps_setting_find("tp"), command->name) ||
         settings->bench_sides.second)
         return command->run(settings, error);

@@ -266,7 +266,8 @@ static void print_notice(void *user, const char *line)
 
 static ps_status serve(char **flags, ps_settings *settings, ps_error *error)
 {
-    static const ps_command command = {.name = "serve", .usage = "-m MODEL [FLAGS]"};
+    static const ps_command command = {
+        .name = "serve", .usage = "-m MODEL [FLAGS]", .is_server = true};
     bool wants_help = false;
     ps_settings_set_log(settings, print_notice, NULL);
     PS_TRY(ps_flags_read(&command, flags, settings, &wants_help, error));
