@@ -15,43 +15,38 @@ static json_object *result_json(const ps_bench_report *report, const ps_bench_re
 {
     const ps_bench_test *test = &result->test;
     json_object *object = json_object_new_object();
-    json_object_object_add(object, "test", json_object_new_string(ps_bench_kind_name(test->kind)));
-    json_object_object_add(object, "batch", json_object_new_int(test->batch));
-    json_object_object_add(object, "tokens", json_object_new_int(test->n_tokens));
-    json_object_object_add(object, "depth", json_object_new_int(test->depth));
-    json_object_object_add(object, "tokens_per_second", ps_json_new_real(result->median));
-    json_object_object_add(object, "tokens_per_second_min", ps_json_new_real(result->slowest));
-    json_object_object_add(object, "tokens_per_second_max", ps_json_new_real(result->fastest));
-    json_object_object_add(object, "spread", ps_json_new_real(spread(result)));
-    json_object_object_add(object, "step_ms", ps_json_new_real(result->step_seconds * 1e3));
-    json_object_object_add(object, "draft_n", json_object_new_int64(result->n_drafted));
-    json_object_object_add(object, "draft_n_accepted", json_object_new_int64(result->n_accepted));
+    ps_json_set_string(object, "test", ps_bench_kind_name(test->kind));
+    ps_json_set_integer(object, "batch", test->batch);
+    ps_json_set_integer(object, "tokens", test->n_tokens);
+    ps_json_set_integer(object, "depth", test->depth);
+    ps_json_set_real(object, "tokens_per_second", result->median);
+    ps_json_set_real(object, "tokens_per_second_min", result->slowest);
+    ps_json_set_real(object, "tokens_per_second_max", result->fastest);
+    ps_json_set_real(object, "spread", spread(result));
+    ps_json_set_real(object, "step_ms", result->step_seconds * 1e3);
+    ps_json_set_integer(object, "draft_n", result->n_drafted);
+    ps_json_set_integer(object, "draft_n_accepted", result->n_accepted);
     if (report->imposed_acceptance.is_set)
-        json_object_object_add(object, "imposed_acceptance",
-                               ps_json_new_real(report->imposed_acceptance.value));
+        ps_json_set_real(object, "imposed_acceptance", report->imposed_acceptance.value);
     json_object_object_add(object, "synthetic_cache", json_object_new_boolean(test->is_synthetic));
-    json_object_object_add(object, "gb_per_second",
-                           ps_json_new_real(result->bytes_per_second / 1e9));
-    json_object_object_add(object, "bandwidth_gb_per_second",
-                           ps_json_new_real(report->bandwidth / 1e9));
+    ps_json_set_real(object, "gb_per_second", result->bytes_per_second / 1e9);
+    ps_json_set_real(object, "bandwidth_gb_per_second", report->bandwidth / 1e9);
     ps_json_set_real(object, "gflop_per_second", result->flops_per_second / 1e9);
-    json_object_object_add(object, "device", json_object_new_string(report->device));
+    ps_json_set_string(object, "device", report->device);
     if (report->n_ranks > 1)
         ps_json_set_integer(object, "ranks", report->n_ranks);
-    json_object_object_add(object, "weights_bytes", json_object_new_uint64(report->weights_bytes));
-    json_object_object_add(object, "cache_bytes", json_object_new_uint64(report->cache_bytes));
-    json_object_object_add(object, "scratch_bytes", json_object_new_uint64(report->scratch_bytes));
-    json_object_object_add(object, "peak_bytes", json_object_new_uint64(report->peak_bytes));
+    ps_json_set_integer(object, "weights_bytes", (int64_t)report->weights_bytes);
+    ps_json_set_integer(object, "cache_bytes", (int64_t)report->cache_bytes);
+    ps_json_set_integer(object, "scratch_bytes", (int64_t)report->scratch_bytes);
+    ps_json_set_integer(object, "peak_bytes", (int64_t)report->peak_bytes);
     ps_json_set_integer(object, "estimate_bytes", (int64_t)report->estimate_bytes);
     ps_json_set_integer(object, "dequant_cache_hits", report->n_copy_hits);
     ps_json_set_integer(object, "dequant_cache_misses", report->n_copy_misses);
     ps_verdict_to_json(&result->idle, object);
     if (report->n_experts > 0) {
-        json_object_object_add(object, "experts", json_object_new_int(report->n_experts));
-        json_object_object_add(object, "experts_touched",
-                               json_object_new_int(result->n_experts_touched));
-        json_object_object_add(object, "expert_evenness",
-                               ps_json_new_real(result->expert_evenness));
+        ps_json_set_integer(object, "experts", report->n_experts);
+        ps_json_set_integer(object, "experts_touched", result->n_experts_touched);
+        ps_json_set_real(object, "expert_evenness", result->expert_evenness);
     }
     return object;
 }

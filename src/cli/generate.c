@@ -4,7 +4,7 @@
 #include "base/file.h"
 #include "cli/cli.h"
 #include "cli/output.h"
-#include "cli/reply.h"
+#include "cli/turn.h"
 
 /* So that a file gives the same tokens whichever system saved it. */
 static void drop_returns_before_newlines(ps_buffer *text)
@@ -53,45 +53,44 @@ static void add_phase(json_object *timings, const char *phase, size_t n_tokens, 
     }
 }
 
-static json_object *timings_json(const ps_reply *reply)
+static json_object *timings_json(const ps_turn *turn)
 {
     json_object *timings = json_object_new_object();
-    json_object_object_add(timings, "cache_n", json_object_new_uint64(reply->n_cached));
-    add_phase(timings, "prompt", reply->n_prompt - reply->n_cached, reply->prompt_seconds,
-              ps_reply_prompt_rate(reply));
-    add_phase(timings, "predicted", reply->tokens.count, reply->decode_seconds,
-              ps_reply_decode_rate(reply));
-    json_object_object_add(timings, "draft_n", json_object_new_int(reply->n_drafted));
-    json_object_object_add(timings, "draft_n_accepted",
-                           json_object_new_int(reply->n_drafts_accepted));
+    ps_json_set_integer(timings, "cache_n", (int64_t)turn->n_cached);
+    add_phase(timings, "prompt", turn->n_prompt - turn->n_cached, turn->prompt_seconds,
+              ps_turn_prompt_rate(turn));
+    add_phase(timings, "predicted", turn->tokens.count, turn->decode_seconds,
+              ps_turn_decode_rate(turn));
+    ps_json_set_integer(timings, "draft_n", turn->n_drafted);
+    ps_json_set_integer(timings, "draft_n_accepted", turn->n_drafts_accepted);
     return timings;
 }
 
-static json_object *id_json(const ps_scored_token *token)
+static json_object *id_json(const ps_turn_token *token)
 {
     return json_object_new_int(token->token);
 }
 
-static json_object *logprob_json(const ps_scored_token *token)
+static json_object *logprob_json(const ps_turn_token *token)
 {
     return ps_json_new_real(token->logprob);
 }
 
-static json_object *alternatives_json(const ps_scored_token *token)
+static json_object *alternatives_json(const ps_turn_token *token)
 {
     json_object *list = json_object_new_array();
     for (int32_t i = 0; i < token->n_top; i++) {
         json_object *entry = json_object_new_object();
-        json_object_object_add(entry, "id", json_object_new_int(token->top[i].token));
-        json_object_object_add(entry, "logprob", ps_json_new_real(token->top[i].logprob));
+        ps_json_set_integer(entry, "id", token->top[i].token);
+        ps_json_set_real(entry, "logprob", token->top[i].logprob);
         json_object_array_add(list, entry);
     }
     return list;
 }
 
-typedef json_object *token_json(const ps_scored_token *token);
+typedef json_object *token_json(const ps_turn_token *token);
 
-static json_object *append_each(json_object *list, const ps_scored_tokens *tokens,
+static json_object *append_each(json_object *list, const ps_turn_tokens *tokens,
                                 token_json *convert)
 {
     for (size_t i = 0; i < tokens->count; i++)
@@ -99,50 +98,48 @@ static json_object *append_each(json_object *list, const ps_scored_tokens *token
     return list;
 }
 
-static json_object *reply_list(const ps_reply *reply, token_json *convert)
+static json_object *reply_list(const ps_turn *turn, token_json *convert)
 {
-    return append_each(json_object_new_array(), &reply->tokens, convert);
+    return append_each(json_object_new_array(), &turn->tokens, convert);
 }
 
 /* Nothing predicts the first token, so its entry is null. */
-static json_object *prompt_list(const ps_reply *reply, token_json *convert)
+static json_object *prompt_list(const ps_turn *turn, token_json *convert)
 {
     json_object *list = json_object_new_array();
     json_object_array_add(list, NULL);
-    return append_each(list, &reply->prompt_scores, convert);
+    return append_each(list, &turn->prompt_scores, convert);
 }
 
-static json_object *reply_json(const ps_reply *reply, const ps_settings *settings)
+static json_object *reply_json(const ps_turn *turn, const ps_settings *settings)
 {
     json_object *prompt_ids = json_object_new_array();
-    for (size_t i = 0; i < reply->n_prompt; i++)
-        json_object_array_add(prompt_ids, json_object_new_int(reply->prompt[i]));
-    const char *finish = reply->finish == PS_FINISH_STOP ? "stop" : "length";
-    const char *route = reply->sampler.route == PS_ROUTE_REJECTION ? "rejection" : "select";
+    for (size_t i = 0; i < turn->n_prompt; i++)
+        json_object_array_add(prompt_ids, json_object_new_int(turn->prompt[i]));
+    const char *finish = turn->finish == PS_FINISH_STOP ? "stop" : "length";
+    const char *route = turn->sampler.route == PS_ROUTE_REJECTION ? "rejection" : "select";
 
     json_object *object = json_object_new_object();
     json_object_object_add(object, "text",
-                           json_object_new_string_len(reply->text.data, (int)reply->text.size));
-    if (reply->reasoning.size)
+                           json_object_new_string_len(turn->text.data, (int)turn->text.size));
+    if (turn->reasoning.size)
         json_object_object_add(
             object, "reasoning",
-            json_object_new_string_len(reply->reasoning.data, (int)reply->reasoning.size));
+            json_object_new_string_len(turn->reasoning.data, (int)turn->reasoning.size));
     json_object_object_add(object, "prompt_ids", prompt_ids);
     if (settings->prompt_logprobs)
-        json_object_object_add(object, "prompt_logprobs", prompt_list(reply, logprob_json));
+        json_object_object_add(object, "prompt_logprobs", prompt_list(turn, logprob_json));
     if (settings->prompt_logprobs && settings->top_logprobs)
-        json_object_object_add(object, "prompt_top_logprobs",
-                               prompt_list(reply, alternatives_json));
-    json_object_object_add(object, "ids", reply_list(reply, id_json));
-    json_object_object_add(object, "logprobs", reply_list(reply, logprob_json));
+        json_object_object_add(object, "prompt_top_logprobs", prompt_list(turn, alternatives_json));
+    json_object_object_add(object, "ids", reply_list(turn, id_json));
+    json_object_object_add(object, "logprobs", reply_list(turn, logprob_json));
     if (settings->top_logprobs)
-        json_object_object_add(object, "top_logprobs", reply_list(reply, alternatives_json));
-    json_object_object_add(object, "finish_reason", json_object_new_string(finish));
-    json_object_object_add(object, "seed", json_object_new_uint64(reply->seed));
-    json_object_object_add(object, "sampler_route", json_object_new_string(route));
-    json_object_object_add(object, "sampler_route_reason",
-                           json_object_new_string(reply->sampler.reason));
-    json_object_object_add(object, "timings", timings_json(reply));
+        json_object_object_add(object, "top_logprobs", reply_list(turn, alternatives_json));
+    ps_json_set_string(object, "finish_reason", finish);
+    json_object_object_add(object, "seed", json_object_new_uint64(turn->seed));
+    ps_json_set_string(object, "sampler_route", route);
+    ps_json_set_string(object, "sampler_route_reason", turn->sampler.reason);
+    json_object_object_add(object, "timings", timings_json(turn));
     return object;
 }
 
@@ -150,17 +147,17 @@ static ps_status answer(ps_engine *engine, const ps_settings *settings, const ps
                         ps_error *error)
 {
     json_object *messages;
-    PS_TRY(ps_conversation_start(engine, settings, &messages, error));
-    const ps_reply_options options = {.is_chat = messages != NULL, .print = !settings->json};
-    ps_reply reply = {0};
-    ps_status status = ps_reply_encode(engine, messages, text, &reply, error);
+    PS_TRY(ps_messages_start(engine, settings, &messages, error));
+    const ps_turn_options options = {.is_chat = messages != NULL, .print = !settings->json};
+    ps_turn turn = {0};
+    ps_status status = ps_turn_encode(engine, messages, text, &turn, error);
     if (status == PS_OK)
-        status = ps_reply_generate(engine, &options, &reply, error);
+        status = ps_turn_generate(engine, &options, &turn, error);
     if (status == PS_OK && settings->json)
-        ps_output_print(reply_json(&reply, settings));
+        ps_output_print(reply_json(&turn, settings));
     else if (status == PS_OK)
-        ps_reply_log_summary(&reply, engine, settings);
-    ps_reply_free(&reply);
+        ps_turn_log_summary(&turn, engine, settings);
+    ps_turn_free(&turn);
     json_object_put(messages);
     return status;
 }

@@ -8,7 +8,7 @@
 
 #include "cli/cli.h"
 #include "cli/line_reader.h"
-#include "cli/reply.h"
+#include "cli/turn.h"
 #include "engine/ranks/world.h"
 
 #define HINT "Ctrl-C ends a reply, /clear starts afresh, and /exit or Ctrl-D leaves."
@@ -57,28 +57,28 @@ static void refuse_turn(chat *session, const ps_error *reason)
 static ps_status take_turn(chat *session, const ps_buffer *line, ps_error *error)
 {
     const size_t n_before = ps_json_length(session->messages);
-    const ps_reply_options options = {
+    const ps_turn_options options = {
         .is_chat = session->messages != NULL, .print = true, .interrupted = &interrupted};
-    ps_reply reply = {0};
+    ps_turn turn = {0};
 
     on_interrupt(note_interrupt, SA_RESTART);
-    ps_status status = ps_reply_encode(session->engine, session->messages, line, &reply, error);
+    ps_status status = ps_turn_encode(session->engine, session->messages, line, &turn, error);
     const bool was_encoded = status == PS_OK;
     if (was_encoded)
-        status = ps_reply_generate(session->engine, &options, &reply, error);
+        status = ps_turn_generate(session->engine, &options, &turn, error);
 
     if (status == PS_OK) {
-        ps_reply_log_summary(&reply, session->engine, session->settings);
-        if (reply.tokens.count == 0)
+        ps_turn_log_summary(&turn, session->engine, session->settings);
+        if (turn.tokens.count == 0)
             keep_messages(session, n_before);
         else if (session->messages)
-            ps_conversation_add(session->messages, "assistant", &reply.text);
+            ps_messages_add(session->messages, "assistant", &turn.text);
     } else if (!was_encoded || status == PS_ERROR_CONTEXT || status == PS_ERROR_ARGUMENT) {
         refuse_turn(session, error);
         keep_messages(session, n_before);
         status = PS_OK;
     }
-    ps_reply_free(&reply);
+    ps_turn_free(&turn);
     return status;
 }
 
@@ -133,7 +133,7 @@ static ps_status converse(chat *session, ps_buffer *line, ps_error *error)
 static ps_status start(chat *session, ps_error *error)
 {
     PS_TRY(ps_engine_create(session->settings, &session->engine, error));
-    PS_TRY(ps_conversation_start(session->engine, session->settings, &session->messages, error));
+    PS_TRY(ps_messages_start(session->engine, session->settings, &session->messages, error));
     session->n_opening = ps_json_length(session->messages);
     session->reader = ps_line_reader_create();
     if (!session->reader)

@@ -67,7 +67,7 @@ static ps_status write_files(const ps_settings *settings, const ps_tune_report *
 static void print_json(const ps_tune_report *report)
 {
     json_object *object = json_object_new_object();
-    json_object_object_add(object, "cap", json_object_new_int(report->cap));
+    ps_json_set_integer(object, "cap", report->cap);
     ps_verdict_to_json(&report->idle, object);
     json_object_object_add(object, "cells", ps_tune_report_cells(report));
     ps_output_print(object);

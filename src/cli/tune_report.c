@@ -1,6 +1,5 @@
 #include "cli/tune_report.h"
 
-#include "cli/output.h"
 #include "engine/routing.h"
 #include "measure/tune_inputs.h"
 
@@ -42,16 +41,14 @@ static void add_figures(json_object *object, const ps_tune_cell *cell, int32_t c
 {
     const figures all = figures_of(cell);
     for (int32_t i = 0; i < count; i++)
-        json_object_object_add(object, all.at[i].name, ps_json_new_real(all.at[i].value));
+        ps_json_set_real(object, all.at[i].name, all.at[i].value);
 }
 
 static json_object *end_to_end_json(const ps_route_times *times)
 {
     json_object *object = json_object_new_object();
-    json_object_object_add(object, "select_tokens_per_second",
-                           ps_json_new_real(1e6 / times->select_us));
-    json_object_object_add(object, "rejection_tokens_per_second",
-                           ps_json_new_real(1e6 / times->rejection_us));
+    ps_json_set_real(object, "select_tokens_per_second", 1e6 / times->select_us);
+    ps_json_set_real(object, "rejection_tokens_per_second", 1e6 / times->rejection_us);
     return object;
 }
 
@@ -65,8 +62,8 @@ static json_object *joint_cell_json(const ps_tune_report *report, int32_t index,
         cells[PS_TUNE_FLAT].decode.ratio < cells[PS_TUNE_PEAKED].decode.ratio;
 
     json_object *object = json_object_new_object();
-    json_object_object_add(object, "vocab", json_object_new_int(vocab_size));
-    json_object_object_add(object, "batch", json_object_new_int(ps_tune_batches[batch]));
+    ps_json_set_integer(object, "vocab", vocab_size);
+    ps_json_set_integer(object, "batch", ps_tune_batches[batch]);
     add_figures(object, &cells[flat_is_worse ? PS_TUNE_FLAT : PS_TUNE_PEAKED], N_LEADING_FIGURES);
     json_object_object_add(object, "routed",
                            json_object_new_boolean(is_routed(report, vocab_size, PS_TUNE_JOINT)));

@@ -189,6 +189,34 @@ bool ps_field_saturated(const ps_field *field, const char *key, int32_t *value)
     return true;
 }
 
+ps_text ps_field_required_text(const ps_field *object, const char *key)
+{
+    const ps_field member = ps_field_member(object, key);
+    ps_text text = {"", 0};
+    if (ps_field_require(&member))
+        ps_field_text(&member, NULL, &text);
+    return text;
+}
+
+const char *ps_field_required_name(const ps_field *object, const char *key)
+{
+    const ps_field member = ps_field_member(object, key);
+    const char *name = "";
+    if (ps_field_require(&member) && ps_field_string(&member, NULL, &name) && !*name)
+        ps_field_fail(&member, "must not be empty");
+    return name;
+}
+
+json_object *ps_field_object(const ps_field *object, const char *key)
+{
+    const ps_field member = ps_field_member(object, key);
+    if (ps_field_is(&member, json_type_object))
+        return member.value;
+    if (member.value)
+        ps_field_fail(&member, "must be an object");
+    return NULL;
+}
+
 void ps_field_encode(const ps_field *field, const ps_engine *engine, ps_text text, bool add_special,
                      ps_buffer *ids)
 {

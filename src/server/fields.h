@@ -50,6 +50,12 @@ bool ps_field_choice(const ps_field *field, const char *key, const char *const *
 /* Any whole number. One beyond 32 bits becomes the nearest within them. */
 bool ps_field_saturated(const ps_field *field, const char *key, int32_t *value);
 
+/* These read a member that must be there. After a failure they give an empty text. */
+ps_text ps_field_required_text(const ps_field *object, const char *key);
+const char *ps_field_required_name(const ps_field *object, const char *key);
+/* NULL when the member is absent. */
+json_object *ps_field_object(const ps_field *object, const char *key);
+
 /* Appends the ids of a text in this field to a buffer of int32_t. Fails for a model that has no
  * tokenizer. */
 void ps_field_encode(const ps_field *field, const ps_engine *engine, ps_text text, bool add_special,

@@ -7,7 +7,7 @@
 /* `stream`, the sampler's fields under OpenAI's, vLLM's and llama-server's names, `seed`,
  * `logit_bias`, `ignore_eos`, `min_tokens`, `stop_token_ids` and `cache_prompt`. For a chat also
  * `chat_template_kwargs` and the thinking budget. Refuses the peers' fields that Penstock can't
- * honour. Call it after reading the route's own switches for thinking, which these override. */
+ * honour. Of `enable_thinking` and a route's own switch, the one that is read later counts. */
 void ps_options_read(const ps_field *body, const ps_service *service, ps_task *task);
 /* The part of that for `cache_prompt` and `cache_salt`. */
 void ps_options_read_caching(const ps_field *body, ps_task *task);

@@ -228,34 +228,6 @@ void ps_transcript_read_limit(ps_transcript *transcript, const char *key)
         PS_MIN(*max_tokens, ps_engine_context_size(transcript->exchange->service->engine));
 }
 
-ps_text ps_required_text(const ps_field *object, const char *key)
-{
-    const ps_field member = ps_field_member(object, key);
-    ps_text text = {"", 0};
-    if (ps_field_require(&member))
-        ps_field_text(&member, NULL, &text);
-    return text;
-}
-
-const char *ps_required_name(const ps_field *object, const char *key)
-{
-    const ps_field member = ps_field_member(object, key);
-    const char *name = "";
-    if (ps_field_require(&member) && ps_field_string(&member, NULL, &name) && !*name)
-        ps_field_fail(&member, "must not be empty");
-    return name;
-}
-
-json_object *ps_optional_object(const ps_field *object, const char *key)
-{
-    const ps_field member = ps_field_member(object, key);
-    if (ps_field_is(&member, json_type_object))
-        return member.value;
-    if (member.value)
-        ps_field_fail(&member, "must be an object");
-    return NULL;
-}
-
 json_object *ps_parse_object(const char *text, size_t size)
 {
     json_object *value = NULL;

@@ -61,12 +61,6 @@ void ps_transcript_read_limit(ps_transcript *transcript, const char *key);
 void ps_transcript_put(ps_transcript *transcript, json_object *object, const char *key,
                        json_object *value);
 
-/* These read a member that must be there. After a failure they give an empty text. */
-ps_text ps_required_text(const ps_field *object, const char *key);
-const char *ps_required_name(const ps_field *object, const char *key);
-/* NULL when the member is absent. */
-json_object *ps_optional_object(const ps_field *object, const char *key);
-
 /* To be released. NULL unless the text is a JSON object. */
 json_object *ps_parse_object(const char *text, size_t size);
 

@@ -29,7 +29,7 @@ static void read_blocks(ps_transcript *transcript, const ps_field *blocks, block
     const size_t n_blocks = ps_field_length(blocks);
     for (size_t i = 0; i < n_blocks; i++) {
         const ps_field block = ps_field_item(blocks, i);
-        read(transcript, &block, ps_required_name(&block, "type"));
+        read(transcript, &block, ps_field_required_name(&block, "type"));
     }
 }
 
@@ -61,9 +61,9 @@ static void read_document(ps_transcript *transcript, const ps_field *block)
     const ps_field source = ps_field_member(block, "source");
     ps_field_require(&source);
     const ps_field content = ps_field_member(&source, "content");
-    const char *type = ps_required_name(&source, "type");
+    const char *type = ps_field_required_name(&source, "type");
     if (!strcmp(type, "text"))
-        ps_transcript_add_text(transcript, ps_required_text(&source, "data"));
+        ps_transcript_add_text(transcript, ps_field_required_text(&source, "data"));
     else if (!strcmp(type, "content"))
         read_content(transcript, &content, read_plain_block);
     else
@@ -74,7 +74,7 @@ static void read_document(ps_transcript *transcript, const ps_field *block)
 static void read_plain_block(ps_transcript *transcript, const ps_field *block, const char *type)
 {
     if (!strcmp(type, "text")) {
-        add_text(transcript, ps_required_text(block, "text"));
+        add_text(transcript, ps_field_required_text(block, "text"));
     } else if (!strcmp(type, "document")) {
         read_document(transcript, block);
     } else if (!strcmp(type, "search_result")) {
@@ -83,7 +83,7 @@ static void read_plain_block(ps_transcript *transcript, const ps_field *block, c
         add_optional_text(transcript, block, "source");
         read_content(transcript, &content, read_plain_block);
     } else if (!strcmp(type, "tool_reference")) {
-        ps_transcript_add_text(transcript, ps_required_text(block, "tool_name"));
+        ps_transcript_add_text(transcript, ps_field_required_text(block, "tool_name"));
     } else if (!strcmp(type, "tool_use") || !strcmp(type, "thinking")) {
         ps_field_fail(block, "is a %s block, which belongs in an assistant's message", type);
     } else if (!strcmp(type, "tool_result")) {
@@ -96,15 +96,15 @@ static void read_plain_block(ps_transcript *transcript, const ps_field *block, c
 static void read_assistant_block(ps_transcript *transcript, const ps_field *block, const char *type)
 {
     if (!strcmp(type, "thinking")) {
-        ps_transcript_add_reasoning(transcript, ps_required_text(block, "thinking"));
+        ps_transcript_add_reasoning(transcript, ps_field_required_text(block, "thinking"));
     } else if (!strcmp(type, "redacted_thinking")) {
         ps_transcript_omit(transcript, "content", type);
     } else if (!strcmp(type, "tool_use")) {
-        const char *id = ps_required_name(block, "id");
-        const char *name = ps_required_name(block, "name");
+        const char *id = ps_field_required_name(block, "id");
+        const char *name = ps_field_required_name(block, "name");
         const ps_field input = ps_field_member(block, "input");
         ps_field_require(&input);
-        ps_transcript_add_call(transcript, id, name, ps_optional_object(block, "input"));
+        ps_transcript_add_call(transcript, id, name, ps_field_object(block, "input"));
     } else {
         read_plain_block(transcript, block, type);
     }
@@ -114,7 +114,7 @@ static void read_if_result(ps_transcript *transcript, const ps_field *block, con
 {
     if (strcmp(type, "tool_result") != 0)
         return;
-    ps_transcript_start_result(transcript, ps_required_name(block, "tool_use_id"));
+    ps_transcript_start_result(transcript, ps_field_required_name(block, "tool_use_id"));
     bool is_error = false;
     ps_field_boolean(block, "is_error", &is_error);
     if (is_error)
@@ -138,7 +138,7 @@ static void read_message(ps_transcript *transcript, const ps_field *message)
     static const char *const roles[] = {"user", "assistant", "system", NULL};
     int role = USER;
     ps_field_require(message);
-    ps_required_name(message, "role");
+    ps_field_required_name(message, "role");
     ps_field_choice(message, "role", roles, &role);
     const ps_field content = ps_field_member(message, "content");
     ps_field_require(&content);
@@ -161,11 +161,11 @@ static void read_tool(ps_transcript *transcript, const ps_field *tool)
         ps_transcript_omit(transcript, "tool", type);
         return;
     }
-    const char *name = ps_required_name(tool, "name");
+    const char *name = ps_field_required_name(tool, "name");
     ps_text description = {0};
     ps_field_text(tool, "description", &description);
     ps_transcript_add_tool(transcript, tool, name, description,
-                           ps_optional_object(tool, "input_schema"));
+                           ps_field_object(tool, "input_schema"));
 }
 
 static void read_tools(ps_transcript *transcript)
@@ -186,12 +186,13 @@ static void read_tools(ps_transcript *transcript)
     if (!choice.value)
         return;
     int type = PS_TOOLS_AUTO;
-    ps_required_name(&choice, "type");
+    ps_field_required_name(&choice, "type");
     ps_field_choice(&choice, "type", types, &type);
     ps_field_boolean(&choice, "disable_parallel_tool_use",
                      &transcript->exchange->task.conversation.one_call_at_most);
     ps_transcript_choose_tools(transcript, &choice, (ps_tool_choice)type,
-                               type == PS_TOOLS_NAMED ? ps_required_name(&choice, "name") : NULL);
+                               type == PS_TOOLS_NAMED ? ps_field_required_name(&choice, "name")
+                                                      : NULL);
 }
 
 static void read_thinking(const ps_field *thinking, ps_task *task)
@@ -201,7 +202,7 @@ static void read_thinking(const ps_field *thinking, ps_task *task)
     if (!thinking->value)
         return;
     int type = DISABLED;
-    ps_required_name(thinking, "type");
+    ps_field_required_name(thinking, "type");
     ps_field_choice(thinking, "type", types, &type);
     task->conversation.thinking = type == DISABLED ? PS_SWITCH_OFF : PS_SWITCH_ON;
     ps_field_integer(thinking, "budget_tokens", 0, INT32_MAX, &task->thinking_budget);

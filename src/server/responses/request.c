@@ -5,11 +5,11 @@
 
 static void read_part(ps_transcript *transcript, const ps_field *part)
 {
-    const char *type = ps_required_name(part, "type");
+    const char *type = ps_field_required_name(part, "type");
     if (!strcmp(type, "input_text") || !strcmp(type, "output_text") || !strcmp(type, "text"))
-        ps_transcript_add_text(transcript, ps_required_text(part, "text"));
+        ps_transcript_add_text(transcript, ps_field_required_text(part, "text"));
     else if (!strcmp(type, "refusal"))
-        ps_transcript_add_text(transcript, ps_required_text(part, "refusal"));
+        ps_transcript_add_text(transcript, ps_field_required_text(part, "refusal"));
     else if (!strncmp(type, "input_", strlen("input_")))
         ps_transcript_add_placeholder(transcript, type + strlen("input_"));
     else
@@ -22,7 +22,7 @@ static void read_content(ps_transcript *transcript, const ps_field *item, const 
     const ps_field content = ps_field_member(item, key);
     ps_field_require(&content);
     if (ps_field_is(&content, json_type_string)) {
-        ps_transcript_add_text(transcript, ps_required_text(item, key));
+        ps_transcript_add_text(transcript, ps_field_required_text(item, key));
         return;
     }
     if (!ps_field_is(&content, json_type_array))
@@ -39,7 +39,7 @@ static void read_message(ps_transcript *transcript, const ps_field *item)
     enum { ASSISTANT };
     static const char *const roles[] = {"assistant", "user", "system", "developer", NULL};
     int role = ASSISTANT;
-    ps_required_name(item, "role");
+    ps_field_required_name(item, "role");
     ps_field_choice(item, "role", roles, &role);
     if (role == ASSISTANT)
         ps_transcript_continue(transcript, roles[role]);
@@ -58,14 +58,14 @@ static void read_reasoning(ps_transcript *transcript, const ps_field *item)
     for (size_t i = 0; i < n_parts; i++) {
         const ps_field part = ps_field_item(parts, i);
         ps_transcript_continue(transcript, "assistant");
-        ps_transcript_add_reasoning(transcript, ps_required_text(&part, "text"));
+        ps_transcript_add_reasoning(transcript, ps_field_required_text(&part, "text"));
     }
 }
 
 /* Takes the arguments. */
 static void add_call(ps_transcript *transcript, const ps_field *item, json_object *arguments)
 {
-    const char *id = ps_required_name(item, "call_id");
+    const char *id = ps_field_required_name(item, "call_id");
     ps_transcript_continue(transcript, "assistant");
     ps_transcript_add_call(transcript, id, ps_responses_read_name(transcript, item), arguments);
     json_object_put(arguments);
@@ -73,7 +73,7 @@ static void add_call(ps_transcript *transcript, const ps_field *item, json_objec
 
 static void read_function_call(ps_transcript *transcript, const ps_field *item)
 {
-    const ps_text text = ps_required_text(item, "arguments");
+    const ps_text text = ps_field_required_text(item, "arguments");
     const ps_field field = ps_field_member(item, "arguments");
     json_object *arguments = text.size ? ps_parse_object(text.text, text.size)
                                        : ps_field_allocated(item, json_object_new_object());
@@ -84,7 +84,7 @@ static void read_function_call(ps_transcript *transcript, const ps_field *item)
 
 static void read_custom_call(ps_transcript *transcript, const ps_field *item)
 {
-    const ps_text input = ps_required_text(item, "input");
+    const ps_text input = ps_field_required_text(item, "input");
     json_object *arguments = json_object_new_object();
     ps_transcript_put(transcript, arguments, PS_CUSTOM_ARGUMENT,
                       json_object_new_string_len(input.text, (int)input.size));
@@ -93,7 +93,7 @@ static void read_custom_call(ps_transcript *transcript, const ps_field *item)
 
 static void read_output(ps_transcript *transcript, const ps_field *item)
 {
-    ps_transcript_start_result(transcript, ps_required_name(item, "call_id"));
+    ps_transcript_start_result(transcript, ps_field_required_name(item, "call_id"));
     read_content(transcript, item, "output");
 }
 

@@ -34,7 +34,7 @@ const char *ps_responses_read_name(ps_transcript *transcript, const ps_field *ca
 {
     const char *space = "";
     ps_field_string(call, "namespace", &space);
-    return flat_name(transcript, space, ps_required_name(call, "name"));
+    return flat_name(transcript, space, ps_field_required_name(call, "name"));
 }
 
 static void append_paragraph(ps_buffer *description, ps_text text)
@@ -48,12 +48,12 @@ static void append_paragraph(ps_buffer *description, ps_text text)
 static void describe_format(const ps_field *tool, ps_buffer *description)
 {
     const ps_field format = ps_field_member(tool, "format");
-    if (!format.value || strcmp(ps_required_name(&format, "type"), "grammar") != 0)
+    if (!format.value || strcmp(ps_field_required_name(&format, "type"), "grammar") != 0)
         return;
     ps_buffer_printf(description,
                      "%sThe input must follow this %s grammar:", description->size ? "\n\n" : "",
-                     ps_required_name(&format, "syntax"));
-    append_paragraph(description, ps_required_text(&format, "definition"));
+                     ps_field_required_name(&format, "syntax"));
+    append_paragraph(description, ps_field_required_text(&format, "definition"));
 }
 
 static void remember(ps_transcript *transcript, const char *flat, const char *type,
@@ -78,7 +78,7 @@ static bool is_excluded(const ps_transcript *transcript, const char *flat)
 static void read_callable(ps_transcript *transcript, const ps_field *tool, const char *type,
                           tool_namespace *space)
 {
-    const char *name = ps_required_name(tool, "name");
+    const char *name = ps_field_required_name(tool, "name");
     const char *flat = flat_name(transcript, space->name, name);
     if (is_excluded(transcript, flat))
         return;
@@ -95,7 +95,7 @@ static void read_callable(ps_transcript *transcript, const ps_field *tool, const
         parameters = ps_parse_object(custom_parameters, strlen(custom_parameters));
         ps_field_allocated(tool, parameters);
     } else {
-        parameters = json_object_get(ps_optional_object(tool, "parameters"));
+        parameters = json_object_get(ps_field_object(tool, "parameters"));
     }
     if (description.failed)
         ps_field_allocated(tool, NULL);
@@ -110,7 +110,7 @@ static void read_list(ps_transcript *transcript, const ps_field *tools, tool_nam
 
 static void read_namespace(ps_transcript *transcript, const ps_field *tool)
 {
-    tool_namespace space = {.name = ps_required_name(tool, "name")};
+    tool_namespace space = {.name = ps_field_required_name(tool, "name")};
     if (strlen(space.name) > MAX_NAMESPACE_BYTES)
         ps_field_fail(tool, "must have a name of at most %d bytes", MAX_NAMESPACE_BYTES);
     ps_field_text(tool, "description", &space.description);
@@ -124,7 +124,7 @@ static void read_list(ps_transcript *transcript, const ps_field *tools, tool_nam
     const size_t n_tools = ps_field_length(tools);
     for (size_t i = 0; i < n_tools; i++) {
         const ps_field tool = ps_field_item(tools, i);
-        const char *type = ps_required_name(&tool, "type");
+        const char *type = ps_field_required_name(&tool, "type");
         if (!strcmp(type, "function") || !strcmp(type, "custom"))
             read_callable(transcript, &tool, type, space);
         else if (strcmp(type, "namespace") != 0)
@@ -169,7 +169,7 @@ void ps_responses_read_tool_choice(ps_transcript *transcript, const ps_field *ch
     int mode = PS_TOOLS_AUTO, type = ALLOWED_TOOLS;
     const char *name = NULL;
     if (ps_field_is(choice, json_type_object)) {
-        ps_required_name(choice, "type");
+        ps_field_required_name(choice, "type");
         ps_field_choice(choice, "type", types, &type);
         if (type == ALLOWED_TOOLS)
             ps_field_choice(choice, "mode", modes, &mode);

@@ -1,4 +1,4 @@
-#include "cli/reply.h"
+#include "cli/turn.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,13 +20,13 @@ static void add_message(json_object *messages, const char *role, const char *con
     json_object_array_add(messages, message);
 }
 
-void ps_conversation_add(json_object *messages, const char *role, const ps_buffer *content)
+void ps_messages_add(json_object *messages, const char *role, const ps_buffer *content)
 {
     add_message(messages, role, content->size ? content->data : "", content->size);
 }
 
-ps_status ps_conversation_start(const ps_engine *engine, const ps_settings *settings,
-                                json_object **messages, ps_error *error)
+ps_status ps_messages_start(const ps_engine *engine, const ps_settings *settings,
+                            json_object **messages, ps_error *error)
 {
     const char *system = settings->system_prompt;
     *messages = NULL;
@@ -47,8 +47,8 @@ ps_status ps_conversation_start(const ps_engine *engine, const ps_settings *sett
     return PS_OK;
 }
 
-ps_status ps_reply_encode(const ps_engine *engine, json_object *messages, const ps_buffer *text,
-                          ps_reply *reply, ps_error *error)
+ps_status ps_turn_encode(const ps_engine *engine, json_object *messages, const ps_buffer *text,
+                         ps_turn *turn, ps_error *error)
 {
     /* The tokenizer checks too, but its offset would count the template's text. */
     const size_t n_valid = ps_utf8_valid_size(ps_slice_of_buffer(text));
@@ -56,31 +56,31 @@ ps_status ps_reply_encode(const ps_engine *engine, json_object *messages, const 
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "the prompt is not valid UTF-8 at byte %zu",
                        n_valid);
     if (!messages)
-        return ps_engine_encode(engine, text->data, text->size, &reply->prompt, &reply->n_prompt,
+        return ps_engine_encode(engine, text->data, text->size, &turn->prompt, &turn->n_prompt,
                                 error);
-    ps_conversation_add(messages, "user", text);
+    ps_messages_add(messages, "user", text);
     if (text->size == 0)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "the prompt is empty");
-    return ps_engine_encode_chat(engine, ps_json_text(messages), &reply->prompt, &reply->n_prompt,
+    return ps_engine_encode_chat(engine, ps_json_text(messages), &turn->prompt, &turn->n_prompt,
                                  error);
 }
 
 /* ---- The reply ---- */
 
-static ps_status add_token(ps_scored_tokens *list, int32_t token, float logprob,
+static ps_status add_token(ps_turn_tokens *list, int32_t token, float logprob,
                            const ps_token_logprob *top, int32_t n_top, ps_error *error)
 {
     if (!ps_array_reserve(&list->items, &list->capacity, list->count + 1, sizeof *list->items))
         return PS_FAIL_MEMORY(error);
-    ps_scored_token *item = &list->items[list->count++];
-    *item = (ps_scored_token){.token = token, .logprob = logprob, .n_top = n_top};
+    ps_turn_token *item = &list->items[list->count++];
+    *item = (ps_turn_token){.token = token, .logprob = logprob, .n_top = n_top};
     memcpy(item->top, top, n_top * sizeof *top);
     return PS_OK;
 }
 
 /* Where a reply's text goes. */
 typedef struct {
-    ps_reply *reply;
+    ps_turn *turn;
     bool print;
     ps_channel_reader *channels; /* or NULL */
     bool is_reasoning;           /* the latest piece was */
@@ -99,27 +99,27 @@ static void take_piece(void *user, ps_piece_kind kind, const char *text, size_t 
     if (kind != PS_PIECE_REASONING)
         end_reasoning(out);
     out->is_reasoning = kind == PS_PIECE_REASONING;
-    ps_buffer_append(out->is_reasoning ? &out->reply->reasoning : &out->reply->text, text, size);
+    ps_buffer_append(out->is_reasoning ? &out->turn->reasoning : &out->turn->text, text, size);
     if (out->print)
         fwrite(text, 1, size, out->is_reasoning ? stderr : stdout);
 }
 
 static ps_status take_event(const ps_event *event, outlet *out, ps_error *error)
 {
-    ps_reply *reply = out->reply;
-    reply->n_cached = event->n_cached;
-    reply->n_drafted = event->n_drafted;
-    reply->n_drafts_accepted = event->n_drafts_accepted;
-    reply->finish = event->finish;
+    ps_turn *turn = out->turn;
+    turn->n_cached = event->n_cached;
+    turn->n_drafted = event->n_drafted;
+    turn->n_drafts_accepted = event->n_drafts_accepted;
+    turn->finish = event->finish;
     if (event->finish == PS_FINISH_ERROR)
         return PS_FAIL(error, PS_ERROR_FORMAT, "%s", event->error);
     for (int32_t i = 0; i < event->n_prompt_logprobs; i++) {
         const ps_prompt_logprob *score = &event->prompt_logprobs[i];
-        PS_TRY(add_token(&reply->prompt_scores, score->token, score->logprob, score->top,
+        PS_TRY(add_token(&turn->prompt_scores, score->token, score->logprob, score->top,
                          score->n_top, error));
     }
     if (event->token >= 0)
-        PS_TRY(add_token(&reply->tokens, event->token, event->logprob, event->top, event->n_top,
+        PS_TRY(add_token(&turn->tokens, event->token, event->logprob, event->top, event->n_top,
                          error));
     if (!out->channels)
         take_piece(out, PS_PIECE_TEXT, event->text, event->text_size);
@@ -128,10 +128,10 @@ static ps_status take_event(const ps_event *event, outlet *out, ps_error *error)
     return out->print ? ps_cli_flush(error) : PS_OK;
 }
 
-static ps_status take_events(ps_engine *engine, const ps_reply_options *options, outlet *out,
+static ps_status take_events(ps_engine *engine, const ps_turn_options *options, outlet *out,
                              ps_error *error)
 {
-    ps_reply *reply = out->reply;
+    ps_turn *turn = out->turn;
     const double start = ps_system_seconds();
     while (ps_engine_busy(engine) && !(options->interrupted && *options->interrupted)) {
         const ps_event *events;
@@ -140,31 +140,30 @@ static ps_status take_events(ps_engine *engine, const ps_reply_options *options,
         if (n_events == 0)
             continue;
         const double elapsed = ps_system_seconds() - start;
-        if (reply->tokens.count == 0)
-            reply->prompt_seconds = elapsed;
-        reply->decode_seconds = elapsed - reply->prompt_seconds;
+        if (turn->tokens.count == 0)
+            turn->prompt_seconds = elapsed;
+        turn->decode_seconds = elapsed - turn->prompt_seconds;
         for (size_t i = 0; i < n_events; i++)
             PS_TRY(take_event(&events[i], out, error));
     }
-    ps_buffer_append(&reply->text, "", 0);
+    ps_buffer_append(&turn->text, "", 0);
     const bool is_whole = !out->channels || ps_channel_reader_push(out->channels, -1);
-    return !is_whole || reply->text.failed || reply->reasoning.failed ? PS_FAIL_MEMORY(error)
-                                                                      : PS_OK;
+    return !is_whole || turn->text.failed || turn->reasoning.failed ? PS_FAIL_MEMORY(error) : PS_OK;
 }
 
-ps_status ps_reply_generate(ps_engine *engine, const ps_reply_options *options, ps_reply *reply,
-                            ps_error *error)
+ps_status ps_turn_generate(ps_engine *engine, const ps_turn_options *options, ps_turn *turn,
+                           ps_error *error)
 {
     ps_request request = ps_engine_default_request(engine);
-    request.prompt = reply->prompt;
-    request.n_prompt = reply->n_prompt;
+    request.prompt = turn->prompt;
+    request.n_prompt = turn->n_prompt;
     request.starts_text = options->is_chat;
-    reply->seed = request.sampling.seed;
-    reply->sampler = ps_engine_route(engine, &request.sampling);
+    turn->seed = request.sampling.seed;
+    turn->sampler = ps_engine_route(engine, &request.sampling);
 
     ps_request_id id;
     PS_TRY(ps_engine_submit(engine, &request, &id, error));
-    outlet out = {.reply = reply, .print = options->print};
+    outlet out = {.turn = turn, .print = options->print};
     ps_status status =
         options->is_chat ? ps_channel_reader_create(engine, take_piece, &out, &out.channels, error)
                          : PS_OK;
@@ -178,54 +177,52 @@ ps_status ps_reply_generate(ps_engine *engine, const ps_reply_options *options, 
     return status == PS_OK ? ps_cli_flush(error) : status;
 }
 
-void ps_reply_free(ps_reply *reply)
+void ps_turn_free(ps_turn *turn)
 {
-    free(reply->prompt);
-    free(reply->prompt_scores.items);
-    free(reply->tokens.items);
-    ps_buffer_free(&reply->text);
-    ps_buffer_free(&reply->reasoning);
-    *reply = (ps_reply){0};
+    free(turn->prompt);
+    free(turn->prompt_scores.items);
+    free(turn->tokens.items);
+    ps_buffer_free(&turn->text);
+    ps_buffer_free(&turn->reasoning);
+    *turn = (ps_turn){0};
 }
 
 /* ---- Speed ---- */
 
-double ps_reply_prompt_rate(const ps_reply *reply)
+double ps_turn_prompt_rate(const ps_turn *turn)
 {
-    const size_t n_computed = reply->n_prompt - reply->n_cached;
-    return reply->prompt_seconds > 0 ? (double)n_computed / reply->prompt_seconds : 0;
+    const size_t n_computed = turn->n_prompt - turn->n_cached;
+    return turn->prompt_seconds > 0 ? (double)n_computed / turn->prompt_seconds : 0;
 }
 
-double ps_reply_decode_rate(const ps_reply *reply)
+double ps_turn_decode_rate(const ps_turn *turn)
 {
-    return reply->decode_seconds > 0 ? (double)(reply->tokens.count - 1) / reply->decode_seconds
-                                     : 0;
+    return turn->decode_seconds > 0 ? (double)(turn->tokens.count - 1) / turn->decode_seconds : 0;
 }
 
-static const char *ending(const ps_reply *reply, const ps_engine *engine)
+static const char *ending(const ps_turn *turn, const ps_engine *engine)
 {
-    if (reply->finish == PS_FINISH_NONE)
+    if (turn->finish == PS_FINISH_NONE)
         return "; interrupted";
-    if (reply->finish == PS_FINISH_STOP)
+    if (turn->finish == PS_FINISH_STOP)
         return "";
     const bool is_full =
-        reply->n_prompt + reply->tokens.count == (size_t)ps_engine_context_size(engine);
+        turn->n_prompt + turn->tokens.count == (size_t)ps_engine_context_size(engine);
     return is_full ? "; the context is full" : "; at the token limit";
 }
 
-void ps_reply_log_summary(const ps_reply *reply, const ps_engine *engine,
-                          const ps_settings *settings)
+void ps_turn_log_summary(const ps_turn *turn, const ps_engine *engine, const ps_settings *settings)
 {
     char drafts[64] = "";
-    if (reply->n_drafted > 0)
-        snprintf(drafts, sizeof drafts, ", %d of %d drafts accepted", reply->n_drafts_accepted,
-                 reply->n_drafted);
-    if (reply->finish == PS_FINISH_NONE && reply->tokens.count == 0)
+    if (turn->n_drafted > 0)
+        snprintf(drafts, sizeof drafts, ", %d of %d drafts accepted", turn->n_drafts_accepted,
+                 turn->n_drafted);
+    if (turn->finish == PS_FINISH_NONE && turn->tokens.count == 0)
         ps_log(settings, "[interrupted]");
     else
         ps_log(
             settings,
             "[prompt: %zu tokens, %zu cached, %.1f tokens/s; reply: %zu tokens, %.1f tokens/s%s%s]",
-            reply->n_prompt, reply->n_cached, ps_reply_prompt_rate(reply), reply->tokens.count,
-            ps_reply_decode_rate(reply), drafts, ending(reply, engine));
+            turn->n_prompt, turn->n_cached, ps_turn_prompt_rate(turn), turn->tokens.count,
+            ps_turn_decode_rate(turn), drafts, ending(turn, engine));
 }
