@@ -117,21 +117,21 @@ bool ps_tokenizer_has_bytes(const ps_tokenizer *tokenizer, ps_slice text)
     return tokenizer->byte_fallback;
 }
 
-ps_status ps_encoding_refuse(ps_encoding *encoding, ps_slice text)
+ps_status ps_encoder_refuse(ps_encoder *encoder, ps_slice text)
 {
-    return PS_FAIL(encoding->error, PS_ERROR_ARGUMENT,
+    return PS_FAIL(encoder->error, PS_ERROR_ARGUMENT,
                    "the tokenizer has no token for \"%.*s\" and no unknown token",
                    PS_SLICE_SHOWN(text));
 }
 
-static void free_workspace(ps_encoding *encoding)
+static void free_workspace(ps_encoder *encoder)
 {
-    for (size_t i = 0; i < encoding->tokenizer->n_pretokenizers; i++) {
-        ps_matcher_free(&encoding->matchers[i]);
-        ps_buffer_free(&encoding->rewritten[i]);
+    for (size_t i = 0; i < encoder->tokenizer->n_pretokenizers; i++) {
+        ps_search_free(&encoder->searches[i]);
+        ps_buffer_free(&encoder->rewritten[i]);
     }
-    ps_matcher_free(&encoding->word_matcher);
-    free(encoding->scratch);
+    ps_search_free(&encoder->word_search);
+    free(encoder->scratch);
 }
 
 ps_status ps_tokenizer_encode(const ps_tokenizer *tokenizer, const char *text, size_t size,
@@ -143,21 +143,21 @@ ps_status ps_tokenizer_encode(const ps_tokenizer *tokenizer, const char *text, s
     const size_t valid = ps_utf8_valid_size(whole);
     if (valid < size)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "the text is not valid UTF-8 at byte %zu", valid);
-    ps_encoding encoding = {.tokenizer = tokenizer, .error = error};
+    ps_encoder encoder = {.tokenizer = tokenizer, .error = error};
     if (add_special)
-        ps_slice_append(&encoding.ids, ps_slice_of_buffer(&tokenizer->single.gaps[0]));
-    ps_status status = ps_added_encode(&encoding, whole);
+        ps_slice_append(&encoder.ids, ps_slice_of_buffer(&tokenizer->single.gaps[0]));
+    ps_status status = ps_added_encode(&encoder, whole);
     if (add_special)
-        ps_slice_append(&encoding.ids, ps_slice_of_buffer(&tokenizer->single.gaps[1]));
-    free_workspace(&encoding);
-    if (status == PS_OK && encoding.ids.failed)
+        ps_slice_append(&encoder.ids, ps_slice_of_buffer(&tokenizer->single.gaps[1]));
+    free_workspace(&encoder);
+    if (status == PS_OK && encoder.ids.failed)
         status = PS_FAIL_MEMORY(error);
     if (status != PS_OK) {
-        ps_buffer_free(&encoding.ids);
+        ps_buffer_free(&encoder.ids);
         return status;
     }
-    *ids = (int32_t *)encoding.ids.data;
-    *n_ids = encoding.ids.size / sizeof **ids;
+    *ids = (int32_t *)encoder.ids.data;
+    *n_ids = encoder.ids.size / sizeof **ids;
     return PS_OK;
 }
 

@@ -78,7 +78,7 @@ static occurrence find_token(const ps_prefix_index *sought, ps_slice text, size_
     return found;
 }
 
-static ps_status touches_word(ps_encoding *encoding, ps_slice text, occurrence found, bool *touches)
+static ps_status touches_word(ps_encoder *encoder, ps_slice text, occurrence found, bool *touches)
 {
     size_t after = found.end;
     if (after < text.size)
@@ -86,27 +86,27 @@ static ps_status touches_word(ps_encoding *encoding, ps_slice text, occurrence f
     const size_t before = found.start ? ps_utf8_previous(text, found.start) : 0;
     const ps_slice neighbours[] = {ps_slice_cut(text, before, found.start),
                                    ps_slice_cut(text, found.end, after)};
-    ps_matcher *matcher = &encoding->word_matcher;
+    ps_search *search = &encoder->word_search;
     for (size_t i = 0; i < PS_COUNT(neighbours); i++) {
-        PS_TRY(ps_matcher_start(matcher, &encoding->tokenizer->added.word_character, neighbours[i],
-                                encoding->error));
-        PS_TRY(ps_matcher_next(matcher, encoding->error));
-        *touches |= matcher->found;
+        PS_TRY(ps_search_start(search, &encoder->tokenizer->added.word_character, neighbours[i],
+                               encoder->error));
+        PS_TRY(ps_search_next(search, encoder->error));
+        *touches |= search->found;
     }
     return PS_OK;
 }
 
 /* Emits the sought tokens, and gives the text between them to `next_stage`. */
-static ps_status cut_tokens(ps_encoding *encoding, const ps_prefix_index *sought, ps_piece piece,
-                            ps_status (*next_stage)(ps_encoding *, ps_piece))
+static ps_status cut_tokens(ps_encoder *encoder, const ps_prefix_index *sought, ps_piece piece,
+                            ps_status (*next_stage)(ps_encoder *, ps_piece))
 {
     const ps_slice text = piece.text;
     size_t done = 0; /* past the search, when a token has taken the white space after it */
     for (occurrence found = {0}; (found = find_token(sought, text, found.end)).index >= 0;) {
-        const ps_added_token *token = &encoding->tokenizer->added.tokens[found.index];
+        const ps_added_token *token = &encoder->tokenizer->added.tokens[found.index];
         bool is_inside_word = false;
         if (token->single_word)
-            PS_TRY(touches_word(encoding, text, found, &is_inside_word));
+            PS_TRY(touches_word(encoder, text, found, &is_inside_word));
         if (is_inside_word)
             continue;
         size_t start = found.start, end = found.end;
@@ -115,27 +115,27 @@ static ps_status cut_tokens(ps_encoding *encoding, const ps_prefix_index *sought
         if (token->strip_right)
             end = ps_unicode_skip_space(text, PS_MAX(end, done));
         if (done < start)
-            PS_TRY(next_stage(encoding, ps_piece_cut(piece, done, start)));
+            PS_TRY(next_stage(encoder, ps_piece_cut(piece, done, start)));
         if (start < end)
-            ps_encoding_emit(encoding, token->id);
+            ps_encoder_emit(encoder, token->id);
         done = end;
     }
-    return done < text.size ? next_stage(encoding, ps_piece_cut(piece, done, text.size)) : PS_OK;
+    return done < text.size ? next_stage(encoder, ps_piece_cut(piece, done, text.size)) : PS_OK;
 }
 
-static ps_status normalize_and_encode(ps_encoding *encoding, ps_piece piece)
+static ps_status normalize_and_encode(ps_encoder *encoder, ps_piece piece)
 {
-    const ps_tokenizer *tokenizer = encoding->tokenizer;
+    const ps_tokenizer *tokenizer = encoder->tokenizer;
     ps_buffer storage = {0};
-    ps_status status = ps_normalize(tokenizer, &piece, &storage, encoding->error);
+    ps_status status = ps_normalize(tokenizer, &piece, &storage, encoder->error);
     if (status == PS_OK)
-        status = cut_tokens(encoding, &tokenizer->added.normalized_index, piece, ps_pretokenize);
+        status = cut_tokens(encoder, &tokenizer->added.normalized_index, piece, ps_pretokenize);
     ps_buffer_free(&storage);
     return status;
 }
 
-ps_status ps_added_encode(ps_encoding *encoding, ps_slice text)
+ps_status ps_added_encode(ps_encoder *encoder, ps_slice text)
 {
-    return cut_tokens(encoding, &encoding->tokenizer->added.raw_index, (ps_piece){text, true},
+    return cut_tokens(encoder, &encoder->tokenizer->added.raw_index, (ps_piece){text, true},
                       normalize_and_encode);
 }

@@ -76,9 +76,9 @@ static void add_symbol(merger *word, int32_t id)
 
 /* As in tokenizers, an unknown token is written when the next known or unknown character comes,
  * and so after any byte tokens between. */
-static ps_status add_characters(ps_encoding *encoding, merger *word, ps_slice text)
+static ps_status add_characters(ps_encoder *encoder, merger *word, ps_slice text)
 {
-    const ps_tokenizer *tokenizer = encoding->tokenizer;
+    const ps_tokenizer *tokenizer = encoder->tokenizer;
     bool owes_unknown = false;
     for (size_t at = 0; at < text.size;) {
         const size_t start = at;
@@ -100,7 +100,7 @@ static ps_status add_characters(ps_encoding *encoding, merger *word, ps_slice te
                 add_symbol(word, tokenizer->unknown_id);
             owes_unknown = true;
         } else if (!tokenizer->drop_unknown) {
-            return ps_encoding_refuse(encoding, character);
+            return ps_encoder_refuse(encoder, character);
         }
     }
     if (owes_unknown)
@@ -197,7 +197,7 @@ static void merge_all(merger *word)
 }
 
 /* As in SentencePiece, a character without a token of its own may still become part of one. */
-static ps_status encode_by_score(ps_encoding *encoding, merger *word)
+static ps_status encode_by_score(ps_encoder *encoder, merger *word)
 {
     enum { NO_TOKEN = INT32_MAX };
     const ps_tokenizer *tokenizer = word->tokenizer;
@@ -217,42 +217,42 @@ static ps_status encode_by_score(ps_encoding *encoding, merger *word)
     for (int32_t at = 0; at < word->n_symbols; at = word->symbols[at].next) {
         const ps_slice text = ps_slice_cut(word->text, at, word->symbols[at].next);
         if (word->symbols[at].id != NO_TOKEN)
-            ps_encoding_emit(encoding, word->symbols[at].id);
+            ps_encoder_emit(encoder, word->symbols[at].id);
         else if (ps_tokenizer_has_bytes(tokenizer, text))
             for (size_t i = 0; i < text.size; i++)
-                ps_encoding_emit(encoding, tokenizer->byte_ids[(unsigned char)text.data[i]]);
+                ps_encoder_emit(encoder, tokenizer->byte_ids[(unsigned char)text.data[i]]);
         else if (tokenizer->unknown_id >= 0)
-            ps_encoding_emit(encoding, tokenizer->unknown_id);
+            ps_encoder_emit(encoder, tokenizer->unknown_id);
         else
-            return ps_encoding_refuse(encoding, text);
+            return ps_encoder_refuse(encoder, text);
     }
     return PS_OK;
 }
 
-ps_status ps_bpe_encode(ps_encoding *encoding, ps_slice text)
+ps_status ps_bpe_encode(ps_encoder *encoder, ps_slice text)
 {
-    const ps_tokenizer *tokenizer = encoding->tokenizer;
+    const ps_tokenizer *tokenizer = encoder->tokenizer;
     const int32_t whole =
         tokenizer->bpe.ignore_merges ? ps_vocabulary_find(&tokenizer->vocabulary, text) : -1;
     if (whole >= 0) {
-        ps_encoding_emit(encoding, whole);
+        ps_encoder_emit(encoder, whole);
         return PS_OK;
     }
     /* At most one symbol a byte. Each merge takes one candidate and offers up to two. */
     const size_t heap_bytes = 2 * text.size * sizeof(uint64_t);
-    if (!ps_array_reserve(&encoding->scratch, &encoding->scratch_capacity,
+    if (!ps_array_reserve(&encoder->scratch, &encoder->scratch_capacity,
                           heap_bytes + text.size * sizeof(symbol), 1))
-        return PS_FAIL_MEMORY(encoding->error);
+        return PS_FAIL_MEMORY(encoder->error);
     merger word = {.tokenizer = tokenizer,
                    .bpe = &tokenizer->bpe,
                    .text = text,
-                   .heap = (uint64_t *)encoding->scratch,
-                   .symbols = (symbol *)(encoding->scratch + heap_bytes)};
+                   .heap = (uint64_t *)encoder->scratch,
+                   .symbols = (symbol *)(encoder->scratch + heap_bytes)};
     if (tokenizer->bpe.merges_by_score)
-        return encode_by_score(encoding, &word);
-    PS_TRY(add_characters(encoding, &word, text));
+        return encode_by_score(encoder, &word);
+    PS_TRY(add_characters(encoder, &word, text));
     merge_all(&word);
     for (int32_t at = 0; at < word.n_symbols; at = word.symbols[at].next)
-        ps_encoding_emit(encoding, word.symbols[at].id);
+        ps_encoder_emit(encoder, word.symbols[at].id);
     return PS_OK;
 }

@@ -20,22 +20,22 @@ static void strip(const ps_normalizer *step, ps_piece *piece, ps_buffer *out)
 static ps_status replace(const ps_normalizer *step, ps_piece *piece, size_t limit, ps_buffer *out,
                          ps_error *error)
 {
-    ps_matcher matcher = {0};
-    ps_status status = ps_matcher_start(&matcher, &step->pattern, piece->text, error);
+    ps_search search = {0};
+    ps_status status = ps_search_start(&search, &step->pattern, piece->text, error);
     while (status == PS_OK && out->size <= limit) {
-        const size_t done = matcher.end;
-        status = ps_matcher_next(&matcher, error);
+        const size_t done = search.end;
+        status = ps_search_next(&search, error);
         if (status != PS_OK)
             break;
-        ps_slice_append(out, ps_slice_cut(piece->text, done, matcher.start));
-        if (!matcher.found)
+        ps_slice_append(out, ps_slice_cut(piece->text, done, search.start));
+        if (!search.found)
             break;
         ps_slice_append(out, step->content);
         /* A replacement takes the place of its match's last character. */
-        if (matcher.start == 0 && matcher.end > 0)
-            piece->is_first &= step->content.size && !ps_utf8_previous(piece->text, matcher.end);
+        if (search.start == 0 && search.end > 0)
+            piece->is_first &= step->content.size && !ps_utf8_previous(piece->text, search.end);
     }
-    ps_matcher_free(&matcher);
+    ps_search_free(&search);
     return status;
 }
 

@@ -89,94 +89,94 @@ static ps_slice with_stand_ins(ps_slice text, ps_buffer *copy)
     return copy->size ? ps_slice_of_buffer(copy) : text;
 }
 
-ps_status ps_matcher_start(ps_matcher *matcher, const ps_pattern *pattern, ps_slice text,
-                           ps_error *error)
+ps_status ps_search_start(ps_search *search, const ps_pattern *pattern, ps_slice text,
+                          ps_error *error)
 {
-    matcher->found = false;
-    matcher->start = matcher->end = 0;
-    matcher->pattern = pattern;
-    matcher->subject = text;
+    search->found = false;
+    search->start = search->end = 0;
+    search->pattern = pattern;
+    search->subject = text;
     if (!pattern->regex)
         return PS_OK;
-    matcher->subject = with_stand_ins(text, &matcher->with_stand_ins);
-    if (!matcher->match)
-        matcher->match = pcre2_match_data_create(1, NULL);
-    if (!matcher->limits)
-        matcher->limits = pcre2_match_context_create(NULL);
-    if (!matcher->match || !matcher->limits || matcher->with_stand_ins.failed)
+    search->subject = with_stand_ins(text, &search->with_stand_ins);
+    if (!search->match)
+        search->match = pcre2_match_data_create(1, NULL);
+    if (!search->limits)
+        search->limits = pcre2_match_context_create(NULL);
+    if (!search->match || !search->limits || search->with_stand_ins.failed)
         return PS_FAIL_MEMORY(error);
     /* Room to backtrack over a long text a few times, but not for a pattern that runs away. */
-    pcre2_set_match_limit(matcher->limits, PS_MIN(1000000 + 16 * text.size, UINT32_MAX));
+    pcre2_set_match_limit(search->limits, PS_MIN(1000000 + 16 * text.size, UINT32_MAX));
     /* In KiB: 64 MiB and 1 KiB for each byte, up to 1 GiB. PCRE2's own limit is 20 GB. */
-    pcre2_set_heap_limit(matcher->limits, PS_MIN((64 << 10) + text.size, 1 << 20));
+    pcre2_set_heap_limit(search->limits, PS_MIN((64 << 10) + text.size, 1 << 20));
     return PS_OK;
 }
 
-static ps_status find_regex(ps_matcher *matcher, size_t from, ps_error *error)
+static ps_status find_regex(ps_search *search, size_t from, ps_error *error)
 {
-    const pcre2_code *regex = matcher->pattern->regex;
-    const PCRE2_SPTR subject = (PCRE2_SPTR)matcher->subject.data;
-    const size_t size = matcher->subject.size;
-    int result = pcre2_match(regex, subject, size, from, PCRE2_NO_UTF_CHECK, matcher->match,
-                             matcher->limits);
+    const pcre2_code *regex = search->pattern->regex;
+    const PCRE2_SPTR subject = (PCRE2_SPTR)search->subject.data;
+    const size_t size = search->subject.size;
+    int result =
+        pcre2_match(regex, subject, size, from, PCRE2_NO_UTF_CHECK, search->match, search->limits);
     if (result == PCRE2_ERROR_JIT_STACKLIMIT) /* a group repeated thousands of times */
         result = pcre2_match(regex, subject, size, from, PCRE2_NO_UTF_CHECK | PCRE2_NO_JIT,
-                             matcher->match, matcher->limits);
+                             search->match, search->limits);
     if (result < 0 && result != PCRE2_ERROR_NOMATCH) {
         PCRE2_UCHAR reason[128];
         pcre2_get_error_message(result, reason, sizeof reason);
         return PS_FAIL(error, PS_ERROR_FORMAT, "the tokenizer's pattern fails on this text: %s",
                        reason);
     }
-    const size_t *bounds = pcre2_get_ovector_pointer(matcher->match);
-    matcher->found = result >= 0;
-    matcher->start = matcher->found ? bounds[0] : size;
-    matcher->end = matcher->found ? bounds[1] : size;
+    const size_t *bounds = pcre2_get_ovector_pointer(search->match);
+    search->found = result >= 0;
+    search->start = search->found ? bounds[0] : size;
+    search->end = search->found ? bounds[1] : size;
     return PS_OK;
 }
 
-static void find_character(ps_matcher *matcher)
+static void find_character(ps_search *search)
 {
-    matcher->found = false;
-    while (!matcher->found && matcher->end < matcher->subject.size) {
-        matcher->start = matcher->end;
-        matcher->found = matcher->pattern->has(ps_utf8_next(matcher->subject, &matcher->end));
+    search->found = false;
+    while (!search->found && search->end < search->subject.size) {
+        search->start = search->end;
+        search->found = search->pattern->has(ps_utf8_next(search->subject, &search->end));
     }
-    if (!matcher->found)
-        matcher->start = matcher->end;
+    if (!search->found)
+        search->start = search->end;
 }
 
-ps_status ps_matcher_next(ps_matcher *matcher, ps_error *error)
+ps_status ps_search_next(ps_search *search, ps_error *error)
 {
-    const ps_slice text = matcher->subject, literal = matcher->pattern->literal;
-    size_t from = matcher->end;
-    if (matcher->pattern->has) {
-        find_character(matcher);
+    const ps_slice text = search->subject, literal = search->pattern->literal;
+    size_t from = search->end;
+    if (search->pattern->has) {
+        find_character(search);
         return PS_OK;
     }
-    if (!matcher->pattern->regex) {
+    if (!search->pattern->regex) {
         const char *at = memmem(text.data + from, text.size - from, literal.data, literal.size);
-        matcher->found = at != NULL;
-        matcher->start = at ? (size_t)(at - text.data) : text.size;
-        matcher->end = at ? matcher->start + literal.size : text.size;
+        search->found = at != NULL;
+        search->start = at ? (size_t)(at - text.data) : text.size;
+        search->end = at ? search->start + literal.size : text.size;
         return PS_OK;
     }
-    const bool follows_match = matcher->found;
-    PS_TRY(find_regex(matcher, from, error));
-    if (!follows_match || matcher->end > from)
+    const bool follows_match = search->found;
+    PS_TRY(find_regex(search, from, error));
+    if (!follows_match || search->end > from)
         return PS_OK;
     /* An empty match doesn't count where the last match ended. */
-    matcher->found = false;
+    search->found = false;
     if (from == text.size)
         return PS_OK;
     ps_utf8_next(text, &from);
-    return find_regex(matcher, from, error);
+    return find_regex(search, from, error);
 }
 
-void ps_matcher_free(ps_matcher *matcher)
+void ps_search_free(ps_search *search)
 {
-    ps_buffer_free(&matcher->with_stand_ins);
-    pcre2_match_data_free(matcher->match);
-    pcre2_match_context_free(matcher->limits);
-    *matcher = (ps_matcher){0};
+    ps_buffer_free(&search->with_stand_ins);
+    pcre2_match_data_free(search->match);
+    pcre2_match_context_free(search->limits);
+    *search = (ps_search){0};
 }

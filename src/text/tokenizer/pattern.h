@@ -33,12 +33,12 @@ typedef struct {
     ps_buffer with_stand_ins;
     pcre2_match_data *match;
     pcre2_match_context *limits;
-} ps_matcher;
+} ps_search;
 
-ps_status ps_matcher_start(ps_matcher *matcher, const ps_pattern *pattern, ps_slice text,
-                           ps_error *error);
+ps_status ps_search_start(ps_search *search, const ps_pattern *pattern, ps_slice text,
+                          ps_error *error);
 /* Moves to the next match, from the left and without overlaps. */
-ps_status ps_matcher_next(ps_matcher *matcher, ps_error *error);
-void ps_matcher_free(ps_matcher *matcher);
+ps_status ps_search_next(ps_search *search, ps_error *error);
+void ps_search_free(ps_search *search);
 
 #endif

@@ -154,12 +154,12 @@ typedef struct {
     const ps_tokenizer *tokenizer;
     ps_error *error;
     ps_buffer ids; /* int32_t */
-    ps_matcher word_matcher;
-    ps_matcher matchers[PS_TOKENIZER_MAX_STEPS]; /* one of each for every pre-tokenizer */
+    ps_search word_search;
+    ps_search searches[PS_TOKENIZER_MAX_STEPS]; /* one of each for every pre-tokenizer */
     ps_buffer rewritten[PS_TOKENIZER_MAX_STEPS];
     char *scratch; /* the model's, for one piece */
     size_t scratch_capacity;
-} ps_encoding;
+} ps_encoder;
 
 /* Part of the text on its way through the stages. */
 typedef struct {
@@ -172,15 +172,15 @@ static inline ps_piece ps_piece_cut(ps_piece piece, size_t start, size_t end)
     return (ps_piece){ps_slice_cut(piece.text, start, end), piece.is_first && start == 0};
 }
 
-static inline void ps_encoding_emit(ps_encoding *encoding, int32_t id)
+static inline void ps_encoder_emit(ps_encoder *encoder, int32_t id)
 {
-    ps_buffer_append(&encoding->ids, &id, sizeof id);
+    ps_buffer_append(&encoder->ids, &id, sizeof id);
 }
 
 /* Whether every byte of `text` has a <0xNN> token that the model may use. */
 bool ps_tokenizer_has_bytes(const ps_tokenizer *tokenizer, ps_slice text);
 /* The error for text that has no token, in a model without an unknown token. */
-ps_status ps_encoding_refuse(ps_encoding *encoding, ps_slice text);
+ps_status ps_encoder_refuse(ps_encoder *encoder, ps_slice text);
 
 /* read_json.c. A zero byte follows the text. */
 ps_status ps_tokenizer_read_json(ps_tokenizer *tokenizer, ps_slice text, ps_error *error);
@@ -194,7 +194,7 @@ ps_status ps_added_add(ps_added_tokens *added, ps_slice spelling, ps_added_token
 ps_status ps_added_prepare(ps_tokenizer *tokenizer, ps_error *error);
 void ps_added_free(ps_added_tokens *added);
 /* Runs all the stages from the added tokens to the model. */
-ps_status ps_added_encode(ps_encoding *encoding, ps_slice text);
+ps_status ps_added_encode(ps_encoder *encoder, ps_slice text);
 
 /* normalize.c. The piece may come to point into `storage`, which the caller frees. */
 ps_status ps_normalize(const ps_tokenizer *tokenizer, ps_piece *piece, ps_buffer *storage,
@@ -203,20 +203,20 @@ ps_status ps_normalize(const ps_tokenizer *tokenizer, ps_piece *piece, ps_buffer
 ps_status ps_normalizer_set_map(ps_normalizer *step, ps_slice map, ps_error *error);
 
 /* pretokenize.c. Cuts up normalized text and hands each piece to the model. */
-ps_status ps_pretokenize(ps_encoding *encoding, ps_piece piece);
+ps_status ps_pretokenize(ps_encoder *encoder, ps_piece piece);
 
 /* bpe.c. `joined` is the two tokens' text, of which the first `left_size` bytes are the left's. */
 ps_status ps_bpe_add_merge(ps_tokenizer *tokenizer, ps_slice joined, size_t left_size,
                            ps_error *error);
 ps_status ps_bpe_prepare(ps_tokenizer *tokenizer, ps_error *error);
-ps_status ps_bpe_encode(ps_encoding *encoding, ps_slice text);
+ps_status ps_bpe_encode(ps_encoder *encoder, ps_slice text);
 
 /* unigram.c */
 ps_status ps_unigram_prepare(ps_tokenizer *tokenizer, ps_error *error);
-ps_status ps_unigram_encode(ps_encoding *encoding, ps_slice text);
+ps_status ps_unigram_encode(ps_encoder *encoder, ps_slice text);
 
 /* wordpiece.c */
 void ps_wordpiece_prepare(ps_tokenizer *tokenizer);
-ps_status ps_wordpiece_encode(ps_encoding *encoding, ps_slice text);
+ps_status ps_wordpiece_encode(ps_encoder *encoder, ps_slice text);
 
 #endif

@@ -26,9 +26,9 @@ static void extend(path *from, size_t size, int32_t id, double score)
         from[size] = (path){score, id, size};
 }
 
-static ps_status find_paths(ps_encoding *encoding, ps_slice text, path *paths)
+static ps_status find_paths(ps_encoder *encoder, ps_slice text, path *paths)
 {
-    const ps_tokenizer *tokenizer = encoding->tokenizer;
+    const ps_tokenizer *tokenizer = encoder->tokenizer;
     const ps_unigram *unigram = &tokenizer->unigram;
     for (size_t start = 0, end = 0; start < text.size; start = end) {
         ps_utf8_next(text, &end);
@@ -42,7 +42,7 @@ static ps_status find_paths(ps_encoding *encoding, ps_slice text, path *paths)
         if (!is_known)
             extend(&paths[start], end - start, tokenizer->unknown_id, unigram->unknown_score);
         if (paths[end].id < 0)
-            return ps_encoding_refuse(encoding, ps_slice_cut(text, start, end));
+            return ps_encoder_refuse(encoder, ps_slice_cut(text, start, end));
     }
     return PS_OK;
 }
@@ -58,33 +58,33 @@ static void reverse_best_path(path *paths, size_t end)
     }
 }
 
-static void emit_unknown_run(ps_encoding *encoding, ps_slice run)
+static void emit_unknown_run(ps_encoder *encoder, ps_slice run)
 {
-    const ps_tokenizer *tokenizer = encoding->tokenizer;
+    const ps_tokenizer *tokenizer = encoder->tokenizer;
     const int32_t id = ps_vocabulary_find(&tokenizer->vocabulary, run);
     if (id < 0 && ps_tokenizer_has_bytes(tokenizer, run))
         for (size_t i = 0; i < run.size; i++)
-            ps_encoding_emit(encoding, tokenizer->byte_ids[(unsigned char)run.data[i]]);
+            ps_encoder_emit(encoder, tokenizer->byte_ids[(unsigned char)run.data[i]]);
     else
-        ps_encoding_emit(encoding, id < 0 ? tokenizer->unknown_id : id);
+        ps_encoder_emit(encoder, id < 0 ? tokenizer->unknown_id : id);
 }
 
-ps_status ps_unigram_encode(ps_encoding *encoding, ps_slice text)
+ps_status ps_unigram_encode(ps_encoder *encoder, ps_slice text)
 {
     const size_t paths_bytes = (text.size + 1) * sizeof(path);
-    if (!ps_array_reserve(&encoding->scratch, &encoding->scratch_capacity, paths_bytes, 1))
-        return PS_FAIL_MEMORY(encoding->error);
-    path *paths = memset(encoding->scratch, 0, paths_bytes);
-    PS_TRY(find_paths(encoding, text, paths));
+    if (!ps_array_reserve(&encoder->scratch, &encoder->scratch_capacity, paths_bytes, 1))
+        return PS_FAIL_MEMORY(encoder->error);
+    path *paths = memset(encoder->scratch, 0, paths_bytes);
+    PS_TRY(find_paths(encoder, text, paths));
     reverse_best_path(paths, text.size);
     for (size_t at = 0; at < text.size;) {
         const size_t start = at;
-        while (at < text.size && paths[at].id == encoding->tokenizer->unknown_id)
+        while (at < text.size && paths[at].id == encoder->tokenizer->unknown_id)
             at += paths[at].size;
         if (at > start) {
-            emit_unknown_run(encoding, ps_slice_cut(text, start, at));
+            emit_unknown_run(encoder, ps_slice_cut(text, start, at));
         } else {
-            ps_encoding_emit(encoding, paths[at].id);
+            ps_encoder_emit(encoder, paths[at].id);
             at += paths[at].size;
         }
     }
