@@ -143,7 +143,7 @@ ps_status ps_tokenizer_encode(const ps_tokenizer *tokenizer, const char *text, s
     const size_t valid = ps_utf8_valid_size(whole);
     if (valid < size)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "the text is not valid UTF-8 at byte %zu", valid);
-    ps_encoder encoder = {.tokenizer = tokenizer, .error = error};
+    ps_encoder encoder = {.tokenizer = tokenizer, .error = error, .budget = ps_budget_for(size)};
     if (add_special)
         ps_slice_append(&encoder.ids, ps_slice_of_buffer(&tokenizer->single.gaps[0]));
     ps_status status = ps_added_encode(&encoder, whole);

@@ -333,6 +333,11 @@ def sequence(key, *steps):
 
 
 TENFOLD = {"type": "Replace", "pattern": {"String": "a"}, "content": "a" * 10}
+LONG_FRAME = {
+    "type": "TemplateProcessing",
+    "single": [{"SpecialToken": {"id": "s"}}, {"Sequence": {"id": "A"}}],
+    "special_tokens": {"s": {"ids": [1] * 1025}},
+}
 REFUSALS = [
     ("normalizer", {"type": "Nmt"}, "normalizer: Nmt: this type is not"),
     ("pre_tokenizer", {"type": "UnicodeScripts"}, "pre_tokenizer: UnicodeScripts: this type"),
@@ -357,6 +362,8 @@ REFUSALS = [
     ("pre_tokenizer", split_on(r"a|\p{Han}"), r'"\p" at byte 2 is not supported'),
     ("pre_tokenizer", split_on(r"\p{N}{1,3}+"), '"}+" at byte 9 is not supported'),
     ("pre_tokenizer", split_on(r"(a|aa)+\d"), "pattern fails on this text"),
+    ("model.vocab." + "a" * (2**16 + 1), 99999, "longer than the limit of 65536 bytes"),
+    ("post_processor", LONG_FRAME, "more special tokens than the limit of 1024"),
     ("normalizer", sequence("normalizers", *[{"type": "NFC"}] * 33), "limit of 32"),
     ("normalizer", sequence("normalizers", *[TENFOLD] * 20), "over 64 times longer"),
     ("normalizer", {"type": "Precompiled", "precompiled_charsmap": "/////w=="}, "cut short"),
@@ -377,6 +384,28 @@ def test_a_pattern_has_a_limit_of_memory(tmp_path):
     _, short, long = ask([save(tmp_path, greedy), encode("a" * 60), encode("a" * 8000)])
     assert "error" not in short
     assert "heap limit exceeded" in long["error"]
+
+
+RUN = "a" * 60000 + "b"
+ONE_LETTER = {"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}
+PIECES = {"unk_token": "a", "continuing_subword_prefix": "", "max_input_chars_per_word": 10**6}
+COSTLY = {
+    "each match reads on": ONE_LETTER | {"pre_tokenizer": split_on("a++b|a")},
+    "each attempt reads on": ONE_LETTER | {"pre_tokenizer": split_on("(?=a*+$)[0-9]")},
+    "a count fails late": ONE_LETTER | {"pre_tokenizer": split_on("a{60000}|a")},
+    "a group is read again": ONE_LETTER | {"pre_tokenizer": split_on(r"(a+)\1[0-9]|a")},
+    "a replacement": ONE_LETTER | {"normalizer": TENFOLD | {"pattern": {"Regex": "a++b|a"}}},
+    "an added token": ONE_LETTER | {"added_tokens": [{"content": RUN}]},
+    "Unigram": {"model": {"type": "Unigram", "vocab": [["a", -1], [RUN, -1]]}},
+    "WordPiece": {"model": {"type": "WordPiece", "vocab": {"a": 0, RUN: 1}} | PIECES},
+}
+
+
+@pytest.mark.parametrize("name", COSTLY)
+def test_work_that_grows_faster_than_the_text_is_refused(name, tmp_path):
+    _, long, short = ask([save(tmp_path, COSTLY[name]), encode("a" * 50000), encode("aaa")])
+    assert "passes its limit on this text: 100000000 steps" in long["error"]
+    assert "error" not in short
 
 
 def test_missing_file(tmp_path):

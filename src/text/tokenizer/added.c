@@ -19,14 +19,15 @@ ps_status ps_added_add(ps_added_tokens *added, ps_slice spelling, ps_added_token
     return PS_OK;
 }
 
-static ps_status add_sought_text(ps_tokenizer *tokenizer, int32_t index, ps_error *error)
+static ps_status add_sought_text(ps_tokenizer *tokenizer, int32_t index, ps_budget *budget,
+                                 ps_error *error)
 {
     ps_added_tokens *added = &tokenizer->added;
     ps_piece piece = {.text = ps_vocabulary_token(&added->spellings, index)};
     if (!added->tokens[index].normalized)
         return ps_vocabulary_add(&added->raw, piece.text, index, error);
     ps_buffer storage = {0};
-    ps_status status = ps_normalize(tokenizer, &piece, &storage, error);
+    ps_status status = ps_normalize(tokenizer, &piece, &storage, budget, error);
     if (status == PS_OK)
         status = ps_vocabulary_add(&added->normalized, piece.text, index, error);
     ps_buffer_free(&storage);
@@ -39,9 +40,10 @@ ps_status ps_added_prepare(ps_tokenizer *tokenizer, ps_error *error)
     added->by_id = calloc(tokenizer->size, sizeof *added->by_id);
     if (!added->by_id)
         return PS_FAIL_MEMORY(error);
+    ps_budget budget = ps_budget_for(added->spellings.bytes.size);
     for (int32_t index = 0; index < added->spellings.size; index++) {
         added->by_id[added->tokens[index].id] = index + 1;
-        PS_TRY(add_sought_text(tokenizer, index, error));
+        PS_TRY(add_sought_text(tokenizer, index, &budget, error));
     }
     PS_TRY(ps_prefix_index_build(&added->raw_index, &added->raw, error));
     PS_TRY(ps_prefix_index_build(&added->normalized_index, &added->normalized, error));
@@ -65,17 +67,19 @@ typedef struct {
     size_t start, end;
 } occurrence;
 
-/* The leftmost token from `start` on, and the longest of those. */
-static occurrence find_token(const ps_prefix_index *sought, ps_slice text, size_t start)
+/* Moves `found` to the leftmost token after it, and the longest of those. */
+static ps_status find_token(ps_encoder *encoder, const ps_prefix_index *sought, ps_slice text,
+                            occurrence *found)
 {
-    occurrence found = {.index = -1};
-    for (; start < text.size && found.index < 0; start++) {
+    found->index = -1;
+    for (size_t start = found->end; start < text.size && found->index < 0; start++) {
         const ps_slice rest = ps_slice_cut(text, start, text.size);
         ps_prefix_search search = {0};
         for (int32_t index; (index = ps_prefix_next(sought, rest, &search)) >= 0;)
-            found = (occurrence){index, start, start + search.size};
+            *found = (occurrence){index, start, start + search.size};
+        PS_TRY(ps_encoder_pay_for(encoder, &search));
     }
-    return found;
+    return PS_OK;
 }
 
 static ps_status touches_word(ps_encoder *encoder, ps_slice text, occurrence found, bool *touches)
@@ -89,7 +93,7 @@ static ps_status touches_word(ps_encoder *encoder, ps_slice text, occurrence fou
     ps_search *search = &encoder->word_search;
     for (size_t i = 0; i < PS_COUNT(neighbours); i++) {
         PS_TRY(ps_search_start(search, &encoder->tokenizer->added.word_character, neighbours[i],
-                               encoder->error));
+                               &encoder->budget, encoder->error));
         PS_TRY(ps_search_next(search, encoder->error));
         *touches |= search->found;
     }
@@ -102,7 +106,10 @@ static ps_status cut_tokens(ps_encoder *encoder, const ps_prefix_index *sought, 
 {
     const ps_slice text = piece.text;
     size_t done = 0; /* past the search, when a token has taken the white space after it */
-    for (occurrence found = {0}; (found = find_token(sought, text, found.end)).index >= 0;) {
+    for (occurrence found = {0};;) {
+        PS_TRY(find_token(encoder, sought, text, &found));
+        if (found.index < 0)
+            break;
         const ps_added_token *token = &encoder->tokenizer->added.tokens[found.index];
         bool is_inside_word = false;
         if (token->single_word)
@@ -127,7 +134,7 @@ static ps_status normalize_and_encode(ps_encoder *encoder, ps_piece piece)
 {
     const ps_tokenizer *tokenizer = encoder->tokenizer;
     ps_buffer storage = {0};
-    ps_status status = ps_normalize(tokenizer, &piece, &storage, encoder->error);
+    ps_status status = ps_normalize(tokenizer, &piece, &storage, &encoder->budget, encoder->error);
     if (status == PS_OK)
         status = cut_tokens(encoder, &tokenizer->added.normalized_index, piece, ps_pretokenize);
     ps_buffer_free(&storage);

@@ -61,6 +61,7 @@ typedef struct {
 typedef struct {
     const ps_tokenizer *tokenizer;
     const ps_bpe *bpe;
+    ps_budget *budget;
     ps_slice text;
     symbol *symbols; /* when merging by score, one for each byte of the text */
     int32_t n_symbols;
@@ -175,6 +176,7 @@ static uint64_t take_best(merger *word)
     return best;
 }
 
+/* Merging by score looks up each pair's text, and stops early once that has spent the budget. */
 static void merge_all(merger *word)
 {
     for (int32_t left = 0; left < word->n_symbols; left++)
@@ -191,6 +193,8 @@ static void merge_all(merger *word)
         second->id = -1;
         if (first->next < word->n_symbols)
             word->symbols[first->next].previous = left;
+        if (word->bpe->merges_by_score && !ps_budget_take(word->budget, first->next - left))
+            return;
         offer(word, first->previous);
         offer(word, left);
     }
@@ -214,6 +218,7 @@ static ps_status encode_by_score(ps_encoder *encoder, merger *word)
     }
     word->n_symbols = (int32_t)word->text.size;
     merge_all(word);
+    PS_TRY(ps_encoder_check_budget(encoder));
     for (int32_t at = 0; at < word->n_symbols; at = word->symbols[at].next) {
         const ps_slice text = ps_slice_cut(word->text, at, word->symbols[at].next);
         if (word->symbols[at].id != NO_TOKEN)
@@ -245,6 +250,7 @@ ps_status ps_bpe_encode(ps_encoder *encoder, ps_slice text)
         return PS_FAIL_MEMORY(encoder->error);
     merger word = {.tokenizer = tokenizer,
                    .bpe = &tokenizer->bpe,
+                   .budget = &encoder->budget,
                    .text = text,
                    .heap = (uint64_t *)encoder->scratch,
                    .symbols = (symbol *)(encoder->scratch + heap_bytes)};

@@ -56,7 +56,7 @@ static const ps_gguf_splitting splittings[] = {
      .patterns = {"[\\r\\n]", "\\s?" DEEPSEEK_LETTER "+",
                   "\\s?[!-/:-~\\x{FF01}-\\x{FF0F}\\x{FF1A}-\\x{FF5E}\\x{2018}-\\x{201F}"
                   "\\x{3000}-\\x{3002}]+",
-                  "\\s+\\z", DEEPSEEK_SCRIPTS, DIGIT "+"}},
+                  "(?<!\\s)\\s+\\z", DEEPSEEK_SCRIPTS, DIGIT "+"}},
     {" falcon ", .patterns = {"[\\p{P}$+<=>^~|`]+", PS_GPT2_PATTERN, "[0-9]{3}"}},
     /* Files from before the key existed. */
     {" default ", .patterns = {"[\\p{P}$+<=>^~|]+", PS_GPT2_PATTERN, DIGIT "+", "[0-9]{3}"}},

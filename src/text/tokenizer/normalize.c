@@ -18,10 +18,10 @@ static void strip(const ps_normalizer *step, ps_piece *piece, ps_buffer *out)
 }
 
 static ps_status replace(const ps_normalizer *step, ps_piece *piece, size_t limit, ps_buffer *out,
-                         ps_error *error)
+                         ps_budget *budget, ps_error *error)
 {
     ps_search search = {0};
-    ps_status status = ps_search_start(&search, &step->pattern, piece->text, error);
+    ps_status status = ps_search_start(&search, &step->pattern, piece->text, budget, error);
     while (status == PS_OK && out->size <= limit) {
         const size_t done = search.end;
         status = ps_search_next(&search, error);
@@ -144,7 +144,7 @@ static void map_graphemes(const ps_normalizer *step, ps_slice text, size_t limit
 
 /* May stop early once `out` is longer than `limit`. */
 static ps_status run_step(const ps_normalizer *step, ps_piece *piece, size_t limit, ps_buffer *out,
-                          ps_error *error)
+                          ps_budget *budget, ps_error *error)
 {
     switch (step->kind) {
     case PS_NORMALIZE_FORM:
@@ -161,7 +161,7 @@ static ps_status run_step(const ps_normalizer *step, ps_piece *piece, size_t lim
         ps_slice_append(out, piece->text);
         break;
     case PS_NORMALIZE_REPLACE:
-        return replace(step, piece, limit, out, error);
+        return replace(step, piece, limit, out, budget, error);
     case PS_NORMALIZE_CHARACTER_MAP:
         (step->takes_longest ? map_longest : map_graphemes)(step, piece->text, limit, out);
         break;
@@ -176,12 +176,13 @@ static ps_status run_step(const ps_normalizer *step, ps_piece *piece, size_t lim
 }
 
 ps_status ps_normalize(const ps_tokenizer *tokenizer, ps_piece *piece, ps_buffer *storage,
-                       ps_error *error)
+                       ps_budget *budget, ps_error *error)
 {
     const size_t limit = MAX_GROWTH * piece->text.size + MAX_EXTRA_BYTES;
     for (size_t i = 0; i < tokenizer->n_normalizers && piece->text.size; i++) {
         ps_buffer out = {0};
-        const ps_status status = run_step(&tokenizer->normalizers[i], piece, limit, &out, error);
+        const ps_status status =
+            run_step(&tokenizer->normalizers[i], piece, limit, &out, budget, error);
         ps_buffer_free(storage);
         *storage = out;
         piece->text = ps_slice_of_buffer(storage);
@@ -192,6 +193,7 @@ ps_status ps_normalize(const ps_tokenizer *tokenizer, ps_piece *piece, ps_buffer
             return PS_FAIL(error, PS_ERROR_FORMAT,
                            "the tokenizer's normalizer makes text over %d times longer",
                            MAX_GROWTH);
+        PS_TRY(ps_budget_spend(budget, out.size, error));
     }
     return PS_OK;
 }

@@ -1,5 +1,6 @@
 #include "text/tokenizer/pattern.h"
 
+#include <ctype.h>
 #include <utf8proc.h>
 
 static bool is_one_of(char character, const char *set)
@@ -44,6 +45,26 @@ static const char *find_foreign_syntax(ps_slice expression)
     return NULL;
 }
 
+/* The largest n of any {n} or {n,m}. */
+static size_t largest_count(ps_slice expression)
+{
+    size_t largest = 0;
+    for (size_t i = 1; i < expression.size; i++) {
+        if (expression.data[i] != '{' ||
+            (i > 1 && expression.data[i - 2] == '\\' && expression.data[i - 1] == 'x'))
+            continue;
+        size_t count = 0;
+        for (; i + 1 < expression.size && isdigit((unsigned char)expression.data[i + 1]); i++)
+            count = PS_MIN(10 * count + (expression.data[i + 1] - '0'), UINT16_MAX);
+        largest = PS_MAX(largest, count);
+    }
+    return largest;
+}
+
+/* An item that fails may have read much without moving: a long class or count, or a group's text
+ * again. So many bytes of that are one step more. */
+enum { CLASS_BYTES_PER_STEP = 1024, UNSEEN_BYTES_PER_STEP = 32 };
+
 ps_status ps_pattern_compile(ps_pattern *pattern, ps_slice expression, ps_error *error)
 {
     const char *foreign = find_foreign_syntax(expression);
@@ -53,14 +74,22 @@ ps_status ps_pattern_compile(ps_pattern *pattern, ps_slice expression, ps_error 
                        foreign - expression.data);
     int fault;
     size_t offset;
-    const uint32_t options = PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C;
+    const uint32_t options =
+        PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C | PCRE2_AUTO_CALLOUT;
     pattern->regex =
         pcre2_compile((PCRE2_SPTR)expression.data, expression.size, options, &fault, &offset, NULL);
+    if (!pattern->regex && fault == PCRE2_ERROR_HEAP_FAILED)
+        return PS_FAIL_MEMORY(error);
     if (!pattern->regex) {
         PCRE2_UCHAR reason[128];
         pcre2_get_error_message(fault, reason, sizeof reason);
         return PS_FAIL(error, PS_ERROR_FORMAT, "invalid pattern at byte %zu: %s", offset, reason);
     }
+    uint32_t last_referenced = 0;
+    pcre2_pattern_info(pattern->regex, PCRE2_INFO_BACKREFMAX, &last_referenced);
+    pattern->has_back_references = last_referenced;
+    pattern->step_cost = 1 + expression.size / CLASS_BYTES_PER_STEP +
+                         largest_count(expression) / UNSEEN_BYTES_PER_STEP;
     pcre2_jit_compile(pattern->regex, PCRE2_JIT_COMPLETE); /* without it, PCRE2 interprets */
     return PS_OK;
 }
@@ -89,15 +118,30 @@ static ps_slice with_stand_ins(ps_slice text, ps_buffer *copy)
     return copy->size ? ps_slice_of_buffer(copy) : text;
 }
 
+/* PCRE2 calls this before each item of the pattern. Its own limit starts anew at each place in the
+ * text, and doesn't count the characters that a repeat runs over. */
+static int pay_for_item(pcre2_callout_block *item, void *data)
+{
+    ps_search *search = data;
+    const size_t at = item->current_position, n_read = at - PS_MIN(at, search->last_position);
+    search->last_position = at;
+    return ps_budget_take(search->budget, (1 + n_read) * search->step_cost) ? 0
+                                                                            : PCRE2_ERROR_CALLOUT;
+}
+
 ps_status ps_search_start(ps_search *search, const ps_pattern *pattern, ps_slice text,
-                          ps_error *error)
+                          ps_budget *budget, ps_error *error)
 {
     search->found = false;
     search->start = search->end = 0;
     search->pattern = pattern;
     search->subject = text;
+    search->budget = budget;
     if (!pattern->regex)
         return PS_OK;
+    search->last_position = 0;
+    search->step_cost =
+        pattern->step_cost + (pattern->has_back_references ? text.size / UNSEEN_BYTES_PER_STEP : 0);
     search->subject = with_stand_ins(text, &search->with_stand_ins);
     if (!search->match)
         search->match = pcre2_match_data_create(1, NULL);
@@ -105,6 +149,7 @@ ps_status ps_search_start(ps_search *search, const ps_pattern *pattern, ps_slice
         search->limits = pcre2_match_context_create(NULL);
     if (!search->match || !search->limits || search->with_stand_ins.failed)
         return PS_FAIL_MEMORY(error);
+    pcre2_set_callout(search->limits, pay_for_item, search);
     /* Room to backtrack over a long text a few times, but not for a pattern that runs away. */
     pcre2_set_match_limit(search->limits, PS_MIN(1000000 + 16 * text.size, UINT32_MAX));
     /* In KiB: 64 MiB and 1 KiB for each byte, up to 1 GiB. PCRE2's own limit is 20 GB. */
@@ -122,6 +167,9 @@ static ps_status find_regex(ps_search *search, size_t from, ps_error *error)
     if (result == PCRE2_ERROR_JIT_STACKLIMIT) /* a group repeated thousands of times */
         result = pcre2_match(regex, subject, size, from, PCRE2_NO_UTF_CHECK | PCRE2_NO_JIT,
                              search->match, search->limits);
+    PS_TRY(ps_budget_spend(search->budget, 0, error)); /* reports what stopped the match */
+    if (result == PCRE2_ERROR_NOMEMORY)
+        return PS_FAIL_MEMORY(error);
     if (result < 0 && result != PCRE2_ERROR_NOMATCH) {
         PCRE2_UCHAR reason[128];
         pcre2_get_error_message(result, reason, sizeof reason);

@@ -5,6 +5,7 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include "text/tokenizer/budget.h"
 #include "text/tokenizer/unicode.h"
 
 /* The members of a character class that holds Unicode's word characters. */
@@ -14,6 +15,8 @@
  * empty. Immutable. */
 typedef struct {
     pcre2_code *regex;
+    size_t step_cost; /* more than 1 where trying a single item may take long */
+    bool has_back_references;
     bool (*has)(int32_t code);
     ps_slice literal;
 } ps_pattern;
@@ -30,13 +33,16 @@ typedef struct {
 
     const ps_pattern *pattern;
     ps_slice subject;
+    ps_budget *budget;
+    size_t step_cost, last_position; /* of the regular expression in this subject */
     ps_buffer with_stand_ins;
     pcre2_match_data *match;
     pcre2_match_context *limits;
 } ps_search;
 
+/* The search pays from `budget`, and fails when that is spent. */
 ps_status ps_search_start(ps_search *search, const ps_pattern *pattern, ps_slice text,
-                          ps_error *error);
+                          ps_budget *budget, ps_error *error);
 /* Moves to the next match, from the left and without overlaps. */
 ps_status ps_search_next(ps_search *search, ps_error *error);
 void ps_search_free(ps_search *search);

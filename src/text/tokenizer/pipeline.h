@@ -153,6 +153,7 @@ struct ps_tokenizer {
 typedef struct {
     const ps_tokenizer *tokenizer;
     ps_error *error;
+    ps_budget budget;
     ps_buffer ids; /* int32_t */
     ps_search word_search;
     ps_search searches[PS_TOKENIZER_MAX_STEPS]; /* one of each for every pre-tokenizer */
@@ -177,6 +178,23 @@ static inline void ps_encoder_emit(ps_encoder *encoder, int32_t id)
     ps_buffer_append(&encoder->ids, &id, sizeof id);
 }
 
+static inline ps_status ps_encoder_spend(ps_encoder *encoder, size_t n_steps)
+{
+    return ps_budget_spend(&encoder->budget, n_steps, encoder->error);
+}
+
+/* After work that ps_budget_take may have cut short. */
+static inline ps_status ps_encoder_check_budget(ps_encoder *encoder)
+{
+    return ps_encoder_spend(encoder, 0);
+}
+
+/* Each byte that a prefix search has matched took two binary searches. */
+static inline ps_status ps_encoder_pay_for(ps_encoder *encoder, const ps_prefix_search *search)
+{
+    return ps_encoder_spend(encoder, 4 * search->size);
+}
+
 /* Whether every byte of `text` has a <0xNN> token that the model may use. */
 bool ps_tokenizer_has_bytes(const ps_tokenizer *tokenizer, ps_slice text);
 /* The error for text that has no token, in a model without an unknown token. */
@@ -198,7 +216,7 @@ ps_status ps_added_encode(ps_encoder *encoder, ps_slice text);
 
 /* normalize.c. The piece may come to point into `storage`, which the caller frees. */
 ps_status ps_normalize(const ps_tokenizer *tokenizer, ps_piece *piece, ps_buffer *storage,
-                       ps_error *error);
+                       ps_budget *budget, ps_error *error);
 /* Makes a CHARACTER_MAP step from SentencePiece's precompiled map, which it borrows. */
 ps_status ps_normalizer_set_map(ps_normalizer *step, ps_slice map, ps_error *error);
 

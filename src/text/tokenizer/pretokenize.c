@@ -51,7 +51,7 @@ static ps_status run_split(ps_encoder *encoder, size_t step_index, ps_piece piec
     const ps_pattern *pattern = &encoder->tokenizer->pretokenizers[step_index].pattern;
     ps_search *search = &encoder->searches[step_index];
     splitter split = {.encoder = encoder, .step_index = step_index, .whole = piece};
-    PS_TRY(ps_search_start(search, pattern, piece.text, encoder->error));
+    PS_TRY(ps_search_start(search, pattern, piece.text, &encoder->budget, encoder->error));
     for (;;) {
         PS_TRY(ps_search_next(search, encoder->error));
         if (split.end < search->start)
@@ -85,6 +85,8 @@ static void spell_bytes(ps_slice text, ps_buffer *out)
 
 static ps_status run_model(ps_encoder *encoder, ps_slice text)
 {
+    enum { STEPS_PER_BYTE = 16 }; /* which also bounds the number of ids */
+    PS_TRY(ps_encoder_spend(encoder, STEPS_PER_BYTE * text.size));
     if (text.size >= INT32_MAX) /* the models count bytes in 32 bits */
         return PS_FAIL(encoder->error, PS_ERROR_ARGUMENT, "the text has a word of 2 GiB or more");
     switch (encoder->tokenizer->model) {
@@ -103,6 +105,7 @@ static ps_status run_from(ps_encoder *encoder, size_t step_index, ps_piece piece
         return PS_OK;
     if (step_index == encoder->tokenizer->n_pretokenizers)
         return run_model(encoder, piece.text);
+    PS_TRY(ps_encoder_spend(encoder, piece.text.size));
     const ps_pretokenizer *step = &encoder->tokenizer->pretokenizers[step_index];
     if (step->kind == PS_PRETOKENIZE_SPLIT)
         return run_split(encoder, step_index, piece);

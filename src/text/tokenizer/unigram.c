@@ -39,6 +39,7 @@ static ps_status find_paths(ps_encoder *encoder, ps_slice text, path *paths)
             extend(&paths[start], search.size, id, tokenizer->scores[id]);
             is_known |= search.size == end - start;
         }
+        PS_TRY(ps_encoder_pay_for(encoder, &search));
         if (!is_known)
             extend(&paths[start], end - start, tokenizer->unknown_id, unigram->unknown_score);
         if (paths[end].id < 0)

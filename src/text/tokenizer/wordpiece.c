@@ -18,7 +18,8 @@ static size_t count_characters(ps_slice text)
     return count;
 }
 
-/* The longest token that is `prefix` and then the text's first `*size` bytes, or -1. */
+/* The longest token that is `prefix` and then the text's first `*size` bytes. -1 if there is none,
+ * or the budget is spent. */
 static int32_t find_longest(ps_encoder *encoder, ps_slice prefix, ps_slice text, size_t *size)
 {
     const ps_tokenizer *tokenizer = encoder->tokenizer;
@@ -29,6 +30,8 @@ static int32_t find_longest(ps_encoder *encoder, ps_slice prefix, ps_slice text,
         if (*size < text.size && ps_utf8_is_continuation(text.data[*size]))
             continue;
         const ps_slice token = {encoder->scratch, prefix.size + *size};
+        if (!ps_budget_take(&encoder->budget, 1 + token.size / 4))
+            break;
         const int32_t id = ps_vocabulary_find(&tokenizer->vocabulary, token);
         if (id >= 0)
             return id;
@@ -62,6 +65,7 @@ ps_status ps_wordpiece_encode(ps_encoder *encoder, ps_slice text)
         return PS_FAIL_MEMORY(encoder->error);
     if (count_characters(text) <= model->max_word_characters && spell(encoder, text))
         return PS_OK;
+    PS_TRY(ps_encoder_check_budget(encoder)); /* it may be why the word wasn't spelled */
     if (tokenizer->unknown_id < 0)
         return ps_encoder_refuse(encoder, text);
     ps_encoder_emit(encoder, tokenizer->unknown_id);
