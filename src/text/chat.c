@@ -39,6 +39,12 @@ static void parse_template(named_template *template, const char *file, const cha
         ps_error_prefix(&template->fault, "%s", file);
 }
 
+/* No fault of the template's, so it isn't kept for when the template is used. */
+static bool lacked_memory(const named_template *template)
+{
+    return template->source.failed || (!template->jinja && template->fault.code == PS_ERROR_MEMORY);
+}
+
 static ps_status read_template_file(ps_chat_template *chat, template_name name, const char *folder,
                                     const char *file, ps_error *error)
 {
@@ -285,7 +291,7 @@ ps_status ps_chat_template_load_source(const char *folder, const char *source, s
     if (status == PS_OK)
         status = (ps_path_is_gguf(folder) ? read_gguf : read_folder)(*chat, folder, &found, error);
     for (size_t i = 0; status == PS_OK && i < N_TEMPLATES; i++)
-        if ((*chat)->templates[i].source.failed)
+        if (lacked_memory(&(*chat)->templates[i]))
             status = PS_FAIL_MEMORY(error);
     if (status != PS_OK || !found) {
         ps_chat_template_destroy(*chat);

@@ -350,6 +350,69 @@ def test_a_constrained_answer_follows_free_reasoning(ask, name):
     assert any(thought for thought, *_ in meanings) == ("reasoning_end" in reply["traits"])
 
 
+# ---- Limits ----
+
+
+def tools_with(*schemas):
+    functions = [{"name": f"f{i}", "parameters": schema} for i, schema in enumerate(schemas)]
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def sharing(definition, n_properties):
+    """Parameters that all refer to one definition."""
+    properties = {f"p{i}": {"$ref": "#/$defs/d"} for i in range(n_properties)}
+    return {"$defs": {"d": definition}, "properties": properties}
+
+
+# Finding that no pair of these options fits takes most of one schema's steps.
+NO_PAIR = {"allOf": [{"anyOf": [{"type": kind}] * 3500} for kind in ("null", "array")]}
+SLOW_INTEGER = {"anyOf": [NO_PAIR, {"type": "integer"}]}
+LONG_CONSTANT = {"const": ["a" * 500_000]}
+
+
+@pytest.mark.parametrize(
+    ("name", "tools", "words"),
+    [
+        ("chatml", tools_with(*[NOTHING] * 2049), "at most 2048 tools"),
+        ("chatml", [{"function": {"name": "f" * 257}}], "at most 256 bytes"),
+        ("xml_calls", tools_with(sharing({}, 1001)), "more than 1000 properties"),
+        ("chatml", tools_with(*[sharing(SLOW_INTEGER, 1)] * 10), "100000000 steps for all"),
+        ("xml_calls", tools_with(sharing(SLOW_INTEGER, 1000)), "100000000 steps for all"),
+        ("xml_calls", tools_with(sharing(LONG_CONSTANT, 1000)), "4 MiB of grammar for all"),
+    ],
+    ids=["tools", "name", "pairs", "steps of tools", "steps of pairs", "size"],
+)
+def test_tools_past_a_limit_are_refused(ask, name, tools, words):
+    assert words in ask(name, tools=tools, tool_choice="required", accepts=[])["error"]
+
+
+def xml_call(value):
+    pair = f"<parameter=p0>\n{value}\n</parameter>\n"
+    return f"<tool_call>\n<function=f0>\n{pair}</function>\n</tool_call>"
+
+
+def test_past_the_limit_a_call_that_is_not_forced_takes_any_arguments(ask):
+    fields = {"answer": 'root ::= "no"', "thinking": False, "accepts": [xml_call("x")]}
+    for n_properties, is_accepted in [(1, False), (1000, True)]:
+        tools = tools_with(sharing(LONG_CONSTANT, n_properties))
+        assert ask("xml_calls", tools=tools, **fields)["accepts"] == [is_accepted]
+
+
+def test_arguments_are_read_to_64_levels(ask):
+    call = '<tool_call>{"name": "now", "arguments": {"a": ' + "[" * 64 + "]" * 64 + "}}</tool_call>"
+    _, text, calls = parsed(ask, "chatml", call)
+    assert calls == [("now", {"a": json.loads("[" * 63 + "]" * 63)})] and text.startswith("[]")
+
+
+@pytest.mark.parametrize("pointer", ["a%20b", "a~1~0b", "list/1"])
+def test_a_value_has_the_type_that_its_reference_leads_to(ask, pointer):
+    string = {"type": "string"}
+    definitions = {"a b": string, "a/~b": string, "list": [{}, string]}
+    tools = tools_with({"$defs": definitions, "properties": {"p0": {"$ref": f"#/$defs/{pointer}"}}})
+    calls = parsed(ask, "xml_calls", xml_call(1), tools=tools, thinking=False)[2]
+    assert calls == [("f0", {"p0": "1"})]
+
+
 # ---- Prompts ----
 
 

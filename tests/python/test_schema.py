@@ -328,6 +328,9 @@ def chain(length, link):
         (lambda: chain(40, lambda to: {"anyOf": [to, to]}), "too complex"),
         (lambda: {"allOf": [{"anyOf": [{"minimum": 1}, {"maximum": 2}]}] * 40}, "too complex"),
         (lambda: {"oneOf": [{"const": i} for i in range(5000)]}, "too complex"),
+        (lambda: {"pattern": "(" * 129 + ")" * 129}, "groups nested more than 128 deep"),
+        (lambda: {"pattern": "a{1000001}"}, "a count above 1000000"),
+        (lambda: {"minItems": 10**6 + 1}, '"minItems" is above the limit of 1000000'),
         (lambda: {"pattern": "a.{40}b"}, "too complex"),
         (lambda: {"pattern": "((){99999}){99999}"}, "too complex"),
         (lambda: {"pattern": "^a*$", "minLength": 10**6}, "too complex"),
@@ -349,3 +352,8 @@ def test_large_schemas_of_ordinary_kinds_fit():
         {"pattern": "^[a-z ]{1,5000}$"},
     ]
     assert [reply.get("error") for reply in translate_all(schemas)] == [None] * len(schemas)
+
+
+def test_a_patterned_string_is_held_to_the_length_that_its_rules_can_count():
+    gbnf = translate_all([{"pattern": "^[ab]*$", "maxLength": 10**6}])[0]["gbnf"]
+    assert 8192 <= len(gbnf.splitlines()) < 8300

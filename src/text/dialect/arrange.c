@@ -295,10 +295,13 @@ static void add_tool(arranger *self, json_object *tools, json_object *given)
     if (description || is_whole)
         add(self, function, "description",
             description ? ps_json_copy(description) : json_object_new_string(""));
-    if (parameters || is_whole)
-        add(self, function, "parameters",
-            parameters ? ps_json_copy(parameters)
-                       : json_tokener_parse("{\"type\": \"object\", \"properties\": {}}"));
+    if (parameters) {
+        add(self, function, "parameters", ps_json_copy(parameters));
+    } else if (is_whole) {
+        json_object *none = add(self, function, "parameters", json_object_new_object());
+        add_string(self, none, "type", "object");
+        add(self, none, "properties", json_object_new_object());
+    }
 }
 
 static void describe_tools(arranger *self, json_object *tools)

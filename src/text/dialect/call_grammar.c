@@ -5,6 +5,7 @@
 
 #include "text/dialect/gbnf.h"
 #include "text/dialect/values.h"
+#include "text/grammar/network.h"
 #include "text/schema.h"
 
 #define RAW_RULE "penstock-raw"
@@ -12,12 +13,42 @@
 #define PAIR_RULE "penstock-pair-%zu-%zu"       /* by tool and argument */
 #define LATER_RULE "penstock-later-%zu-%zu"     /* that argument and those after it */
 
-enum { MAX_PAIRS = 1000 };
+enum { MAX_PAIRS = 1000, MAX_STEPS = 5 * PS_SCHEMA_MAX_STEPS };
 
 typedef struct {
     const char *key;
     bool is_required;
 } pair;
+
+/* ---- The limits that all schemas share ---- */
+
+static ps_status check_limits(const ps_gbnf_writer *writer, ps_error *error)
+{
+    if (*writer->n_steps > MAX_STEPS)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "the tools' schemas are too complex: the limit is %d steps for all",
+                       MAX_STEPS);
+    if (writer->out->size > PS_GRAMMAR_MAX_BYTES)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "the tools' schemas are too large: the limit is %d MiB of grammar for all",
+                       PS_GRAMMAR_MAX_BYTES >> 20);
+    return PS_OK;
+}
+
+/* The steps that it takes to read all of a value. */
+static size_t reading_steps(json_object *value)
+{
+    size_t n_steps = 8 + (size_t)json_object_get_string_len(value) / 16;
+    for (size_t i = 0; i < ps_json_length(value); i++)
+        n_steps += reading_steps(json_object_array_get_idx(value, i));
+    json_object_iter member;
+    if (json_object_is_type(value, json_type_object))
+        json_object_object_foreachC(value, member)
+        {
+            n_steps += strlen(member.key) / 16 + reading_steps(member.val);
+        }
+    return n_steps;
+}
 
 /* ---- Arguments as one JSON object ---- */
 
@@ -27,9 +58,10 @@ static ps_status write_json_arguments(const ps_gbnf_writer *writer, size_t tool,
     char name[64];
     snprintf(name, sizeof name, ARGUMENTS_RULE, tool);
     json_object *typed = schema ? ps_json_copy(schema) : json_object_new_object();
-    const ps_status status = ps_json_add(typed, "type", json_object_new_string("object"))
-                                 ? ps_schema_to_gbnf(typed, typed, name, writer->out, error)
-                                 : PS_FAIL_MEMORY(error);
+    const ps_status status =
+        ps_json_add(typed, "type", json_object_new_string("object"))
+            ? ps_schema_to_gbnf_counting(typed, typed, name, writer->n_steps, writer->out, error)
+            : PS_FAIL_MEMORY(error);
     json_object_put(typed);
     return status;
 }
@@ -78,7 +110,8 @@ static ps_status write_value_rule(const ps_gbnf_writer *writer, const char *name
 {
     json_object *anything = json_object_new_object();
     const ps_status status =
-        anything ? ps_schema_to_gbnf(schema ? schema : anything, document, name, writer->out, error)
+        anything ? ps_schema_to_gbnf_counting(schema ? schema : anything, document, name,
+                                              writer->n_steps, writer->out, error)
                  : PS_FAIL_MEMORY(error);
     json_object_put(anything);
     return status;
@@ -236,8 +269,12 @@ static ps_status write_pairs(const ps_gbnf_writer *writer, size_t tool, json_obj
     }
     if (writer->dialect->calls->pairs->is_sorted)
         qsort(pairs, n_pairs, sizeof *pairs, compare_keys);
-    for (size_t i = 0; i < n_pairs; i++)
+    const size_t steps_per_pair = reading_steps(document); /* each may refer to all of it */
+    for (size_t i = 0; i < n_pairs; i++) {
+        *writer->n_steps += steps_per_pair;
+        PS_TRY(check_limits(writer, error));
         PS_TRY(write_pair(writer, tool, i, pairs[i].key, document, error));
+    }
     write_order(writer, tool, pairs, n_pairs);
     return PS_OK;
 }
@@ -248,9 +285,10 @@ static ps_status write_arguments(const ps_gbnf_writer *writer, size_t tool, json
                                  ps_error *error)
 {
     const size_t start = writer->out->size;
-    const ps_status status = writer->dialect->calls->pairs
-                                 ? write_pairs(writer, tool, schema, error)
-                                 : write_json_arguments(writer, tool, schema, error);
+    ps_status status = schema ? check_limits(writer, error) : PS_OK;
+    if (status == PS_OK)
+        status = (writer->dialect->calls->pairs ? write_pairs : write_json_arguments)(
+            writer, tool, schema, error);
     if (status != PS_ERROR_ARGUMENT || !schema || ps_calls_are_forced(writer->conversation))
         return status;
     /* A call that the model chooses to make was never promised to keep to its schema. */

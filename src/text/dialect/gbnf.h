@@ -8,6 +8,7 @@ typedef struct {
     const ps_dialect *dialect;
     const ps_conversation *conversation;
     ps_buffer *out;
+    size_t *n_steps; /* spent on the tools' schemas so far */
 } ps_gbnf_writer;
 
 /* Each of these appends a space and then a sequence. */

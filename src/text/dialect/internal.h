@@ -110,7 +110,8 @@ typedef enum {
 
 /* The switch that holds, from the template's variables, `thinking` and `effort`. */
 ps_switch ps_thinking_of(const ps_conversation *conversation);
-ps_reply_start ps_reply_start_of(const ps_dialect *dialect, const ps_conversation *conversation,
-                                 const ps_buffer *prompt);
+/* False without memory. */
+bool ps_reply_find_start(const ps_dialect *dialect, const ps_conversation *conversation,
+                         const ps_buffer *prompt, ps_reply_start *start);
 
 #endif

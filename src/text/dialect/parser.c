@@ -438,10 +438,12 @@ ps_reply_parser *ps_reply_parser_create(const ps_dialect *dialect,
         [PS_START_IN_REASONING] = PS_IN_REASONING, [PS_START_AFTER_REASONING] = PS_AT_ANSWER,
         [PS_START_IN_TEXT] = PS_IN_TEXT,
     };
+    ps_reply_start start;
+    if (!ps_reply_find_start(dialect, conversation, prompt, &start))
+        return NULL;
     ps_reply_parser *parser = malloc(sizeof *parser);
     if (!parser)
         return NULL;
-    const ps_reply_start start = ps_reply_start_of(dialect, conversation, prompt);
     *parser = (ps_reply_parser){
         .form = dialect->calls,
         .conversation = conversation,

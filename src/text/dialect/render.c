@@ -58,27 +58,29 @@ static ps_slice open_reasoning(const ps_dialect *dialect, const ps_turn *turn)
     return !turn->text.size && turn->reasoning.size ? turn->reasoning : (ps_slice){0};
 }
 
-ps_reply_start ps_reply_start_of(const ps_dialect *dialect, const ps_conversation *conversation,
-                                 const ps_buffer *prompt)
+bool ps_reply_find_start(const ps_dialect *dialect, const ps_conversation *conversation,
+                         const ps_buffer *prompt, ps_reply_start *start)
 {
     const ps_reasoning_form *form = dialect->reasoning;
+    *start = PS_START_OPEN;
     if (form && ends_with(ps_slice_of_buffer(prompt), form->open))
-        return PS_START_NEW_REASONING;
-    if (form && !form->has_headers && ends_with(ps_slice_of_buffer(prompt), form->close))
-        return PS_START_AFTER_REASONING;
+        *start = PS_START_NEW_REASONING;
+    else if (form && !form->has_headers && ends_with(ps_slice_of_buffer(prompt), form->close))
+        *start = PS_START_AFTER_REASONING;
+    if (*start != PS_START_OPEN)
+        return true;
     ps_arena arena = {0};
     ps_turn last = {0};
     ps_error error;
-    ps_reply_start start = PS_START_OPEN;
-    if (ps_turn_read(last_message(conversation), &arena, &last, &error) == PS_OK &&
-        is_continued(conversation, &last)) {
+    const ps_status status = ps_turn_read(last_message(conversation), &arena, &last, &error);
+    if (status == PS_OK && is_continued(conversation, &last)) {
         if (open_reasoning(dialect, &last).data)
-            start = PS_START_IN_REASONING;
+            *start = PS_START_IN_REASONING;
         else if (last.text.size)
-            start = PS_START_IN_TEXT;
+            *start = PS_START_IN_TEXT;
     }
     ps_arena_free(&arena);
-    return start;
+    return status != PS_ERROR_MEMORY;
 }
 
 static ps_status cut_at_mark(ps_buffer *prompt, ps_error *error)

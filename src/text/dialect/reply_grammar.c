@@ -177,8 +177,10 @@ ps_status ps_conversation_grammar(const ps_dialect *dialect, const ps_conversati
                                   const ps_buffer *prompt, const char *answer, ps_buffer *gbnf,
                                   ps_error *error)
 {
-    const ps_gbnf_writer writer = {dialect, conversation, gbnf};
-    const ps_reply_start start = ps_reply_start_of(dialect, conversation, prompt);
+    const ps_gbnf_writer writer = {dialect, conversation, gbnf, &(size_t){0}};
+    ps_reply_start start;
+    if (!ps_reply_find_start(dialect, conversation, prompt, &start))
+        return PS_FAIL_MEMORY(error);
     const bool may_answer = !ps_calls_are_forced(conversation);
     const bool may_call = ps_calls_are_allowed(conversation) &&
                           !(dialect->calls->is_unmarked && start == PS_START_IN_TEXT);

@@ -1,8 +1,7 @@
 #include "text/dialect/values.h"
 
-#include <json-c/json_pointer.h>
-
 #include "text/dialect/internal.h"
+#include "text/schema.h"
 
 /* ---- Schemas ---- */
 
@@ -31,12 +30,21 @@ static size_t count_keywords(json_object *schema)
     return count;
 }
 
+/* Allocates nothing, unlike json_pointer_get, so that NULL always means that there is no target. */
 static json_object *target_of(json_object *schema, json_object *document)
 {
     const char *reference = ps_json_get_string(schema, "$ref");
-    json_object *target = NULL;
-    if (!reference || *reference != '#' || json_pointer_get(document, reference + 1, &target) != 0)
+    if (!reference || reference[0] != '#' || (reference[1] && reference[1] != '/'))
         return NULL;
+    json_object *target = document;
+    for (const char *pointer = reference + 1; target && *pointer;) {
+        char step[1024];
+        if (!ps_schema_read_step(&pointer, step, sizeof step))
+            return NULL;
+        const size_t index = ps_schema_step_index(target, step);
+        target = index != SIZE_MAX ? json_object_array_get_idx(target, index)
+                                   : ps_json_get(target, step);
+    }
     return target;
 }
 

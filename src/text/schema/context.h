@@ -5,12 +5,11 @@
 
 #include <setjmp.h>
 
-#include "base/json.h"
+#include "text/schema.h"
 #include "text/tokenizer/unicode.h"
 
 /* docs/schemas.md states these. */
 enum {
-    PS_SCHEMA_MAX_STEPS = 20 * 1000 * 1000,
     PS_SCHEMA_MAX_MEMORY_BYTES = 64 << 20,
     PS_SCHEMA_MAX_GRAMMAR_BYTES = 3 << 20,
     PS_SCHEMA_MAX_DEPTH = 128,

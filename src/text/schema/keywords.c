@@ -137,14 +137,22 @@ static bool has_kind(json_object *value, value_kind kind)
     }
 }
 
-static bool is_harmless(json_object *value, const char *harmless)
+const char *ps_schema_spelling(ps_schema_context *context, json_object *value)
+{
+    const char *text = ps_json_text(value);
+    if (!*text)
+        ps_schema_fail_memory(context);
+    return text;
+}
+
+static bool is_harmless(ps_schema_context *context, json_object *value, const char *harmless)
 {
     if (!harmless)
         return false;
     if (json_object_is_type(value, json_type_object))
         return !strcmp(harmless, "{}") && !json_object_object_length(value);
     return ps_schema_type_of(value) & (PS_TYPE_BOOLEAN | PS_TYPE_INTEGER) &&
-           !strcmp(ps_json_text(value), harmless);
+           !strcmp(ps_schema_spelling(context, value), harmless);
 }
 
 static unsigned read_type_name(ps_schema_context *context, const ps_schema_node *schema,
@@ -177,21 +185,24 @@ static unsigned read_type(ps_schema_context *context, const ps_schema_node *sche
 
 /* Whether the value can be written out as it was meant. json-c clamps integers to 64 bits, and
  * reads some numbers that JSON doesn't have. */
-static bool is_writable(json_object *value)
+static bool is_writable(ps_schema_context *context, json_object *value)
 {
     if (json_object_is_type(value, json_type_object)) {
-        json_object_object_foreach(value, key, member) if (!is_utf8(ps_slice_of(key)) ||
-                                                           !is_writable(member)) return false;
+        json_object_object_foreach(value, key, member)
+        {
+            if (!is_utf8(ps_slice_of(key)) || !is_writable(context, member))
+                return false;
+        }
     }
     for (size_t i = 0; i < ps_json_length(value); i++)
-        if (!is_writable(json_object_array_get_idx(value, i)))
+        if (!is_writable(context, json_object_array_get_idx(value, i)))
             return false;
     if (json_object_is_type(value, json_type_int))
         return json_object_get_int64(value) != INT64_MIN &&
                json_object_get_uint64(value) != UINT64_MAX;
     if (!json_object_is_type(value, json_type_double))
         return !json_object_is_type(value, json_type_string) || is_text(value);
-    const char *text = ps_json_text(value), *whole = text + (*text == '-');
+    const char *text = ps_schema_spelling(context, value), *whole = text + (*text == '-');
     const size_t n_whole = strspn(whole, "0123456789");
     return isfinite(json_object_get_double(value)) && n_whole && (*whole != '0' || n_whole == 1) &&
            (whole[n_whole] != '.' || strspn(whole + n_whole + 1, "0123456789")) &&
@@ -201,7 +212,7 @@ static bool is_writable(json_object *value)
 static unsigned read_literal(ps_schema_context *context, const ps_schema_node *schema,
                              const char *keyword, json_object *value)
 {
-    if (!is_writable(value))
+    if (!is_writable(context, value))
         ps_schema_refuse(context, schema,
                          "\"%s\" has a number that is malformed or past 64 bits, or invalid UTF-8",
                          keyword);
@@ -235,7 +246,7 @@ ps_schema_types ps_schema_read_keywords(ps_schema_context *context, const ps_sch
         json_object *value = ps_json_get(schema->json, keywords[i].name);
         if (!value)
             continue;
-        if (keywords[i].kind == UNSUPPORTED && !is_harmless(value, keywords[i].harmless))
+        if (keywords[i].kind == UNSUPPORTED && !is_harmless(context, value, keywords[i].harmless))
             ps_schema_refuse(context, schema, "\"%s\" is not supported", keywords[i].name);
         if (!has_kind(value, keywords[i].kind))
             ps_schema_refuse(context, schema, "\"%s\" must be %s", keywords[i].name,

@@ -27,5 +27,7 @@ ps_schema_types ps_schema_read_keywords(ps_schema_context *context, const ps_sch
 
 unsigned ps_schema_type_of(json_object *value);
 ps_slice ps_schema_string(json_object *string);
+/* The value as JSON. */
+const char *ps_schema_spelling(ps_schema_context *context, json_object *value);
 
 #endif

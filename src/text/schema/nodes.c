@@ -61,29 +61,43 @@ static ps_schema_node *find_base(ps_schema_context *context, const ps_schema_nod
     return context->document;
 }
 
-static const char *decode_percents(ps_schema_context *context, const char *text)
+/* The next byte of a URI's fragment, or 0 at its end. */
+static char read_byte(const char **text)
 {
-    for (; *text; text++) {
-        char byte = *text;
-        if (byte == '%' && isxdigit((unsigned char)text[1]) && isxdigit((unsigned char)text[2])) {
-            byte = (char)strtol((char[]){text[1], text[2], '\0'}, NULL, 16);
-            text += 2;
-        }
-        ps_buffer_append(&context->text, byte ? &byte : "\xFF", 1); /* no key has a zero */
+    const char *at = *text;
+    if (at[0] != '%' || !isxdigit((unsigned char)at[1]) || !isxdigit((unsigned char)at[2])) {
+        *text += at[0] != '\0';
+        return at[0];
     }
-    return ps_schema_take_text(context);
+    *text += 3;
+    const long byte = strtol((char[]){at[1], at[2], '\0'}, NULL, 16);
+    return (char)(byte ? byte : 0xFF); /* no key has a zero */
 }
 
-/* Takes one "/STEP" from a JSON pointer. */
-static const char *take_step(ps_schema_context *context, const char **pointer)
+bool ps_schema_read_step(const char **pointer, char *step, size_t size)
 {
-    const char *at = *pointer + 1;
-    for (; *at && *at != '/'; at++) {
-        const bool is_escape = at[0] == '~' && (at[1] == '0' || at[1] == '1');
-        ps_buffer_append(&context->text, is_escape ? &"~/"[*++at - '0'] : at, 1);
+    read_byte(pointer);
+    for (size_t i = 0; i < size; i++) {
+        const char *next = *pointer;
+        step[i] = read_byte(&next);
+        if (!step[i] || step[i] == '/') {
+            step[i] = '\0';
+            return true;
+        }
+        *pointer = next;
+        const char escaped = read_byte(&next);
+        if (step[i] == '~' && (escaped == '0' || escaped == '1')) {
+            step[i] = "~/"[escaped - '0'];
+            *pointer = next;
+        }
     }
-    *pointer = at;
-    return ps_schema_take_text(context);
+    return false;
+}
+
+size_t ps_schema_step_index(const json_object *container, const char *step)
+{
+    const bool is_index = ps_json_length(container) && *step && !step[strspn(step, "0123456789")];
+    return is_index ? strtoull(step, NULL, 10) : SIZE_MAX;
 }
 
 ps_schema_node *ps_nodes_follow(ps_schema_context *context, const ps_schema_node *schema)
@@ -94,15 +108,16 @@ ps_schema_node *ps_nodes_follow(ps_schema_context *context, const ps_schema_node
     if (reference[0] != '#' || (reference[1] && reference[1] != '/'))
         ps_schema_refuse(context, schema, "\"$ref\" must be \"#\" or start with \"#/\"");
     ps_schema_node *at = find_base(context, schema);
-    for (const char *pointer = decode_percents(context, reference + 1); at && *pointer;) {
-        const char *step = take_step(context, &pointer);
-        const bool is_index =
-            ps_json_length(at->json) && *step && !step[strspn(step, "0123456789")];
-        at = is_index ? ps_nodes_item(context, at, strtoull(step, NULL, 10))
-                      : ps_nodes_member(context, at, step);
+    const size_t size = strlen(reference);
+    char *step = ps_schema_alloc(context, size, 1);
+    for (const char *pointer = reference + 1; at && *pointer;) {
+        ps_schema_read_step(&pointer, step, size);
+        const size_t index = ps_schema_step_index(at->json, step);
+        at = index != SIZE_MAX ? ps_nodes_item(context, at, index)
+                               : ps_nodes_member(context, at, step);
     }
     if (!at)
         ps_schema_refuse(context, schema, "\"$ref\" points to nothing: %s",
-                         strlen(reference) < 300 ? reference : "#/...");
+                         size < 300 ? reference : "#/...");
     return at;
 }

@@ -190,7 +190,8 @@ static const ps_regex *read_group(parser *p)
         refuse(p, "flags or a kind of group that is not supported");
     }
     if (++p->depth > PS_SCHEMA_MAX_DEPTH)
-        refuse(p, "groups nested too deeply");
+        refuse(p, ps_schema_format(p->context, "groups nested more than %d deep",
+                                   PS_SCHEMA_MAX_DEPTH));
     const ps_regex *group = read_either(p);
     p->depth--;
     next(p); /* the ")" */

@@ -74,9 +74,7 @@ static void write_literal(ps_schema_context *context, json_object *value, int sp
         }
         ps_buffer_printf(text, PS_RULE "\"}\"", space);
     } else {
-        const char *spelling = ps_json_text(value);
-        if (!*spelling)
-            ps_schema_fail_memory(context);
+        const char *spelling = ps_schema_spelling(context, value);
         ps_schema_spend(context, strlen(spelling));
         ps_buffer_printf(text, "\"%s\"", spelling);
     }
@@ -126,16 +124,23 @@ static ps_status translate(ps_schema_context *context, json_object *schema, json
     return PS_OK;
 }
 
-ps_status ps_schema_to_gbnf(json_object *schema, json_object *document, const char *name,
-                            ps_buffer *gbnf, ps_error *error)
+ps_status ps_schema_to_gbnf_counting(json_object *schema, json_object *document, const char *name,
+                                     size_t *n_steps, ps_buffer *gbnf, ps_error *error)
 {
     ps_schema_context context = {.error = error};
     const size_t size = gbnf->size;
     const ps_status status = translate(&context, schema, document, name, gbnf);
     if (status != PS_OK)
         ps_buffer_truncate(gbnf, size);
+    *n_steps += context.n_steps + context.arena.total_bytes / 64; /* memory takes time too */
     json_object_put(context.name);
     ps_buffer_free(&context.text);
     ps_arena_free(&context.arena);
     return status;
+}
+
+ps_status ps_schema_to_gbnf(json_object *schema, json_object *document, const char *name,
+                            ps_buffer *gbnf, ps_error *error)
+{
+    return ps_schema_to_gbnf_counting(schema, document, name, &(size_t){0}, gbnf, error);
 }
