@@ -24,7 +24,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from common import HERE, Row, positive
+from common import HERE, PENSTOCK, Row, positive
 
 ARCHIVE_VERSION = 1
 SHAPES = HERE / "shapes"
@@ -223,7 +223,7 @@ def parse_options() -> argparse.Namespace:
     add("--tp", type=positive, default=1, help="cards for the ranks part, which needs MPI")
     add("--quick", action="store_true", help="a trial run, too short for its times to count")
     add("--timeout", type=positive, default=3600, help="seconds for each command")
-    add("--penstock", type=existing_file, default=str(HERE.parent / "build/penstock"))
+    add("--penstock", type=existing_file, default=str(PENSTOCK))
     add("--rocprofv3", default=shutil.which("rocprofv3") or "/opt/rocm/bin/rocprofv3")
     hybrids = [SHAPES / "granite-4.0-h-tiny.json", SHAPES / "nemotron-3-nano.json"]
     add("--ssm-configs", type=existing_file, nargs="+", default=hybrids)

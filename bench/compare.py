@@ -4,14 +4,26 @@ the same GGUF file."""
 import argparse
 import json
 import statistics
-import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from common import HERE, Row, counts, positive, run_json, run_text, summary
+from common import (
+    HERE,
+    PENSTOCK,
+    Row,
+    counts,
+    positive,
+    print_table,
+    program,
+    run_json,
+    run_script,
+    run_text,
+    summary,
+    take_turns,
+)
 from random_blocks import MIXES
 from random_gguf import read_shape, write_model, write_usable_model
 
@@ -99,17 +111,13 @@ def compare(options: argparse.Namespace, config: Path) -> Comparison:
                 write_model(read_shape(config), unfinished)
             unfinished.rename(model)
         turns = [(time_penstock, model if options.gguf else config), (time_peer, model)]
-        for index in range(options.rounds):
-            print(f"{config.stem}: round {index + 1} of {options.rounds}", file=sys.stderr)
-            for time_engine, path in turns:
-                time_engine(options, path, comparison)
-            turns.reverse()  # so that a drift in the machine's speed favours neither
+        for time_engine, path in take_turns(config.stem, turns, options.rounds):
+            time_engine(options, path, comparison)
     return comparison
 
 
 def print_speeds(comparisons: list[Comparison]) -> None:
-    print("| Shape | Test | Penstock, tok/s | Spread | llama.cpp, tok/s | Spread | Ratio | Read |")
-    print("| --- | --- | --- | --- | --- | --- | --- | --- |")
+    rows = []
     for comparison in comparisons:
         for test, ours in comparison.ours.items():
             settings = [rates for (name, _), rates in comparison.peer.items() if name == test]
@@ -120,21 +128,24 @@ def print_speeds(comparisons: list[Comparison]) -> None:
                 for row in comparison.our_rows
                 if row["name"] == test
             )
-            cells = f"{summary(ours)} | {summary(peer)} | {ratio:.2f} | {share:.0%}"
-            print(f"| {comparison.shape} | {test} | {cells} |")
+            speeds = [summary(ours), summary(peer), f"{ratio:.2f}", f"{share:.0%}"]
+            rows.append([comparison.shape, test, *speeds])
+    sides = ["Penstock, tok/s", "Spread", "llama.cpp, tok/s", "Spread"]
+    print_table(["Shape", "Test", *sides, "Ratio", "Read"], rows)
 
 
 def print_memory(comparisons: list[Comparison]) -> None:
-    print("| Shape | Weights, MB | Cache | Scratch | Bound | Peak | Within the bound |")
-    print("| --- | --- | --- | --- | --- | --- | --- |")
+    rows = []
     for comparison in comparisons:
         row = max(comparison.our_rows, key=lambda row: row["peak_bytes"])
         weights, cache, scratch, peak = (
             row[f"{name}_bytes"] for name in ("weights", "cache", "scratch", "peak")
         )
         bound = WEIGHT_ALLOWANCE * weights + cache + scratch
-        cells = " | ".join(f"{size / 1e6:,.0f}" for size in (weights, cache, scratch, bound, peak))
-        print(f"| {comparison.shape} | {cells} | {'yes' if peak < bound else 'NO'} |")
+        sizes = [f"{size / 1e6:,.0f}" for size in (weights, cache, scratch, bound, peak)]
+        rows.append([comparison.shape, *sizes, "yes" if peak < bound else "NO"])
+    headings = ["Shape", "Weights, MB", "Cache", "Scratch", "Bound", "Peak", "Within the bound"]
+    print_table(headings, rows)
 
 
 def print_devices(comparison: Comparison) -> None:
@@ -154,7 +165,7 @@ def parse_options() -> argparse.Namespace:
     shapes = [HERE / "shapes" / f"{name}.json" for name in DEFAULT_SHAPES]
     add("llama_bench", type=Path, help="llama.cpp's llama-bench program")
     add("shapes", type=Path, nargs="*", default=shapes, help="configs (default: three shapes)")
-    add("--penstock", type=Path, default=HERE.parent / "build" / "penstock")
+    add("--penstock", type=program, default=PENSTOCK)
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--gguf", choices=MIXES, help="give both one file of this mix")
     add("-t", "--threads", type=positive, help="for both (default: each engine's own)")
@@ -169,16 +180,12 @@ def parse_options() -> argparse.Namespace:
     add("--keep-models", type=Path, help="a folder for llama.cpp's models, reused by name")
     options = parser.parse_intermixed_args()
     options.llama_bench = options.llama_bench.resolve()
-    options.penstock = options.penstock.resolve()
     return options
 
 
 def main() -> None:
     options = parse_options()
-    try:
-        comparisons = [compare(options, config) for config in options.shapes]
-    except (OSError, ValueError) as error:
-        sys.exit(f"compare.py: {error}")
+    comparisons = [compare(options, config) for config in options.shapes]
     print_devices(comparisons[0])
     print()
     print_speeds(comparisons)
@@ -187,4 +194,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

@@ -3,15 +3,11 @@ weights. It needs only the standard library and MPI."""
 
 import argparse
 import json
-import shutil
 import statistics
-import sys
 import tempfile
-from contextlib import closing
-from http.client import HTTPConnection
 from pathlib import Path
 
-from common import HERE, Row, positive, running_server
+from common import PENSTOCK, Row, positive, post, program, read_json, run_script, running_server
 from random_tokenizer import random_vocabulary, write_tokenizer
 
 # At a released width the prompt takes a GPU's long sums. The reply takes its graphs.
@@ -31,12 +27,8 @@ def score(options: argparse.Namespace, config: Path, vocab_size: int, n_ranks: i
         "echo": True,
         "logprobs": 0,
     }
-    with running_server(command) as port, closing(HTTPConnection("127.0.0.1", port)) as server:
-        headers = {"Content-Type": "application/json"}
-        server.request("POST", "/v1/completions", json.dumps(request), headers)
-        reply = json.load(server.getresponse())
-    if "error" in reply:
-        raise ValueError(reply["error"]["message"])
+    with running_server(command) as port:
+        reply = post(port, "/v1/completions", request)
     scores: Row = reply["choices"][0]["logprobs"]
     return scores
 
@@ -57,20 +49,19 @@ def main() -> None:
     parser.add_argument("config", type=Path)
     parser.add_argument("--tp", type=positive, default=2)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--penstock", type=Path, default=HERE.parent / "build/penstock")
+    parser.add_argument("--penstock", type=program, default=PENSTOCK)
     options = parser.parse_args()
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            config = Path(shutil.copy(options.config, Path(folder) / "config.json"))
-            vocab_size = json.loads(config.read_bytes())["vocab_size"]
-            write_tokenizer(random_vocabulary(vocab_size), Path(folder))
-            gaps = median_gaps(*(score(options, config, vocab_size, n) for n in (1, options.tp)))
-    except (OSError, ValueError) as error:
-        sys.exit(f"compare_ranks.py: {error}")
+    shape = read_json(options.config)
+    vocab_size = shape["vocab_size"]
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder, "config.json")
+        config.write_text(json.dumps(shape))
+        write_tokenizer(random_vocabulary(vocab_size), Path(folder))
+        gaps = median_gaps(*(score(options, config, vocab_size, n) for n in (1, options.tp)))
     print(json.dumps(gaps))
     if not all(gap < LIMIT for gap in gaps.values()):
-        sys.exit(f"compare_ranks.py: the log-probabilities differ from one rank's: {gaps}")
+        raise ValueError(f"the log-probabilities differ from one rank's: {gaps}")
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

@@ -1,17 +1,13 @@
 """What needle.py, gpqa.py and lookup.py share: two servers that differ only in speculation."""
 
 import argparse
-import http.client
-import json
 import shlex
-import sys
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, closing
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
-from common import HERE, Row, positive, running_server
+from common import PENSTOCK, Row, positive, post, program, running_server
 
 OFF = "off"
 CHAT_ROUTE = "/v1/chat/completions"
@@ -81,18 +77,8 @@ def serving(
     if drafter == "draft":
         settings |= {"--draft-model": options.draft_model}
     given = [f"{flag}={value}" for flag, value in settings.items() if value is not None]
-    command = [options.penstock.resolve(), "serve", "-m", options.model, *given, *flags]
+    command = [options.penstock, "serve", "-m", options.model, *given, *flags]
     return running_server([*command, *options.server_flags])
-
-
-def post(port: int, route: str, body: Row) -> Row:
-    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
-        response = connection.getresponse()
-        answer: Row = json.loads(response.read())
-    if response.status != 200:
-        raise ValueError(f"{route} answered {response.status}: {answer['error']['message']}")
-    return answer
 
 
 def request_fields(options: argparse.Namespace) -> Row:
@@ -112,18 +98,13 @@ def chat(port: int, prompt: str, options: argparse.Namespace) -> Reply:
     return Reply.read(post(port, CHAT_ROUTE, conversation(prompt) | request_fields(options)))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in [headings, ["---"] * len(headings), *rows]:
-        print("|", " | ".join(map(str, row)), "|", flush=True)
-
-
 def make_parser(description: str, max_tokens: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("model", help="a folder or a hub name, with a chat template")
-    add("--penstock", type=Path, default=HERE.parent / "build" / "penstock")
+    add("--penstock", type=program, default=PENSTOCK)
     add("--device", help="as in penstock serve, like the next three")
     add("-t", "--threads", type=positive)
     add("--draft-min", type=int, choices=range(8), metavar="K")
@@ -145,10 +126,3 @@ def parse_with_drafter(parser: argparse.ArgumentParser) -> argparse.Namespace:
     if (options.speculate == "draft") != bool(options.draft_model):
         parser.error("--speculate draft and --draft-model go together")
     return options
-
-
-def run_script(main: Callable[[], None]) -> None:
-    try:
-        main()
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        sys.exit(f"{Path(sys.argv[0]).name}: {error}")

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common import Row, positive
+from common import Row, positive, print_table, run_script
 from evals import (
     CHAT_ROUTE,
     OFF,
@@ -23,9 +23,7 @@ from evals import (
     Reply,
     make_parser,
     parse_with_drafter,
-    print_table,
     request_fields,
-    run_script,
     serving,
 )
 

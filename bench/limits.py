@@ -11,7 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chart import Bar, draw_chart
-from common import HERE, Row, positive, run_json, run_text
+from common import (
+    HERE,
+    PENSTOCK,
+    Row,
+    positive,
+    print_table,
+    program,
+    run_json,
+    run_script,
+    run_text,
+)
 
 # By card. FLOP/s are of PyTorch's BF16 product of two random matrices of 8,192 by 8,192.
 PEAK_TFLOPS = {"H100 80GB HBM3": 798, "H200": 788}
@@ -95,25 +105,27 @@ def judge(workload: Workload, row: Row, peak_tflops: float) -> Result:
 
 
 def print_growth(series: list[list[Result]]) -> None:
-    print("| Work | tok/s | Of the limit | Time per token, over the row above | The limit's |")
-    print("| --- | --- | --- | --- | --- |")
+    rows = []
     for results in series:
         for before, result in zip([None, *results], results, strict=False):
-            growth = " | "
+            growth = ["", ""]
             if before:
-                growth = f"{before.rate / result.rate:.3f} | {before.limit / result.limit:.3f}"
-            speed = f"{result.rate:,.0f} | {result.rate / result.limit:.0%}"
-            print(f"| {result.workload.name} | {speed} | {growth} |")
+                growth = [f"{before.rate / result.rate:.3f}", f"{before.limit / result.limit:.3f}"]
+            speed = [f"{result.rate:,.0f}", f"{result.rate / result.limit:.0%}"]
+            rows.append([result.workload.name, *speed, *growth])
+    ratios = ["Time per token, over the row above", "The limit's"]
+    print_table(["Work", "tok/s", "Of the limit", *ratios], rows)
 
 
 def print_speeds(results: list[Result], bars: list[Bar]) -> None:
-    print("| Shape | Work | Penstock, tok/s | Spread | llama.cpp | Limit | Set by | Of the limit |")
-    print("| --- | --- | --- | --- | --- | --- | --- | --- |")
+    rows = []
     for result, bar in zip(results, bars, strict=True):
         peer = f"{bar.peer_rate:,.0f}" if bar.peer_rate else ""
-        limit = f"{result.limit:,.0f} | {result.bound} | {result.rate / result.limit:.0%}"
-        speeds = f"{result.rate:,.0f} | {result.spread:.0%} | {peer} | {limit}"
-        print(f"| {result.workload.shape} | {result.workload.name} | {speeds} |")
+        speeds = [f"{result.rate:,.0f}", f"{result.spread:.0%}", peer]
+        limit = [f"{result.limit:,.0f}", result.bound, f"{result.rate / result.limit:.0%}"]
+        rows.append([result.workload.shape, result.workload.name, *speeds, *limit])
+    sides = ["Penstock, tok/s", "Spread", "llama.cpp"]
+    print_table(["Shape", "Work", *sides, "Limit", "Set by", "Of the limit"], rows)
 
 
 def check_device(options: argparse.Namespace) -> str:
@@ -153,20 +165,15 @@ def report(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--penstock", type=Path, default=HERE.parent / "build" / "penstock")
+    add("--penstock", type=program, default=PENSTOCK)
     add("--device", choices=["cuda", "hip"], default="cuda")
     add("--shapes", type=Path, default=HERE / "shapes", help="the folder of the configs")
     add("--repeats", type=positive, default=5, help="timings of a workload, whose median counts")
     add("--peak-tflops", type=positive, help="of float16 products (known for the H100 and H200)")
     add("--chart", type=Path, help="an SVG file to write")
     add("--growth", action="store_true", help="also ten times the context, and the clients")
-    options = parser.parse_args()
-    options.penstock = options.penstock.resolve()
-    try:
-        report(options)
-    except (OSError, ValueError) as error:
-        sys.exit(f"limits.py: {error}")
+    report(parser.parse_args())
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

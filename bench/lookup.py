@@ -8,12 +8,11 @@ The exit status is 1 if speculation changed a reply or drafted nothing.
 
 import argparse
 import statistics
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 
-from common import positive, summary
-from evals import OFF, Comparison, Reply, chat, make_parser, print_table, run_script, serving
+from common import positive, print_table, run_script, summary, take_turns
+from evals import OFF, Comparison, Reply, chat, make_parser, serving
 
 LOOKUP = "lookup"
 # Model-written.
@@ -53,15 +52,11 @@ def repeated_share(reply: Reply) -> float:
 def measure(options: argparse.Namespace) -> dict[str, Comparison]:
     """Each run has a new server, so that one model is in memory and no run learns from another."""
     replies: defaultdict[tuple[str, str], list[Reply]] = defaultdict(list)
-    sides = [LOOKUP, OFF]
-    for index in range(options.rounds):
-        for side in sides:
-            print(f"{side}: round {index + 1} of {options.rounds}", file=sys.stderr)
-            with serving(options, side, "--parallel", 1) as port:
-                chat(port, WARM_UP, options)
-                for task, prompt in TASKS.items():
-                    replies[task, side].append(chat(port, prompt, options))
-        sides.reverse()  # so that a drift in the machine's speed favours neither
+    for side in take_turns(LOOKUP, [LOOKUP, OFF], options.rounds):
+        with serving(options, side, "--parallel", 1) as port:
+            chat(port, WARM_UP, options)
+            for task, prompt in TASKS.items():
+                replies[task, side].append(chat(port, prompt, options))
     return {task: Comparison(replies[task, OFF], replies[task, LOOKUP]) for task in TASKS}
 
 

@@ -9,9 +9,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from common import BUILD, run_script
 from random_tokenizer import random_vocabulary, write_tokenizer
 
-DRIVERS = Path(__file__).resolve().parents[1] / "build" / "tests"
+DRIVERS = BUILD / "tests"
 END = "<|im_end|>"
 MARKER = "<|im_start|>"  # stands for the token that ends reasoning
 
@@ -22,7 +23,7 @@ def ask(driver: Path, requests: list[dict[str, Any]]) -> list[Any]:
     replies = [json.loads(line) for line in result.stdout.splitlines()]
     for reply in replies:
         if isinstance(reply, dict) and "error" in reply:
-            raise SystemExit(f"{driver.name}: {reply['error']}")
+            raise ValueError(f"{driver.name}: {reply['error']}")
     return replies
 
 
@@ -105,4 +106,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

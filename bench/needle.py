@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from common import counts, positive
+from common import counts, positive, post, print_table, run_script
 from evals import (
     OFF,
     Comparison,
@@ -22,9 +22,6 @@ from evals import (
     conversation,
     make_parser,
     parse_with_drafter,
-    post,
-    print_table,
-    run_script,
     serving,
 )
 

@@ -15,7 +15,18 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from common import HERE, Row, counts, positive, run_json
+from common import (
+    BUILD,
+    HERE,
+    Row,
+    counts,
+    positive,
+    print_table,
+    program,
+    read_json,
+    run_json,
+    run_script,
+)
 
 SPARSE_LAYERS = (1, 4)  # timed, each after the model's dense layers
 FLOAT_BYTES = 4
@@ -50,7 +61,7 @@ LINKS = [link("NVLink 4:360:15"), link("PCIe 5 x16:51:30")]
 
 
 def measure(options: argparse.Namespace) -> None:
-    config = json.loads(options.config.read_text(encoding="utf-8-sig"))
+    config = read_json(options.config)
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "config.json")
@@ -107,23 +118,21 @@ def table_row(config: Row, short: Row, long: Row, options: argparse.Namespace) -
 
 
 def project(options: argparse.Namespace) -> None:
-    times = json.loads(options.times.read_text(encoding="utf-8-sig"))
+    times = read_json(options.times)
     pairs: dict[tuple[int, str, int], list[Row]] = {}
     for row in times["rows"]:
         pairs.setdefault((row["ranks"], row["test"], row["batch"]), []).append(row)
     device = times["rows"][0]["device"]
     print(f"**A projection**, not a measurement: {options.layers} layers at 4 bits, from one rank")
     print(f"on {device}. The links are assumed to give:\n")
-    header: list[object] = ["Cards", "GB of weights each", "Rows", "Kernels, ms", "Waiting, ms"]
+    header = ["Cards", "GB of weights each", "Rows", "Kernels, ms", "Waiting, ms"]
     for way in options.links:
         speed, latency = way.bytes_per_second / 1e9, way.latency_seconds * 1e6
         print(f"- {way.name}: {speed:g} GB/s into each card, and {latency:g} µs a collective")
         header += [f"{way.name}, ms", "Tokens/s"]
     print()
     rows = [table_row(times["config"], short, long, options) for short, long in pairs.values()]
-    rule: list[object] = ["---"] * len(header)
-    for cells in [header, rule, *rows]:
-        print("|", " | ".join(map(str, cells)), "|")
+    print_table(header, rows)
 
 
 def main() -> None:
@@ -132,7 +141,7 @@ def main() -> None:
     )
     parts = parser.add_subparsers(dest="part", required=True)
     add = parts.add_parser("measure").add_argument
-    add("--program", type=Path, default=HERE.parent / "build/tests/shard_times")
+    add("--program", type=program, default=BUILD / "tests" / "shard_times")
     add("--config", type=Path, default=HERE / "shapes/glm-5.json")
     add("--ranks", type=counts, default=[4, 8])
     add("--batch", type=counts, default=[1, 8, 32])
@@ -144,13 +153,8 @@ def main() -> None:
     add("--layers", type=positive, default=78)
     add("--links", type=link, nargs="+", default=LINKS, metavar="NAME:GB/S:MICROSECONDS")
     options = parser.parse_args()
-    try:
-        (measure if options.part == "measure" else project)(options)
-    except KeyError as error:
-        sys.exit(f"project_parallel.py: the file has no {error}")
-    except (OSError, ValueError) as error:
-        sys.exit(f"project_parallel.py: {error}")
+    (measure if options.part == "measure" else project)(options)
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

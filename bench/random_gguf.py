@@ -1,14 +1,13 @@
 """Writes a GGUF file of a config's shape, with random weights."""
 
 import argparse
-import json
-import sys
 from dataclasses import dataclass, fields
 from math import prod
 from pathlib import Path
 
 import gguf
 import numpy as np
+from common import read_json, run_script
 from random_blocks import MIXES, choose_type, random_matrix
 from random_tokenizer import SPECIAL, TEMPLATE, Vocabulary, random_vocabulary
 
@@ -74,8 +73,8 @@ FAMILIES: dict[str, tuple[str, type[Shape]]] = {
 
 
 def read_shape(path: Path) -> Shape:
+    config = read_json(path)
     try:
-        config = json.loads(path.read_bytes())
         if config["model_type"] not in FAMILIES:
             raise ValueError(f"model_type must be one of {', '.join(FAMILIES)}")
         _, kind = FAMILIES[config["model_type"]]
@@ -250,11 +249,8 @@ def main() -> None:
     parser.add_argument("mix", choices=MIXES)
     parser.add_argument("output", type=Path)
     options = parser.parse_args()
-    try:
-        write_usable_model(options.config, options.output, options.mix)
-    except (OSError, ValueError) as error:
-        sys.exit(f"random_gguf.py: {error}")
+    write_usable_model(options.config, options.output, options.mix)
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

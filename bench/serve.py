@@ -12,15 +12,27 @@ import json
 import random
 import shlex
 import statistics
-import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from common import HERE, counts, positive, run_json, running_server, summary
+from common import (
+    HERE,
+    PENSTOCK,
+    counts,
+    positive,
+    print_table,
+    program,
+    read_json,
+    run_json,
+    run_script,
+    running_server,
+    summary,
+    take_turns,
+)
 from random_tokenizer import Vocabulary, random_vocabulary, write_tokenizer
 from streams import Json, Stream, decode_rate, run_streams, throughput
 
@@ -101,14 +113,6 @@ def whole_streams(port: int, bodies: list[Json]) -> list[Stream]:
     return streams
 
 
-def in_turns(run: Run, name: str, sides: list[Callable[[], None]]) -> None:
-    for index in range(run.options.rounds):
-        print(f"{name}: round {index + 1} of {run.options.rounds}", file=sys.stderr)
-        for side in sides:
-            side()
-        sides.reverse()  # so that a drift in the machine's speed favours neither
-
-
 def time_overhead(run: Run) -> None:
     options, figures = run.options, run.figures["overhead"]
     depths: dict[int, int] = {}
@@ -136,26 +140,21 @@ def time_overhead(run: Run) -> None:
                 sides = figures[f"{count} streams, {cache} cache, tok/s"]
                 sides["penstock bench"].append(row["tokens_per_second"])
 
-    in_turns(run, "overhead", [through_http, directly])
+    for time_side in take_turns("overhead", [through_http, directly], options.rounds):
+        time_side()
 
 
 def time_schema(run: Run) -> None:
     options, figures = run.options, run.figures["schema"]
     form = {"type": "json_schema", "json_schema": {"name": "people", "schema": SCHEMA}}
-
-    def on_a_new_server(side: str, fields: Json) -> None:
-        """So that no round finds the masks of the one before."""
+    sides: dict[str, Json] = {"JSON Schema": {"response_format": form}, "Free": {}}
+    for side in take_turns("schema", list(sides), options.rounds):
+        # A new server, so that no round finds the masks of the one before.
         with serving(run, run.penstock_serve(max(options.streams))) as port:
             for count in options.streams:
-                bodies = [chat | fields for chat in run.chats(count, options.depth)]
+                bodies = [chat | sides[side] for chat in run.chats(count, options.depth)]
                 rate = decode_rate(whole_streams(port, bodies))
                 figures[f"{count} streams, tok/s"][side].append(rate)
-
-    sides = [
-        lambda: on_a_new_server("JSON Schema", {"response_format": form}),
-        lambda: on_a_new_server("Free", {}),
-    ]
-    in_turns(run, "schema", sides)
 
 
 def time_chats(run: Run, side: str, command: list[object]) -> None:
@@ -183,28 +182,27 @@ def time_peer(run: Run) -> None:
 
     write_model(read_shape(run.options.shape), run.folder / "model.gguf", run.vocabulary)
     slots = max(run.options.clients)
-    sides = [
-        lambda: time_chats(run, "Penstock", run.penstock_serve(slots)),
-        lambda: time_chats(run, "llama-server", run.llama_server(slots)),
-    ]
-    in_turns(run, "peer", sides)
+    commands = {"Penstock": run.penstock_serve(slots), "llama-server": run.llama_server(slots)}
+    for side in take_turns("peer", list(commands), run.options.rounds):
+        time_chats(run, side, commands[side])
 
 
 TESTS = {"overhead": time_overhead, "schema": time_schema, "peer": time_peer}
 
 
-def print_table(title: str, measures: dict[str, defaultdict[str, list[float]]]) -> None:
+def print_figures(title: str, measures: dict[str, defaultdict[str, list[float]]]) -> None:
     first, second = next(iter(measures.values()))
-    print(f"| {title} | {first} | Spread | {second} | Spread | Ratio |\n" + "| --- " * 6 + "|")
+    rows = []
     for measure, sides in measures.items():
         base = statistics.median(sides[second])
         ratio = f"{statistics.median(sides[first]) / base:.2f}" if base else ""
-        print(f"| {measure} | {summary(sides[first])} | {summary(sides[second])} | {ratio} |")
+        rows.append([measure, summary(sides[first]), summary(sides[second]), ratio])
+    print_table([title, first, "Spread", second, "Spread", "Ratio"], rows)
     print(flush=True)
 
 
 def prepare(options: argparse.Namespace, folder: Path) -> Run:
-    config = json.loads(options.shape.read_bytes())
+    config = read_json(options.shape)
     vocabulary = random_vocabulary(config["vocab_size"])
     write_tokenizer(vocabulary, folder)
     config["eos_token_id"] = config["vocab_size"] - 1
@@ -219,9 +217,9 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("shape", type=Path, nargs="?", default=HERE / "shapes" / "qwen3-0.6b.json", help="a config")
     add("--tests", nargs="+", choices=TESTS, help="default: all that can run")
-    add("--llama-server", type=Path, help="llama.cpp's program, for the peer test")
+    add("--llama-server", type=program, help="llama.cpp's program, for the peer test")
     add("--peer-flags", default="", help="more flags for it, as in --peer-flags='-fa off'")
-    add("--penstock", type=Path, default=HERE.parent / "build" / "penstock")
+    add("--penstock", type=program, default=PENSTOCK)
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("-t", "--threads", type=positive, help="for both (default: each engine's own)")
     add("--streams", type=counts, default=[1, 32], help="for overhead and schema (default: 1,32)")
@@ -234,24 +232,17 @@ def parse_options() -> argparse.Namespace:
     options.tests = options.tests or [t for t in TESTS if t != "peer" or options.llama_server]
     if "peer" in options.tests and not options.llama_server:
         parser.error("the peer test needs --llama-server")
-    options.penstock = options.penstock.resolve()
-    options.llama_server = options.llama_server and options.llama_server.resolve()
     return options
 
 
 def main() -> None:
     options = parse_options()
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            run = prepare(options, Path(folder))
-            for test in options.tests:
-                TESTS[test](run)
-                print_table(f"{options.shape.stem}, {options.device}", run.figures[test])
-    except KeyError as key:
-        sys.exit(f"serve.py: a config or a reply has no {key}")
-    except (OSError, ValueError, ImportError) as error:
-        sys.exit(f"serve.py: {error}")
+    with tempfile.TemporaryDirectory() as folder:
+        run = prepare(options, Path(folder))
+        for test in options.tests:
+            TESTS[test](run)
+            print_figures(f"{options.shape.stem}, {options.device}", run.figures[test])
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

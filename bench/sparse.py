@@ -10,12 +10,22 @@ import argparse
 import json
 import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 
-from common import HERE, Row, counts, positive, run_json
+from common import (
+    HERE,
+    PENSTOCK,
+    Row,
+    counts,
+    positive,
+    print_table,
+    program,
+    read_json,
+    run_json,
+    run_script,
+)
 
 NATIVE, FLATTENED = 8, 1
 # What vLLM reports over no speculation, for GLM-5 on four MI355X.
@@ -53,15 +63,9 @@ def bench(options: argparse.Namespace, config: Path, *flags: object) -> list[Row
     )
 
 
-def print_rows(header: Sequence[object], rows: Sequence[Sequence[object]]) -> None:
-    for row in [header, ["---"] * len(header), *rows]:
-        print("|", " | ".join(map(str, row)), "|")
-    print(flush=True)
-
-
 def time_indexer(options: argparse.Namespace) -> None:
     """The dense layers have the same indexers as the others, and load in a moment."""
-    config = json.loads(options.config.read_text(encoding="utf-8-sig"))
+    config = read_json(options.config)
     n_layers = config["num_hidden_layers"] = config["first_k_dense_replace"]
     step = ["--next-n", "1,2,3,4,5,6,7,8", "--batch", options.batch, "--depth", options.depth]
     with tempfile.TemporaryDirectory() as folder:
@@ -73,7 +77,7 @@ def time_indexer(options: argparse.Namespace) -> None:
         ]
     native, flattened = ([row for row in run if row["test"] == "indexer"] for run in runs)
     print(f"One indexer, {options.batch} sequences of {options.depth:,}, {native[0]['device']}\n")
-    print_rows(
+    print_table(
         ["next_n", "Native, µs", "Of bandwidth", "Over next_n 1", "Flattened, µs", "Gain"],
         [
             [
@@ -125,13 +129,14 @@ def time_workload(options: argparse.Namespace, n_in: int, n_out: int) -> dict[Si
     print(f"{n_in:,} in, {n_out:,} out, {runs[OFF][0]['device']}. Decoded tokens/s at an imposed")
     print(f"acceptance of {options.acceptance}. A prompt takes {plain:.2f} s,", end=" ")
     print(f"and {with_mtp:.2f} with the MTP layer.\n")
-    print_rows(
+    print_table(
         ["Concurrency", *SIDES],
         [
             [batch, *(f"{runs[side][i]['tokens_per_second']:,.0f}" for side in SIDES)]
             for i, batch in enumerate(batches)
         ],
     )
+    print(flush=True)
     return runs
 
 
@@ -149,11 +154,13 @@ def time_throughput(options: argparse.Namespace) -> None:
         cost, goal = over_off(side, "step_ms"), PEER_GAINS[side.next_n]
         needed = needed_acceptance(goal * cost, side.next_n)
         gains = (over_off(side, "tokens_per_second"), over_off(side, "with_prompts"), cost)
-        verdict = f"{needed} for {goal}" if needed else f"1 gives {side.next_n / cost:.2f}"
+        verdict = (
+            f"{needed} for {goal}" if needed is not None else f"1 gives {side.next_n / cost:.2f}"
+        )
         return [side, *(f"{gain:.2f}" for gain in gains), verdict]
 
     print(f"Geometric means over Off, at an imposed acceptance of {options.acceptance}\n")
-    print_rows(
+    print_table(
         ["next_n", "Decoding", "With prompts", "A step's cost", "Acceptance needed"],
         [summary(side) for side in SIDES[1:]],
     )
@@ -170,7 +177,7 @@ def main() -> None:
     )
     add = parser.add_argument
     add("part", choices=["indexer", "throughput"])
-    add("--penstock", type=Path, default=HERE.parent / "build/penstock")
+    add("--penstock", type=program, default=PENSTOCK)
     add("--config", type=Path, default=HERE / "shapes/glm-5.json")
     add("--device", default="auto")
     add("--repeats", type=positive, default=3)
@@ -187,11 +194,8 @@ def main() -> None:
     add("--tokens", type=positive, default=64, help="timed in each sequence, halfway through")
     add("--acceptance", type=float, default=0.8, help="of each draft, if those before it stand")
     options = parser.parse_args()
-    try:
-        (time_indexer if options.part == "indexer" else time_throughput)(options)
-    except (OSError, ValueError) as error:
-        sys.exit(f"sparse.py: {error}")
+    (time_indexer if options.part == "indexer" else time_throughput)(options)
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)
