@@ -19,7 +19,6 @@
 #include "measure/profile/profile.h"
 #include "measure/selftest/conformance.h"
 #include "measure/selftest/draws.h"
-#include "measure/selftest/latent_models.h"
 #include "measure/trial.h"
 
 #ifdef EMULATED
