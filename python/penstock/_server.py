@@ -1,6 +1,8 @@
 """Runs `penstock serve` as a child process."""
 
 import collections
+import contextlib
+import json
 import os
 import re
 import shutil
@@ -20,6 +22,7 @@ Flag = Path | float | bool | list[str] | None
 LOG_LINES = 200
 STOP_SECONDS = 10
 POLL_SECONDS = 0.05
+COMMA_LISTS = {"--allowed-origins", "--allowed-hosts", "--unfused"}  # repeated, the last wins
 
 
 class StartError(RuntimeError):
@@ -35,12 +38,23 @@ def find_binary(binary: Path | None) -> str:
 
 def arguments_of(flags: Mapping[str, Flag]) -> Iterator[str]:
     for name, values in flags.items():
+        flag = "--" + name.replace("_", "-")
+        if flag == "--api-key":
+            raise TypeError("give the key as api_key=, which keeps it off the command line")
+        if values and isinstance(values, list) and flag in COMMA_LISTS:
+            values = ",".join(values)
         for value in values if isinstance(values, list) else [values]:
-            flag = "--" + name.replace("_", "-")
-            if flag == "--api-key":
-                raise TypeError("give the key as api_key=, which keeps it off the command line")
             if value is not None:
                 yield flag if value is True else f"{flag}={'off' if value is False else value}"
+
+
+def first_key(keys: str) -> str:
+    """Of a list with commas, or in JSON."""
+    with contextlib.suppress(ValueError):
+        match json.loads(keys):
+            case [str(first), *_]:
+                return first.strip()
+    return keys.split(",")[0].strip()
 
 
 class Process:
@@ -120,7 +134,7 @@ class Server(Client):
             while not self._process.url:
                 self._wait()
             url = self._process.url + prefix
-            super().__init__(url, api_key=keys.split(",")[0].strip(), timeout=timeout)
+            super().__init__(url, api_key=first_key(keys), timeout=timeout)
             while not self._is_healthy():
                 self._wait()
         except BaseException:

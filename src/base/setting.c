@@ -10,6 +10,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/json.h"
+
 #define DIGITS "0123456789"
 
 /* Reads exactly `size` bytes. */
@@ -309,6 +311,74 @@ static ps_status read_member(const ps_setting *setting, const char *label, const
                    ps_setting_expected(setting).text);
 }
 
+/* ---- A list that is typed as JSON, as vLLM's flags and a request's fields have theirs ---- */
+
+static bool takes_commas(const ps_setting *setting)
+{
+    return setting->placeholder && strchr(setting->placeholder, ',');
+}
+
+/* NULL unless it is a list with items, all of the setting's type. Any other text stays text. */
+static ps_status parse_list(const ps_setting *setting, const char *text, json_object **list,
+                            ps_error *error)
+{
+    *list = NULL;
+    json_object *value;
+    ps_error why;
+    if (!takes_commas(setting) && setting->type != PS_SETTING_TEXT_LIST)
+        return PS_OK;
+    if (text[strspn(text, " ")] != '[')
+        return PS_OK;
+    if (ps_json_parse(text, strlen(text), &value, &why) != PS_OK)
+        return why.code == PS_ERROR_MEMORY ? PS_FAIL_MEMORY(error) : PS_OK;
+    const json_type type =
+        setting->type == PS_SETTING_INTEGER_LIST ? json_type_int : json_type_string;
+    bool is_list = ps_json_length(value) > 0;
+    for (size_t i = 0; i < ps_json_length(value); i++) {
+        json_object *item = json_object_array_get_idx(value, i);
+        is_list &= json_object_is_type(item, type) &&
+                   (type == json_type_int || *json_object_get_string(item));
+    }
+    if (is_list)
+        *list = value;
+    else
+        json_object_put(value);
+    return PS_OK;
+}
+
+static ps_status read_joined(const ps_setting *setting, const char *label, json_object *list,
+                             ps_settings *settings, ps_error *error)
+{
+    ps_buffer text = {0};
+    for (size_t i = 0; i < ps_json_length(list); i++) {
+        json_object *item = json_object_array_get_idx(list, i);
+        ps_buffer_append_text(&text, i ? "," : "");
+        if (json_object_is_type(item, json_type_int))
+            ps_buffer_printf(&text, "%" PRId64, json_object_get_int64(item));
+        else
+            ps_buffer_append_text(&text, json_object_get_string(item));
+    }
+    const ps_status status = text.failed || !text.data
+                                 ? PS_FAIL_MEMORY(error)
+                                 : read_member(setting, label, text.data, settings, error);
+    ps_buffer_free(&text);
+    return status;
+}
+
+static ps_status add_texts(const ps_setting *setting, json_object *list, ps_settings *settings,
+                           ps_error *error)
+{
+    const ps_text_list **member = (void *)((char *)settings + setting->offset), *all = *member;
+    for (size_t i = 0; i < ps_json_length(list); i++)
+        if (!add_text(settings->text, json_object_get_string(json_object_array_get_idx(list, i)),
+                      /*has_escapes=*/false, &all))
+            return PS_FAIL_MEMORY(error);
+    *member = all;
+    return PS_OK;
+}
+
+/* ---- Sources ---- */
+
 static ps_status read_from(ps_setting_origin origin, const ps_setting *setting, const char *label,
                            const char *value, ps_settings *settings, ps_error *error)
 {
@@ -316,7 +386,14 @@ static ps_status read_from(ps_setting_origin origin, const ps_setting *setting, 
         value = ps_setting_trim(settings, value);
     if (!value)
         return PS_FAIL_MEMORY(error);
-    PS_TRY(read_member(setting, label, value, settings, error));
+    json_object *list;
+    PS_TRY(parse_list(setting, value, &list, error));
+    const ps_status status = !list ? read_member(setting, label, value, settings, error)
+                             : takes_commas(setting)
+                                 ? read_joined(setting, label, list, settings, error)
+                                 : add_texts(setting, list, settings, error);
+    json_object_put(list);
+    PS_TRY(status);
     settings->origins[setting - ps_setting_table] = origin;
     return PS_OK;
 }

@@ -128,3 +128,38 @@ bool ps_guard_allows_origin(const ps_settings *settings, const char *origin, con
     return (authority && host && !strcasecmp(authority + strlen("://"), host)) ||
            is_listed(settings->allowed_origins, (item){origin, strlen(origin)});
 }
+
+/* An IPv6 address has brackets, a name has none, and either may have a port. */
+static bool is_host(item text)
+{
+    const char *bracket = memchr(text.text, ']', text.size);
+    if (text.size && *text.text == '[')
+        return bracket && is_address((item){text.text + 1, bracket - text.text - 1}, AF_INET6);
+    return text.size && strcspn(text.text, "/*[]'\" ") >= text.size;
+}
+
+static bool is_origin(item text)
+{
+    const size_t start = strcspn(text.text, ":['\"") + strlen("://");
+    if (start > text.size || strncmp(text.text + start - strlen("://"), "://", strlen("://")) != 0)
+        return is_listed("null", text); /* that of a page from a file */
+    return is_host((item){text.text + start, text.size - start});
+}
+
+static void log_unmatched(const ps_settings *settings, const char *flag, const char *list,
+                          bool (*can_match)(item), const char *example)
+{
+    for (item entry; next_item(&list, ",", &entry);) {
+        const item name = {entry.text, entry.size - (entry.text[entry.size - 1] == '/')};
+        if (!(name.size == 1 && *name.text == '*') && !can_match(name))
+            ps_log(settings, "%s: no request can match %.*s; an entry is * or like %s", flag,
+                   (int)PS_MIN(entry.size, 200), entry.text, example);
+    }
+}
+
+void ps_guard_log_unmatched(const ps_settings *settings)
+{
+    log_unmatched(settings, "--allowed-origins", settings->allowed_origins, is_origin,
+                  "https://example.com:3000");
+    log_unmatched(settings, "--allowed-hosts", settings->allowed_hosts, is_host, "example.com");
+}

@@ -14,5 +14,7 @@ ps_status ps_guard_read_keys(const ps_settings *settings, ps_keys *keys, ps_erro
 bool ps_guard_allows_key(const ps_keys *keys, const char *authorization, const char *api_key);
 bool ps_guard_allows_host(const ps_settings *settings, bool is_loopback, const char *host);
 bool ps_guard_allows_origin(const ps_settings *settings, const char *origin, const char *host);
+/* Logs each entry of those two lists that no header could equal, such as an address with a path. */
+void ps_guard_log_unmatched(const ps_settings *settings);
 
 #endif

@@ -199,6 +199,7 @@ static ps_status serve(http_server *server, ps_error *error)
     PS_TRY(ps_connections_open(&server->connections, calls->loop, error));
     if (!server->connections.is_loopback && !server->keys.size)
         ps_log(calls->settings, "anyone who reaches this port can use the server; see --api-key");
+    ps_guard_log_unmatched(calls->settings);
     server->is_loading = true;
     server->loading = (ps_work){.run = load, .done = on_loaded, .user = server};
     ps_helpers_start(calls->helpers, &server->loading);
