@@ -43,9 +43,9 @@ static const char *next_name(DIR *listing, const char *skipped)
 }
 
 /* Never follows a link, so that no other folder's files are taken for the writer's. */
-static DIR *open_staging(const ps_writer *writer)
+static DIR *open_folder(int parent, const char *name)
 {
-    const int file = open(writer->staging.text, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    const int file = openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     DIR *listing = file < 0 ? NULL : fdopendir(file);
     if (file >= 0 && !listing)
         close(file);
@@ -66,18 +66,29 @@ static bool is_left_over(const ps_writer *writer, const char *name)
            ps_path_exists(ps_path_join(writer->staging.text, receipt_name(name).text).text);
 }
 
+/* A file, or a folder of files. */
+static void remove_entry(DIR *parent, const char *name)
+{
+    DIR *listing = open_folder(dirfd(parent), name);
+    for (const char *file; listing && (file = next_name(listing, ""));)
+        unlinkat(dirfd(listing), file, 0);
+    unlinkat(dirfd(parent), name, listing ? AT_REMOVEDIR : 0);
+    if (listing)
+        closedir(listing);
+}
+
 static void remove_unfinished(const ps_writer *writer)
 {
-    DIR *listing = open_staging(writer);
+    DIR *listing = open_folder(AT_FDCWD, writer->staging.text);
     if (!listing)
         return;
     /* Before their receipts, since this process may be killed too. */
     rewinddir(writer->listing);
     for (const char *name; (name = next_name(writer->listing, STAGING));)
         if (is_left_over(writer, name))
-            unlinkat(dirfd(writer->listing), name, 0);
+            remove_entry(writer->listing, name);
     for (const char *name; (name = next_name(listing, ""));)
-        unlinkat(dirfd(listing), name, 0);
+        remove_entry(listing, name);
     closedir(listing);
     rmdir(writer->staging.text);
 }
@@ -186,6 +197,25 @@ ps_status ps_writer_copy(ps_writer *writer, const char *folder, const char *name
     return status;
 }
 
+ps_status ps_writer_copy_folder(ps_writer *writer, const char *folder, const char *name,
+                                ps_error *error)
+{
+    const ps_path path = ps_path_join(folder, name);
+    if (!ps_path_is_folder(path.text))
+        return PS_OK;
+    if (mkdir(ps_path_join(writer->staging.text, name).text, 0777) != 0)
+        return fail(writer, name, error);
+    DIR *listing = opendir(path.text);
+    if (!listing)
+        return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path.text, strerror(errno));
+    ps_status status = PS_OK;
+    for (const char *file; status == PS_OK && (file = next_name(listing, ""));)
+        if (!ps_path_is_folder(ps_path_join(path.text, file).text))
+            status = ps_writer_copy(writer, folder, ps_path_join(name, file).text, error);
+    closedir(listing);
+    return status;
+}
+
 /* ---- The weights ---- */
 
 /* Appends the tensors whose elements have `element_bytes` to the header and, from `*end`, the data.
@@ -291,7 +321,7 @@ ps_status ps_writer_commit(ps_writer *writer, json_object *config, ps_error *err
     if (fsync(writer->weights) != 0)
         return fail(writer, WEIGHTS, error);
     PS_TRY(write_config(writer, config, error));
-    DIR *staging = open_staging(writer);
+    DIR *staging = open_folder(AT_FDCWD, writer->staging.text);
     if (!staging)
         return fail(writer, STAGING, error);
     const ps_status status = move_all_out(writer, staging, error);

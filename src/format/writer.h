@@ -22,6 +22,9 @@ ps_status ps_writer_write(ps_writer *writer, const ps_tensor *tensor, uint64_t f
                           const void *bytes, size_t size, ps_error *error);
 /* Copies FOLDER/NAME, if it is there. */
 ps_status ps_writer_copy(ps_writer *writer, const char *folder, const char *name, ps_error *error);
+/* The same for a folder, with its files but not the folders in it. */
+ps_status ps_writer_copy_folder(ps_writer *writer, const char *folder, const char *name,
+                                ps_error *error);
 ps_status ps_writer_commit(ps_writer *writer, json_object *config, ps_error *error);
 
 #endif

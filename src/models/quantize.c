@@ -391,6 +391,8 @@ static ps_status run(job *work)
     PS_TRY(ps_writer_declare(work->writer, work->outputs, work->n_outputs, work->error));
     for (size_t i = 0; i < PS_COUNT(COMPANION_FILES); i++)
         PS_TRY(ps_writer_copy(work->writer, work->folder, COMPANION_FILES[i], work->error));
+    PS_TRY(ps_writer_copy_folder(work->writer, work->folder, "additional_chat_templates",
+                                 work->error));
     const ps_status status = convert_items(work);
     work->progress.ended = true;
     report_progress(work);

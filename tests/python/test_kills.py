@@ -162,7 +162,8 @@ def quantizing(tmp_path):
     """The command's arguments, its folder, and the files that it writes when left alone."""
     config, target = LLAMA | {"num_hidden_layers": 1}, tmp_path / "the copy"
     source = write_model(tmp_path / "source", config, llama_tensors(config))
-    for name in ("tokenizer.json", "chat_template.jinja"):
+    (source / "additional_chat_templates").mkdir()
+    for name in ("tokenizer.json", "additional_chat_templates/tool_use.jinja"):
         (source / name).write_text(name)
     arguments = ["quantize", "-m", source, "-o", target]
     assert penstock(*arguments).returncode == 0
@@ -184,7 +185,7 @@ def assert_whole_or_redone(arguments, target, whole):
 
 def kill_before_the_config_is_moved(arguments, target, whole):
     with pausing(arguments) as process:
-        others = set(whole) - {"config.json"}
+        others = {name.split("/")[0] for name in whole} - {"config.json"}
         assert any(others <= set(os.listdir(target)) for _ in pauses(process))
 
 

@@ -84,6 +84,17 @@ def test_the_folder_is_complete(source, target):
         assert weights.metadata() == {"format": "mlx", "penstock_format_version": "1"}
 
 
+def test_the_named_chat_templates_are_copied(source, target):
+    templates = source / "additional_chat_templates"
+    (templates / ".ipynb_checkpoints").mkdir(parents=True)
+    (templates / "rag.jinja").write_text("rag")
+    (source / "blob").write_text("tools")
+    (templates / "tool_use.jinja").symlink_to("../blob")  # as in the hub's cache
+    assert quantize(source, target).returncode == 0
+    copies = {file.name: file.read_text() for file in (target / templates.name).iterdir()}
+    assert copies == {"rag.jinja": "rag", "tool_use.jinja": "tools"}
+
+
 def test_every_chunk_of_a_large_tensor_is_written(large_source, target):
     assert quantize(large_source, target, "--bits", "8").returncode == 0
     ids = [0, 16383, 16384, 50_000, 100_002]
