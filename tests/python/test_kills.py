@@ -221,16 +221,18 @@ def test_a_users_file_beside_what_was_left_stops_quantize(quantizing):
 # ---- tune ----
 
 
-def test_a_killed_tune_leaves_the_old_files_or_the_new(tmp_path):
-    """Measuring takes seconds, so one run serves for all points: a kill would leave the files as
-    they are while it is stopped. That run comes after one that was killed."""
-    folder, table = tmp_path / "tuning", tmp_path / "cells.csv"
-    variables = ENVIRONMENT | {"PENSTOCK_TUNING_DIR": str(folder)}
+def test_a_killed_tune_leaves_the_old_files_or_the_new_and_a_rerun_completes_them(tmp_path):
+    """Measuring takes seconds, so it is done once, and copies of the process store the result."""
+    files = tmp_path / "files"
+    folder, table = files / "tuning", files / "cells.csv"
+    variables = ENVIRONMENT | {"PENSTOCK_TUNING_DIR": str(folder), "KILL_COPIES": "1"}
     arguments = ["tune", "sampler", "--seconds", "0", "--repeats", "1", "--csv", table]
-    table.write_text("old")
-    with pausing(arguments, variables) as process:
-        assert any(os.listdir(folder) for _ in pauses(process))
     command = [PENSTOCK, "generate", "-m", write_babbler(tmp_path), "-p", "a", "-n", "1", "--json"]
+
+    def prepare():
+        restore(files)
+        files.mkdir()
+        table.write_text("old")
 
     def state():
         result = subprocess.run(command, env=variables, capture_output=True, check=True)
@@ -238,12 +240,19 @@ def test_a_killed_tune_leaves_the_old_files_or_the_new(tmp_path):
         is_tuned = "tuning file" in json.loads(result.stdout)["sampler_route_reason"]
         return is_tuned, [file.read_text() for file in folder.glob("*.json")], table.read_text()
 
+    after_kills, after_reruns = [], []
+    prepare()
     with pausing(arguments, variables) as process:
-        states = [state() for _ in pauses(process)]
+        for states, _ in zip(itertools.cycle([after_kills, after_reruns]), pauses(process)):
+            states.append(state())
+            if states is after_reruns:
+                prepare()
         assert process.wait() == 0
-    _, stored, cells = state()
-    assert [seen for seen, _ in itertools.groupby(states)] == [
+    whole = _, stored, _ = state()
+    assert len(after_kills) > 5 and after_reruns == [whole] * len(after_kills)
+    assert [seen for seen, _ in itertools.groupby(after_kills)] == [
         (False, [], "old"),
         (True, stored, "old"),
-        (True, stored, cells),
+        whole,
     ]
+    assert whole[0] and whole[2].startswith("filters,")
