@@ -115,6 +115,7 @@ BAD = {
         ("tools.0.parameters", "{}"),
         ("tools.1", FUNCTION),
         ("tools.1.format.definition", None),
+        ("tools.2", {"type": "namespace", "name": "n" * 257, "tools": []}),
         ("tools.2.tools.0", {"type": "namespace", "name": "m", "tools": []}),
         ("tools.2.tools.0.name", "a\nb"),
         ("tool_choice", "any"),

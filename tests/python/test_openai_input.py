@@ -48,12 +48,14 @@ BAD_ANYWHERE = [
     {"repetition_penalty": 1e-60},
     {"repeat_last_n": -2},
     ({"dry_sequence_breakers": [""]}, "dry_sequence_breakers[0]"),
+    ({"dry_sequence_breakers": ["x" * 257]}, "dry_sequence_breakers[0]"),
     {"dry_sequence_breakers": ["x"] * 65},
     {"stop": 5},
     {"stop": ["x"] * 65},
     {"stop": "x" * 1025},
     ({"stop": ["x", None]}, "stop[1]"),
     ({"stop_token_ids": [10**6]}, "stop_token_ids[0]"),
+    {"stop_token_ids": [1] * 1025},
     {"min_tokens": -1},
     {"logit_bias": {"1000000": 1}},
     {"logit_bias": {"-1": 1}},
@@ -140,6 +142,12 @@ def test_a_bad_field_is_named_and_the_next_request_succeeds(scripted, route):
             wrong.append((str(fields)[:80], reply.text[:200]))
         assert scripted.post(route, GOOD[route]).status == 200
     assert not wrong
+
+
+def test_biases_have_a_limit(scripted):
+    body = GOOD[COMPLETIONS] | {"logit_bias": [["x" * 1024, 1]] * 1024 + [[1, 1]]}
+    message = scripted.post(COMPLETIONS, body).json["error"]["message"]
+    assert message == "logit_bias[1024] is beyond the limit of 1048576 biases"
 
 
 def test_a_refusal_states_the_limit_and_spares_a_running_stream(scripted):
