@@ -38,7 +38,7 @@ typedef struct {
     const char *default_words; /* what applies when there is no default_value */
     const char *flag_default;  /* replaces default_value in the commands that take the flag */
     const char *commands;      /* those that take the flag */
-    const char *placeholder;   /* the value's name in --help */
+    const char *placeholder;   /* the value's name in --help; a comma in it marks a list */
     const char *help;
 } ps_setting;
 
