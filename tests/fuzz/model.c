@@ -1,6 +1,6 @@
 /* The made-up tokenizer, templates and readouts that grammars, replies and requests need. */
-#include "fuzz.h"
 #include "models/model.h"
+#include "fuzz.h"
 #include "models/readout.h"
 #include "text/dialect/forms.h"
 
