@@ -57,6 +57,15 @@ static void ban_ends(const ps_job *job, ps_token_set *allowed, size_t n_words)
         allowed[i] &= ~job->ends[i];
 }
 
+/* Once one has been drawn. A config may also name ids that the model doesn't have. */
+static int32_t first_end_token(const ps_engine *engine)
+{
+    const int32_t *id = engine->defaults.stop_ids.ids;
+    while (*id >= engine->plan->vocab_size)
+        id++;
+    return *id;
+}
+
 void ps_steering_mask(void *user, int32_t previous_token, ps_token_set *allowed)
 {
     (void)previous_token; /* ps_steering_accept has had it */
@@ -65,7 +74,7 @@ void ps_steering_mask(void *user, int32_t previous_token, ps_token_set *allowed)
     const ps_engine *engine = job->service->engine;
     const size_t size = ps_token_set_bytes(engine->plan->vocab_size);
     if (reply->is_past_end) {
-        ps_token_set_add(allowed, engine->defaults.stop_ids.ids[0]);
+        ps_token_set_add(allowed, first_end_token(engine));
         return;
     }
     if (!reply->matcher) {
