@@ -4,9 +4,8 @@
 #include <string.h>
 #include <utf8proc.h>
 
+#include "base/encoding.h"
 #include "text/tokenizer/unicode.h"
-
-#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
 enum {
     /* What json-c 0.16 allocates on a 64-bit machine, rounded up. */
@@ -123,9 +122,7 @@ ps_status ps_body_parse(char *text, size_t size, ps_body_budget *budget, size_t 
     const size_t n_valid = ps_utf8_valid_size((ps_slice){text, size});
     if (n_valid < size)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "the body is not UTF-8 at byte %zu", n_valid);
-    scan pass = {.from = text, .end = text + size, .to = text};
-    if (size >= strlen(BYTE_ORDER_MARK) && !memcmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)))
-        pass.from += strlen(BYTE_ORDER_MARK);
+    scan pass = {.from = text + ps_encoding_mark_size(text, size), .end = text + size, .to = text};
     PS_TRY(copy_text(&pass, error));
     PS_TRY(ps_body_reserve(budget, TEXT_COPIES * size + pass.structure_bytes, held_bytes, fault));
     if (ps_json_parse(text, (size_t)(pass.to - text), object, error) != PS_OK) {

@@ -8,6 +8,7 @@
 
 #include "base/system.h"
 #include "server/openai_error.h"
+#include "server/random_id.h"
 
 #define EVENT_STREAM "text/event-stream"
 #define JSON "application/json; charset=utf-8"
@@ -409,17 +410,6 @@ static void note_target(ps_call *call, const char *path)
             *byte = '?';
 }
 
-static void make_id(char *id, size_t size)
-{
-    static const char letters[] = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
-    uint64_t bits = 0;
-    for (size_t i = 0; i + 1 < size; i++, bits /= sizeof letters - 1) {
-        if (i % 8 == 0)
-            bits = ps_system_random();
-        id[i] = letters[bits % (sizeof letters - 1)];
-    }
-}
-
 ps_call *ps_call_create(ps_calls *calls, ps_connection *connection, const ps_route_entry *route,
                         const char *path)
 {
@@ -440,7 +430,7 @@ ps_call *ps_call_create(ps_calls *calls, ps_connection *connection, const ps_rou
         free_call(call);
         return NULL;
     }
-    make_id(exchange->id, sizeof exchange->id);
+    ps_random_id(exchange->id, sizeof exchange->id);
     call->calls = calls;
     call->route = route;
     call->connection = connection;

@@ -121,8 +121,6 @@ static ps_status check_route(ps_connection *connection, const ps_keys *keys,
         ps_connection_add_header(connection, "WWW-Authenticate", "Bearer");
         return REFUSE(fault, STATUS_UNAUTHORIZED, "the API key is missing or wrong");
     }
-    if (connection->all->settings->no_slots && !strcmp(route->path, "/slots"))
-        return REFUSE(fault, HTTP_NOTIMPLEMENTED, "/slots is turned off (--no-slots)");
     return PS_OK;
 }
 

@@ -73,8 +73,7 @@ static ps_status submit_replies(ps_driver *driver, ps_job *job, ps_error *error)
     return PS_OK;
 }
 
-/* Oldest job first. Each that it passes has a reply in the engine, so a long queue costs nothing.
- */
+/* Oldest job first. Each one passed has a reply in the engine, so a long queue costs nothing. */
 static void feed_engine(ps_driver *driver)
 {
     for (ps_job *job = TAILQ_FIRST(&driver->jobs), *next; job && engine_has_room(driver);

@@ -33,6 +33,6 @@ void ps_driver_step(ps_driver *driver);
 /* For the engine's on_planned: notes the replies that have just got a slot. */
 void ps_driver_note_starts(ps_driver *driver);
 /* `slots` has [limits.max_sequences]. */
-void ps_driver_describe(const ps_driver *driver, ps_census *state, ps_slot_state *slots);
+void ps_driver_describe(const ps_driver *driver, ps_census *census, ps_slot_state *slots);
 
 #endif

@@ -2,22 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/system.h"
+#include "server/random_id.h"
 #include "server/runner/job.h"
-
-/* From the system's entropy, so that a request's seed never repeats one. */
-static void draw_call_id(char id[PS_CALL_ID_SIZE])
-{
-    static const char letters[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
-    enum { N_LETTERS = sizeof letters - 1, LETTERS_PER_DRAW = 8 };
-    uint64_t bits = 0;
-    for (int i = 0; i < PS_CALL_ID_SIZE - 1; i++, bits /= N_LETTERS) {
-        if (i % LETTERS_PER_DRAW == 0)
-            bits = ps_system_random();
-        id[i] = letters[bits % N_LETTERS];
-    }
-    id[PS_CALL_ID_SIZE - 1] = '\0';
-}
 
 static bool add_piece(ps_choice *choice, ps_piece_kind kind, const char *text, size_t size)
 {
@@ -33,7 +19,7 @@ static bool add_piece(ps_choice *choice, ps_piece_kind kind, const char *text, s
     if (kind == PS_PIECE_CALL) {
         block->name = strndup(text, size);
         block->call_index = choice->n_calls++;
-        draw_call_id(block->id);
+        ps_random_id(block->id, sizeof block->id);
     }
     ps_buffer_append(&block->text, text, kind == PS_PIECE_CALL ? 0 : size);
     return !block->text.failed && (block->name || block_kind != PS_PIECE_CALL);

@@ -16,7 +16,7 @@ struct ps_runner {
     ps_driver driver;          /* the runner's thread's */
     _Atomic double step_start; /* 0 when idle */
 
-    pthread_mutex_t lock; /* over the members up to the gap */
+    pthread_mutex_t lock; /* over those from here to `slots` */
     pthread_cond_t has_orders;
     struct ps_jobs submitted;
     bool has_cancelled, must_stop;
