@@ -5,6 +5,7 @@ project(penstock VERSION 0.1.0 LANGUAGES C
 option(PENSTOCK_TESTS "Build the tests" OFF)
 option(PENSTOCK_WERROR "Treat compiler warnings as errors" OFF)
 option(PENSTOCK_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(PENSTOCK_SANITIZE_THREADS "Build with ThreadSanitizer" OFF)
 option(PENSTOCK_PORTABLE_SYSTEM "Do without the calls that only Linux has, even on Linux" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -68,6 +69,18 @@ if(PENSTOCK_SANITIZE)
 endif()
 add_library(penstock_objects OBJECT ${library_sources})
 target_link_libraries(penstock_objects PUBLIC ${library_dependencies})
+if(PENSTOCK_SANITIZE_THREADS)
+  if(PENSTOCK_SANITIZE)
+    message(FATAL_ERROR "PENSTOCK_SANITIZE and PENSTOCK_SANITIZE_THREADS need a build each")
+  endif()
+  # Instrumented, the SIMD sets take minutes to compile. The portable set shares their source.
+  set(thread_flags -O1 -g1 -fsanitize=thread)
+  set(instrumented ${library_sources})
+  list(FILTER instrumented EXCLUDE REGEX "/set_(avx|neon)[^/]*$")
+  set_property(SOURCE ${instrumented} APPEND PROPERTY COMPILE_OPTIONS ${thread_flags})
+  add_compile_options(${thread_flags}) # for the targets below
+  add_link_options(-fsanitize=thread)
+endif()
 
 # The program and the tests link the archive, which also has the internal functions.
 add_library(penstock_static STATIC ${gpu_objects})

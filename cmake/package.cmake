@@ -1,6 +1,7 @@
 # CPack's .deb and tarball, which are made on Debian or Ubuntu. Their program and library are the
 # build's objects linked once more, with every dependency but libcurl and OpenSSL inside.
-if(NOT EXISTS /etc/debian_version OR CMAKE_CROSSCOMPILING OR PENSTOCK_SANITIZE)
+if(NOT EXISTS /etc/debian_version OR CMAKE_CROSSCOMPILING OR PENSTOCK_SANITIZE
+   OR PENSTOCK_SANITIZE_THREADS)
   return()
 endif()
 
