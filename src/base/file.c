@@ -50,6 +50,13 @@ bool ps_path_is_folder(const char *path)
     return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
 }
 
+/* For the cause in errno. */
+static ps_status fail(const char *path, ps_error *error)
+{
+    return errno == ENOMEM ? PS_FAIL_MEMORY(error)
+                           : PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path, strerror(errno));
+}
+
 ps_status ps_stream_read_text(FILE *stream, const char *name, ps_buffer *text, ps_error *error)
 {
     char chunk[16 << 10];
@@ -64,7 +71,7 @@ ps_status ps_stream_read_text(FILE *stream, const char *name, ps_buffer *text, p
                            PS_TEXT_FILE_MAX_BYTES >> 20);
     } while (size == sizeof chunk);
     if (ferror(stream))
-        return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", name, strerror(errno));
+        return fail(name, error);
     return ps_encoding_to_utf8(name, text, error);
 }
 
@@ -80,7 +87,7 @@ ps_status ps_file_read_text(const char *path, ps_buffer *text, ps_error *error)
 {
     FILE *stream = fopen(path, "rbe");
     if (!stream)
-        return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path, strerror(errno));
+        return fail(path, error);
     const ps_status status = ps_stream_read_text(stream, path, text, error);
     fclose(stream);
     if (status == PS_OK && is_lfs_pointer(text))
@@ -114,9 +121,7 @@ ps_status ps_file_replace(const char *path, const char *text, ps_error *error)
 {
     struct stat status;
     if (stat(path, &status) == 0 && !S_ISREG(status.st_mode))
-        return write_text(path, text, false)
-                   ? PS_OK
-                   : PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path, strerror(errno));
+        return write_text(path, text, false) ? PS_OK : fail(path, error);
 
     ps_path resolved;
     const char *target = realpath(path, resolved.text) ? resolved.text : path;
@@ -125,7 +130,7 @@ ps_status ps_file_replace(const char *path, const char *text, ps_error *error)
         return PS_FAIL_MEMORY(error);
     ps_status result = PS_OK;
     if (!write_text(draft, text, true) || rename(draft, target) != 0) {
-        result = PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path, strerror(errno));
+        result = fail(path, error);
         unlink(draft);
     }
     free(draft);

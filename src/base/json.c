@@ -1,41 +1,10 @@
 #include "base/json.h"
 
+#include <errno.h>
 #include <math.h>
 
-#include "base/encoding.h"
 #include "base/file.h"
-
-ps_status ps_json_parse(const char *text, size_t size, json_object **value, ps_error *error)
-{
-    *value = NULL;
-    if (size >= INT_MAX)
-        return PS_FAIL(error, PS_ERROR_FORMAT, "JSON text of 2 GiB or more");
-    const size_t mark_size = ps_encoding_mark_size(text, size); /* as in a pasted file */
-    if (mark_size)
-        text += mark_size, size -= mark_size;
-    json_tokener *parser = json_tokener_new_ex(PS_JSON_MAX_DEPTH);
-    if (!parser)
-        return PS_FAIL_MEMORY(error);
-    json_tokener_set_flags(parser, JSON_TOKENER_STRICT);
-    json_object *parsed = json_tokener_parse_ex(parser, text, (int)size);
-    const size_t end = json_tokener_get_parse_end(parser);
-    if (json_tokener_get_error(parser) == json_tokener_continue)
-        parsed = json_tokener_parse_ex(parser, "", 1); /* the terminator ends a bare number */
-    enum json_tokener_error fault = json_tokener_get_error(parser);
-    json_tokener_free(parser);
-    if (fault == json_tokener_success && end < size)
-        fault = json_tokener_error_parse_unexpected;
-    if (fault != json_tokener_success) {
-        json_object_put(parsed);
-        size_t line = 1;
-        for (size_t i = 0; i < end; i++)
-            line += text[i] == '\n';
-        return PS_FAIL(error, PS_ERROR_FORMAT, "invalid JSON at line %zu: %s", line,
-                       json_tokener_error_desc(fault));
-    }
-    *value = parsed;
-    return PS_OK;
-}
+#include "base/json_edit.h"
 
 ps_status ps_json_parse_object(const char *name, const char *text, size_t size,
                                json_object **object, ps_error *error)
@@ -86,10 +55,17 @@ size_t ps_json_length(const json_object *array)
     return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
 }
 
+/* json-c leaves out what it finds no room for, and only errno tells. An allocation that succeeds
+ * may set that too, but a second try then needs none. */
 const char *ps_json_text(json_object *value)
 {
-    const char *text = json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
-    return text ? text : "";
+    for (int turn = 0; turn < 2; turn++) {
+        errno = 0;
+        const char *text = json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
+        if (text && errno != ENOMEM)
+            return text;
+    }
+    return "";
 }
 
 double ps_json_get_real(const json_object *object, const char *key)
@@ -108,22 +84,21 @@ json_object *ps_json_new_real(double value)
 
 void ps_json_set_real(json_object *object, const char *key, double value)
 {
-    json_object_object_add(object, key, ps_json_new_real(value));
+    ps_json_add_or_null(object, key, ps_json_new_real(value));
 }
 
 void ps_json_set_integer(json_object *object, const char *key, int64_t value)
 {
-    json_object_object_add(object, key, json_object_new_int64(value));
+    ps_json_add(object, key, json_object_new_int64(value));
 }
 
 void ps_json_set_string(json_object *object, const char *key, const char *text)
 {
-    json_object_object_add(object, key, text ? json_object_new_string(text) : NULL);
+    ps_json_add_or_null(object, key, text ? json_object_new_string(text) : NULL);
 }
 
 json_object *ps_json_set_object(json_object *object, const char *key)
 {
     json_object *member = json_object_new_object();
-    json_object_object_add(object, key, member);
-    return member;
+    return ps_json_add(object, key, member) ? member : NULL;
 }

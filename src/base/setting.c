@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <locale.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,6 +10,7 @@
 #include <strings.h>
 
 #include "base/json.h"
+#include "base/numbers.h"
 
 #define DIGITS "0123456789"
 
@@ -113,18 +113,7 @@ static bool read_size(const char *text, int64_t *member)
 
 bool ps_setting_read_real(const char *text, double *value)
 {
-    if (!*text || text[strspn(text, DIGITS "+-.eE")])
-        return false;
-    /* A program that embeds the library may have a locale whose decimal mark is a comma. */
-    const locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
-    if (!plain)
-        return false;
-    char *end;
-    const locale_t previous = uselocale(plain);
-    *value = strtod(text, &end);
-    uselocale(previous);
-    freelocale(plain);
-    return !*end && isfinite(*value);
+    return ps_number_parse(text, value) && isfinite(*value);
 }
 
 static bool read_real(const ps_setting *setting, const char *text, ps_optional_real *member)

@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/json_edit.h"
 #include "format/remote.h"
 
 /* The types of values, as the file numbers them. */
@@ -173,19 +174,20 @@ static json_object *next_as_json(ps_gguf_list *list)
                                                  : json_object_new_double(number);
 }
 
+/* NULL without memory. */
 static json_object *list_as_json(ps_gguf_list list, size_t *items_left)
 {
-    if (list.count > PS_MIN(SHORT_LIST_ITEMS, *items_left)) {
-        json_object *summary = json_object_new_object();
-        if (summary)
-            ps_json_set_integer(summary, "items", (int64_t)list.count);
-        return summary;
-    }
-    *items_left -= list.count;
-    json_object *array = json_object_new_array();
-    for (size_t i = 0; array && i < list.count; i++)
-        json_object_array_add(array, next_as_json(&list));
-    return array;
+    const bool is_long = list.count > PS_MIN(SHORT_LIST_ITEMS, *items_left);
+    json_object *result = is_long ? json_object_new_object() : json_object_new_array();
+    bool is_whole =
+        !is_long || ps_json_add(result, "items", json_object_new_int64((int64_t)list.count));
+    *items_left -= is_long ? 0 : list.count;
+    for (size_t i = 0; !is_long && is_whole && i < list.count; i++)
+        is_whole = ps_json_add(result, NULL, next_as_json(&list));
+    if (is_whole)
+        return result;
+    json_object_put(result);
+    return NULL;
 }
 
 static ps_status skip_values(ps_gguf *gguf, uint32_t type, uint64_t count, ps_error *error)
@@ -213,7 +215,8 @@ static ps_status take_value(ps_gguf *gguf, const char *key, size_t *items_left, 
     PS_TRY(ps_gguf_take(gguf, &type, sizeof type, error));
     const bool is_list = type == LIST;
     if (is_list) {
-        ps_json_set_integer(gguf->list_offsets, key, (int64_t)gguf->n_parsed);
+        if (!ps_json_add(gguf->list_offsets, key, json_object_new_int64((int64_t)gguf->n_parsed)))
+            return PS_FAIL_MEMORY(error);
         PS_TRY(ps_gguf_take(gguf, &type, sizeof type, error));
         PS_TRY(ps_gguf_take(gguf, &count, sizeof count, error));
     }
@@ -221,10 +224,7 @@ static ps_status take_value(ps_gguf *gguf, const char *key, size_t *items_left, 
     PS_TRY(skip_values(gguf, type, count, error));
     ps_gguf_list list = {count, type, gguf->bytes + start};
     json_object *value = is_list ? list_as_json(list, items_left) : next_as_json(&list);
-    if (value && json_object_object_add(gguf->metadata, key, value) == 0)
-        return PS_OK;
-    json_object_put(value);
-    return PS_FAIL_MEMORY(error);
+    return ps_json_add(gguf->metadata, key, value) ? PS_OK : PS_FAIL_MEMORY(error);
 }
 
 static ps_status find_list(const ps_gguf *gguf, const char *key, bool of_strings,

@@ -14,22 +14,6 @@ typedef struct {
     bool failed;
 } arranger;
 
-bool ps_json_add(json_object *container, const char *key, json_object *value)
-{
-    if (container && value &&
-        !(key ? json_object_object_add(container, key, value)
-              : json_object_array_add(container, value)))
-        return true;
-    json_object_put(value);
-    return false;
-}
-
-json_object *ps_json_copy(json_object *value)
-{
-    json_object *copy = NULL;
-    return json_object_deep_copy(value, &copy, NULL) == 0 ? copy : NULL;
-}
-
 /* The value once it is in the container, or NULL. */
 static json_object *add(arranger *self, json_object *container, const char *key, json_object *value)
 {

@@ -2,6 +2,7 @@
 #ifndef PS_TEXT_DIALECT_INTERNAL_H
 #define PS_TEXT_DIALECT_INTERNAL_H
 
+#include "base/json_edit.h"
 #include "text/dialect.h"
 #include "text/dialect/forms.h"
 #include "text/jinja/jinja.h"
@@ -88,11 +89,6 @@ static inline bool ps_calls_are_forced(const ps_conversation *conversation)
 
 /* ---- The template's variables (arrange.c) ---- */
 
-/* Adds `value`, taken over, to an object or, without a key, to an array. False if either is NULL
- * or memory is short. */
-bool ps_json_add(json_object *container, const char *key, json_object *value);
-/* A deep copy, since a new reference to the caller's value would race with other threads. */
-json_object *ps_json_copy(json_object *value);
 /* Sets "messages" and "tools". `suffix` is added to the text of the last turn. */
 ps_status ps_history_arrange(const ps_dialect *dialect, const ps_conversation *conversation,
                              ps_history *history, const char *suffix, json_object *variables,

@@ -4,6 +4,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/json_reader.h"
+
 char ps_cursor_peek(ps_json_cursor *cursor)
 {
     for (;; cursor->at++) {
@@ -49,14 +51,9 @@ ps_status ps_cursor_each(ps_json_cursor *cursor, const char *brackets, ps_status
 
 ps_status ps_cursor_value(ps_json_cursor *cursor, json_object **value)
 {
-    json_tokener_reset(cursor->parser);
-    json_tokener_set_flags(cursor->parser, JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS);
-    const ps_slice rest = ps_slice_cut(cursor->text, cursor->at, cursor->text.size);
-    *value = json_tokener_parse_ex(cursor->parser, rest.data, (int)PS_MIN(rest.size, INT32_MAX));
-    cursor->at += json_tokener_get_parse_end(cursor->parser);
-    return json_tokener_get_error(cursor->parser) == json_tokener_success
-               ? PS_OK
-               : ps_cursor_fail(cursor, "valid JSON");
+    const ps_status status =
+        ps_json_read_value(cursor->text.data, cursor->text.size, &cursor->at, value, cursor->error);
+    return status == PS_ERROR_FORMAT ? ps_cursor_fail(cursor, "valid JSON") : status;
 }
 
 ps_status ps_cursor_string(ps_json_cursor *cursor, ps_buffer *string)
@@ -68,7 +65,7 @@ ps_status ps_cursor_string(ps_json_cursor *cursor, ps_buffer *string)
     if (content[size] == '"') {
         ps_buffer_append(string, content, size);
         cursor->at += size + 2;
-    } else { /* json-c undoes escapes, and keeps a \u0000 in a value */
+    } else { /* this undoes escapes, and keeps a \u0000 in a value */
         json_object *value;
         PS_TRY(ps_cursor_value(cursor, &value));
         ps_buffer_append(string, json_object_get_string(value), json_object_get_string_len(value));

@@ -9,7 +9,6 @@
 typedef struct {
     ps_slice text; /* valid UTF-8, with a zero byte after its end */
     size_t at;
-    json_tokener *parser;
     ps_error *error;
 } ps_json_cursor;
 

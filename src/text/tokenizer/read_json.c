@@ -2,6 +2,7 @@
  * else as json-c trees. */
 #include <math.h>
 
+#include "base/json_edit.h"
 #include "text/tokenizer/json_cursor.h"
 #include "text/tokenizer/read_steps.h"
 
@@ -93,10 +94,9 @@ static ps_status keep_member(file_reader *reader, json_object *object)
 {
     json_object *value;
     PS_TRY(ps_cursor_value(&reader->cursor, &value));
-    if (json_object_object_add(object, reader->string.data, value) == 0)
-        return PS_OK;
-    json_object_put(value);
-    return PS_FAIL_MEMORY(reader->cursor.error);
+    return ps_json_add_or_null(object, reader->string.data, value)
+               ? PS_OK
+               : PS_FAIL_MEMORY(reader->cursor.error);
 }
 
 static ps_status read_model_member(void *context)
@@ -222,15 +222,12 @@ ps_status ps_tokenizer_read_json(ps_tokenizer *tokenizer, ps_slice text, ps_erro
 {
     file_reader reader = {
         .tokenizer = tokenizer,
-        .cursor = {.text = text, .parser = json_tokener_new_ex(PS_JSON_MAX_DEPTH), .error = error},
+        .cursor = {.text = text, .error = error},
         .root = json_object_new_object(),
         .model = json_object_new_object(),
     };
-    const ps_status status = reader.cursor.parser && reader.root && reader.model
-                                 ? read_file(&reader, error)
-                                 : PS_FAIL_MEMORY(error);
-    if (reader.cursor.parser)
-        json_tokener_free(reader.cursor.parser);
+    const ps_status status =
+        reader.root && reader.model ? read_file(&reader, error) : PS_FAIL_MEMORY(error);
     json_object_put(reader.root);
     json_object_put(reader.model);
     ps_buffer_free(&reader.string);

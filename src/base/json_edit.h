@@ -1,0 +1,16 @@
+/* Building json-c's values so that a lack of memory shows, and nothing leaks. */
+#ifndef PS_BASE_JSON_EDIT_H
+#define PS_BASE_JSON_EDIT_H
+
+#include "base/json.h"
+
+/* Adds `value`, taken over, to an object or, without a key, to an array. False if either is NULL
+ * or memory is short. */
+bool ps_json_add(json_object *container, const char *key, json_object *value);
+/* The same, but a NULL value is JSON's null. */
+bool ps_json_add_or_null(json_object *container, const char *key, json_object *value);
+/* A deep copy, since a new reference to the caller's value would race with other threads. NULL
+ * for null, and without memory. */
+json_object *ps_json_copy(json_object *value);
+
+#endif
