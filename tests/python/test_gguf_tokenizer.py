@@ -3,8 +3,8 @@
 import functools
 import io
 import json
+import os
 import random
-import time
 from pathlib import Path
 
 import gguf
@@ -285,9 +285,9 @@ def test_phi3_takes_the_space_after_a_marker(tmp_path):
 def test_a_long_name_is_not_searched_for_each_marker(tmp_path):
     markers = [(f"<{i}>", 3) for i in range(5000)]
     load = write(tmp_path / "a.gguf", letters(*markers, **{"general.name": "p" * (4 << 20)}))
-    start = time.monotonic()
+    start = os.times().children_user
     assert ask([load, encode("<0>")])[1] == [5]
-    assert time.monotonic() - start < 5
+    assert os.times().children_user - start < 5
 
 
 # ---- Defaults ----

@@ -3,7 +3,6 @@
 import json
 import random
 
-from paths import ROOT
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
@@ -14,7 +13,59 @@ and they'd said in 1987 that it WOULDN'T last; we've measured 3.14159 m³/s sinc
   Das Wasser fließt über die Straße. L'été dernier, ça coûtait 12,50 €. İstanbul'da ΟΔΟΣ.
 Вода течёт вниз. 水は高いところから流れます。水往低处流。물은 아래로 흐른다. पानी नीचे बहता है।
 الماء يجري ٣٤٥ น้ำไหลลง 🙂🙂 👩‍👩‍👧 🇳🇴 HTTPServerError camelCase path/to/file.txt\r\n\tdone\n\n\n"""
-CODE = (ROOT / "src/base/memory.c").read_text()
+CODE = r"""#include <stdint.h>
+#include "valves/gate_table.h"
+
+#define MAX_OPENING_PERCENT 100u
+enum { N_GATES = 12, SAMPLE_HZ = 4096, ALARM_MASK = 0x7F00FFUL };
+
+/* One reading of a gate. Pressures are in kPa, and flows in litres/second. */
+typedef struct gate_reading {
+    uint64_t timestamp_ns;
+    double   pressure[2];    /* upstream, downstream */
+    float    flow, **history;
+    _Bool    isJammed;       // TODO(ann): debounce?
+} GateReading;
+
+static inline size_t round_up(size_t bytes, size_t alignment)
+{
+    return (bytes + alignment - 1) & ~(alignment - 1);
+}
+
+int describe_gates(const GateReading *readings, size_t count, char *out, size_t capacity)
+{
+    int written = 0;
+    for (size_t i = 0; i < count && (size_t)written < capacity; i++) {
+        const GateReading *next = &readings[i];
+        if (!next->isJammed || next->flow <= -1.5e-3f) {
+            continue;
+        } else if ((next->timestamp_ns >> 32) % 86400 != 0) {
+            written += snprintf(out + written, capacity - written, "gate %02zu:\t%8.3f\r\n", i,
+                                next->pressure[0] - next->pressure[1]);
+        }
+    }
+    switch (out[0]) {
+    case '\0': case '\'': return -EINVAL;
+    default:              return written > 0 ? written : ~0;
+    }
+}
+
+#if defined(__linux__) && !defined(NDEBUG)
+__attribute__((unused)) static const char *const SPILLWAY_NAMES[] = {
+	"north-overflow", "emergency_bypass", "Fish Ladder #3", "tailrace/outlet.v2", NULL,
+};
+#endif
+
+/* Whoever calls this owns the result, and releases it with free(). It returns NULL when memory is
+ * exhausted, or when multiplying the two arguments would overflow. */
+void *allocate_zeroed_array(size_t n_items, size_t item_size)
+{
+    if (item_size && n_items > SIZE_MAX / item_size)
+        return NULL;
+    void *memory = aligned_alloc(64, round_up(n_items * item_size, 64));
+    return memory ? memset(memory, 0, n_items * item_size) : NULL;
+}
+"""
 
 FRAGMENTS = [
     *PROSE.split(),
@@ -68,7 +119,7 @@ DEEPSEEK_PATTERNS = [
 
 
 def train(tokenizer, trainer):
-    tokenizer.train_from_iterator([*PROSE.splitlines(keepends=True) * 3, CODE[:2000]], trainer)
+    tokenizer.train_from_iterator([*PROSE.splitlines(keepends=True) * 3, CODE], trainer)
 
 
 def add_tokens(tokenizer):
@@ -148,14 +199,19 @@ def unigram(normalizer, scheme, byte_fallback):
 
 
 def wordpiece(normalizer, prefix="##", cleanup=True, **options):
-    model = models.WordPiece(unk_token="[UNK]", continuing_subword_prefix=prefix, **options)
-    tokenizer = Tokenizer(model)
+    """The pieces are BPE's, since WordPieceTrainer learns other ones in each run."""
+    learner = Tokenizer(models.BPE())
+    learner.normalizer, learner.pre_tokenizer = normalizer, pre.BertPreTokenizer()
+    train(learner, trainers.BpeTrainer(show_progress=False))
+    pieces = [learner.id_to_token(id) for id in range(learner.get_vocab_size())]
+    continuing = [prefix + piece for id, piece in enumerate(pieces) if id % 5]
+    vocab = {token: id for id, token in enumerate(["[UNK]", *pieces, *continuing])}
+    tokenizer = Tokenizer(
+        models.WordPiece(vocab, unk_token="[UNK]", continuing_subword_prefix=prefix, **options)
+    )
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece(prefix, cleanup)
-    trainer = trainers.WordPieceTrainer(
-        special_tokens=["[UNK]"], continuing_subword_prefix=prefix, show_progress=False
-    )
-    train(tokenizer, trainer)
+    tokenizer.add_special_tokens(["[UNK]"])
     tokenizer.add_tokens(["do not", "n't", "' x"])
     return add_tokens(tokenizer)
 
