@@ -97,14 +97,14 @@ def assert_refused(result, *causes):
         assert cause in result.stderr
 
 
-def assert_changed_configs_are_refused_or_run(folder, config, values, n_tries):
+def assert_changed_configs_are_refused_or_run(folder, config, values, n_tries, ids=(1,), **options):
     """Each try gives one or two of the config's keys one of `values`."""
     chance = random.Random(0)
     for _ in range(n_tries):
         keys = chance.sample(sorted(config), chance.choice([1, 1, 2]))
         changes = {key: chance.choice(values) for key in keys}
         (folder / "config.json").write_text(json.dumps(config | changes))
-        result = run_logits(folder, [1], device="ref")
+        result = run_logits(folder, ids, device="ref", **options)
         if result.returncode == 0:
             assert np.isfinite(np.frombuffer(result.stdout, np.float32)).all(), changes
         else:

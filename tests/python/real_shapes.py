@@ -281,6 +281,18 @@ def divergences(folder, recorded, device):
     return {"prompt": rows[:n_prompt], "decoded": rows[n_prompt:]}
 
 
+def assert_cpu_is_within_limits(root, config, n_tokens, record_property):
+    """The limits are those of test_accuracy.py, in BF16 and at 4 bits."""
+    recorded = {bits: record(root / f"floats-{bits}", config, bits, n_tokens) for bits in (16, 4)}
+    caused = accuracy.divergences(recorded[16]["steps"], recorded[4]["steps"] * accuracy.STEP)
+    for bits, limit in [(16, LIMIT), (4, caused.mean() / 10)]:
+        folder = root / f"model-{bits}"
+        write_model(folder, config, bits)
+        for kind, rows in divergences(folder, recorded[bits], "cpu").items():
+            record_property(f"{kind} rows at {bits} bits", f"{rows.mean():.1e} of {limit:.1e}")
+            assert rows.mean() < limit, f"{kind} rows at {bits} bits: {rows.mean()} of {limit}"
+
+
 def record_named(name):
     with tempfile.TemporaryDirectory() as folder:
         return record(Path(folder), *MODELS[name], N_PROMPT + N_DECODED)

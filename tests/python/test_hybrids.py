@@ -3,7 +3,6 @@
 import json
 import math
 
-import accuracy
 import numpy as np
 import oracle
 import pytest
@@ -104,19 +103,7 @@ def test_ref_matches_transformers(case, tmp_path, record_property):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_cpu_matches_transformers(case, tmp_path, record_property):
-    """With the limits of test_accuracy.py, on models without near-ties: see real_shapes.py."""
-    config = CASES[case][0]
-    recorded = {
-        bits: real_shapes.record(tmp_path / f"floats-{bits}", config, bits, len(IDS))
-        for bits in (16, 4)
-    }
-    caused = accuracy.divergences(recorded[16]["steps"], recorded[4]["steps"] * accuracy.STEP)
-    for bits, limit in [(16, real_shapes.LIMIT), (4, caused.mean() / 10)]:
-        folder = tmp_path / f"model-{bits}"
-        real_shapes.write_model(folder, config, bits)
-        for kind, rows in real_shapes.divergences(folder, recorded[bits], "cpu").items():
-            record_property(f"{kind} rows at {bits} bits", f"{rows.mean():.1e} of {limit:.1e}")
-            assert rows.mean() < limit, (bits, kind)
+    real_shapes.assert_cpu_is_within_limits(tmp_path, CASES[case][0], len(IDS), record_property)
 
 
 @pytest.mark.parametrize("config", [GRANITE, NEMOTRON], ids=lambda config: config["model_type"])
