@@ -8,6 +8,7 @@
  *     markers    ids, drawn out of turn only where a mask leaves nothing else, and then the last
  *                that is allowed. The reply goes on after that marker's next place.
  *     step_ms, fails, stalls   what each step does
+ *     after      so many steps still end before a stall
  *
  * A request keeps the replies that it started with. */
 #include <signal.h>
@@ -44,6 +45,7 @@ typedef struct {
     ps_backend base;
     json_object *script;
     struct stat script_file;
+    int64_t n_collected_before_script;
     request_record requests[N_REMEMBERED]; /* by id, counted round */
 
     int32_t vocab_size;
@@ -64,6 +66,7 @@ static ps_status refresh_script(scripted_backend *backend, ps_error *error)
         !memcmp(&file.st_mtim, &backend->script_file.st_mtim, sizeof file.st_mtim))
         return PS_OK;
     backend->script_file = file;
+    backend->n_collected_before_script = backend->n_collected;
     json_object_put(backend->script);
     backend->script = NULL;
     return ps_json_read_file(script_path, &backend->script, error);
@@ -176,13 +179,20 @@ static ps_status draw(ps_backend *base, const ps_token_set *const *masks, ps_err
     return PS_OK;
 }
 
+static bool is_stalled(const scripted_backend *backend)
+{
+    const int64_t n_steps = backend->n_collected - backend->n_collected_before_script;
+    return is_set(backend->script, "stalls") &&
+           n_steps >= json_object_get_int(ps_json_get(backend->script, "after"));
+}
+
 static ps_status collect(ps_backend *base, ps_sampled *sampled, ps_error *error)
 {
     scripted_backend *backend = (scripted_backend *)base;
     const int step_ms = json_object_get_int(ps_json_get(backend->script, "step_ms"));
     if (step_ms > 0)
         usleep(step_ms * 1000);
-    while (is_set(backend->script, "stalls")) {
+    while (is_stalled(backend)) {
         usleep(STALL_POLL_US);
         PS_TRY(refresh_script(backend, error));
     }

@@ -41,11 +41,16 @@ def whole_pages(n_prompt):
     return (n_prompt - 1) // PAGE_TOKENS * PAGE_TOKENS
 
 
-def checked_events(server, path, body, adapter):
-    """A stream's events, after checking each one strictly against the SDK's types."""
-    events = server.events(path, body)
-    for event in events:
-        assert event.name == event.data["type"]
-        if event.name != "ping":
-            adapter.validate_json(json.dumps(event.data), strict=True)
-    return [event.data for event in events]
+def checked_events(server, path, body, adapter, watch=None):
+    """A stream's events, after checking each one strictly against the SDK's types. `watch` gets
+    each as it arrives."""
+    events = []
+    with server.stream(path, body) as stream:
+        for event in (event for event in stream if event.data is not None):
+            assert event.name == event.data["type"]
+            if event.name != "ping":
+                adapter.validate_json(json.dumps(event.data), strict=True)
+            if watch:
+                watch(event.data)
+            events.append(event.data)
+    return events

@@ -1,7 +1,7 @@
 """Every setting has a test which shows that it changes behaviour. The test claims it:
 
-    @pytest.mark.shows_effect("max-queue", "queue-timeout")
-    def test_a_full_queue_and_a_long_wait_get_503(tiny_model): ...
+    @pytest.mark.shows_effect("parallel", "max-queue")
+    def test_a_full_queue_gets_503(tiny_model): ...
 
 Each case of such a test fails unless it, or a fixture of it, started a program with those settings,
 as flags or variables in any spelling. `case` makes a claim for one case alone. test_claims.py fails

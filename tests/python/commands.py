@@ -17,6 +17,9 @@ ENVIRONMENT |= {"PENSTOCK_DEVICE": "cpu", "PENSTOCK_THREADS": "1"}
 ENVIRONMENT |= {"PENSTOCK_IDLE_RETRIES": "0"}  # tests run side by side
 ENVIRONMENT |= {"PENSTOCK_TUNING_DIR": "/dev/null/tuning"}  # not the user's, and never written
 
+# JSON has reals to 9 digits, so each is within this share of its true value.
+PRINTED_ERROR = 5e-9
+
 
 def penstock(*arguments, stdin=b"", stdout=subprocess.PIPE):
     command = [PENSTOCK, *map(str, arguments)]
@@ -36,6 +39,12 @@ def assert_refused(result, *words):
     lines = [line for line in result.stderr.decode().splitlines() if not line.startswith("device:")]
     assert result.returncode in (1, 2) and len(lines) == 1 and not result.stdout, result
     assert all(word in lines[0] for word in words), lines[0]
+
+
+def table_rows(text):
+    """The cells of each line of a Markdown table, with its heading and the rule under it."""
+    lines = [line for line in text.splitlines() if line.startswith("|")]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 
 @functools.cache

@@ -1,14 +1,41 @@
-"""Servers that the tests share. serving.py describes them."""
+"""How pytest runs, and the fixtures that tests share. serving.py describes the servers."""
+
+# ruff: noqa: E402
+import os
+
+# Before NumPy and torch load. On tiny models further threads only spin, and the oracles' sums would
+# depend on the number of cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import gc
 
 import claims
 import embedders
 import pytest
-from commands import CHAT_MODEL, trained
+from commands import CHAT_MODEL, ENVIRONMENT, trained
 from serving import Server, write_tiny_model
 
 
 def pytest_configure(config):
     config.pluginmanager.register(claims.Claims(), "claims")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make a million objects that stay. A search through them for garbage would hold
+    up whichever test it met, while that test's server ran on."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture
+def small_device(monkeypatch):
+    """For tests of bench and profile, whose bandwidth test otherwise takes 1 GiB and a second."""
+    monkeypatch.setitem(ENVIRONMENT, "PENSTOCK_DEVICE_MEMORY", "32MiB")
 
 
 @pytest.fixture(scope="session")

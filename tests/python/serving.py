@@ -12,7 +12,7 @@
                 first = next(stream)                    # leaving the block disconnects
             server.wait_for(lambda: server.metric("vllm:num_requests_running") == 0)
 
-The SDKs take `server.url + "/v1"` (OpenAI) or `server.url` (Anthropic). A scripted reply is drawn
+`server.openai()` is a client of that SDK; Anthropic's takes `server.url`. A scripted reply is drawn
 by the real sampler, so limits, masks and biases apply. Where they forbid the script's token, the
 model prefers to end, then to close a JSON value, and takes up the script again when it may.
 
@@ -22,6 +22,8 @@ tokens, and "😀" two. Its weights are random, for the real server.
 
 import http.client
 import json
+import os
+import random
 import re
 import shutil
 import signal
@@ -67,6 +69,11 @@ def write_tiny_model(folder, template="chatml", markers=MARKERS, special=True, *
         source = template if isinstance(template, Path) else TEMPLATES / f"{template}.jinja"
         shutil.copyfile(source, folder / "chat_template.jinja")
     return folder
+
+
+def noise(seed, size):
+    """A text of that many of its tokens, which shares no page with another seed's."""
+    return "".join(random.Random(seed).choices("abcdefgh ", k=size))
 
 
 @dataclass
@@ -138,7 +145,8 @@ class Server:
     ):
         self.start = start  # of the command
         self.model, self.flags, self.is_scripted = model, flags, scripted
-        self.environment, self.waits = ENVIRONMENT | (environment or {}), wait
+        seed = {"PENSTOCK_SEED": "1"} if scripted else {}  # for where a mask forbids the script
+        self.environment, self.waits = ENVIRONMENT | seed | (environment or {}), wait
 
     def __enter__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="penstock-server-"))
@@ -195,12 +203,19 @@ class Server:
             time.sleep(0.005)
         return value
 
+    def openai(self):
+        """A client of OpenAI's SDK."""
+        import openai
+
+        return openai.OpenAI(base_url=self.url + "/v1", api_key="none", max_retries=0)
+
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
-    def script(self, *replies, repeats=False, step_ms=0, fails=False, stalls=False):
+    def script(self, *replies, repeats=False, step_ms=0, fails=False, stalls=False, after=0):
         """What later requests say: a text or a list of ids, or one for each of `n` choices. The
-        last three apply at once, also to running requests, until the next call."""
+        last four apply at once, also to running requests, until the next call. A stall begins
+        `after` that many steps."""
         end = json.loads((self.model / "config.json").read_text())["eos_token_id"]
         script = {
             "replies": [self.encode(r) if isinstance(r, str) else r for r in replies or [""]],
@@ -210,9 +225,13 @@ class Server:
             "step_ms": step_ms,
             "fails": fails,
             "stalls": stalls,
+            "after": after,
         }
-        (self.folder / "draft.json").write_text(json.dumps(script))
-        (self.folder / "draft.json").replace(self.folder / "script.json")
+        draft = self.folder / "draft.json"
+        draft.write_text(json.dumps(script))
+        # The server goes by the file's time, which the kernel may advance only every few ms.
+        os.utime(draft, ns=(time.time_ns(),) * 2)
+        draft.replace(self.folder / "script.json")
 
     def send(self, method, path, body=None, headers=None):
         """A Stream, without waiting for any reply. A body that isn't bytes is sent as JSON."""
@@ -245,7 +264,9 @@ class Server:
         """The sum of the samples that have this name and these labels."""
         from prometheus_client.parser import text_string_to_metric_families as parse
 
-        samples = [s for family in parse(self.get("/metrics").text) for s in family.samples]
+        lines = self.get("/metrics").text.splitlines()
+        wanted = "".join(f"{line}\n" for line in lines if line.startswith(name))
+        samples = [sample for family in parse(wanted) for sample in family.samples]
         values = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
         assert values, f"no metric {name} with {labels}"
         return sum(values)

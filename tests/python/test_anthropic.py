@@ -51,9 +51,9 @@ def create(server, **fields):
     return Message.model_validate_json(reply.body, strict=True)
 
 
-def stream(server, **fields):
+def stream(server, watch=None, **fields):
     """The events, after checking their order."""
-    events = checked_events(server, PATH, ASK | fields, EVENT)
+    events = checked_events(server, PATH, ASK | fields, EVENT, watch)
     order = "".join(event["type"] + " " for event in events if event["type"] != "ping")
     block = "content_block_start (content_block_delta )*content_block_stop "
     assert re.fullmatch(f"message_start ({block})*message_delta message_stop ", order)
@@ -271,10 +271,19 @@ def small(tiny_model):
 
 @pytest.mark.shows_effect("keep-alive-seconds")
 def test_silence_brings_pings_and_empty_deltas(small):
-    small.script("Hi", step_ms=100)
-    events = stream(small)
-    assert [event["type"] for event in events[:2]] == ["message_start", "ping"]
-    assert {"type": "text_delta", "text": ""} in [event.get("delta") for event in events]
+    def watch(event):
+        seen.append(event["delta"].get("text") if "delta" in event else event["type"])
+        if seen == ["message_start", "ping"]:
+            small.script("Hi", stalls=True, after=1)
+        elif seen[-2:] == ["ping", ""]:
+            small.script("Hi")
+        assert seen[:2] == ["message_start", "ping"][: len(seen)] and seen.count("ping") < 5000
+
+    seen = []
+    small.script("Hi", stalls=True)
+    stream(small, watch)
+    assert "" in seen[seen.index("H") : seen.index("i")]
+    small.script("Hi", step_ms=30)
     assert accumulate(small).content[0].text == "Hi"
 
 

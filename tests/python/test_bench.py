@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import ENVIRONMENT, assert_refused, penstock, penstock_json
+from commands import ENVIRONMENT, PRINTED_ERROR, assert_refused, penstock, penstock_json
 from paths import PENSTOCK
 
 WIDTH, INNER, VOCABULARY, LAYERS = 64, 128, 256, 2
@@ -28,6 +28,8 @@ SHAPES = Path(__file__).parents[2] / "bench" / "shapes"
 N_WEIGHTS = VOCABULARY * WIDTH + LAYERS * (4 * WIDTH * WIDTH + 3 * WIDTH * INNER)
 CACHE_BYTES_PER_TOKEN = LAYERS * 2 * WIDTH * 2
 
+pytestmark = pytest.mark.usefixtures("small_device")
+
 
 @pytest.fixture
 def config(tmp_path):
@@ -36,7 +38,8 @@ def config(tmp_path):
     return path
 
 
-def test_each_test_runs_at_each_batch_size(config):
+def test_each_test_runs_at_each_batch_size(config, monkeypatch):
+    monkeypatch.delitem(ENVIRONMENT, "PENSTOCK_DEVICE_MEMORY")
     flags = ["-p", 40, "-n", 5, "--depth", 30, "--batch", "1,3"]
     results = penstock_json("bench", "--config", config, *flags)
     tests = [(result["test"], result["batch"], result["tokens"]) for result in results]
@@ -44,7 +47,8 @@ def test_each_test_runs_at_each_batch_size(config):
     for result in results:
         low, median, high = (result["tokens_per_second" + end] for end in ["_min", "", "_max"])
         assert 0 < low <= median <= high
-        assert result["spread"] == pytest.approx((high - low) / median, abs=1e-6)
+        rounding = 4 * PRINTED_ERROR * high / median  # of the four figures
+        assert result["spread"] == pytest.approx((high - low) / median, abs=rounding)
         assert result["device"].startswith("cpu") and result["bandwidth_gb_per_second"] > 0
         assert result["weights_bytes"] == N_WEIGHTS * 4.5 / 8
         assert result["cache_bytes"] == 3 * 64 * CACHE_BYTES_PER_TOKEN
@@ -86,6 +90,14 @@ def test_flops_are_those_that_torch_counts(config, changes):
     assert decode == pytest.approx(sum(rows[5:]) / 3)
 
 
+@pytest.mark.parametrize("device", ["cpu", "ref"])
+def test_the_bandwidth_test_keeps_within_the_devices_memory(config, device):
+    command = ["prlimit", f"--data={128 << 20}", PENSTOCK, "bench", "--config", config]
+    command += ["--device", device, "--device-memory", "32MiB", "-p", "8", "-n", "0", "--json"]
+    (result,) = json.loads(subprocess.check_output(command, env=ENVIRONMENT))
+    assert result["bandwidth_gb_per_second"] > 0
+
+
 def test_the_table_has_a_row_for_a_test(config):
     result = penstock("bench", "--config", config, "-p", 8, "-n", 0)
     header, row, gap, *_ = result.stdout.decode().splitlines()
@@ -120,7 +132,8 @@ def test_random_routers_spread_tokens_over_the_experts(config, shape):
         keys = CONFIG | MIXTURE | {"num_hidden_layers": 32, "num_local_experts": 64}
     keys |= {"hidden_size": 256, "vocab_size": 4096, "num_attention_heads": 4}
     config.write_text(json.dumps(keys | {"intermediate_size": 64, "moe_intermediate_size": 64}))
-    for result in penstock_json("bench", "--config", config, "-p", 128, "-n", 128, "--repeats", 1):
+    flags = ["-p", 128, "-n", 128, "--repeats", 1, "--device-memory", "256MiB"]
+    for result in penstock_json("bench", "--config", config, *flags):
         assert result["experts_touched"] > 0.85 * result["experts"]
         assert result["expert_evenness"] > 0.7
 
@@ -131,13 +144,15 @@ def test_bad_input_gets_one_line(config):
     assert_refused(penstock("bench", "--config", config, "-p", 300), "301", "256")
 
 
-def test_a_model_too_large_is_refused_before_allocation(config):
+def test_a_model_too_large_is_refused_before_allocation(config, monkeypatch):
+    monkeypatch.delitem(ENVIRONMENT, "PENSTOCK_DEVICE_MEMORY")
     huge = {"hidden_size": 32768, "intermediate_size": 131072, "num_attention_heads": 256}
     config.write_text(json.dumps(CONFIG | huge | {"num_hidden_layers": 500}))
     result = penstock("bench", "--config", config, "--bits", 16, "-p", 8, "-n", 0)
     assert_refused(result, "TB needed", "GB available")
 
 
+@pytest.mark.shows_effect("ab")
 def test_ab_runs_each_side_in_turns_with_its_own_settings(config):
     sides = ["--threads 2 -n 3", f"PENSTOCK_DEVICE=ref batch=2 --config '{config}'"]
     result = penstock("bench", "--config", config, "-p", 0, "-n", 4, "--ab", *sides, "--json")
@@ -173,19 +188,25 @@ def test_ab_refuses_bad_sides(config, flags, words):
     assert_refused(penstock("bench", "--config", config, *flags), *words)
 
 
-def test_a_rival_on_the_same_core_is_never_called_clean(config):
-    def pin():
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-
-    command = [PENSTOCK, "bench", "--config", config, "-p", "0", "--idle-retries", "1", "--json"]
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"], preexec_fn=pin) as rival:
-        result = subprocess.run(command, env=ENVIRONMENT, preexec_fn=pin, capture_output=True)
-        rival.kill()
+@pytest.mark.shows_effect("idle-retries")
+@pytest.mark.parametrize("n_retries", [0, 1])
+def test_a_rival_on_the_same_core_is_never_called_clean(config, n_retries):
+    pinned = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+    command = [*pinned, PENSTOCK, "bench", "--config", config, "-p", "0", "-n", "2", "--json"]
+    spin = [*pinned, sys.executable, "-uc", "print()\nwhile True: pass"]
+    with subprocess.Popen(spin, stdout=subprocess.PIPE) as rival:
+        try:
+            rival.stdout.readline()
+            command += ["--idle-retries", str(n_retries)]
+            result = subprocess.run(command, env=ENVIRONMENT, capture_output=True)
+        finally:
+            rival.kill()
     (row,) = json.loads(result.stdout)
     if row["idle"] == "unknown":
         pytest.skip(row["idle_reason"])
-    assert (row["idle"], row["attempts"], row["contended_attempts"]) == ("contended", 2, 2)
-    assert b"trying again" in result.stderr
+    assert row["idle"] == "contended"
+    assert row["attempts"] == row["contended_attempts"] == 1 + n_retries
+    assert (b"trying again" in result.stderr) == bool(n_retries)
 
 
 def test_a_model_that_embeds_is_timed_on_whole_contexts_and_never_decodes(config):

@@ -84,6 +84,7 @@ def cache_bytes(result):
     return json.loads(result.stdout)[0]["cache_bytes"]
 
 
+@pytest.mark.usefixtures("small_device")
 def test_32_elements_take_34_bytes(tmp_path):
     config = json.loads((write_babbler(tmp_path) / "config.json").read_text())
     sizes = np.array([cache_bytes(bench(config, tmp_path, *flags(*pair))) for pair in PAIRS])
@@ -95,6 +96,7 @@ def test_latent_attention_refuses_8_bits(flag, tmp_path):
     assert_refused(bench(V3, tmp_path, flag, "q8_0"), flag, "latent attention")
 
 
+@pytest.mark.usefixtures("small_device")
 def test_a_model_without_attention_ignores_them(tmp_path):
     config = GRANITE | {"layer_types": ["mamba"] * 3}
     plain, rounded = (bench(config, tmp_path, *flags(*pair)) for pair in (PAIRS[0], PAIRS[-1]))

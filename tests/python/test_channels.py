@@ -6,7 +6,6 @@ import re
 
 import anthropic
 import numpy as np
-import openai
 import pytest
 from agent_requests import CITY, chat_tool
 from checkpoints import llama_tensors, read_config, write_model
@@ -36,12 +35,8 @@ def server(request, tmp_path_factory):
         yield server
 
 
-def client(server):
-    return openai.OpenAI(base_url=server.url + "/v1", api_key="none", max_retries=0)
-
-
 def chat(server, messages=HELLO, streams=False, **fields):
-    completions = client(server).chat.completions
+    completions = server.openai().chat.completions
     fields |= {"model": "x", "messages": messages, "max_tokens": 300}
     if not streams:
         return completions.create(**fields).choices[0]
@@ -114,8 +109,8 @@ def test_responses(server, streams):
         tools = [{"type": "function", "name": "weather", "parameters": CITY}]
         fields = {"model": "x", "input": items, "tools": tools}
         if not streams:
-            return client(server).responses.create(**fields)
-        *_, last = client(server).responses.create(**fields, stream=True)
+            return server.openai().responses.create(**fields)
+        *_, last = server.openai().responses.create(**fields, stream=True)
         return last.response
 
     server.script(THOUGHT + CALL)

@@ -27,7 +27,7 @@ header = "Kernel_Name,Start_Timestamp,End_Timestamp"
 
 
 @pytest.fixture
-def collect(tmp_path):
+def collect(tmp_path, small_device):
     folder = tmp_path / "someone's files"
     folder.mkdir()
     hybrid, sparse, archive = folder / "hybrid.json", folder / "sparse.json", folder / "out.tar.gz"

@@ -5,7 +5,6 @@ import json
 import random
 
 import numpy as np
-import openai
 import penstock
 import pytest
 from embedders import (
@@ -56,7 +55,7 @@ def test_the_sdk_gets_the_commands_vectors_in_every_form(embedder):
     expected = embed(embedder.model, SHORT)
     tokenizer = Tokenizer.from_file(str(embedder.model / "tokenizer.json"))
     ids = [tokenizer.encode(text).ids for text in SHORT]
-    with openai.OpenAI(base_url=f"{embedder.url}/v1", api_key="none") as client:
+    with embedder.openai() as client:
         for form in [{}, {"encoding_format": "float"}]:  # its default is base64
             for input, rows in [(SHORT, ...), (ids, ...), (SHORT[1], [1]), (ids[2], [2])]:
                 reply = client.embeddings.create(model="any", input=input, **form)

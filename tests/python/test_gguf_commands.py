@@ -108,6 +108,7 @@ def test_a_draft_model_of_either_format(file, tiny_model):
         assert timings["draft_n_accepted"] >= 6
 
 
+@pytest.mark.usefixtures("small_device")
 def test_inspect_bench_and_profile(quantised, tmp_path):
     matrices = [t.data for t in gguf_files.read(quantised).tensors.values() if t.data.ndim == 2]
     size = pytest.approx(sum(matrix.nbytes for matrix in matrices), rel=0.1)

@@ -2,11 +2,18 @@
 
 import json
 import math
-import random
 
 import numpy as np
 import pytest
-from checkpoints import assert_refused, edit_config, logits, plan, run_logits, run_plan, write_model
+from checkpoints import (
+    assert_changed_configs_are_refused_or_run,
+    assert_refused,
+    edit_config,
+    logits,
+    plan,
+    run_plan,
+    write_model,
+)
 from commands import penstock_json
 from latents import (
     CONFIGS,
@@ -69,6 +76,7 @@ def test_the_benchmark_shape_is_glm_5_with_fewer_layers(tmp_path):
     assert plan(SHAPE) == plan(tmp_path / "config.json")
 
 
+@pytest.mark.usefixtures("small_device")
 def test_bench_takes_a_config(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(GLM52))
     flags = ["--config", tmp_path / "config.json", "-p", 40, "-n", 8, "--repeats", 1]
@@ -163,17 +171,10 @@ def test_any_tensor_of_the_mtp_layer_that_is_missing_or_misshapen_is_named(tmp_p
 @pytest.mark.parametrize("family", CONFIGS)
 def test_any_value_of_any_key_is_refused_or_runs(family, tmp_path):
     values = [None, -1, 0, 1, 2, 6, 33, 1024, 2**31 - 1, 10**30, 0.5, math.inf, "F", [], [0], {}]
-    chance = random.Random(0)
     write_random(tmp_path, CONFIGS[family])
-    for _ in range(100):
-        keys = chance.sample(sorted(CONFIGS[family]), chance.choice([1, 1, 2]))
-        changes = {key: chance.choice(values) for key in keys}
-        (tmp_path / "config.json").write_text(json.dumps(CONFIGS[family] | changes))
-        result = run_logits(tmp_path, [1, 2, 3, 4], device="ref", drafts=2)
-        if result.returncode == 0:
-            assert np.isfinite(np.frombuffer(result.stdout, np.float32)).all(), changes
-        else:
-            assert (result.returncode, result.stderr.count(b"\n")) == (1, 1), changes
+    assert_changed_configs_are_refused_or_run(
+        tmp_path, CONFIGS[family], values, n_tries=100, ids=[1, 2, 3, 4], drafts=2
+    )
 
 
 @pytest.mark.parametrize("device", ["ref", "cpu"])

@@ -126,6 +126,7 @@ def test_a_limit_on_the_address_space_counts():
     assert float(available) < limit / 1e9 < 4.5 <= float(needed)
 
 
+@pytest.mark.usefixtures("small_device")
 def test_the_benchmark_reserves_what_inspect_says(tiny_model):
     [test] = penstock_json("bench", "-m", tiny_model, "-p", 511, "-n", 0, "--repeats", 1)
     estimate = inspect("-m", tiny_model, "-c", 512)

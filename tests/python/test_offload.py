@@ -127,6 +127,7 @@ def test_indexers_on_the_cpu_are_not_timed_as_the_gpus(tmp_path):
     assert refused.returncode == 2 and "indexers" in refused.stderr
 
 
+@pytest.mark.usefixtures("small_device")
 def test_a_profile_of_a_shared_model_accounts_for_all_time(shape):
     profile = output(emulated("profile", *shape, "-n", 2, "--repeats", 1, "--n-cpu-moe", 5))
     assert profile["host_gap_attribution_residual_ns"] == 0

@@ -5,6 +5,7 @@ import json
 import openai
 import pydantic
 import pytest
+from agent_requests import call
 from commands import CHAT_MODEL, reference_choices, trained
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from serving import END, HELLO, Server
@@ -24,17 +25,9 @@ class Time(pydantic.BaseModel):
 TOOLS = [openai.pydantic_function_tool(Weather), openai.pydantic_function_tool(Time)]
 
 
-def sdk(server):
-    return openai.OpenAI(base_url=server.url + "/v1", api_key="none", max_retries=0)
-
-
-def call(name, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-
-
 @pytest.fixture(scope="module")
 def client(scripted_session):
-    with sdk(scripted_session) as client:
+    with scripted_session.openai() as client:
         yield client
 
 
@@ -306,7 +299,10 @@ def test_a_trained_model_answers_as_in_transformers():
     tokenizer = AutoTokenizer.from_pretrained(trained(CHAT_MODEL))
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    with Server(trained(CHAT_MODEL), "--device", "ref", "-c", 512) as server, sdk(server) as client:
+    with (
+        Server(trained(CHAT_MODEL), "--device", "ref", "-c", 512) as server,
+        server.openai() as client,
+    ):
         reply = client.chat.completions.create(
             model="smollm", messages=messages, temperature=0, max_tokens=12, logprobs=True
         )

@@ -2,7 +2,6 @@
 
 import json
 
-import openai
 import pytest
 from commands import penstock_json
 from serving import END
@@ -16,7 +15,7 @@ LISTS = ["tokens", "token_logprobs", "top_logprobs", "text_offset"]
 @pytest.fixture(params=["whole", "streamed"])
 def complete(request, scripted):
     """The choices, either at once or put together from a stream."""
-    client = openai.OpenAI(base_url=scripted.url + "/v1", api_key="none", max_retries=0)
+    client = scripted.openai()
 
     def complete(prompt, **fields):
         fields |= {"model": "any", "prompt": prompt}

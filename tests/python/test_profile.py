@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from commands import assert_refused, penstock, penstock_json
+from commands import PRINTED_ERROR, assert_refused, penstock, penstock_json
 
 STORED = Path(__file__).parents[1] / "profiles" / "version_1"
 CONFIG = {
@@ -32,6 +32,8 @@ CONFIG = {
 N_STEPS, BATCH = 6, 2
 HOSTILE_NAME = "<img src=x onerror=alert(1)> & é.json"
 
+pytestmark = pytest.mark.usefixtures("small_device")
+
 
 @pytest.fixture(scope="module")
 def profiled(tmp_path_factory):
@@ -40,7 +42,7 @@ def profiled(tmp_path_factory):
     config = folder / HOSTILE_NAME
     config.write_text(json.dumps(CONFIG))
     flags = ["--config", config, "-n", N_STEPS, "--batch", BATCH, "-o", folder / "new/fused"]
-    return config, folder / "new/fused", penstock_json("profile", *flags)
+    return config, folder / "new/fused", penstock_json("profile", *flags, "--device-memory=32MiB")
 
 
 def test_the_figures_follow_their_definitions(profiled):
@@ -49,13 +51,15 @@ def test_the_figures_follow_their_definitions(profiled):
     window, busy = summary["window_ns"] / 1e6, summary["busy_ns"] / 1e6
     plain = summary["plain_ms_per_token"]
     assert (summary["tokens"], summary["host_gap_attribution_residual_ns"]) == (n, 0)
-    assert summary["trace_slowed_kernels"] is (busy / n > plain)
+    is_tie = busy / n == pytest.approx(plain, rel=PRINTED_ERROR)
+    assert summary["trace_slowed_kernels"] is (busy / n > plain) or is_tie
     scale = max(plain - busy / n, 0) / ((window - busy) / n)
     for name, unit in summary["units"].items():
         k, g = unit["busy_ms_per_token"] * n, unit["host_gap_ms_per_token"] * n
         assert unit["wall_share"] == pytest.approx((k + g) / window)
-        assert unit["ceiling_gpu_share"] == pytest.approx(1 / (1 - k / busy))
-        assert unit["ceiling_wall"] == pytest.approx(1 / (1 - (k + g) / window))
+        # Inverted, since a share near 1 would magnify the rounding without limit.
+        for key, share in [("ceiling_gpu_share", k / busy), ("ceiling_wall", (k + g) / window)]:
+            assert 1 / unit[key] == pytest.approx(1 - share, abs=2 * PRINTED_ERROR)
         if (share := (k + scale * g) / (n * plain)) < 1:
             assert 1 / unit["plain_ceiling_wall_est"] == pytest.approx(1 - share, abs=1e-6)
         else:

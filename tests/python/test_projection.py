@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from commands import table_rows
 from paths import DRIVERS, ROOT
 
 GLM = json.loads((ROOT / "bench/shapes/glm-5.json").read_text())
@@ -20,8 +21,7 @@ def project(folder, times, *flags):
     path.write_text(json.dumps(times))
     result = run("project", path, *flags)
     assert result.returncode == 0 and "**A projection**" in result.stdout, result.stderr
-    lines = [line for line in result.stdout.splitlines() if line.startswith("|")]
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]]
+    return table_rows(result.stdout)[2:]
 
 
 def test_a_projection_that_was_worked_out_by_hand(tmp_path):

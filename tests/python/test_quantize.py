@@ -1,10 +1,10 @@
 """`penstock quantize` as a command: its files, its refusals and its interruptions."""
 
 import math
+import os
 import resource
 import signal
 import subprocess
-import time
 
 import numpy as np
 import pytest
@@ -22,6 +22,7 @@ from hybrids import NEMOTRON, QWEN3_MOE, random_tensors, write_random
 from paths import PENSTOCK
 from safetensors import safe_open
 from safetensors.numpy import load_file
+from test_kills import PRELOAD, pauses
 
 
 @pytest.fixture
@@ -32,13 +33,6 @@ def source(tmp_path):
 @pytest.fixture
 def target(tmp_path):
     return tmp_path / "the copy"
-
-
-@pytest.fixture(scope="module")
-def large_source(tmp_path_factory):
-    """Its tables take several chunks, and long enough to be interrupted."""
-    config = LLAMA | {"vocab_size": 100_003}
-    return write_model(tmp_path_factory.mktemp("large"), config, llama_tensors(config))
 
 
 def command(source, target, *flags):
@@ -52,18 +46,16 @@ def quantize(source, target, *flags, **options):
 
 
 def start_and_pause(source, target):
-    """A process that is stopped while it writes the weights."""
+    """A process that is stopped at its first write to the weights."""
     process = subprocess.Popen(
         command(source, target),
         stderr=subprocess.PIPE,
         text=True,
+        env=os.environ | PRELOAD,
         # A background job's children inherit SIGINT as ignored.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    while not list(target.glob(".*/model.safetensors")):
-        assert process.poll() is None
-        time.sleep(0.001)
-    process.send_signal(signal.SIGSTOP)
+    assert any(list(target.glob(".*/model.safetensors")) for _ in pauses(process))
     return process
 
 
@@ -95,10 +87,12 @@ def test_the_named_chat_templates_are_copied(source, target):
     assert copies == {"rag.jinja": "rag", "tool_use.jinja": "tools"}
 
 
-def test_every_chunk_of_a_large_tensor_is_written(large_source, target):
-    assert quantize(large_source, target, "--bits", "8").returncode == 0
+def test_every_chunk_of_a_large_tensor_is_written(tmp_path, target):
+    config = LLAMA | {"vocab_size": 100_003}
+    source = write_model(tmp_path / "large", config, llama_tensors(config))
+    assert quantize(source, target, "--bits", "8").returncode == 0
     ids = [0, 16383, 16384, 50_000, 100_002]
-    assert 0 < np.abs(logits(target, ids) - logits(large_source, ids)).max() < 0.15
+    assert 0 < np.abs(logits(target, ids) - logits(source, ids)).max() < 0.15
 
 
 def test_every_chunk_of_every_expert_is_written(tmp_path, target):
@@ -172,19 +166,17 @@ def test_a_write_that_fails_leaves_nothing(source, target, limit, name):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
-def test_an_interruption_leaves_nothing(large_source, target, number):
-    with start_and_pause(large_source, target) as process:
+def test_an_interruption_leaves_nothing(source, target, number):
+    with start_and_pause(source, target) as process:
         process.send_signal(number)
-        process.send_signal(signal.SIGCONT)
+        list(pauses(process))
         assert "interrupted" in process.communicate()[1]
     assert process.returncode == 1
     assert not target.exists()
 
 
-def test_a_killed_run_leaves_nothing_that_loads_and_is_cleared_by_the_next(
-    large_source, source, target
-):
-    with start_and_pause(large_source, target) as process:
+def test_a_killed_run_leaves_nothing_that_loads_and_is_cleared_by_the_next(source, target):
+    with start_and_pause(source, target) as process:
         second = quantize(source, target)
         process.kill()
     assert_refused(second, "another process")

@@ -117,6 +117,12 @@ def complete(server, index, **options):
     return reply.json
 
 
+def cpu_seconds_during(seconds, pids):
+    before = ranks.cpu_seconds(pids)
+    time.sleep(seconds)
+    return ranks.cpu_seconds(pids) - before
+
+
 def test_a_server_of_four_ranks(models):
     """One test, since its parts share the start: the same bits, an idle server, and its end."""
     model, indices = models["mamba"], range(len(REQUESTS))
@@ -128,8 +134,14 @@ def test_a_server_of_four_ranks(models):
         assert [choices[0]["text"] for choices in alone] == expected
         assert re.fullmatch(r"(ab\d)+(ab?)?", expected[-1])
         steps = server.metric("llamacpp:n_decode_total")
+        follower = started_rank(server.process.pid, 3)
         with ThreadPoolExecutor(len(indices)) as pool:
-            together = list(pool.map(lambda i: complete(server, i, cache_prompt=False), indices))
+            os.kill(follower, signal.SIGSTOP)  # which holds the requests until all have come
+            replies = pool.map(lambda i: complete(server, i, cache_prompt=False), indices)
+            names = "vllm:num_requests_running", "vllm:num_requests_waiting"
+            server.wait_for(lambda: sum(map(server.metric, names)) == len(indices))
+            os.kill(follower, signal.SIGCONT)
+            together = list(replies)
         assert server.metric("llamacpp:n_decode_total") - steps < steps * 0.7
         assert [reply["choices"] for reply in together] == alone
         again = complete(server, 0)
@@ -137,12 +149,8 @@ def test_a_server_of_four_ranks(models):
         assert again["choices"] == alone[0]
 
         everyone = [server.process.pid, *descendants(server.process.pid)]
-        time.sleep(0.3)
-        before = ranks.cpu_seconds(everyone)
-        time.sleep(0.7)
-        assert ranks.cpu_seconds(everyone) - before < 0.1
+        server.wait_for(lambda: cpu_seconds_during(0.7, everyone) < 0.1)
 
-        follower = started_rank(server.process.pid, 3)
         os.kill(follower, signal.SIGSTOP)  # which holds the request until the signal has come
         with server.stream("/v1/completions", ENDLESS | {"max_tokens": 8}) as stream:
             server.wait_for(lambda: server.metric("vllm:num_requests_running") == 1)
@@ -228,7 +236,7 @@ def assert_request_fails(server, harm, words):
     everyone = all_ranks(server)
     with server.stream("/v1/completions", ENDLESS) as stream:
         next(stream)
-        os.kill(started_rank(server.process.pid, 1), harm)
+        os.kill(everyone[1], harm)
         start = time.monotonic()
         errors = [event.data["error"] for event in stream if "error" in (event.data or "")]
     assert time.monotonic() - start < 10

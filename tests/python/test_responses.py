@@ -45,10 +45,6 @@ ITEM_EVENTS = {
 }
 
 
-def client(server):
-    return openai.OpenAI(base_url=server.url + "/v1", api_key="none", max_retries=0)
-
-
 def create(server, **fields):
     reply = server.post(PATH, ASK | fields)
     assert reply.status == 200, reply.text
@@ -63,9 +59,9 @@ def body_of(item):
     )
 
 
-def stream(server, **fields):
+def stream(server, watch=None, **fields):
     """The events, after checking that they add up to the last one's output."""
-    events = checked_events(server, PATH, ASK | fields, EVENT)
+    events = checked_events(server, PATH, ASK | fields, EVENT, watch)
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert events[0]["type"] == "response.created" and events[0]["response"]["output"] == []
     indexes = [event["output_index"] for event in events if "output_index" in event]
@@ -86,7 +82,7 @@ def stream(server, **fields):
 
 def accumulate(server, **fields):
     stream(server, **fields)
-    with client(server).responses.stream(**ASK | fields) as events:
+    with server.openai().responses.stream(**ASK | fields) as events:
         return list(events)[-1].response
 
 
@@ -95,7 +91,7 @@ either_way = pytest.mark.parametrize("ask", [create, accumulate])
 
 def test_a_trained_model_answers_alike_streamed_or_not(smollm):
     request = ASK | {"input": "What is the capital of France?", "temperature": 0}
-    responses = client(smollm).responses
+    responses = smollm.openai().responses
     whole = responses.create(**request)
     with responses.stream(**request) as events:
         streamed = events.get_final_response()
@@ -177,7 +173,7 @@ def test_a_format_binds_the_answer_and_not_the_reasoning(scripted):
         city: str
 
     scripted.script('<think>free</think>{"city": "Oslo", "more": 1}')
-    response = client(scripted).responses.parse(**ASK, text_format=Place)
+    response = scripted.openai().responses.parse(**ASK, text_format=Place)
     assert response.output[0].content[0].text == "free"
     assert response.output_parsed == Place(city="Oslo")
     jsonschema.validate(json.loads(response.output_text), CITY)
@@ -238,7 +234,7 @@ def test_codexs_second_turn_finds_the_first_in_the_cache(scripted):
         request = ASK | {"instructions": "You are a coding agent. " * 9, "input": items}
         request |= {"tools": TOOLS, "tool_choice": "auto", "parallel_tool_calls": True}
         request |= {"store": False, "include": ["reasoning.encrypted_content"]}
-        with client(scripted).responses.stream(**request, prompt_cache_key="k") as events:
+        with scripted.openai().responses.stream(**request, prompt_cache_key="k") as events:
             done = [event.item for event in events if event.type == "response.output_item.done"]
             return [item.to_dict() for item in done], events.get_final_response()
 
@@ -259,19 +255,29 @@ def small(tiny_model):
 
 
 def test_silence_brings_the_response_so_far(small):
-    small.script("Hi", step_ms=100)
-    progress = [event for event in stream(small) if event["type"] == "response.in_progress"]
-    texts = [[body_of(item) for item in event["response"]["output"]] for event in progress]
+    def watch(event):
+        if event["type"] == "response.in_progress":
+            texts.append([body_of(item) for item in event["response"]["output"]])
+            if len(texts) == 2:  # the first comes at the start
+                small.script("Hi", stalls=True, after=1)
+            elif texts[-1] == ["H"]:
+                small.script("Hi")
+            assert len(texts) < 5000
+
+    texts = []
+    small.script("Hi", stalls=True)
+    stream(small, watch)
     assert texts[:2] == [[], []] and ["H"] in texts
+    small.script("Hi", step_ms=30)
     assert accumulate(small).output_text == "Hi"
 
 
 def test_a_prompt_that_is_too_long(small):
     request = ASK | {"input": "x" * 200}
     with pytest.raises(openai.BadRequestError) as caught:
-        client(small).responses.create(**request)
+        small.openai().responses.create(**request)
     assert caught.value.code == "context_length_exceeded"
-    with client(small).responses.stream(**request) as events:
+    with small.openai().responses.stream(**request) as events:
         created, failed = events
     assert (created.type, failed.type) == ("response.created", "response.failed")
     assert failed.response.error.code == "context_length_exceeded"

@@ -187,6 +187,7 @@ def test_a_stretch_goes_on_top_of_llama3s_frequencies(kind, folder):
     assert longest_sequence(folder, *flags(kind, 3)) == 3 * TRAINED
 
 
+@pytest.mark.usefixtures("small_device")
 def test_a_config_with_random_weights(folder):
     bench = ["bench", "--config", save(folder) / "config.json", "--prompt-tokens", 2 * TRAINED]
     bench += ["--decode-tokens", 8]

@@ -142,7 +142,7 @@ class Machine:
 
 
 @pytest.fixture
-def machine(tmp_path):
+def machine(tmp_path, small_device):
     return Machine(tmp_path)
 
 

@@ -34,7 +34,7 @@ SCHEMAS = [
 
 @pytest.fixture
 def client(smollm):
-    with openai.OpenAI(base_url=smollm.url + "/v1", api_key="none", max_retries=0) as client:
+    with smollm.openai() as client:
         yield client
 
 

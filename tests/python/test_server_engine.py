@@ -6,17 +6,12 @@ import random
 import numpy as np
 import pytest
 from checkpoints import log_softmax, logits
-from serving import Server
+from serving import Server, noise
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RUNNING, WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
 PAGE = 32
 PLAIN = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 7}
-
-
-def noise(seed, size):
-    """A text of that many tokens, which shares no page with another seed's."""
-    return "".join(random.Random(seed).choices("abcdefgh ", k=size))
 
 
 def generate(server, prompt="Once upon a time", **fields):

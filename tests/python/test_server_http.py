@@ -185,8 +185,8 @@ def test_the_size_and_nesting_of_a_body(tiny_model):
 
 @pytest.mark.shows_effect("max-connections")
 def test_the_number_of_connections(tiny_model):
-    with Server(tiny_model, "--max-connections", 3, scripted=True) as server:
-        time.sleep(0.05)  # for the server to see the last probe leave
+    with Server(tiny_model, "--max-connections", 3, scripted=True, wait=False) as server:
+        server.wait_for(lambda: "serving" in server.log)  # a probe would take a connection
         idle = [connect(server) for _ in range(3)]
         reply = server.post(CHAT, BODY)
         assert reply.status == 503 and "--max-connections" in reply.text

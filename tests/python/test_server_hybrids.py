@@ -1,6 +1,5 @@
 """The prefix cache and sizes of hybrids and of sliding windows, as the server's users see them."""
 
-import random
 import subprocess
 
 import pytest
@@ -9,16 +8,12 @@ from commands import ENVIRONMENT, penstock_json
 from decoders import GEMMA3, QWEN3_NEXT, random_tensors
 from hybrids import GRANITE, NEMOTRON
 from paths import PENSTOCK
-from serving import Server, write_tiny_model
+from serving import Server, noise, write_tiny_model
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 PAGE = 32
 DEVICE = ["--device", "cpu"]
 DRAW = {"max_tokens": 40, "ignore_eos": True, "temperature": 1, "seed": 7}
-
-
-def noise(seed, size):
-    return "".join(random.Random(seed).choices("abcdefgh ", k=size))
 
 
 def write_hybrid(folder, config):

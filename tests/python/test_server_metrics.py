@@ -49,7 +49,7 @@ def test_counts(server):
         "llamacpp:n_busy_slots_per_decode": 1,
     }
     assert {name: value(server, name) for name in expected} == expected
-    assert server.metric("llamacpp:n_tokens_max_total") == 74  # the parser adds the suffix
+    assert value(server, "llamacpp:n_tokens_max_total") == 74  # the parser adds the suffix
     for reason, count in {"stop": 2, "length": 1, "abort": 0, "error": 0}.items():
         assert value(server, "vllm:request_success_total", finished_reason=reason) == count
     for bound, count in {"2.0": 0, "5.0": 1, "50.0": 1, "100.0": 3}.items():
@@ -85,7 +85,7 @@ def test_histograms_and_labels(server):
 
 
 def test_gauges_during_a_step_and_aborts(server):
-    server.script("a", stalls=True)
+    server.script("a", repeats=True, stalls=True)
     with server.send("POST", COMPLETIONS, {"prompt": "z" * 90, "n": 3}):
         server.wait_for(lambda: server.metric("vllm:num_requests_running") == 1)
         assert server.metric("llamacpp:requests_processing") == 1

@@ -1,5 +1,6 @@
 """The server as an operator sees it: a full queue, clients that leave, signals and failures."""
 
+import contextlib
 import re
 import signal
 
@@ -23,25 +24,37 @@ def is_failure(event):
     return event.name in ("error", "response.failed") or "error" in event.data
 
 
-@pytest.mark.shows_effect("parallel", "max-queue", "queue-timeout")
-def test_a_full_queue_and_a_long_wait_get_503(tiny_model):
-    flags = ["--parallel", 1, "--max-queue", 1, "--queue-timeout", 1]
-    with Server(tiny_model, *flags, scripted=True) as server:
-        server.script("la ", repeats=True, step_ms=5)
+@contextlib.contextmanager
+def busy_server(model, *flags):
+    """Its one slot has a stream, which must outlast whatever is refused."""
+    with Server(model, "--parallel", 1, *flags, scripted=True) as server:
+        server.script("la ", repeats=True, step_ms=20)
         with server.stream(CHAT, LONG) as running:
             next(running)
-            with server.stream(CHAT, LONG) as queued:
-                wait_for_load(server, 1, 1)
-                reply = server.post(CHAT, LONG)
-                assert reply.status == 503 and "--max-queue" in reply.text
-                assert int(reply.headers["Retry-After"]) > 0
-                assert server.post(MESSAGES, LONG).json["error"]["type"] == "overloaded_error"
-                assert server.get("/health").status == 200
-                assert queued.response.status == 503 and queued.response.headers["Retry-After"]
-                assert b"--queue-timeout" in queued.response.read()
+            yield server
             assert not is_failure(next(running))
+            assert server.metric("vllm:num_requests_running") == 1
         wait_for_load(server, 0)
         assert server.post(CHAT, LONG | {"max_tokens": 2}).status == 200
+
+
+@pytest.mark.shows_effect("parallel", "max-queue")
+def test_a_full_queue_gets_503(tiny_model):
+    with busy_server(tiny_model, "--max-queue", 1) as server, server.stream(CHAT, LONG):
+        wait_for_load(server, 1, 1)
+        reply = server.post(CHAT, LONG)
+        assert reply.status == 503 and "--max-queue" in reply.text
+        assert int(reply.headers["Retry-After"]) > 0
+        assert server.post(MESSAGES, LONG).json["error"]["type"] == "overloaded_error"
+        assert server.get("/health").status == 200
+
+
+@pytest.mark.shows_effect("queue-timeout")
+def test_a_long_wait_gets_503(tiny_model):
+    with busy_server(tiny_model, "--queue-timeout", 1) as server:
+        reply = server.post(CHAT, LONG | {"stream": True})
+        assert reply.status == 503 and "--queue-timeout" in reply.text
+        assert int(reply.headers["Retry-After"]) > 0
 
 
 @pytest.fixture(scope="module")

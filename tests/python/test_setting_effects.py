@@ -4,12 +4,11 @@ import json
 import os
 import socket
 import subprocess
-import sys
 import threading
 
 import pytest
 from claims import case
-from commands import ENVIRONMENT, penstock_json
+from commands import penstock_json
 from hybrids import GRANITE
 from mock_hub import MockHub
 from paths import PENSTOCK
@@ -22,7 +21,8 @@ shows_effect = pytest.mark.shows_effect
 
 
 def bench(model, *flags):
-    (row,) = penstock_json("bench", "-m", model, "-p", 0, "-n", 2, "--repeats", 1, *flags)
+    usual = ["-p", 0, "-n", 2, "--repeats", 1, "--device-memory", "32MiB"]
+    (row,) = penstock_json("bench", "-m", model, *usual, *flags)
     return row
 
 
@@ -49,33 +49,8 @@ def test_the_benchmark_reports_what_ran(tiny_model, usual_row, flags, key, shown
     assert shown not in str(usual_row[key])
 
 
-@shows_effect("ab")
-def test_each_side_has_its_own_flags(tiny_model):
-    row = bench(tiny_model, "--repeats", 3, "--ab", "", "-n 3")
-    assert (row["a"]["tokens"], row["b"]["tokens"]) == (2, 3)
-
-
-@shows_effect("idle-retries")
-def test_a_disturbed_measurement_is_repeated_so_often(tiny_model):
-    def pin():
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-
-    def measure(n_retries):
-        command = [PENSTOCK, "bench", "-m", tiny_model, "-p", "0", "--json"]
-        command += ["--idle-retries", str(n_retries)]
-        return json.loads(subprocess.check_output(command, env=ENVIRONMENT, preexec_fn=pin))[0]
-
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"], preexec_fn=pin) as rival:
-        try:
-            rows = [measure(0), measure(1)]
-        finally:
-            rival.kill()
-    if rows[0]["idle"] == "unknown":
-        pytest.skip(rows[0]["idle_reason"])
-    assert [row["attempts"] for row in rows] == [1, 2]
-
-
 @shows_effect("config", "unfused", "no-trace")
+@pytest.mark.usefixtures("small_device")
 def test_what_a_profile_records(tmp_path):
     config = tmp_path / "config.json"
     config.write_text(json.dumps(GRANITE))

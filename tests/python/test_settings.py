@@ -172,6 +172,7 @@ def test_an_unknown_variable_gets_the_nearest_name(variable, advice):
     assert notices == f"ignoring unknown variable {variable}; {advice}\n"
 
 
+@pytest.mark.usefixtures("small_device")
 def test_each_notice_comes_once_however_many_engines_start(tiny_model):
     variables = {CAP: "12abc", "PENSTOCK_THREDS": "1"}
     bench = ["bench", "-m", tiny_model, "-p", 0, "-n", 2, "--ab", "", "-ctk f16"]

@@ -8,7 +8,15 @@ import sys
 import latent_oracle
 import numpy as np
 import pytest
-from commands import ENVIRONMENT, assert_refused, penstock, penstock_json, variant, write_babbler
+from commands import (
+    ENVIRONMENT,
+    assert_refused,
+    penstock,
+    penstock_json,
+    table_rows,
+    variant,
+    write_babbler,
+)
 from latents import GLM52, NO_MTP, Checkpoint
 from paths import PENSTOCK, ROOT
 from serving import Server, write_tiny_model
@@ -136,6 +144,7 @@ def test_the_mtp_layer_is_right_as_often_as_the_oracle(depth, with_mtp):
 
 
 @pytest.mark.shows_effect("speculate", "acceptance", "synthetic")
+@pytest.mark.usefixtures("small_device")
 def test_an_mtp_layer_drafts_by_default_but_not_in_bench(with_mtp):
     folder = with_mtp[1]
     generate = ["generate", "-m", folder, "-p", "hello", "-n", 30, "--seed", 1, "--draft-min", 2]
@@ -205,10 +214,10 @@ def run_sparse(config, folder, *arguments):
     result = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, env=ENVIRONMENT
     )
-    lines = [line for line in result.stdout.splitlines() if line.startswith("|")]
-    return result, [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    return result, table_rows(result.stdout)
 
 
+@pytest.mark.usefixtures("small_device")
 def test_the_benchmark_of_sparse_attention_runs_and_labels_its_figures(tmp_path):
     result, rows = run_sparse(
         GLM52 | {"indexer_types": None}, tmp_path, "indexer", "--batch", 1, "--depth", 60
