@@ -49,9 +49,10 @@ static ps_status load_text_files(ps_engine *engine, const ps_settings *settings,
         return ps_tokenizer_is_left_out(folder) ? PS_OK : error->code;
     if (settings->chat_template || settings->chat_template_file)
         return load_given_template(engine, settings, folder, error);
-    ps_error chat_error;
-    if (ps_chat_template_load(folder, &engine->chat, &chat_error) != PS_OK)
-        engine->chat_error = chat_error;
+    const ps_status status = ps_chat_template_load(folder, &engine->chat, error);
+    if (status == PS_OK || status == PS_ERROR_MEMORY)
+        return status;
+    engine->chat_error = *error; /* the model can still continue a text */
     return PS_OK;
 }
 

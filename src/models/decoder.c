@@ -22,23 +22,15 @@ void ps_decoder_optional_window(const ps_config *config, ps_decoder_options *opt
 
 bool ps_decoder_is_full(const ps_decoder *model, int32_t layer, const char *other)
 {
-    const ps_config *config = model->config;
     const ps_decoder_options *options = &model->options;
-    json_object *types = ps_json_get(config->object, "layer_types");
-    if (!types)
+    const char *type = ps_family_layer_type(model->config, model->n_layers, layer);
+    if (!type)
         return !other || layer < options->first_windowed_layer ||
                (options->full_period && (layer + 1) % options->full_period == 0);
-    if (ps_json_length(types) != (size_t)model->n_layers) {
-        ps_config_fail(config, PS_ERROR_FORMAT, "layer_types", "must list %d layers",
-                       model->n_layers);
-        return true;
-    }
-    const char *type = ps_json_text(json_object_array_get_idx(types, layer));
-    if (other && strcmp(type, ps_family_name("\"%s\"", other).text) == 0)
+    if (other && strcmp(type, other) == 0)
         return false;
-    if (strcmp(type, "\"full_attention\"") != 0)
-        ps_config_fail(config, PS_ERROR_UNSUPPORTED, "layer_types",
-                       "%.40s is not implemented for this family and config", type);
+    if (strcmp(type, "full_attention") != 0)
+        ps_family_refuse_layer_type(model->config, type);
     return true;
 }
 
@@ -104,9 +96,9 @@ static void add_plain_layer(ps_builder *builder, const ps_decoder *model, int32_
                                           options->output_bias, options->head_norms,
                                           options->joined,      .sinks = options->sinks};
     ps_attention_op attention = model->attention;
+    /* Phi-4-mini's window is longer than any sequence. */
     if (!ps_decoder_is_full(model, layer, options->window ? "sliding_attention" : NULL) &&
-        options->window <
-            builder->plan->max_positions) /* Phi-4-mini's is longer than any sequence */
+        options->window < builder->plan->max_positions)
         attention.window = options->window;
     const ps_block block = ps_decoder_block(builder, model, "input_layernorm");
     ps_family_attention(builder, &block, modules, attention);

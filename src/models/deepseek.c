@@ -61,10 +61,7 @@ static bool is_listed_as(const ps_config *config, const char *key, int32_t n_lay
                          const char *yes, const char *no)
 {
     json_object *list = ps_json_get(config->object, key);
-    json_object *entry =
-        ps_json_length(list) == (size_t)n_layers ? json_object_array_get_idx(list, layer) : NULL;
-    const char *word =
-        json_object_is_type(entry, json_type_string) ? json_object_get_string(entry) : "";
+    const char *word = ps_json_length(list) == (size_t)n_layers ? ps_family_word(list, layer) : "";
     if (strcmp(word, yes) != 0 && strcmp(word, no) != 0)
         ps_config_fail(config, PS_ERROR_FORMAT, key, "must list %s or %s for each of %d layers",
                        yes, no, n_layers);

@@ -136,17 +136,10 @@ static layout layout_of(const ps_builder *builder, const ps_mixture *mixture)
     return is_fused ? LAYOUT_FUSED : LAYOUT_PUBLISHED;
 }
 
-static ps_weight_part some_rows(ps_weight_part part, int32_t first, int32_t n_rows)
-{
-    part.first_row += first;
-    part.rows = n_rows;
-    return part;
-}
-
 static ps_weight up_weight(const mlp_parts *parts, int32_t first, int32_t n_rows, int32_t width)
 {
-    const ps_weight_part pair[] = {some_rows(parts->gate, first, n_rows),
-                                   some_rows(parts->up, first, n_rows)};
+    const ps_weight_part pair[] = {ps_weight_part_rows(parts->gate, first, n_rows),
+                                   ps_weight_part_rows(parts->up, first, n_rows)};
     ps_weight weight = ps_builder_stack(pair, 1 + parts->gated, width);
     weight.gated = parts->gated;
     return weight;
@@ -171,7 +164,7 @@ static void find_routed(ps_builder *builder, const ps_mixture *mixture, int32_t 
             parts = find_mlp(builder, prefix.text, names, 0, inner, width);
         }
         const int32_t index = is_stacked ? expert : 0;
-        const ps_weight_part down = some_rows(parts.down, index * width, width);
+        const ps_weight_part down = ps_weight_part_rows(parts.down, index * width, width);
         ups[expert] = up_weight(&parts, index * parts.up_pitch, inner, width);
         downs[expert] = ps_builder_stack(&down, 1, inner);
     }

@@ -39,6 +39,11 @@ typedef struct {
 /* ---- pieces.c ---- */
 
 ps_name ps_family_name(const char *format, ...) PS_PRINTF(1);
+/* A list's item, or "" unless that is there and a string. */
+const char *ps_family_word(json_object *list, size_t index);
+/* The layer's word in "layer_types"; NULL without that key, and "" after an error. */
+const char *ps_family_layer_type(const ps_config *config, int32_t n_layers, int32_t layer);
+void ps_family_refuse_layer_type(const ps_config *config, const char *type);
 ps_activation ps_family_activation(const ps_config *config, const char *key, const char *fallback);
 /* The size of each of `n_heads` that share a width, whose key is `width_key`. */
 int32_t ps_family_head_size(const ps_config *config, const char *width_key, int32_t width,

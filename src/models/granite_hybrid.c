@@ -22,20 +22,13 @@ static float multiplier(const ps_config *config, const char *key)
 
 static bool is_attention(const ps_config *config, const granite *model, int32_t layer)
 {
-    json_object *types = ps_json_get(config->object, "layer_types");
-    if (!types)
+    const char *type = ps_family_layer_type(config, model->n_layers, layer);
+    if (!type)
         return false;
-    if (ps_json_length(types) != (size_t)model->n_layers) {
-        ps_config_fail(config, PS_ERROR_FORMAT, "layer_types", "must list %d layers",
-                       model->n_layers);
-        return false;
-    }
-    const char *type = ps_json_text(json_object_array_get_idx(types, layer));
-    if (strcmp(type, "\"attention\"") == 0 || strcmp(type, "\"full_attention\"") == 0)
+    if (strcmp(type, "attention") == 0 || strcmp(type, "full_attention") == 0)
         return true;
-    if (strcmp(type, "\"mamba\"") != 0 && strcmp(type, "\"linear_attention\"") != 0)
-        ps_config_fail(config, PS_ERROR_UNSUPPORTED, "layer_types",
-                       "%.40s is not implemented for this family", type);
+    if (strcmp(type, "mamba") != 0 && strcmp(type, "linear_attention") != 0)
+        ps_family_refuse_layer_type(config, type);
     return false;
 }
 

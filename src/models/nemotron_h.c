@@ -10,15 +10,15 @@ typedef struct {
     char kinds[PS_MAX_LAYERS + 1];
 } pattern;
 
-static char kind_named(const char *json)
+static char kind_named(const char *name)
 {
     static const struct {
         const char *name;
         char kind;
-    } known[] = {{"\"mamba\"", 'M'},     {"\"linear_attention\"", 'M'}, {"\"moe\"", 'E'},
-                 {"\"attention\"", '*'}, {"\"full_attention\"", '*'},   {"\"mlp\"", '-'}};
+    } known[] = {{"mamba", 'M'},     {"linear_attention", 'M'}, {"moe", 'E'},
+                 {"attention", '*'}, {"full_attention", '*'},   {"mlp", '-'}};
     for (size_t i = 0; i < PS_COUNT(known); i++)
-        if (strcmp(json, known[i].name) == 0)
+        if (strcmp(name, known[i].name) == 0)
             return known[i].kind;
     return '?';
 }
@@ -36,7 +36,7 @@ static pattern read_pattern(const ps_config *config)
         return layers;
     }
     for (size_t i = 0; i < count && list; i++)
-        layers.kinds[i] = kind_named(ps_json_text(json_object_array_get_idx(list, i)));
+        layers.kinds[i] = kind_named(ps_family_word(list, i));
     if (!list)
         memcpy(layers.kinds, letters, count);
     const size_t n_known = strspn(layers.kinds, "ME*-");

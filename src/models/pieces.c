@@ -16,6 +16,30 @@ ps_name ps_family_name(const char *format, ...)
     return name;
 }
 
+const char *ps_family_word(json_object *list, size_t index)
+{
+    json_object *item = index < ps_json_length(list) ? json_object_array_get_idx(list, index) : NULL;
+    return json_object_is_type(item, json_type_string) ? json_object_get_string(item) : "";
+}
+
+const char *ps_family_layer_type(const ps_config *config, int32_t n_layers, int32_t layer)
+{
+    json_object *types = ps_json_get(config->object, "layer_types");
+    if (!types)
+        return NULL;
+    const char *type = ps_json_length(types) == (size_t)n_layers ? ps_family_word(types, layer) : "";
+    if (!*type)
+        ps_config_fail(config, PS_ERROR_FORMAT, "layer_types", "must list %d layers by their types",
+                       n_layers);
+    return type;
+}
+
+void ps_family_refuse_layer_type(const ps_config *config, const char *type)
+{
+    ps_config_fail(config, PS_ERROR_UNSUPPORTED, "layer_types",
+                   "\"%.40s\" is not implemented for this family and config", type);
+}
+
 ps_activation ps_family_activation(const ps_config *config, const char *key, const char *fallback)
 {
     static const struct {

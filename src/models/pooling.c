@@ -13,14 +13,6 @@
 static const char *const HEADS[] = {"pooler.", "bert.pooler.", "roberta.pooler.", "classifier.",
                                     "cls.",    "lm_head.",     "qa_outputs.",     "score."};
 
-static bool is_architecture(const ps_config *config, const char *suffix)
-{
-    json_object *names = ps_json_get(config->object, "architectures");
-    json_object *first = ps_json_length(names) ? json_object_array_get_idx(names, 0) : NULL;
-    const char *found = first ? strstr(json_object_get_string(first), suffix) : NULL;
-    return found && !found[strlen(suffix)];
-}
-
 static ps_pooling_choice choice_of(ps_pooling pooling)
 {
     return pooling == PS_POOLING_FIRST  ? PS_POOL_CLS
@@ -39,7 +31,8 @@ static ps_pooling_choice checkpoints_choice(const ps_builder *builder, const ps_
         return (ps_pooling_choice)named;
     if (ps_modules_have_pooling(modules))
         return choice_of(ps_modules_pooling(modules));
-    const bool classifies = is_architecture(config, "ForSequenceClassification") ||
+    const char *architecture = ps_family_word(ps_json_get(config->object, "architectures"), 0);
+    const bool classifies = ps_name_ends_with(architecture, "ForSequenceClassification") ||
                             ps_builder_has(builder, "classifier.out_proj.weight");
     return classifies ? PS_POOL_RANK : PS_POOL_AUTO;
 }

@@ -362,7 +362,10 @@ static ps_status open_to_generate(job *work)
         return PS_OK;
     const ps_model_source source = {.folder = work->folder, .pooling.choice = PS_POOL_NONE};
     ps_model_destroy(work->model);
-    if (ps_model_open_source(&source, &work->model, work->error) != PS_OK)
+    const ps_status status = ps_model_open_source(&source, &work->model, work->error);
+    if (status == PS_ERROR_MEMORY)
+        return status;
+    if (status != PS_OK)
         return PS_FAIL(work->error, PS_ERROR_UNSUPPORTED,
                        "%s: the model only embeds or reranks, and quantize writes models that "
                        "generate; a GGUF file of it would run",

@@ -44,6 +44,12 @@ const char *ps_name_below(const char *name, const char *root)
     return root && strncmp(name, root, size) == 0 ? name + size : NULL;
 }
 
+bool ps_name_ends_with(const char *name, const char *ending)
+{
+    const size_t size = strlen(name), ending_size = strlen(ending);
+    return size >= ending_size && strcmp(name + size - ending_size, ending) == 0;
+}
+
 ps_name_roots ps_checkpoint_roots(const ps_checkpoint *checkpoint)
 {
     /* The last two are of a model that was saved without its head. */
@@ -300,11 +306,9 @@ void ps_source_taps(ps_tensor_source *source, const char *name, int32_t channels
 
 bool ps_source_is_derived(const char *name)
 {
-    for (size_t i = 0; i < PS_COUNT(DERIVED_SUFFIXES); i++) {
-        const size_t size = strlen(name), suffix = strlen(DERIVED_SUFFIXES[i]);
-        if (size >= suffix && strcmp(name + size - suffix, DERIVED_SUFFIXES[i]) == 0)
+    for (size_t i = 0; i < PS_COUNT(DERIVED_SUFFIXES); i++)
+        if (ps_name_ends_with(name, DERIVED_SUFFIXES[i]))
             return true;
-    }
     return false;
 }
 

@@ -15,6 +15,7 @@ typedef struct {
 ps_name_roots ps_checkpoint_roots(const ps_checkpoint *checkpoint);
 /* What follows `root` in a name, or NULL. */
 const char *ps_name_below(const char *name, const char *root);
+bool ps_name_ends_with(const char *name, const char *ending);
 
 typedef struct {
     const ps_config *config;

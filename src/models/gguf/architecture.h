@@ -37,13 +37,21 @@ typedef struct {
 
 /* A list with one value for some layers and 0 for the others gives that value. */
 void ps_translate_keys(ps_translation *model, const ps_key_rename *keys);
-/* Sets a key to a value that it takes over. Messages name the key `own` instead, if not NULL. */
+/* Makes messages say `own`, a whole name, for a key of the config or a tensor's new name. */
+void ps_translate_name(ps_translation *model, const char *own, const char *published);
+/* Sets a key to a value that it takes over, and which is NULL only without memory. Messages name
+ * the architecture's key `own` instead, unless that is NULL. */
 void ps_translate_set(ps_translation *model, const char *own, const char *published,
                       json_object *value);
 void ps_translate_integer(ps_translation *model, const char *own, const char *published,
                           int32_t value);
-/* Sets a flag to whether the file has a tensor whose name ends so, and returns it. */
-bool ps_translate_presence(ps_translation *model, const char *published, const char *ending);
+void ps_translate_real(ps_translation *model, const char *published, double value);
+void ps_translate_text(ps_translation *model, const char *published, const char *text);
+void ps_translate_flag(ps_translation *model, const char *published, bool value);
+/* Sets a flag to whether the file has a tensor whose name ends so. */
+void ps_translate_presence(ps_translation *model, const char *published, const char *ending);
+/* Takes over both, and returns the longer list. Any of the three is NULL only without memory. */
+json_object *ps_translate_append(json_object *list, json_object *item);
 /* A key that must be there, for the layers that have it. */
 int32_t ps_translate_size(const ps_translation *model, const char *own, int32_t most);
 /* Sets the key to a list with `yes` or `no` for each layer. */
@@ -60,10 +68,12 @@ void ps_translate_common(ps_translation *model);
 
 /* ---- rope.c ---- */
 
-/* Returns the config's "rope_scaling", for an architecture to add to. */
-json_object *ps_translate_rope(ps_translation *model);
+/* Sets "rope_theta" and "rope_scaling". */
+void ps_translate_rope(ps_translation *model);
 /* The same, for a rope over a part of each of the usual heads. */
-json_object *ps_translate_head_rope(ps_translation *model);
+void ps_translate_head_rope(ps_translation *model);
+/* After either: a view of the model whose keys are set inside "rope_scaling". */
+ps_translation ps_translate_scaling(const ps_translation *model);
 
 /* ---- tensors.c ---- */
 

@@ -26,10 +26,10 @@ static void describe_dense(ps_translation *model)
 static void describe_mistral3(ps_translation *model)
 {
     describe_dense(model);
-    json_object *scaling = ps_json_get(model->config, "rope_scaling");
-    ps_json_set_real(scaling, "mscale", 1);
-    ps_json_set_real(
-        scaling, "mscale_all_dim",
+    ps_translation scaling = ps_translate_scaling(model);
+    ps_translate_real(&scaling, "mscale", 1);
+    ps_translate_real(
+        &scaling, "mscale_all_dim",
         ps_config_real(&model->metadata, "rope.scaling.yarn_log_multiplier", 0, 0, 10));
 }
 
@@ -39,7 +39,7 @@ static void describe_llama(ps_translation *model)
     describe_dense(model);
     ps_translate_keys(model, (ps_key_rename[]){{"expert_count", "num_local_experts", NULL}, {0}});
     if (ps_config_integer(&model->metadata, "expert_count", 0, 0, PS_MAX_EXPERTS) > 0)
-        ps_json_set_string(model->config, "model_type", "mixtral");
+        ps_translate_text(model, "model_type", "mixtral");
 }
 
 static void describe_qwen3_moe(ps_translation *model)
@@ -153,10 +153,11 @@ static void describe_gpt_oss(ps_translation *model)
         {0},
     };
     ps_translate_keys(model, keys);
-    json_object *scaling = ps_translate_head_rope(model);
+    ps_translate_head_rope(model);
+    ps_translation scaling = ps_translate_scaling(model);
     /* As in the releases. Most files are older than the key. */
-    if (!ps_json_get(scaling, "truncate"))
-        json_object_object_add(scaling, "truncate", json_object_new_boolean(false));
+    if (!ps_json_get(scaling.config, "truncate"))
+        ps_translate_flag(&scaling, "truncate", false);
     set_window(model);
     ps_translate_layers(model, "layer_types", is_windowed_in_gpt_oss, "sliding_attention",
                         "full_attention");
@@ -203,8 +204,8 @@ static void describe_bert(ps_translation *model)
     ps_translate_keys(
         model, (ps_key_rename[]){{"attention.layer_norm_epsilon", "layer_norm_eps", NULL}, {0}});
     const ps_tensor *types = ps_translate_find(model, "token_types.weight");
-    ps_json_set_integer(model->config, "type_vocab_size",
-                        types && types->rank > 1 ? types->shape[0] : 1);
+    ps_translate_set(model, NULL, "type_vocab_size",
+                     json_object_new_int64(types && types->rank > 1 ? types->shape[0] : 1));
 }
 
 const ps_gguf_architecture ps_gguf_decoders[] = {

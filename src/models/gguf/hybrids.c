@@ -57,7 +57,7 @@ static void describe_granite(ps_translation *model)
         {0},
     };
     const bool has_experts = ps_translate_has_any(model, ".ffn_gate_inp.weight");
-    ps_json_set_real(model->config, "attention_multiplier", 1 / sqrt(model->head_size));
+    ps_translate_real(model, "attention_multiplier", 1 / sqrt(model->head_size));
     ps_translate_integer(
         model, NULL, "shared_intermediate_size",
         has_experts ? 0 : ps_translate_size(model, "feed_forward_length", PS_MAX_WIDTH));
@@ -69,7 +69,7 @@ static void describe_granite(ps_translation *model)
     ps_translate_presence(model, "mamba_proj_bias", ".ssm_out.bias");
     ps_translate_head_rope(model);
     if (ps_config_flag(&model->metadata, "rope.scaling.finetuned", true)) /* its switch for rope */
-        ps_json_set_string(model->config, "position_embedding_type", "rope");
+        ps_translate_text(model, "position_embedding_type", "rope");
 }
 
 /* ---- Nemotron-H ---- */
@@ -127,7 +127,7 @@ static void describe_nemotron(ps_translation *model)
                             : ps_translate_find(model, "blk.%d.ffn_gate_inp.weight", i) ? 'E'
                             : ps_translate_find(model, "blk.%d.ffn_down.weight", i)     ? '-'
                                                                                         : '*');
-    ps_json_set_string(model->config, "hybrid_override_pattern", pattern);
+    ps_translate_text(model, "hybrid_override_pattern", pattern);
 }
 
 /* ---- Qwen3-Next and Qwen3.5 ---- */

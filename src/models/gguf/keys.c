@@ -19,23 +19,44 @@ static json_object *for_all_layers(json_object *value)
     return ps_json_length(value) ? common : value;
 }
 
+/* Takes over `value`. It or `object` is NULL without memory. */
+static void add_member(const ps_translation *model, json_object *object, const char *key,
+                       json_object *value)
+{
+    if (object && value && json_object_object_add(object, key, value) == 0)
+        return;
+    json_object_put(value);
+    if (model->metadata.error->code == PS_OK)
+        (void)PS_FAIL_MEMORY(model->metadata.error);
+}
+
+void ps_translate_name(ps_translation *model, const char *own, const char *published)
+{
+    add_member(model, model->own_names, published, json_object_new_string(own));
+}
+
+static void name_key(ps_translation *model, const char *own, const char *published)
+{
+    ps_translate_name(model, ps_family_name("%s.%s", model->metadata.name, own).text, published);
+}
+
 void ps_translate_set(ps_translation *model, const char *own, const char *published,
                       json_object *value)
 {
-    if (own && (value || !ps_json_get(model->config, published)))
-        ps_json_set_string(model->own_names, published,
-                           ps_family_name("%s.%s", model->metadata.name, own).text);
-    if (value)
-        json_object_object_add(model->config, published, value);
+    if (own)
+        name_key(model, own, published);
+    add_member(model, model->config, published, value);
 }
 
 void ps_translate_keys(ps_translation *model, const ps_key_rename *keys)
 {
     for (const ps_key_rename *key = keys; key->own; key++) {
         json_object *value = for_all_layers(ps_json_get(model->metadata.object, key->own));
-        ps_translate_set(model, key->own, key->published,
-                         value || !key->fallback ? json_object_get(value)
-                                                 : json_tokener_parse(key->fallback));
+        if (value || key->fallback)
+            ps_translate_set(model, key->own, key->published,
+                             value ? json_object_get(value) : json_tokener_parse(key->fallback));
+        else if (!ps_json_get(model->config, key->published))
+            name_key(model, key->own, key->published);
     }
 }
 
@@ -45,11 +66,33 @@ void ps_translate_integer(ps_translation *model, const char *own, const char *pu
     ps_translate_set(model, own, published, json_object_new_int(value));
 }
 
-bool ps_translate_presence(ps_translation *model, const char *published, const char *ending)
+void ps_translate_real(ps_translation *model, const char *published, double value)
 {
-    const bool is_there = ps_translate_has_any(model, ending);
-    ps_translate_set(model, NULL, published, json_object_new_boolean(is_there));
-    return is_there;
+    ps_translate_set(model, NULL, published, ps_json_new_real(value));
+}
+
+void ps_translate_text(ps_translation *model, const char *published, const char *text)
+{
+    ps_translate_set(model, NULL, published, json_object_new_string(text));
+}
+
+void ps_translate_flag(ps_translation *model, const char *published, bool value)
+{
+    ps_translate_set(model, NULL, published, json_object_new_boolean(value));
+}
+
+void ps_translate_presence(ps_translation *model, const char *published, const char *ending)
+{
+    ps_translate_flag(model, published, ps_translate_has_any(model, ending));
+}
+
+json_object *ps_translate_append(json_object *list, json_object *item)
+{
+    if (list && item && json_object_array_add(list, item) == 0)
+        return list;
+    json_object_put(item);
+    json_object_put(list);
+    return NULL;
 }
 
 int32_t ps_translate_size(const ps_translation *model, const char *own, int32_t most)
@@ -66,8 +109,8 @@ void ps_translate_layers(ps_translation *model, const char *published,
                          const char *no)
 {
     json_object *list = json_object_new_array();
-    for (int32_t layer = 0; list && layer < model->n_layers; layer++)
-        json_object_array_add(list, json_object_new_string(test(model, layer) ? yes : no));
+    for (int32_t layer = 0; layer < model->n_layers; layer++)
+        list = ps_translate_append(list, json_object_new_string(test(model, layer) ? yes : no));
     ps_translate_set(model, NULL, published, list);
 }
 
@@ -157,10 +200,9 @@ static void set_vocabulary(ps_translation *model)
                      model->metadata.path);
     if (!table)
         return;
-    ps_json_set_integer(model->config, "vocab_size", table->shape[0]);
-    ps_json_set_string(model->own_names, "vocab_size", "the number of token_embd.weight's rows");
-    ps_translate_set(model, NULL, "tie_word_embeddings",
-                     json_object_new_boolean(!ps_translate_find(model, "output.weight")));
+    ps_translate_set(model, NULL, "vocab_size", json_object_new_int64(table->shape[0]));
+    ps_translate_name(model, "the number of token_embd.weight's rows", "vocab_size");
+    ps_translate_flag(model, "tie_word_embeddings", !ps_translate_find(model, "output.weight"));
 }
 
 static void set_pooling(ps_translation *model)
@@ -168,13 +210,15 @@ static void set_pooling(ps_translation *model)
     static const char *const kinds[] = {NULL, "mean", "cls", "last", "rank"};
     const char *key = "pooling_type";
     const char *kind = kinds[ps_config_integer(&model->metadata, key, 0, 0, PS_COUNT(kinds) - 1)];
-    ps_translate_set(model, key, "pooling", kind ? json_object_new_string(kind) : NULL);
+    if (kind)
+        ps_translate_set(model, key, "pooling", json_object_new_string(kind));
 
     key = "tokenizer.chat_template.rerank";
     ps_error unused;
     json_object *prompt = ps_json_get(ps_gguf_config(model->gguf, &unused).object, key);
-    ps_translate_set(model, NULL, "rerank_template", json_object_get(prompt));
-    ps_json_set_string(model->own_names, "rerank_template", key);
+    if (prompt)
+        ps_translate_set(model, NULL, "rerank_template", json_object_get(prompt));
+    ps_translate_name(model, key, "rerank_template");
 }
 
 void ps_translate_common(ps_translation *model)
@@ -190,8 +234,8 @@ void ps_translate_common(ps_translation *model)
     require_limits(metadata);
     refuse_unimplemented(model);
 
-    ps_json_set_string(model->config, "model_type", model->architecture->model_type);
-    ps_translate_set(model, NULL, "from_gguf", json_object_new_boolean(true));
+    ps_translate_text(model, "model_type", model->architecture->model_type);
+    ps_translate_flag(model, "from_gguf", true);
     ps_translate_keys(model, COMMON_KEYS);
     ps_translate_integer(model, "block_count", "num_hidden_layers", model->n_layers);
     ps_translate_integer(model, "attention.key_length", "head_dim", model->head_size);

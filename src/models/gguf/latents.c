@@ -63,17 +63,19 @@ static void describe_deepseek(ps_translation *model)
     ps_translate_sigmoid_routing(model);
     set_heads(model);
     ps_translate_presence(model, "attention_bias", ".attn_output.bias");
-    json_object_object_add(model->config, "q_lora_rank", NULL);
     if (ps_translate_has_any(model, ".attn_q_a.weight"))
         ps_translate_integer(model, "attention.q_lora_rank", "q_lora_rank",
                              ps_translate_size(model, "attention.q_lora_rank", PS_MAX_WIDTH));
+    else if (json_object_object_add(model->config, "q_lora_rank", NULL) != 0)
+        (void)PS_FAIL_MEMORY(model->metadata.error);
 
     /* The key is a tenth of "mscale_all_dim", which "mscale" equals in every release. */
     const double mscale =
         10 * ps_config_real(&model->metadata, "rope.scaling.yarn_log_multiplier", 0, 0, 10);
-    json_object *scaling = ps_translate_rope(model);
-    ps_json_set_real(scaling, "mscale", mscale);
-    ps_json_set_real(scaling, "mscale_all_dim", mscale);
+    ps_translate_rope(model);
+    ps_translation scaling = ps_translate_scaling(model);
+    ps_translate_real(&scaling, "mscale", mscale);
+    ps_translate_real(&scaling, "mscale_all_dim", mscale);
 }
 
 /* Some files have copies of an indexer in the layers that share it. If they also lack the key, the
@@ -89,7 +91,7 @@ static bool has_own_indexer(const ps_translation *model, int32_t layer)
 static void describe_glm(ps_translation *model)
 {
     describe_deepseek(model);
-    ps_translate_set(model, "attention.indexer.types", "indexer_types", NULL); /* for messages */
+    ps_translate_name(model, "glm-dsa.attention.indexer.types", "indexer_types");
     ps_translate_layers(model, "indexer_types", has_own_indexer, "full", "shared");
     for (int32_t layer = 0; layer < model->n_layers; layer++)
         if (!has_own_indexer(model, layer))

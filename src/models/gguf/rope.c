@@ -32,15 +32,15 @@ static bool set_divisors(ps_translation *model, const char *own, const char *pub
     if (has_values && ps_tensor_read_floats(tensor, 0, tensor->shape[0], divisors, error) != PS_OK)
         return false;
     json_object *list = json_object_new_array();
-    for (int64_t i = 0; list && i < tensor->shape[0]; i++)
-        json_object_array_add(list, json_object_new_double(has_values ? divisors[i] : 1));
+    for (int64_t i = 0; i < tensor->shape[0]; i++)
+        list = ps_translate_append(list, json_object_new_double(has_values ? divisors[i] : 1));
     ps_translate_set(model, NULL, published, list);
-    ps_json_set_string(model->own_names, published, own);
+    ps_translate_name(model, own, published);
     ps_translate_drop(model, "%s", own);
     return true;
 }
 
-/* Sets keys of `model->config`. */
+/* Takes the view that ps_translate_scaling gives. */
 static void set_scaling(ps_translation *model)
 {
     const char *key = "rope.scaling.type", *kind = ps_config_text(&model->metadata, key, "linear");
@@ -57,16 +57,23 @@ static void set_scaling(ps_translation *model)
     ps_translate_set(model, key, "rope_type", json_object_new_string(kind));
 }
 
-json_object *ps_translate_rope(ps_translation *model)
+ps_translation ps_translate_scaling(const ps_translation *model)
 {
-    ps_translate_keys(model, (ps_key_rename[]){{"rope.freq_base", "rope_theta", "10000"}, {0}});
-    ps_translation inside = *model;
-    inside.config = ps_json_set_object(model->config, "rope_scaling");
-    set_scaling(&inside);
-    return inside.config;
+    ps_translation view = *model;
+    view.config = ps_json_get(model->config, "rope_scaling");
+    return view;
 }
 
-json_object *ps_translate_head_rope(ps_translation *model)
+void ps_translate_rope(ps_translation *model)
+{
+    ps_translate_keys(model, (ps_key_rename[]){{"rope.freq_base", "rope_theta", "10000"}, {0}});
+    ps_translate_set(model, NULL, "rope_scaling", json_object_new_object());
+    ps_translation scaling = ps_translate_scaling(model);
+    if (scaling.config)
+        set_scaling(&scaling);
+}
+
+void ps_translate_head_rope(ps_translation *model)
 {
     const char *key = "rope.dimension_count";
     const int32_t size = model->head_size;
@@ -77,7 +84,7 @@ json_object *ps_translate_head_rope(ps_translation *model)
     if (n_turned % 2)
         ps_config_fail(&model->metadata, PS_ERROR_FORMAT, key, "rope turns pairs, not %d values",
                        n_turned);
-    ps_json_set_real(model->config, "partial_rotary_factor", /* the family rounds down */
+    ps_translate_real(model, "partial_rotary_factor", /* the family rounds down */
                      n_turned < size ? (n_turned + 0.5) / size : 1);
-    return ps_translate_rope(model);
+    ps_translate_rope(model);
 }

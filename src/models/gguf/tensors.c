@@ -41,11 +41,9 @@ const ps_tensor *ps_translate_find(const ps_translation *model, const char *form
 
 bool ps_translate_has_any(const ps_translation *model, const char *ending)
 {
-    for (size_t i = 0; i < model->checkpoint->n_tensors; i++) {
-        const char *found = strstr(model->checkpoint->tensors[i].name, ending);
-        if (found && !found[strlen(ending)])
+    for (size_t i = 0; i < model->checkpoint->n_tensors; i++)
+        if (ps_name_ends_with(model->checkpoint->tensors[i].name, ending))
             return true;
-    }
     return false;
 }
 
@@ -56,9 +54,8 @@ void ps_translate_drop(ps_translation *model, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(start.text, sizeof start.text, format, arguments);
     va_end(arguments);
-    const size_t size = strlen(start.text);
     for (size_t i = 0; i < model->checkpoint->n_tensors; i++)
-        model->dropped[i] |= strncmp(model->checkpoint->tensors[i].name, start.text, size) == 0;
+        model->dropped[i] |= ps_name_below(model->checkpoint->tensors[i].name, start.text) != NULL;
 }
 
 /* ---- Names ---- */
@@ -160,7 +157,7 @@ static void add(ps_translation *model, ps_tensor tensor, const char *name)
         reshape(&tensor, rule->own);
         if (model->architecture->pairs_rows && is_one_of(rule->own, paired))
             tensor.walk = unpair_rows(model->head_size);
-        ps_json_set_string(model->own_names, renamed.text, tensor.name);
+        ps_translate_name(model, tensor.name, renamed.text);
         tensor.name = renamed.text;
     }
     if (error->code == PS_OK)
@@ -218,10 +215,7 @@ static bool is_in_gated_attention(const ps_translation *model, const char *name)
     json_object *types = ps_json_get(model->config, "layer_types");
     if (!model->architecture->gates_attention || !replace_start(name, "blk.#.", "#", &number))
         return false;
-    const size_t layer = strtoul(number.text, NULL, 10);
-    return layer < ps_json_length(types) &&
-           strcmp(json_object_get_string(json_object_array_get_idx(types, layer)),
-                  "full_attention") == 0;
+    return strcmp(ps_family_word(types, strtoul(number.text, NULL, 10)), "full_attention") == 0;
 }
 
 /* A module that the family takes whole is not split. */

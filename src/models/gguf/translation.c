@@ -41,21 +41,25 @@ static const ps_gguf_architecture *find_architecture(const ps_config *file)
 /* The members whose keys start with NAME and a dot, without that. NULL without memory. */
 static json_object *members_under(json_object *object, const char *name)
 {
-    const size_t size = strlen(name);
     json_object *members = json_object_new_object();
     json_object_iter entry;
     json_object_object_foreachC(object, entry)
     {
-        if (members && strncmp(entry.key, name, size) == 0 && entry.key[size] == '.')
-            json_object_object_add(members, entry.key + size + 1, json_object_get(entry.val));
+        const char *rest = ps_name_below(entry.key, name);
+        if (!members || !rest || *rest != '.')
+            continue;
+        if (json_object_object_add(members, rest + 1, entry.val) != 0) {
+            json_object_put(members);
+            return NULL;
+        }
+        json_object_get(entry.val);
     }
     return members;
 }
 
 ps_status ps_translation_open(const char *path, struct ps_remote_model *remote,
-                              ps_translation *translation, ps_error *error)
+                              ps_translation *model, ps_error *error)
 {
-    ps_translation *model = translation;
     *model = (ps_translation){0};
     PS_TRY(remote ? ps_gguf_open_remote(remote, &model->gguf, error)
                   : ps_gguf_open(path, &model->gguf, error));

@@ -19,7 +19,7 @@ typedef struct {
 
 /* `path` is unused with `remote`. The caller frees the translation, whatever the result. */
 ps_status ps_translation_open(const char *path, struct ps_remote_model *remote,
-                              ps_translation *translation, ps_error *error);
+                              ps_translation *model, ps_error *error);
 /* Puts the file's own names of keys and tensors into a message of the family's. */
 void ps_translation_reword(const ps_translation *translation, ps_error *error);
 void ps_translation_free(ps_translation *translation);
