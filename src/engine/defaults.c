@@ -6,6 +6,7 @@
 
 #include "engine/request.h"
 #include "format/gguf.h"
+#include "plan/builder.h"
 
 /* What the readers of each file share. */
 typedef struct {
@@ -179,28 +180,63 @@ static ps_status read_repetition_penalty(json_object *file, ps_sampling *samplin
     return ps_sampling_check(sampling, error) ? ps_error_prefix(error, "%s", field.name) : PS_OK;
 }
 
+/* Makes room for ban_token. NULL without memory. */
+static ps_logit_bias *start_bans(const defaults_reader *reader, size_t most)
+{
+    ps_logit_bias *bans = ps_arena_alloc(&reader->defaults->memory, most, sizeof *bans);
+    reader->defaults->request.biases = bans;
+    return bans;
+}
+
 /* As in transformers, an id that the model doesn't have bans nothing. */
+static void ban_token(const defaults_reader *reader, ps_logit_bias *bans, double id)
+{
+    if (id >= 0 && id < reader->vocab_size)
+        bans[reader->defaults->request.n_biases++] = (ps_logit_bias){(int32_t)id, -INFINITY};
+}
+
 static ps_status read_suppressed(const defaults_reader *reader, json_object *list, ps_error *error)
 {
     if (!list)
         return PS_OK;
-    ps_request *request = &reader->defaults->request;
-    const size_t count = ps_json_length(list);
-    ps_logit_bias *bans = ps_arena_alloc(&reader->defaults->memory, count, sizeof *bans);
+    ps_logit_bias *bans = start_bans(reader, ps_json_length(list));
     if (!bans)
         return PS_FAIL_MEMORY(error);
-    request->biases = bans;
     bool is_valid = json_object_is_type(list, json_type_array);
-    for (size_t i = 0; i < count && is_valid; i++) {
+    for (size_t i = 0; i < ps_json_length(list) && is_valid; i++) {
         json_object *id = json_object_array_get_idx(list, i);
-        const int32_t token = json_object_get_int(id);
         is_valid = json_object_is_type(id, json_type_int);
-        if (token >= 0 && token < reader->vocab_size)
-            bans[request->n_biases++] = (ps_logit_bias){token, -INFINITY};
+        ban_token(reader, bans, json_object_get_int(id));
     }
     if (!is_valid)
         return PS_FAIL(error, PS_ERROR_FORMAT, "suppress_tokens must be a list of ids, not %.100s",
                        ps_json_text(list));
+    return PS_OK;
+}
+
+/* The list may be too long for the metadata's JSON. Messages name the file. */
+static ps_status read_gguf_suppressed(const defaults_reader *reader, const ps_gguf *gguf,
+                                      ps_error *error)
+{
+    static const char key[] = "tokenizer.ggml.suppress_tokens";
+    ps_gguf_list list;
+    PS_TRY(ps_gguf_numbers(gguf, key, &list, error));
+    if (list.count == 0)
+        return PS_OK;
+    const char *path = ps_gguf_config(gguf, error).path;
+    if (list.count > PS_MAX_VOCAB)
+        return PS_FAIL(error, PS_ERROR_FORMAT, "%s: %s lists more than %d ids", path, key,
+                       PS_MAX_VOCAB);
+    ps_logit_bias *bans = start_bans(reader, list.count);
+    if (!bans)
+        return PS_FAIL_MEMORY(error);
+    for (size_t i = 0; i < list.count; i++) {
+        const double id = ps_gguf_next_number(&list);
+        if (id != floor(id))
+            return PS_FAIL(error, PS_ERROR_FORMAT, "%s: %s must be a list of ids, but has %g", path,
+                           key, id);
+        ban_token(reader, bans, id);
+    }
     return PS_OK;
 }
 
@@ -243,7 +279,7 @@ static ps_status read_gguf_sampling(const defaults_reader *reader, json_object *
         if (ps_sampling_check(sampling, error) != PS_OK)
             return ps_error_prefix(error, "%s", fields[i].name);
     }
-    return read_suppressed(reader, ps_json_get(metadata, "tokenizer.ggml.suppress_tokens"), error);
+    return PS_OK;
 }
 
 /* ---- The settings ---- */
@@ -352,9 +388,12 @@ static ps_status read_gguf(const defaults_reader *reader, const char *path, ps_e
         PS_TRY(add_stop_id(&reader->defaults->stop_ids, ids[i], error));
     ps_gguf *gguf;
     PS_TRY(ps_gguf_open(path, &gguf, error));
-    const ps_status status = read_gguf_sampling(reader, ps_gguf_config(gguf, error).object, error);
+    const ps_status status =
+        read_gguf_sampling(reader, ps_gguf_config(gguf, error).object, error) == PS_OK
+            ? read_gguf_suppressed(reader, gguf, error)
+            : ps_error_prefix(error, "%s", path);
     ps_gguf_destroy(gguf);
-    return status == PS_OK ? PS_OK : ps_error_prefix(error, "%s", path);
+    return status;
 }
 
 ps_status ps_defaults_read(const ps_settings *settings, const char *folder,

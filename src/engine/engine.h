@@ -55,9 +55,9 @@ struct ps_engine {
     ps_error failure; /* of a step; it lasts */
 };
 
-/* ps_engine_create is these two in turn. Between them the plan and the device are known, and the
- * device is still empty. `backend` is NULL to open the one that the settings ask for; any other
- * becomes the engine's, whatever the result. */
+/* ps_engine_create is this and then ps_engine_load. Between them the plan and the device are known,
+ * and the device is still empty. `backend` is NULL to open the one that the settings ask for; any
+ * other becomes the engine's, whatever the result. */
 ps_status ps_engine_open(const ps_settings *settings, ps_backend *backend, ps_engine **engine,
                          ps_error *error);
 /* Opens an engine for a model without files, which becomes the engine's whatever the result. */

@@ -9,7 +9,7 @@ static size_t scaled(size_t bytes, ps_optional_real factor)
     return (size_t)fmin(round((double)bytes * factor.value), 0x1p60);
 }
 
-ps_estimate ps_estimate_share(const ps_settings *settings, const ps_share *share,
+ps_estimate ps_estimate_share(const ps_settings *settings, const ps_device_share *share,
                               const ps_limits *limits)
 {
     if (!share->plan)
@@ -25,7 +25,8 @@ ps_estimate ps_estimate_share(const ps_settings *settings, const ps_share *share
     return estimate;
 }
 
-static size_t cache_bytes(const ps_share *share, const ps_plan *plan, const ps_limits *limits)
+static size_t cache_bytes(const ps_device_share *share, const ps_plan *plan,
+                          const ps_limits *limits)
 {
     return share->backend->ops->footprint(share->backend, plan, limits).cache;
 }
@@ -42,7 +43,7 @@ static bool is_in_group(const ps_op *op, const ps_limits *limits, ps_cache_group
 }
 
 /* A group takes what the cache would shrink by without its ops. */
-ps_status ps_estimate_groups(const ps_share *share, const ps_limits *limits,
+ps_status ps_estimate_groups(const ps_device_share *share, const ps_limits *limits,
                              size_t bytes[PS_CACHE_GROUPS], ps_error *error)
 {
     const ps_plan *plan = share->plan;

@@ -9,14 +9,14 @@ typedef struct {
     const ps_backend *backend;
     const ps_plan *plan; /* NULL: nothing */
     size_t free_bytes;
-} ps_share;
+} ps_device_share;
 
 /* Where a model is to run. The host is the CPU beside a GPU that can't hold it all. */
 typedef struct {
     const ps_settings *settings;
     const ps_plan *plan; /* the whole, or a rank's shard of it */
     int32_t max_drafts;
-    ps_share device, host;
+    ps_device_share device, host;
 } ps_housing;
 
 /* In bytes. */
@@ -40,10 +40,10 @@ typedef enum {
 } ps_cache_group;
 
 /* All zero for a share without a plan. */
-ps_estimate ps_estimate_share(const ps_settings *settings, const ps_share *share,
+ps_estimate ps_estimate_share(const ps_settings *settings, const ps_device_share *share,
                               const ps_limits *limits);
 /* The parts of that estimate's cache. */
-ps_status ps_estimate_groups(const ps_share *share, const ps_limits *limits,
+ps_status ps_estimate_groups(const ps_device_share *share, const ps_limits *limits,
                              size_t bytes[PS_CACHE_GROUPS], ps_error *error);
 
 #endif

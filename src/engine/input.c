@@ -143,7 +143,7 @@ static ps_status encode(const ps_engine *engine, ps_slice text, const ps_slice *
 {
     PS_TRY(ps_engine_check_use(engine, document ? PS_USE_RERANK : PS_USE_EMBED, error));
     if (!engine->tokenizer)
-        return PS_FAIL(error, PS_ERROR_UNSUPPORTED, "a model of random weights has no tokenizer");
+        return PS_FAIL(error, PS_ERROR_UNSUPPORTED, "the model has no tokenizer");
     if (text.size == 0)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "the %s is empty", document ? "query" : "text");
     ps_buffer texts[2] = {0};

@@ -38,7 +38,7 @@ static double token_seconds(const ps_plan *plan, int32_t n_positions, double ban
 static ps_status inspect_shares(ps_engine *engine, const ps_housing *housing,
                                 ps_inspection *inspection, ps_error *error)
 {
-    const ps_share *shares[] = {&housing->device, &housing->host};
+    const ps_device_share *shares[] = {&housing->device, &housing->host};
     ps_backend *backends[] = {engine->backend, engine->host};
     const ps_limits *limits = &inspection->limits;
     double empty_seconds = 0, full_seconds = 0;

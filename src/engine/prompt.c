@@ -51,8 +51,9 @@ static ps_status render(const ps_engine *engine, json_object *messages, ps_buffe
     const bool has_all =
         variables && set_variable(variables, "messages", json_object_get(messages)) &&
         set_variable(variables, "add_generation_prompt", json_object_new_boolean(true));
-    const ps_status status = has_all ? ps_chat_template_render(engine->chat, variables, prompt, error)
-                                     : PS_FAIL_MEMORY(error);
+    const ps_status status = has_all
+                                 ? ps_chat_template_render(engine->chat, variables, prompt, error)
+                                 : PS_FAIL_MEMORY(error);
     json_object_put(variables);
     return status;
 }

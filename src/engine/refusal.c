@@ -6,7 +6,7 @@
 #include "format/hub.h"
 
 /* The longest context, in whole pages, with which the share would load; 0 if none. */
-static int32_t context_that_loads(const ps_settings *settings, const ps_share *share,
+static int32_t context_that_loads(const ps_settings *settings, const ps_device_share *share,
                                   ps_limits limits)
 {
     const int32_t context = limits.max_positions, n_window_pages = limits.n_window_pages;
@@ -23,7 +23,7 @@ static int32_t context_that_loads(const ps_settings *settings, const ps_share *s
     return n_pages * PS_PAGE_TOKENS;
 }
 
-static void advise(const ps_housing *housing, const ps_share *share, const ps_limits *limits,
+static void advise(const ps_housing *housing, const ps_device_share *share, const ps_limits *limits,
                    const size_t *groups, ps_buffer *advice)
 {
     const ps_settings *settings = housing->settings;
@@ -60,7 +60,7 @@ static void advise(const ps_housing *housing, const ps_share *share, const ps_li
     ps_buffer_printf(advice, "%sa smaller or more quantised model", advice->size ? "or " : "");
 }
 
-static ps_status refuse_share(const ps_housing *housing, const ps_share *share,
+static ps_status refuse_share(const ps_housing *housing, const ps_device_share *share,
                               const ps_limits *limits, ps_error *error)
 {
     const ps_estimate estimate = ps_estimate_share(housing->settings, share, limits);
@@ -96,7 +96,7 @@ ps_status ps_refuse_unless_fits(const ps_housing *housing, const ps_limits *limi
     return refuse_share(housing, &housing->host, limits, error);
 }
 
-static void warn_of_share(const ps_settings *settings, const ps_share *share,
+static void warn_of_share(const ps_settings *settings, const ps_device_share *share,
                           const ps_limits *limits)
 {
     const ps_estimate estimate = ps_estimate_share(settings, share, limits);

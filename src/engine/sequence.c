@@ -114,8 +114,7 @@ void ps_sequence_destroy(ps_sequence *sequence)
 {
     if (!sequence)
         return;
-    if (sequence->detokenizer)
-        ps_detokenizer_destroy(sequence->detokenizer);
+    ps_detokenizer_destroy(sequence->detokenizer);
     ps_lookup_free(&sequence->drafting.lookup);
     free(sequence->bias);
     free(sequence->breakers);

@@ -93,7 +93,7 @@ static ps_limits limits_of(const sizing *sizes)
                        .n_window_pages = window_pages(sizes, max_rows)};
 }
 
-static ps_estimate estimate_of(const sizing *sizes, const ps_share *share)
+static ps_estimate estimate_of(const sizing *sizes, const ps_device_share *share)
 {
     const ps_limits limits = limits_of(sizes);
     return ps_estimate_share(sizes->settings, share, &limits);

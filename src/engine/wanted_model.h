@@ -9,8 +9,8 @@
 typedef struct {
     const char *name; /* a folder, a file or a hub name; under --config, a config's path */
     bool is_draft;
-    bool only_plan; /* it will never be loaded, so nothing is downloaded and `folder` may stay unset
-                     */
+    /* It will never be loaded, so nothing is downloaded and `folder` may stay unset. */
+    bool only_plan;
 } ps_wanted_model;
 
 /* Under --config its weights are random, in the settings' format. `folder` is where its tokenizer

@@ -132,7 +132,8 @@ static ps_pooling read_named_mode(const ps_config *config)
     json_object *mode = ps_json_get(config->object, "pooling_mode");
     if (ps_json_length(mode) == 1)
         mode = json_object_array_get_idx(mode, 0);
-    const char *name = json_object_is_type(mode, json_type_string) ? json_object_get_string(mode) : "";
+    const char *name =
+        json_object_is_type(mode, json_type_string) ? json_object_get_string(mode) : "";
     for (size_t i = 0; i < PS_COUNT(MODES); i++)
         if (MODES[i].pooling != PS_NONE && strcmp(name, MODES[i].name) == 0)
             return (ps_pooling)MODES[i].pooling;

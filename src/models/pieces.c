@@ -18,7 +18,8 @@ ps_name ps_family_name(const char *format, ...)
 
 const char *ps_family_word(json_object *list, size_t index)
 {
-    json_object *item = index < ps_json_length(list) ? json_object_array_get_idx(list, index) : NULL;
+    json_object *item =
+        index < ps_json_length(list) ? json_object_array_get_idx(list, index) : NULL;
     return json_object_is_type(item, json_type_string) ? json_object_get_string(item) : "";
 }
 
@@ -27,7 +28,8 @@ const char *ps_family_layer_type(const ps_config *config, int32_t n_layers, int3
     json_object *types = ps_json_get(config->object, "layer_types");
     if (!types)
         return NULL;
-    const char *type = ps_json_length(types) == (size_t)n_layers ? ps_family_word(types, layer) : "";
+    const char *type =
+        ps_json_length(types) == (size_t)n_layers ? ps_family_word(types, layer) : "";
     if (!*type)
         ps_config_fail(config, PS_ERROR_FORMAT, "layer_types", "must list %d layers by their types",
                        n_layers);

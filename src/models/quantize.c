@@ -32,8 +32,8 @@ typedef struct {
     int32_t n_weights, first_row, n_rows;
     ps_weight_format format; /* to write */
     ps_tensor *outputs;      /* its floats, or else its codes, scales and biases */
-    const ps_vector
-        *vector; /* in place of `weights`: n_weights equal parts, whose rows are values */
+    /* In place of `weights`: n_weights equal parts, whose rows are values. */
+    const ps_vector *vector;
 } item;
 
 typedef struct {
@@ -62,11 +62,6 @@ typedef struct {
 
 /* ---- What is written ---- */
 
-static bool starts_with(const char *text, const char *prefix)
-{
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
-
 typedef struct {
     char text[256];
 } tensor_name;
@@ -76,15 +71,17 @@ typedef struct {
 static tensor_name plain_name(const job *work, const char *name)
 {
     const char *head = ps_name_below(name, work->roots.head), *root = "model.", *rest = name;
-    if (head && starts_with(head, "lm_head.")) {
+    if (ps_name_below(name, "mtp.")) { /* Qwen's, which may lie beside names without a root */
+        rest = NULL;
+    } else if (head && ps_name_below(head, "lm_head.")) {
         root = "";
         rest = head;
     } else if (work->roots.model) {
         rest = ps_name_below(name, work->roots.model);
-    } else if (starts_with(name, "transformer.")) {
+    } else if (ps_name_below(name, "transformer.")) {
         rest += strlen("transformer.");
-    } else if (starts_with(name, "model.") || starts_with(name, "backbone.") ||
-               starts_with(name, "lm_head.")) {
+    } else if (ps_name_below(name, "model.") || ps_name_below(name, "backbone.") ||
+               ps_name_below(name, "lm_head.")) {
         root = "";
     }
     tensor_name plain = {""};
@@ -183,6 +180,12 @@ static ps_status add_mlx_module(job *work, const ps_mlx_module *module)
     return add_item(work, added, module->n_stacked ? stack : single);
 }
 
+/* A convolution's weight may lack its axis of 1. */
+static bool is_taps(const ps_tensor *source)
+{
+    return ps_name_ends_with(source->name, ".conv1d.weight");
+}
+
 /* A whole tensor of the source: a matrix, a vector, or a convolution's taps. */
 static ps_status add_tensor(job *work, const ps_tensor *source, bool transposed)
 {
@@ -195,9 +198,10 @@ static ps_status add_tensor(job *work, const ps_tensor *source, bool transposed)
     if (transposed) {
         output.shape[0] = source->shape[1];
         output.shape[1] = source->shape[0];
-    } else if (source->rank == 3) { /* MLX has [channels, taps, 1], which is the same bytes */
-        output.shape[1] *= output.shape[2];
+    } else if (is_taps(source)) { /* MLX has [channels, taps, 1], which is the same bytes */
+        output.shape[1] *= source->rank == 3 ? output.shape[2] : 1;
         output.shape[2] = 1;
+        output.rank = 3;
     }
     ps_weight_part part = {.rows = source->rank == 1 ? 1 : (int32_t)output.shape[0],
                            .values = source,
@@ -205,7 +209,7 @@ static ps_status add_tensor(job *work, const ps_tensor *source, bool transposed)
     ps_tensor_float_type(source, &part.format.type);
     *weight = ps_builder_stack(&part, 1, (int32_t)output.shape[source->rank > 1]);
     const ps_weight_format format =
-        choose_format(work, weight, source->rank == 2 ? PS_MLX_AS_ASKED : PS_MLX_FLOATS);
+        choose_format(work, weight, output.rank == 2 ? PS_MLX_AS_ASKED : PS_MLX_FLOATS);
     return add_item(work, (item){weight, 1, 0, weight->rows, .format = format}, output);
 }
 
@@ -247,7 +251,8 @@ static ps_status list_items(job *work)
                 PS_TRY(add_tensor(work, part->values, part->transposed_rows > 0));
     for (size_t i = 0; i < work->n_sources; i++) {
         const ps_tensor *source = &work->sources[i];
-        if (!work->is_taken[i] && source->rank != 2 && !ps_source_is_derived(source->name) &&
+        const bool is_matrix = source->rank == 2 && !is_taps(source);
+        if (!work->is_taken[i] && !is_matrix && !ps_source_is_derived(source->name) &&
             plain_name(work, source->name).text[0])
             PS_TRY(add_tensor(work, source, false));
     }

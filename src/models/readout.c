@@ -73,11 +73,11 @@ void ps_readout_add_dense(ps_readout *readout, ps_tensor_source *source, const c
     ps_error *error = source->config->error;
     const int32_t columns = readout->size;
     const size_t n_weights = (size_t)rows * columns;
-    const ps_weight_part part =
-        ps_source_matrix(source, module, (ps_stored_shape){.rows = rows, .columns = columns});
     if (error->code == PS_OK && n_weights > MAX_LAYER_WEIGHTS)
         ps_error_set(error, PS_ERROR_UNSUPPORTED, "%s: %s exceeds the limit of %d weights",
                      source->config->path, module, MAX_LAYER_WEIGHTS);
+    const ps_weight_part part =
+        ps_source_matrix(source, module, (ps_stored_shape){.rows = rows, .columns = columns});
     ps_readout_layer *layer = add_layer(readout, source->config, rows, function);
     if (!layer || !allocate_weights(layer, error))
         return;

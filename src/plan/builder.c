@@ -463,7 +463,7 @@ static void end_target(ps_builder *builder, int32_t table)
 void ps_builder_pool(ps_builder *builder, int32_t input, ps_norm norm, int32_t table)
 {
     ps_builder_scope(builder, PS_NONE, "%s", "");
-    const ps_pool_op pool = {or_none(norm), builder->pooling};
+    const ps_pool_op pool = {.norm = or_none(norm)};
     add_op(builder, (ps_op){PS_OP_POOL, "pool", 0, input, PS_NONE, .pool = pool});
     end_target(builder, table);
 }

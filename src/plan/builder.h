@@ -43,8 +43,7 @@ typedef struct {
     bool ties_head;       /* a multimodal model's outer config says so */
     float norm_offset;    /* added to a checkpoint's weights of the RMS norms that follow */
     bool mlx_adds_offset; /* and its conversion stores the sums */
-    bool pools;           /* the plan ends with `pooling` in place of a head */
-    ps_pooling pooling;
+    bool pools;           /* the plan ends with a pool op in place of a head */
     ps_plan *plan;
     size_t ops_capacity, buffers_capacity, weights_capacity, vectors_capacity;
     size_t vector_bytes;
@@ -134,7 +133,7 @@ void ps_builder_norm_op(ps_builder *builder, ps_norm_op norm, int32_t input, int
 void ps_builder_gate(ps_builder *builder, ps_gate_op gate, int32_t input, int32_t output);
 void ps_builder_keep(ps_builder *builder, ps_norm norm, int32_t input);
 void ps_builder_recall(ps_builder *builder, ps_recall_op recall, int32_t output);
-/* The last op of a plan that pools. `table` is its embedding. */
+/* The last op of a plan that pools; models/pooling.c then says how. `table` is its embedding. */
 void ps_builder_pool(ps_builder *builder, int32_t input, ps_norm norm, int32_t table);
 /* The target's last ops: logits by lm_head or, when `tied`, by the embedding `table`, then the
  * draw. If the builder `pools`, that op instead. */

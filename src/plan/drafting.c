@@ -68,9 +68,8 @@ static void fit_vocabulary(ps_weight *weight, int32_t vocab_size)
 {
     const int32_t n_missing = vocab_size - weight->rows;
     if (n_missing > 0) {
-        weight->parts[1] = weight->parts[0];
-        weight->parts[1].first_row += weight->rows - n_missing;
-        weight->parts[1].rows = n_missing;
+        weight->parts[1] =
+            ps_weight_part_rows(weight->parts[0], weight->rows - n_missing, n_missing);
         weight->n_parts = 2;
     } else if (n_missing < 0) {
         weight->parts[0].rows = vocab_size;

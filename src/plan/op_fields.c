@@ -48,3 +48,10 @@ ps_op_fields ps_op_fields_of(ps_op *op)
     }
     return (ps_op_fields){0};
 }
+
+int32_t ps_op_weight_run(const ps_op *op)
+{
+    if (op->kind == PS_OP_LATENT)
+        return op->latent.n_heads;
+    return op->kind == PS_OP_EXPERTS ? ps_rule_experts(&op->experts.rule) : 1;
+}

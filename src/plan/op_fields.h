@@ -12,5 +12,7 @@ typedef struct {
 } ps_op_fields;
 
 ps_op_fields ps_op_fields_of(ps_op *op);
+/* How many consecutive weights each of those fields names, in a plan that is no shard. */
+int32_t ps_op_weight_run(const ps_op *op);
 
 #endif

@@ -112,7 +112,7 @@ ps_share ps_share_convolved(const ps_op *op, ps_rank rank)
     return row.share;
 }
 
-ps_share ps_share_input(const ps_plan *plan, const ps_op *op, ps_rank rank)
+static ps_share share_input(const ps_plan *plan, const ps_op *op, ps_rank rank)
 {
     const head_shape shape = shape_of(op);
     const ps_head_share kept = ps_share_heads(op, rank);
@@ -177,7 +177,7 @@ ps_share ps_share_results(const ps_plan *plan, const ps_op *product, ps_rank ran
 {
     const ps_op *reader = reader_of(plan, product);
     if (reader && shape_of(reader).n_heads > 0)
-        return ps_share_input(plan, reader, rank);
+        return share_input(plan, reader, rank);
     if (reader && product->product.activation != PS_ACTIVATION_NONE)
         return share_mlp(&plan->weights[reader->product.weight], rank);
     return (ps_share){0};

@@ -39,8 +39,7 @@ typedef struct {
 } ps_head_share;
 
 ps_head_share ps_share_heads(const ps_op *op, ps_rank rank);
-/* The same op's shares of its input and of its output, which is one strip. */
-ps_share ps_share_input(const ps_plan *plan, const ps_op *op, ps_rank rank);
+/* The same op's share of its output, which is one strip. */
 ps_share ps_share_output(const ps_op *op, ps_rank rank);
 /* Of a mixer's [x | B | C]. */
 ps_share ps_share_convolved(const ps_op *op, ps_rank rank);

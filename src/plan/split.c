@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "plan/op_fields.h"
 
 int32_t ps_plan_layers(const ps_plan *plan)
 {
@@ -65,41 +66,13 @@ static void take_op(const copier *copy, ps_plan *part, int32_t index)
 {
     ps_op *op = &part->ops[part->n_ops++];
     *op = copy->whole->ops[index];
+    const ps_op_fields fields = ps_op_fields_of(op);
     take_buffer(copy, part, op->input);
     take_buffer(copy, part, op->output);
-    switch (op->kind) {
-    case PS_OP_EMBED:
-        take_weights(copy, part, &op->embed.table, 1);
-        take_weights(copy, part, &op->embed.position_table, 1);
-        break;
-    case PS_OP_PRODUCT:
-    case PS_OP_LOGITS:
-        take_weights(copy, part, &op->product.weight, 1);
-        break;
-    case PS_OP_LATENT:
-        take_buffer(copy, part, op->latent.latents);
-        take_weights(copy, part, &op->latent.keys, op->latent.n_heads);
-        take_weights(copy, part, &op->latent.values, op->latent.n_heads);
-        break;
-    case PS_OP_INDEXER:
-        take_buffer(copy, part, op->indexer.keys);
-        break;
-    case PS_OP_EXPERTS:
-        take_buffer(copy, part, op->experts.logits);
-        take_weights(copy, part, &op->experts.up, ps_rule_experts(&op->experts.rule));
-        take_weights(copy, part, &op->experts.down, ps_rule_experts(&op->experts.rule));
-        break;
-    case PS_OP_ATTENTION:
-    case PS_OP_MIXER:
-    case PS_OP_NORM:
-    case PS_OP_GATE:
-    case PS_OP_KEEP:
-    case PS_OP_RECALL:
-    case PS_OP_SAMPLE:
-    case PS_OP_POOL:
-    case PS_OP_EXCHANGE:
-        break;
-    }
+    for (int32_t *const *field = fields.buffers; *field; field++)
+        take_buffer(copy, part, **field);
+    for (int32_t *const *field = fields.weights; *field; field++)
+        take_weights(copy, part, *field, ps_op_weight_run(op));
     if (index < copy->whole->target.n_ops) {
         part->target.n_ops = part->n_ops;
         part->target.n_weights = part->n_weights;

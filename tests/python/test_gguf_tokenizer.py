@@ -326,6 +326,22 @@ def test_sampling_defaults(tmp_path):
     assert "a.gguf: general.sampling.top_p: " in defaults_of(load)["error"]
 
 
+def test_suppressed_tokens_may_be_many(tmp_path):
+    path = tmp_path / "a.gguf"
+
+    def defaults(ids):
+        return defaults_of(write(path, letters(suppress_tokens=ids)))
+
+    assert defaults([*range(2000, 2, -1), -1])["n_banned"] == 2
+    for wrong in (3, ["a"], [1.5]):
+        assert "a.gguf: tokenizer.ggml.suppress_tokens must be a list" in defaults(wrong)["error"]
+
+    # The list ends the file. The writer would take seconds over so many items.
+    load, count = write(path, letters(suppress_tokens=b"\0")), 2**22 + 1
+    path.write_bytes(path.read_bytes()[:-9] + count.to_bytes(8, "little") + bytes(count))
+    assert "suppress_tokens lists more than 4194304 ids" in defaults_of(load)["error"]
+
+
 def test_stop_tokens_of_checkpoints(tmp_path):
     tokenizer = Tokenizer(models.BPE({"a": 0, "b": 1}, []))
     load = save(tmp_path, tokenizer)

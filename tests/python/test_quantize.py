@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 
+import decoders
 import numpy as np
 import pytest
 from checkpoints import (
@@ -116,6 +117,26 @@ def test_infinity_is_written_back_and_routers_in_floats_need_no_notice(tmp_path,
     assert result.returncode == 0 and "stay in floats" not in result.stderr
     assert read_config(target)["time_step_limit"] == [0, math.inf]
     assert np.isfinite(logits(target)).all()
+
+
+def without_root(tensors):
+    mtp = {"mtp.norm.weight": np.ones(64, np.float32), "mtp.empty": np.ones(0, np.float32)}
+    return {name.removeprefix("model."): value for name, value in tensors.items()} | mtp
+
+
+def with_flat_taps(tensors):
+    return {name: value[:, 0] if "conv1d" in name else value for name, value in tensors.items()}
+
+
+@pytest.mark.parametrize("respell", [without_root, with_flat_taps])
+def test_any_spelling_that_loads_gives_the_same_copy(tmp_path, respell):
+    tensors = decoders.random_tensors(decoders.QWEN3_5)
+    copies = []
+    for name, stored in {"usual": tensors, "other": respell(tensors)}.items():
+        source = write_model(tmp_path / name, decoders.QWEN3_5, stored)
+        assert quantize(source, source / "copy").returncode == 0
+        copies.append(load_file(source / "copy/model.safetensors"))
+    np.testing.assert_equal(copies[1], copies[0])
 
 
 def test_an_expert_that_is_not_finite_is_named(tmp_path, target):

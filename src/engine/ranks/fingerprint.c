@@ -35,8 +35,10 @@ ps_status ps_fingerprint_program(uint64_t *fingerprint, ps_error *error)
     *fingerprint = 0;
     while (!feof(file) && !ferror(file))
         add_bytes(fingerprint, block, fread(block, 1, sizeof block, file));
+    const ps_status status =
+        ferror(file) ? PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path.text, strerror(errno)) : PS_OK;
     fclose(file);
-    return PS_OK;
+    return status;
 }
 
 /* What a config can change without changing a matrix or a vector. */

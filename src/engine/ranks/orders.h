@@ -9,7 +9,7 @@
 #include "plan/step.h"
 
 typedef enum {
-    PS_ORDER_OPEN, /* each rank then gives its ps_rank_report */
+    PS_ORDER_OPEN, /* all ranks then meet (meeting.h) */
     PS_ORDER_MEASURE_BANDWIDTH,
     PS_ORDER_LOAD,
     PS_ORDER_SUBMIT,

@@ -85,6 +85,6 @@ void ps_translate_head_rope(ps_translation *model)
         ps_config_fail(&model->metadata, PS_ERROR_FORMAT, key, "rope turns pairs, not %d values",
                        n_turned);
     ps_translate_real(model, "partial_rotary_factor", /* the family rounds down */
-                     n_turned < size ? (n_turned + 0.5) / size : 1);
+                      n_turned < size ? (n_turned + 0.5) / size : 1);
     ps_translate_rope(model);
 }
