@@ -40,6 +40,8 @@ static void print_summary(const json_object *summary)
 static ps_status present(const ps_settings *settings, const ps_profile *profile, ps_error *error)
 {
     json_object *summary = profile->tracer ? ps_profile_summary(profile) : NULL;
+    if (profile->tracer && !summary)
+        return PS_FAIL_MEMORY(error);
     const ps_status status =
         settings->output ? ps_profile_store(settings->output, profile, summary, error) : PS_OK;
     if (settings->output && status == PS_OK)

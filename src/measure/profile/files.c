@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/json_edit.h"
 #include "format/hub/disk.h"
 #include "measure/profile/profile.h"
 #include "text/tokenizer/unicode.h"
@@ -30,6 +31,7 @@ json_object *ps_profile_describe(const ps_plain_run *plain)
     return object;
 }
 
+/* NULL without memory. */
 static json_object *plain_run_json(const ps_plain_run *plain)
 {
     json_object *object = ps_profile_describe(plain);
@@ -43,11 +45,14 @@ static json_object *plain_run_json(const ps_plain_run *plain)
         ps_json_set_integer(role, "bytes_per_step", llround(plain->roles[i].step_bytes));
     }
     json_object *step = json_object_new_array();
-    for (int32_t i = 0; i < plain->n_dispatches; i++)
-        json_object_array_add(step,
-                              json_object_new_string(plain->roles[plain->dispatch_roles[i]].name));
-    json_object_object_add(object, "step", step);
-    return object;
+    bool has_step = ps_json_add(object, "step", step);
+    for (int32_t i = 0; has_step && i < plain->n_dispatches; i++)
+        has_step = ps_json_add(step, NULL,
+                               json_object_new_string(plain->roles[plain->dispatch_roles[i]].name));
+    if (has_step)
+        return object;
+    json_object_put(object);
+    return NULL;
 }
 
 ps_status ps_profile_prepare_folder(const char *folder, ps_error *error)
@@ -69,17 +74,24 @@ static ps_status store_text(const char *folder, const char *name, ps_buffer *tex
     return status;
 }
 
+static void append_json(ps_buffer *text, json_object *value)
+{
+    const char *json = value ? ps_json_text(value) : "";
+    text->failed |= !*json;
+    ps_buffer_append_text(text, json);
+}
+
 ps_status ps_profile_store(const char *folder, const ps_profile *profile, json_object *summary,
                            ps_error *error)
 {
     ps_buffer text = {0};
     json_object *plain = plain_run_json(&profile->plain);
-    ps_buffer_append_text(&text, ps_json_text(plain));
+    append_json(&text, plain);
     json_object_put(plain);
     PS_TRY(store_text(folder, RUN_FILE, &text, error));
     if (!summary)
         return PS_OK;
-    ps_buffer_append_text(&text, ps_json_text(summary));
+    append_json(&text, summary);
     PS_TRY(store_text(folder, SUMMARY_FILE, &text, error));
     ps_profile_write_page(profile, summary, &text);
     PS_TRY(store_text(folder, "profile.html", &text, error));

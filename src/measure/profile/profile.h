@@ -114,6 +114,7 @@ ps_status ps_profile_import(const char *path, ps_profile *profile, ps_error *err
 
 /* ---- summary.c, perfetto.c and page.c ---- */
 
+/* NULL without memory. */
 json_object *ps_profile_summary(const ps_profile *profile);
 void ps_profile_write_perfetto(const ps_profile *profile, ps_buffer *text);
 void ps_profile_write_page(const ps_profile *profile, const json_object *summary, ps_buffer *text);

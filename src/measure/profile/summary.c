@@ -1,6 +1,7 @@
 /* An account's figures for each token, and the ceilings that follow from them. */
 #include <math.h>
 
+#include "base/json_edit.h"
 #include "measure/profile/profile.h"
 
 /* The whole window, in nanoseconds. The letters are those of docs/profiling.md. */
@@ -81,7 +82,7 @@ static void add_ceilings(const totals *all, const share *of, json_object *to)
         if (reason)
             ps_json_set_string(reasons, next->key, reason);
     }
-    json_object_object_add(to, "null_reasons", reasons);
+    ps_json_add(to, "null_reasons", reasons);
 }
 
 static int64_t wall_ns(const share *of)
@@ -137,6 +138,16 @@ static void add_shares(const ps_profile *profile, const totals *all, json_object
     }
 }
 
+/* What the tables and the page can't do without. */
+static bool is_usable(const json_object *summary)
+{
+    static const char *const keys[] = {"model", "device", "unfused", "tracer", "units", "roles"};
+    for (size_t i = 0; i < PS_COUNT(keys); i++)
+        if (!ps_json_get(summary, keys[i]))
+            return false;
+    return true;
+}
+
 json_object *ps_profile_summary(const ps_profile *profile)
 {
     const totals all = total_up(profile);
@@ -152,8 +163,10 @@ json_object *ps_profile_summary(const ps_profile *profile)
     ps_json_set_integer(summary, "straddling_dispatches", profile->account.n_straddling);
     ps_json_set_real(summary, "traced_ms_per_token", all.window / 1e6 / all.n_tokens);
     ps_json_set_real(summary, "gap_scale", all.gap_scale);
-    json_object_object_add(summary, "trace_slowed_kernels",
-                           json_object_new_boolean(all.busy > all.plain));
+    ps_json_add(summary, "trace_slowed_kernels", json_object_new_boolean(all.busy > all.plain));
     add_shares(profile, &all, summary);
-    return summary;
+    if (is_usable(summary))
+        return summary;
+    json_object_put(summary);
+    return NULL;
 }
