@@ -1,6 +1,7 @@
 /* Text and chat messages to a prompt's ids. */
 #include <string.h>
 
+#include "base/json_edit.h"
 #include "engine/engine.h"
 
 static ps_status encode(const ps_engine *engine, const char *text, size_t size, bool add_special,
@@ -34,23 +35,14 @@ static ps_status check_messages(json_object *messages, ps_error *error)
     return PS_OK;
 }
 
-/* Takes over `value`. False without memory. */
-static bool set_variable(json_object *variables, const char *name, json_object *value)
-{
-    if (value && json_object_object_add(variables, name, value) == 0)
-        return true;
-    json_object_put(value);
-    return false;
-}
-
 static ps_status render(const ps_engine *engine, json_object *messages, ps_buffer *prompt,
                         ps_error *error)
 {
     PS_TRY(check_messages(messages, error));
     json_object *variables = json_object_new_object();
     const bool has_all =
-        variables && set_variable(variables, "messages", json_object_get(messages)) &&
-        set_variable(variables, "add_generation_prompt", json_object_new_boolean(true));
+        ps_json_add(variables, "messages", json_object_get(messages)) &&
+        ps_json_add(variables, "add_generation_prompt", json_object_new_boolean(true));
     const ps_status status = has_all
                                  ? ps_chat_template_render(engine->chat, variables, prompt, error)
                                  : PS_FAIL_MEMORY(error);

@@ -72,27 +72,53 @@ static ps_status submit_steps(ps_engine *engine, ps_error *error)
     return PS_OK;
 }
 
-/* Gives each event its text, and destroys the sequences that have finished. */
-static ps_status write_events(ps_engine *engine, int32_t n_events, ps_error *error)
+/* Makes `event` the last of a request whose text found no memory. That is the sequence of advance
+ * `index`. Returns the index of its last advance, since drafts may have given it several. */
+static int32_t end_without_text(ps_engine *engine, int32_t index, int32_t n_advances,
+                                ps_event *event)
 {
+    const ps_advance *advances = engine->advances;
+    while (index + 1 < n_advances && advances[index + 1].event.request == event->request)
+        index++;
+    if (advances[index].event.finish == PS_FINISH_NONE)
+        ps_scheduler_cancel(engine->scheduler, event->request);
+    else
+        ps_sequence_destroy(advances[index].sequence);
+    event->token = -1;
+    event->n_top = 0;
+    event->finish = PS_FINISH_ERROR;
+    event->error = "out of memory";
+    return index;
+}
+
+/* Makes an event with its text of each advance, and destroys the sequences that have finished.
+ * Returns the number of events. */
+static size_t write_events(ps_engine *engine, int32_t n_advances)
+{
+    size_t n_events = 0;
     ps_buffer_truncate(&engine->text, 0);
-    for (int32_t i = 0; i < n_events; i++) {
+    for (int32_t i = 0; i < n_advances; i++) {
         ps_sequence *sequence = engine->advances[i].sequence;
-        ps_event *event = &engine->events[i];
+        ps_event *event = &engine->events[n_events++];
         const size_t start = engine->text.size;
         *event = engine->advances[i].event;
         ps_sequence_append_text(sequence, event, &engine->text);
-        event->text_size = engine->text.size - start;
-        if (event->finish != PS_FINISH_NONE)
+        if (engine->text.failed) {
+            engine->text.failed = false;
+            ps_buffer_truncate(&engine->text, start);
+            i = end_without_text(engine, i, n_advances, event);
+        } else if (event->finish != PS_FINISH_NONE) {
             ps_sequence_destroy(sequence);
+        }
+        event->text_size = engine->text.size - start;
     }
     /* Only now has the buffer stopped moving. */
     const char *text = engine->text.data;
-    for (int32_t i = 0; i < n_events; i++) {
+    for (size_t i = 0; i < n_events; i++) {
         engine->events[i].text = text;
         text += engine->events[i].text_size;
     }
-    return engine->text.failed ? PS_FAIL_MEMORY(error) : PS_OK;
+    return n_events;
 }
 
 static ps_status run_step(ps_engine *engine, size_t *n_events, ps_error *error)
@@ -104,8 +130,7 @@ static ps_status run_step(ps_engine *engine, size_t *n_events, ps_error *error)
                ? ps_pooled_collect(engine, error)
                : engine->backend->ops->collect(engine->backend, engine->sampled, error));
     const int32_t n = ps_scheduler_complete(engine->scheduler, engine->sampled, engine->advances);
-    PS_TRY(write_events(engine, n, error));
-    *n_events = (size_t)n;
+    *n_events = write_events(engine, n);
     return PS_OK;
 }
 

@@ -2,21 +2,13 @@
 
 #include <string.h>
 
+#include "base/json_edit.h"
 #include "models/family.h"
-
-/* Takes `value`, which is NULL without memory. */
-static bool set(json_object *object, const char *key, json_object *value)
-{
-    if (value && json_object_object_add(object, key, value) == 0)
-        return true;
-    json_object_put(value);
-    return false;
-}
 
 static bool set_default(json_object *object, const char *key, json_object *value)
 {
     if (!ps_json_get(object, key))
-        return set(object, key, value);
+        return ps_json_add(object, key, value);
     json_object_put(value);
     return true;
 }
@@ -24,15 +16,15 @@ static bool set_default(json_object *object, const char *key, json_object *value
 static bool copy_key(json_object *config, const char *from, const char *to)
 {
     json_object *value = ps_json_get(config, from);
-    return !value || set(config, to, json_object_get(value));
+    return !value || ps_json_add(config, to, json_object_get(value));
 }
 
 static bool set_format(json_object *object, const char *key, ps_weight_format format)
 {
     json_object *entry = json_object_new_object();
-    return set(object, key, entry) &&
-           set(entry, "group_size", json_object_new_int(format.group_size)) &&
-           set(entry, "bits", json_object_new_int(format.bits));
+    return ps_json_add(object, key, entry) &&
+           ps_json_add(entry, "group_size", json_object_new_int(format.group_size)) &&
+           ps_json_add(entry, "bits", json_object_new_int(format.bits));
 }
 
 /* mlx-lm reads most families' rope only in the older spelling, and defaults to another theta. */
@@ -47,7 +39,7 @@ static bool spell_rope(json_object *config, json_object *saved, double default_t
     if (kind && strcmp(kind, "default") != 0 &&
         !set_default(config, "rope_scaling", json_object_get(saved)))
         return false;
-    return theta ? set(config, "rope_theta", json_object_get(theta))
+    return theta ? ps_json_add(config, "rope_theta", json_object_get(theta))
                  : set_default(config, "rope_theta", json_object_new_double(default_theta));
 }
 
@@ -55,14 +47,11 @@ static bool spell_rope(json_object *config, json_object *saved, double default_t
 static bool spell_granite(json_object *config, const ps_plan *plan)
 {
     json_object *types = json_object_new_array();
-    bool ok = set(config, "layer_types", types);
+    bool ok = ps_json_add(config, "layer_types", types);
     for (const ps_op *op = plan->ops; ok && op < plan->ops + plan->n_ops; op++) {
-        if (op->kind != PS_OP_MIXER && op->kind != PS_OP_ATTENTION)
-            continue;
-        json_object *type = json_object_new_string(op->kind == PS_OP_MIXER ? "mamba" : "attention");
-        ok = type && json_object_array_add(types, type) == 0;
-        if (!ok)
-            json_object_put(type);
+        const char *type = op->kind == PS_OP_MIXER ? "mamba" : "attention";
+        if (op->kind == PS_OP_MIXER || op->kind == PS_OP_ATTENTION)
+            ok = ps_json_add(types, NULL, json_object_new_string(type));
     }
     return ok && set_default(config, "position_embedding_type", json_object_new_string("nope")) &&
            (ps_plan_count(plan, PS_OP_EXPERTS) > 0 ||
@@ -93,7 +82,7 @@ static bool spell_gemma3(json_object *config, const ps_plan *plan)
 {
     json_object *saved = ps_json_get(config, "rope_parameters");
     json_object *theta = ps_json_get(ps_json_get(saved, "sliding_attention"), "rope_theta");
-    return (!theta || set(config, "rope_local_base_freq", json_object_get(theta))) &&
+    return (!theta || ps_json_add(config, "rope_local_base_freq", json_object_get(theta))) &&
            spell_period(config, "sliding_window_pattern", plan) &&
            spell_rope(config, ps_json_get(saved, "full_attention"), 1e6);
 }
@@ -145,7 +134,7 @@ static bool spell_model_type(json_object *config)
     const char *model_type = ps_json_get_string(config, "model_type");
     for (size_t i = 0; model_type && i < PS_COUNT(names); i++)
         if (strcmp(model_type, names[i][0]) == 0)
-            return set(config, "model_type", json_object_new_string(names[i][1]));
+            return ps_json_add(config, "model_type", json_object_new_string(names[i][1]));
     return true;
 }
 
@@ -156,11 +145,12 @@ bool ps_mlx_config_update(json_object *config, const ps_plan *plan, ps_weight_fo
     json_object *text = ps_family_text_config(&whole).object;
     const bool tied = plan->ops[plan->target.n_ops - 2].product.weight == plan->ops[0].embed.table;
     return text && set_format(config, "quantization", format) &&
-           set(ps_json_get(config, "quantization"), "mode", json_object_new_string("affine")) &&
+           ps_json_add(ps_json_get(config, "quantization"), "mode",
+                       json_object_new_string("affine")) &&
            copy_key(config, "quantization", "quantization_config") &&
-           set(config, "tie_word_embeddings", json_object_new_boolean(tied)) &&
-           set(text, "tie_word_embeddings", json_object_new_boolean(tied)) &&
-           set(config, "vocab_size", json_object_new_int(plan->vocab_size)) &&
+           ps_json_add(config, "tie_word_embeddings", json_object_new_boolean(tied)) &&
+           ps_json_add(text, "tie_word_embeddings", json_object_new_boolean(tied)) &&
+           ps_json_add(config, "vocab_size", json_object_new_int(plan->vocab_size)) &&
            spell_family(text, ps_family_model_type(&whole), plan) && spell_model_type(config);
 }
 

@@ -104,6 +104,35 @@ static void every_depth_sees_drafts_stand_and_fall(void **state)
     }
 }
 
+/* It strikes each step in turn, so also amid drafts that stand and at a reply's last token. */
+static void no_memory_for_a_text_ends_only_its_request(void **state)
+{
+    (void)state;
+    for (int i = 0; i < 2 * N_DEVICES; i++) {
+        ps_engine *engine = start(&PAIRINGS[0], i % N_DEVICES,
+                                  SETTINGS("parallel", "2", "draft-min", "3", "draft-max", "3"));
+        int32_t prompt[5];
+        ps_request request = make_request(engine, prompt, 5, 13, 1);
+        request.mask = i / N_DEVICES ? sparse_mask : NULL;
+        const reply expected = expected_reply(engine, &request);
+        for (int n_sound_steps = 0;; n_sound_steps++) {
+            reply first, second;
+            submit(engine, request, &first);
+            submit(engine, request, &second);
+            for (int j = 0; j < n_sound_steps; j++)
+                step(engine);
+            if (first.finish != PS_FINISH_NONE)
+                break;
+            engine->text.failed = true;
+            finish_all(engine);
+            assert_int_equal(first.finish, PS_FINISH_ERROR);
+            assert_string_equal(first.error, "out of memory");
+            assert_reply(&second, &expected);
+        }
+        ps_engine_destroy(engine);
+    }
+}
+
 static void a_draft_model_reads_a_cached_prompt_only_once(void **state)
 {
     (void)state;
@@ -347,6 +376,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_traffic_gives_the_tokens_of_plain_decoding),
         cmocka_unit_test(every_depth_sees_drafts_stand_and_fall),
+        cmocka_unit_test(no_memory_for_a_text_ends_only_its_request),
         cmocka_unit_test(a_draft_model_reads_a_cached_prompt_only_once),
         cmocka_unit_test(a_benchmark_gets_the_acceptance_that_it_imposes),
         cmocka_unit_test(lookup_follows_the_longest_match),

@@ -1,6 +1,7 @@
 /* From a GGUF file's metadata to a config. */
 #include <string.h>
 
+#include "base/json_edit.h"
 #include "models/gguf/architecture.h"
 
 /* What a list has for all layers that don't have 0, or NULL if all do. A list of different values,
@@ -23,10 +24,7 @@ static json_object *for_all_layers(json_object *value)
 static void add_member(const ps_translation *model, json_object *object, const char *key,
                        json_object *value)
 {
-    if (object && value && json_object_object_add(object, key, value) == 0)
-        return;
-    json_object_put(value);
-    if (model->metadata.error->code == PS_OK)
+    if (!ps_json_add(object, key, value) && model->metadata.error->code == PS_OK)
         (void)PS_FAIL_MEMORY(model->metadata.error);
 }
 
@@ -48,13 +46,21 @@ void ps_translate_set(ps_translation *model, const char *own, const char *publis
     add_member(model, model->config, published, value);
 }
 
+/* Of a table's fallback. NULL without memory. */
+static json_object *parsed(const char *text)
+{
+    json_object *value;
+    ps_json_parse(text, strlen(text), &value, &(ps_error){0});
+    return value;
+}
+
 void ps_translate_keys(ps_translation *model, const ps_key_rename *keys)
 {
     for (const ps_key_rename *key = keys; key->own; key++) {
         json_object *value = for_all_layers(ps_json_get(model->metadata.object, key->own));
         if (value || key->fallback)
             ps_translate_set(model, key->own, key->published,
-                             value ? json_object_get(value) : json_tokener_parse(key->fallback));
+                             value ? json_object_get(value) : parsed(key->fallback));
         else if (!ps_json_get(model->config, key->published))
             name_key(model, key->own, key->published);
     }
@@ -88,9 +94,8 @@ void ps_translate_presence(ps_translation *model, const char *published, const c
 
 json_object *ps_translate_append(json_object *list, json_object *item)
 {
-    if (list && item && json_object_array_add(list, item) == 0)
+    if (ps_json_add(list, NULL, item))
         return list;
-    json_object_put(item);
     json_object_put(list);
     return NULL;
 }

@@ -1,4 +1,5 @@
 /* The architectures with latent attention: DeepSeek-V3, V3.2 and GLM-5. */
+#include "base/json_edit.h"
 #include "models/gguf/architecture.h"
 
 static const ps_tensor_rename DEEPSEEK[] = {
@@ -66,7 +67,7 @@ static void describe_deepseek(ps_translation *model)
     if (ps_translate_has_any(model, ".attn_q_a.weight"))
         ps_translate_integer(model, "attention.q_lora_rank", "q_lora_rank",
                              ps_translate_size(model, "attention.q_lora_rank", PS_MAX_WIDTH));
-    else if (json_object_object_add(model->config, "q_lora_rank", NULL) != 0)
+    else if (!ps_json_add_or_null(model->config, "q_lora_rank", NULL))
         (void)PS_FAIL_MEMORY(model->metadata.error);
 
     /* The key is a tenth of "mscale_all_dim", which "mscale" equals in every release. */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json_edit.h"
 #include "models/gguf/architecture.h"
 
 /* ---- Opening ---- */
@@ -46,13 +47,11 @@ static json_object *members_under(json_object *object, const char *name)
     json_object_object_foreachC(object, entry)
     {
         const char *rest = ps_name_below(entry.key, name);
-        if (!members || !rest || *rest != '.')
-            continue;
-        if (json_object_object_add(members, rest + 1, entry.val) != 0) {
+        if (rest && *rest == '.' &&
+            !ps_json_add_or_null(members, rest + 1, json_object_get(entry.val))) {
             json_object_put(members);
             return NULL;
         }
-        json_object_get(entry.val);
     }
     return members;
 }
