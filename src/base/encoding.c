@@ -1,5 +1,6 @@
 #include "base/encoding.h"
 
+#include <errno.h>
 #include <iconv.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,6 +14,8 @@ size_t ps_encoding_mark_size(const char *text, size_t size)
 static ps_status convert(const char *encoding, const char *name, ps_buffer *text, ps_error *error)
 {
     iconv_t converter = iconv_open("UTF-8", encoding);
+    if ((intptr_t)converter == -1 && errno == ENOMEM)
+        return PS_FAIL_MEMORY(error);
     if ((intptr_t)converter == -1)
         return PS_FAIL(error, PS_ERROR_UNSUPPORTED, "%s: this system can't read %s", name,
                        encoding);

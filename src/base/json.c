@@ -1,6 +1,5 @@
 #include "base/json.h"
 
-#include <errno.h>
 #include <math.h>
 
 #include "base/file.h"
@@ -55,17 +54,9 @@ size_t ps_json_length(const json_object *array)
     return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
 }
 
-/* json-c leaves out what it finds no room for, and only errno tells. An allocation that succeeds
- * may set that too, but a second try then needs none. */
 const char *ps_json_text(json_object *value)
 {
-    for (int turn = 0; turn < 2; turn++) {
-        errno = 0;
-        const char *text = json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
-        if (text && errno != ENOMEM)
-            return text;
-    }
-    return "";
+    return ps_json_format(value, JSON_C_TO_STRING_PLAIN);
 }
 
 double ps_json_get_real(const json_object *object, const char *key)

@@ -1,5 +1,6 @@
 #include "base/json_edit.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -64,4 +65,18 @@ json_object *ps_json_copy(json_object *value)
         return copy;
     json_object_put(copy);
     return NULL;
+}
+
+/* json-c leaves out what it finds no room for, and only errno tells. An allocation that succeeds
+ * may set that too, but a second try then needs none. */
+const char *ps_json_format(json_object *value, int flags)
+{
+    for (int turn = 0; turn < 2; turn++) {
+        errno = 0;
+        const char *text =
+            json_object_to_json_string_ext(value, flags | JSON_C_TO_STRING_NOSLASHESCAPE);
+        if (text && errno != ENOMEM)
+            return text;
+    }
+    return "";
 }

@@ -1,4 +1,4 @@
-/* Building json-c's values so that a lack of memory shows, and nothing leaks. */
+/* Building and printing json-c's values so that a lack of memory shows, and nothing leaks. */
 #ifndef PS_BASE_JSON_EDIT_H
 #define PS_BASE_JSON_EDIT_H
 
@@ -12,5 +12,7 @@ bool ps_json_add_or_null(json_object *container, const char *key, json_object *v
 /* A deep copy, since a new reference to the caller's value would race with other threads. NULL
  * for null, and without memory. */
 json_object *ps_json_copy(json_object *value);
+/* As ps_json_text, with JSON_C_TO_STRING_ flags. Both give "" without memory. */
+const char *ps_json_format(json_object *value, int flags);
 
 #endif

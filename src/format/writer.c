@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/json_edit.h"
 #include "base/system.h"
 
 static const char STAGING[] = ".penstock-partial", WEIGHTS[] = "model.safetensors",
@@ -284,9 +285,8 @@ ps_status ps_writer_write(ps_writer *writer, const ps_tensor *tensor, uint64_t f
 
 static ps_status write_config(const ps_writer *writer, json_object *config, ps_error *error)
 {
-    const char *text = json_object_to_json_string_ext(
-        config, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE);
-    if (!text)
+    const char *text = ps_json_format(config, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED);
+    if (!*text)
         return PS_FAIL_MEMORY(error);
     const size_t size = strlen(text);
     const int file = create_file(writer, STAGED_CONFIG);

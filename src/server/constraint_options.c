@@ -18,7 +18,10 @@ static void parse_schema(const ps_field *field, ps_text text, ps_task *task)
 {
     json_object *schema;
     ps_error error;
-    if (ps_json_parse(text.text, text.size, &schema, &error) != PS_OK)
+    const ps_status status = ps_json_parse(text.text, text.size, &schema, &error);
+    if (status == PS_ERROR_MEMORY)
+        ps_field_allocated(field, NULL);
+    else if (status != PS_OK)
         ps_field_fail(field, "has %s", error.message);
     else if (!schema)
         ps_field_fail(field, "must be a JSON Schema");

@@ -239,8 +239,10 @@ void ps_field_encode(const ps_field *field, const ps_engine *engine, ps_text tex
 
 static const char *plain_text(const ps_field *field)
 {
-    const char *text = json_object_to_json_string_ext(field->value, JSON_C_TO_STRING_PLAIN);
-    return text ? text : "";
+    const char *text = ps_json_text(field->value);
+    if (!*text)
+        ps_field_allocated(field, NULL);
+    return text;
 }
 
 static bool is_neutral(const ps_field *field, const char *neutral)

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json_edit.h"
+
 ps_task ps_task_default(const ps_service *service)
 {
     const ps_settings *settings = service->settings;
@@ -56,9 +58,8 @@ static ps_status merge_variables(ps_task *task, const ps_settings *settings, ps_
         return PS_OK;
     json_object_object_foreach(own, name, value)
     {
-        if (json_object_object_add(merged, name, value) != 0)
+        if (!ps_json_add_or_null(merged, name, json_object_get(value)))
             return PS_FAIL_MEMORY(error);
-        json_object_get(value);
     }
     return PS_OK;
 }

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json_edit.h"
+
 enum { MAX_LOGGED_OMISSIONS = 8 };
 
 static bool has_failed(const ps_transcript *transcript)
@@ -18,19 +20,14 @@ static json_object *kept(ps_transcript *transcript, json_object *value)
 void ps_transcript_put(ps_transcript *transcript, json_object *object, const char *key,
                        json_object *value)
 {
-    if (object && value && !json_object_object_add(object, key, value))
-        return;
-    json_object_put(value);
-    ps_field_allocated(&transcript->body, NULL);
+    if (!ps_json_add(object, key, value))
+        ps_field_allocated(&transcript->body, NULL);
 }
 
 /* Takes `value`. */
 static void append(ps_transcript *transcript, json_object *array, json_object *value)
 {
-    if (array && value && !json_object_array_add(array, value))
-        return;
-    json_object_put(value);
-    ps_field_allocated(&transcript->body, NULL);
+    ps_transcript_put(transcript, array, NULL, value);
 }
 
 static json_object *string_of(const ps_buffer *text)

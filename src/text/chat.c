@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json_edit.h"
 #include "text/jinja/jinja.h"
 #include "text/tokenizer/gguf_keys.h"
 #include "text/tokenizer/unicode.h"
@@ -138,10 +139,7 @@ static ps_status read_templates(ps_chat_template *chat, const char *folder,
 static ps_status set_default(ps_chat_template *chat, const char *name, json_object *value,
                              ps_error *error)
 {
-    if (json_object_object_add(chat->defaults, name, value) == 0)
-        return PS_OK;
-    json_object_put(value);
-    return PS_FAIL_MEMORY(error);
+    return ps_json_add_or_null(chat->defaults, name, value) ? PS_OK : PS_FAIL_MEMORY(error);
 }
 
 /* A token is a string or {"content": ...}, and null unsets it. Switches such as add_bos_token

@@ -1,5 +1,6 @@
 /* From a path that a user gave to the file that a GGUF model is opened by. */
 #include <dirent.h>
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -27,13 +28,14 @@ const char *ps_gguf_other_kind(const ps_gguf *gguf)
 }
 
 /* A damaged file counts, so that opening it reports the fault. */
-static bool may_be_model(const char *path)
+static ps_status check_kind(const char *path, bool *may_be_model, ps_error *error)
 {
     ps_gguf *gguf;
-    ps_error unused;
-    const bool is_other = ps_gguf_open(path, &gguf, &unused) == PS_OK && ps_gguf_other_kind(gguf);
+    ps_error fault;
+    const ps_status status = ps_gguf_open(path, &gguf, &fault);
+    *may_be_model = status == PS_OK ? !ps_gguf_other_kind(gguf) : !ps_path_is_folder(path);
     ps_gguf_destroy(gguf);
-    return !is_other && !ps_path_is_folder(path);
+    return status == PS_ERROR_MEMORY ? PS_FAIL_MEMORY(error) : PS_OK;
 }
 
 /* macOS leaves a ._NAME beside each file, and llama.cpp's converter an mtp-NAME with one layer. */
@@ -49,11 +51,14 @@ static ps_status find_only_model(const char *folder, ps_path *model, ps_error *e
     struct dirent **entries = NULL;
     const int count = scandir(folder, &entries, is_candidate, alphasort);
     ps_path found = {""};
-    ps_status status = PS_OK;
+    ps_status status = count < 0 && errno == ENOMEM ? PS_FAIL_MEMORY(error) : PS_OK;
     for (int i = 0; i < count && status == PS_OK; i++) {
         const ps_path name = ps_gguf_part_name(entries[i]->d_name, 1);
         const ps_path path = ps_path_join(folder, name.text);
-        if (strcmp(name.text, found.text) == 0 || !may_be_model(path.text))
+        bool may_be_model = false;
+        if (strcmp(name.text, found.text) != 0)
+            status = check_kind(path.text, &may_be_model, error);
+        if (status != PS_OK || !may_be_model)
             continue;
         if (*found.text)
             status = PS_FAIL(error, PS_ERROR_ARGUMENT,

@@ -122,29 +122,29 @@ ps_path ps_hub_path(const ps_hub_repository *repository, const char *area, const
     return ps_path_join(ps_path_join(repository->folder.text, area).text, name);
 }
 
-bool ps_hub_read_ref(const ps_hub_repository *repository, const char *revision,
-                     ps_hub_commit *commit)
+ps_status ps_hub_read_ref(const ps_hub_repository *repository, const char *revision,
+                          ps_hub_commit *commit, ps_error *error)
 {
     ps_buffer ref = {0};
-    ps_error ignored;
+    ps_error fault = {0};
     const char *text = revision;
     if (!ps_hub_is_hash(revision, PS_HUB_SHA1_DIGITS)) {
-        if (ps_file_read_text(ps_hub_path(repository, "refs", revision).text, &ref, &ignored) ==
+        if (ps_file_read_text(ps_hub_path(repository, "refs", revision).text, &ref, &fault) ==
             PS_OK)
             ps_buffer_truncate(&ref, strcspn(ref.data, "\r\n"));
         text = ref.data;
     }
-    const bool found = ps_hub_is_hash(text, PS_HUB_SHA1_DIGITS);
-    if (found)
-        memcpy(commit->text, text, sizeof commit->text);
+    snprintf(commit->text, sizeof commit->text, "%.40s",
+             ps_hub_is_hash(text, PS_HUB_SHA1_DIGITS) ? text : "");
     ps_buffer_free(&ref);
-    return found;
+    return fault.code == PS_ERROR_MEMORY ? PS_FAIL_MEMORY(error) : PS_OK;
 }
 
 ps_status ps_hub_write_ref(const ps_hub_repository *repository, const char *commit, ps_error *error)
 {
     ps_hub_commit known;
-    if (ps_hub_read_ref(repository, repository->revision, &known) && !strcmp(known.text, commit))
+    PS_TRY(ps_hub_read_ref(repository, repository->revision, &known, error));
+    if (!strcmp(known.text, commit))
         return PS_OK;
     /* Written aside and renamed, so that a full disk leaves the old ref standing. */
     char name[32];

@@ -42,9 +42,10 @@ ps_status ps_hub_locate(const ps_settings *settings, const char *text,
 /* REPOSITORY/AREA/NAME, as in ("snapshots", commit). */
 ps_path ps_hub_path(const ps_hub_repository *repository, const char *area, const char *name);
 
-/* The commit that a revision is, or stood for when last seen. False when the cache doesn't say. */
-bool ps_hub_read_ref(const ps_hub_repository *repository, const char *revision,
-                     ps_hub_commit *commit);
+/* The commit that a revision is, or stood for when last seen; empty when the cache doesn't say.
+ * Only a lack of memory fails. */
+ps_status ps_hub_read_ref(const ps_hub_repository *repository, const char *revision,
+                          ps_hub_commit *commit, ps_error *error);
 ps_status ps_hub_write_ref(const ps_hub_repository *repository, const char *commit,
                            ps_error *error);
 

@@ -6,6 +6,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/json_edit.h"
+
 int64_t ps_disk_file_size(const char *path)
 {
     struct stat status;
@@ -28,13 +30,18 @@ json_object *ps_disk_list_files(const char *folder)
     const ps_path root = ps_path_join(folder, ".");
     json_object *files = json_object_new_object();
     FTS *walk = files ? ps_disk_open_walk(root.text) : NULL;
-    if (!walk)
+    bool is_whole = walk;
+    for (FTSENT *entry; is_whole && (entry = fts_read(walk));)
+        is_whole = ps_disk_file_size(entry->fts_path) < 0
+                       ? entry->fts_errno != ENOMEM
+                       : ps_json_add_or_null(files, entry->fts_path + strlen(root.text) + 1, NULL);
+    is_whole &= errno != ENOMEM;
+    if (walk)
+        fts_close(walk);
+    if (is_whole)
         return files;
-    for (FTSENT *entry; (entry = fts_read(walk));)
-        if (ps_disk_file_size(entry->fts_path) >= 0)
-            json_object_object_add(files, entry->fts_path + strlen(root.text) + 1, NULL);
-    fts_close(walk);
-    return files;
+    json_object_put(files);
+    return NULL;
 }
 
 ps_status ps_disk_make_parents(const char *path, ps_error *error)

@@ -139,7 +139,8 @@ static void keep_other_models(const ps_hub_session *session, json_object *listin
 {
     const ps_hub_repository *repository = session->repository;
     ps_hub_commit old;
-    if (!ps_hub_read_ref(repository, repository->revision, &old) ||
+    ps_error ignored; /* a file is then fetched when it is next used */
+    if (ps_hub_read_ref(repository, repository->revision, &old, &ignored) != PS_OK || !*old.text ||
         !strcmp(old.text, session->commit.text))
         return;
     json_object *files = ps_disk_list_files(ps_hub_path(repository, "snapshots", old.text).text);
@@ -149,7 +150,6 @@ static void keep_other_models(const ps_hub_session *session, json_object *listin
     json_object_object_foreachC(files, kept)
     {
         ps_hub_file file = {.name = kept.key};
-        ps_error ignored; /* the file is then fetched when it is next used */
         if ((is_gguf || ps_gguf_has_extension(file.name)) && ps_hub_is_listed(listing, file.name) &&
             ps_hub_describe(session, &file, &ignored) == PS_OK &&
             ps_hub_missing_bytes(session, &file) == 0)
@@ -211,10 +211,13 @@ static ps_status resolve_name(const ps_settings *settings, const char *name, ps_
 {
     ps_hub_repository repository;
     PS_TRY(ps_hub_locate(settings, name, &repository, error));
-    ps_hub_commit commit = {""};
+    ps_hub_commit commit;
+    PS_TRY(ps_hub_read_ref(&repository, repository.revision, &commit, error));
     ps_cached_model cached = {.state = PS_SNAPSHOT_INCOMPLETE};
-    if (ps_hub_read_ref(&repository, repository.revision, &commit))
+    if (*commit.text)
         cached = ps_hub_find_cached(&repository, commit.text);
+    if (cached.state == PS_SNAPSHOT_UNKNOWN)
+        return PS_FAIL_MEMORY(error);
     *folder = cached.path;
     const bool has_weights = cached.state == PS_SNAPSHOT_UNCONFIRMED;
     if (cached.state == PS_SNAPSHOT_COMPLETE || (remote && has_weights))
@@ -229,7 +232,7 @@ static ps_status resolve_name(const ps_settings *settings, const char *name, ps_
             : download(settings, &repository, revision, folder, &answered, error);
     if (status == PS_OK)
         return PS_OK;
-    if (answered)
+    if (answered || status == PS_ERROR_MEMORY)
         return ps_error_prefix(error, "%s", name);
     if (!has_weights)
         return fail_uncached(&repository, name, commit.text, error);

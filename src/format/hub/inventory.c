@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/json_edit.h"
 #include "format/gguf.h"
 #include "format/hub/disk.h"
 #include "format/hub/quants.h"
@@ -44,74 +45,76 @@ static int64_t size_on_disk(const ps_hub_repository *repository)
     return total_bytes;
 }
 
+/* These four are false without memory. */
+
 /* Adds the refs that lead to the commit, or the commit itself when none does. */
-static void add_revisions(const ps_hub_repository *repository, const char *commit,
+static bool add_revisions(const ps_hub_repository *repository, const char *commit,
                           json_object *revisions)
 {
     const size_t n_before = ps_json_length(revisions);
     const ps_path refs = ps_path_join(repository->folder.text, "refs");
     FTS *walk = ps_disk_open_walk(refs.text);
-    for (FTSENT *entry; walk && (entry = fts_read(walk));) {
+    bool ok = walk;
+    for (FTSENT *entry; ok && (entry = fts_read(walk));) {
         if (entry->fts_info != FTS_F || entry->fts_level == 0)
             continue;
         const char *revision = entry->fts_path + strlen(refs.text) + 1;
         ps_hub_commit target;
-        if (ps_hub_read_ref(repository, revision, &target) && !strcmp(target.text, commit))
-            json_object_array_add(revisions, json_object_new_string(revision));
+        ps_error ignored;
+        ok = ps_hub_read_ref(repository, revision, &target, &ignored) == PS_OK &&
+             (strcmp(target.text, commit) != 0 ||
+              ps_json_add(revisions, NULL, json_object_new_string(revision)));
     }
     close_walk(walk);
-    if (ps_json_length(revisions) == n_before)
-        json_object_array_add(revisions, json_object_new_string(commit));
+    return ok && (ps_json_length(revisions) > n_before ||
+                  ps_json_add(revisions, NULL, json_object_new_string(commit)));
 }
 
-/* Whether the snapshot has a GGUF model at all. */
-static bool add_quants(const char *snapshot, json_object *quants)
+/* The keys of `quants` gain its GGUF models. */
+static bool add_snapshot(const ps_hub_repository *repository, const FTSENT *snapshot,
+                         json_object *revisions, json_object *quants)
 {
-    json_object *files = ps_disk_list_files(snapshot);
-    const bool has_any = files && *ps_hub_quant_words(files).text;
-    if (has_any)
-        ps_hub_add_quants(files, quants);
+    json_object *files = ps_disk_list_files(snapshot->fts_path);
+    const ps_snapshot_state state =
+        !files || !ps_hub_add_quants(files, quants) ? PS_SNAPSHOT_UNKNOWN
+        : *ps_hub_quant_words(files).text           ? PS_SNAPSHOT_COMPLETE
+                                          : ps_hub_checkpoint_state(repository, snapshot->fts_name);
     json_object_put(files);
-    return has_any;
+    return state == PS_SNAPSHOT_INCOMPLETE ||
+           (state != PS_SNAPSHOT_UNKNOWN &&
+            add_revisions(repository, snapshot->fts_name, revisions));
 }
 
-static void describe_snapshots(const ps_hub_repository *repository, json_object *revisions,
-                               json_object *quants)
+static bool add_snapshots(const ps_hub_repository *repository, json_object *revisions,
+                          json_object *quants)
 {
     json_object *distinct = json_object_new_object();
     if (!distinct)
-        return;
+        return false;
     FTS *walk = ps_disk_open_walk(ps_path_join(repository->folder.text, "snapshots").text);
-    for (FTSENT *entry; (entry = next_at_depth(walk, 1));)
-        if (add_quants(entry->fts_path, distinct) ||
-            ps_hub_checkpoint_state(repository, entry->fts_name) != PS_SNAPSHOT_INCOMPLETE)
-            add_revisions(repository, entry->fts_name, revisions);
+    bool ok = walk;
+    for (FTSENT *entry; ok && (entry = next_at_depth(walk, 1));)
+        ok = add_snapshot(repository, entry, revisions, distinct);
     close_walk(walk);
     json_object_iter quant;
     json_object_object_foreachC(distinct, quant)
     {
-        json_object_array_add(quants, json_object_new_string(quant.key));
+        ok = ok && ps_json_add(quants, NULL, json_object_new_string(quant.key));
     }
     json_object_put(distinct);
+    return ok;
 }
 
-static json_object *describe_model(const ps_hub_repository *repository)
+static bool add_model(const ps_hub_repository *repository, json_object *models)
 {
     json_object *model = json_object_new_object();
-    json_object *revisions = json_object_new_array(), *quants = json_object_new_array();
-    if (!model || !revisions || !quants) {
-        json_object_put(model);
-        json_object_put(revisions);
-        json_object_put(quants);
-        return NULL;
-    }
-    describe_snapshots(repository, revisions, quants);
-    json_object_object_add(model, "name", json_object_new_string(repository->name));
-    json_object_object_add(model, "path", json_object_new_string(repository->folder.text));
-    json_object_object_add(model, "size_bytes", json_object_new_int64(size_on_disk(repository)));
-    json_object_object_add(model, "revisions", revisions);
-    json_object_object_add(model, "quants", quants);
-    return model;
+    return ps_json_add(models, NULL, model) &&
+           ps_json_add(model, "name", json_object_new_string(repository->name)) &&
+           ps_json_add(model, "path", json_object_new_string(repository->folder.text)) &&
+           ps_json_add(model, "size_bytes", json_object_new_int64(size_on_disk(repository))) &&
+           ps_json_add(model, "revisions", json_object_new_array()) &&
+           ps_json_add(model, "quants", json_object_new_array()) &&
+           add_snapshots(repository, ps_json_get(model, "revisions"), ps_json_get(model, "quants"));
 }
 
 /* False unless the folder's name is that of a model: models--OWNER--NAME. */
@@ -143,13 +146,9 @@ ps_status ps_hub_list(const ps_settings *settings, json_object **models, ps_erro
     ps_status status = walk ? PS_OK : PS_FAIL_MEMORY(error);
     for (FTSENT *entry; status == PS_OK && (entry = next_at_depth(walk, 1));) {
         ps_hub_repository repository;
-        if (!locate_folder(settings, entry->fts_name, &repository))
-            continue;
-        json_object *model = describe_model(&repository);
-        if (!model || json_object_array_add(*models, model) != 0) {
-            json_object_put(model);
+        if (locate_folder(settings, entry->fts_name, &repository) &&
+            !add_model(&repository, *models))
             status = PS_FAIL_MEMORY(error);
-        }
     }
     close_walk(walk);
     return status;
@@ -228,6 +227,7 @@ static bool is_linked(const ps_hub_repository *repository, const char *blob)
     for (FTSENT *entry; !found && (entry = fts_read(walk));)
         found = blob ? !strcmp(blob_of(entry->fts_path).text, blob)
                      : ps_disk_file_size(entry->fts_path) >= 0;
+    found |= errno == ENOMEM; /* the walk has ended early */
     close_walk(walk);
     return found;
 }
@@ -251,7 +251,10 @@ static ps_status remove_quant(const ps_settings *settings, const ps_hub_reposito
     ps_status status = PS_OK;
     FTS *walk = ps_disk_open_walk(ps_path_join(repository->folder.text, "snapshots").text);
     for (FTSENT *entry; status == PS_OK && (entry = next_at_depth(walk, 1));) {
-        const ps_path path = ps_hub_find_cached(repository, entry->fts_name).path;
+        const ps_cached_model cached = ps_hub_find_cached(repository, entry->fts_name);
+        const ps_path path = cached.path;
+        if (cached.state == PS_SNAPSHOT_UNKNOWN)
+            status = PS_FAIL_MEMORY(error);
         if (ps_disk_file_size(path.text) < 0)
             continue;
         *found = true;

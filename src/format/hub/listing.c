@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "base/json_edit.h"
+
 enum { MAX_LISTING_BYTES = 64 << 20 };
 
 static ps_status request(ps_hub_session *session, const char *revision, json_object **listing,
@@ -14,9 +16,9 @@ static ps_status request(ps_hub_session *session, const char *revision, json_obj
     ps_status status =
         path.failed ? PS_FAIL_MEMORY(error)
                     : ps_hub_get_text(session->client, path.data, MAX_LISTING_BYTES, &text, error);
-    ps_error ignored;
-    if (status == PS_OK && text.size > 0)
-        ps_json_parse(text.data, text.size, listing, &ignored);
+    ps_error fault;
+    if (status == PS_OK && ps_json_parse(text.data, text.size, listing, &fault) == PS_ERROR_MEMORY)
+        status = PS_FAIL_MEMORY(error);
     ps_buffer_free(&path);
     ps_buffer_free(&text);
     PS_TRY(status);
@@ -39,7 +41,7 @@ ps_status ps_hub_request_listing(ps_hub_session *session, const char *revision, 
     json_object *siblings = ps_json_get(listing, "siblings");
     for (size_t i = 0; status == PS_OK && i < ps_json_length(siblings); i++) {
         const char *name = ps_json_get_string(json_object_array_get_idx(siblings, i), "rfilename");
-        if (name && json_object_object_add(*files, name, NULL) != 0)
+        if (name && !ps_json_add_or_null(*files, name, NULL))
             status = PS_FAIL_MEMORY(error);
     }
     json_object_put(listing);

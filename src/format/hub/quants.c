@@ -4,6 +4,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/json_edit.h"
 #include "format/gguf.h"
 
 /* Marks Unsloth's own mixes of types, which lie beside the plain ones. */
@@ -165,14 +166,16 @@ ps_status ps_hub_choose_gguf(json_object *files, const char *quant, const char *
 
 /* ---- Listing ---- */
 
-void ps_hub_add_quants(json_object *files, json_object *quants)
+bool ps_hub_add_quants(json_object *files, json_object *quants)
 {
     json_object_iter file;
     json_object_object_foreachC(files, file)
     {
-        if (ps_hub_is_gguf_model(file.key) && !ps_hub_missing_part(files, file.key))
-            json_object_object_add(quants, ps_hub_quant_of(file.key).text, NULL);
+        if (ps_hub_is_gguf_model(file.key) && !ps_hub_missing_part(files, file.key) &&
+            !ps_json_add_or_null(quants, ps_hub_quant_of(file.key).text, NULL))
+            return false;
     }
+    return true;
 }
 
 ps_path ps_hub_quant_words(json_object *files)

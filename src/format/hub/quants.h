@@ -19,8 +19,9 @@ ps_status ps_hub_choose_gguf(json_object *files, const char *quant, const char *
                              ps_error *error);
 /* The first of a file's parts that `files` lacks, or 0. */
 int32_t ps_hub_missing_part(json_object *files, const char *name);
-/* Adds to an object's keys a QUANT for each model of which `files` has every part. */
-void ps_hub_add_quants(json_object *files, json_object *quants);
+/* Adds to an object's keys a QUANT for each model of which `files` has every part. False without
+ * memory. */
+bool ps_hub_add_quants(json_object *files, json_object *quants);
 /* Those QUANTs, between commas. */
 ps_path ps_hub_quant_words(json_object *files);
 

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/json_edit.h"
 #include "format/hub/disk.h"
 #include "format/hub/quants.h"
 
@@ -71,7 +72,7 @@ static ps_status collect_shards(json_object *weight_map, json_object *shards, ps
             return PS_FAIL(error, PS_ERROR_FORMAT,
                            PS_HUB_WEIGHTS_INDEX " names %s, which is not a plain file name",
                            ps_json_text(entry.val));
-        if (json_object_object_add(shards, file, NULL) != 0)
+        if (!ps_json_add_or_null(shards, file, NULL))
             return PS_FAIL_MEMORY(error);
     }
     return PS_OK;
@@ -115,17 +116,21 @@ json_object *ps_hub_module_files(const char *snapshot)
     static const char *const names[] = {"config.json", PS_HUB_WEIGHTS};
     json_object *files = json_object_new_object(), *modules = NULL;
     ps_buffer text = {0};
-    ps_error ignored; /* loading the model reports it */
-    if (files && ps_file_read_text(ps_path_join(snapshot, MODULES).text, &text, &ignored) == PS_OK)
-        ps_json_parse(text.data, text.size, &modules, &ignored);
+    ps_error fault = {0}; /* loading the model reports any other than a lack of memory */
+    if (ps_file_read_text(ps_path_join(snapshot, MODULES).text, &text, &fault) == PS_OK)
+        ps_json_parse(text.data, text.size, &modules, &fault);
+    bool is_whole = fault.code != PS_ERROR_MEMORY;
     for (size_t i = 0; i < PS_MIN(ps_json_length(modules), MAX_MODULES); i++) {
         const char *folder = ps_json_get_string(json_object_array_get_idx(modules, i), "path");
         for (size_t n = 0; folder && ps_hub_count_safe_parts(folder) && n < PS_COUNT(names); n++)
-            json_object_object_add(files, ps_path_join(folder, names[n]).text, NULL);
+            is_whole &= ps_json_add_or_null(files, ps_path_join(folder, names[n]).text, NULL);
     }
     json_object_put(modules);
     ps_buffer_free(&text);
-    return files;
+    if (is_whole)
+        return files;
+    json_object_put(files);
+    return NULL;
 }
 
 /* ---- Records of a commit's files ---- */
@@ -142,27 +147,32 @@ void ps_hub_record_files(const ps_hub_repository *repository, const char *commit
                          json_object *files)
 {
     const ps_path path = record_path(repository, OWN_RECORDS, commit);
-    char *text = ps_format("{\"files\": %s}", ps_json_text(files));
+    const char *list = ps_json_text(files);
+    char *text = *list ? ps_format("{\"files\": %s}", list) : NULL;
     ps_error ignored; /* a read-only cache still serves; it only costs a question each time */
     if (text && ps_disk_make_parents(path.text, &ignored) == PS_OK)
         ps_file_replace(path.text, text, &ignored);
     free(text);
 }
 
-/* NULL when neither huggingface_hub nor Penstock has left one. The caller releases it. */
-static json_object *read_record(const ps_hub_repository *repository, const char *commit)
+/* `files`, which the caller releases, is NULL when neither huggingface_hub nor Penstock has left a
+ * record. False without memory. */
+static bool read_record(const ps_hub_repository *repository, const char *commit,
+                        json_object **files)
 {
     static const char *const areas[] = {"trees", OWN_RECORDS};
-    json_object *files = NULL;
-    for (size_t i = 0; i < PS_COUNT(areas) && !files; i++) {
+    *files = NULL;
+    for (size_t i = 0; i < PS_COUNT(areas) && !*files; i++) {
         json_object *record;
-        ps_error ignored;
-        ps_json_read_file(record_path(repository, areas[i], commit).text, &record, &ignored);
+        ps_error fault;
+        if (ps_json_read_file(record_path(repository, areas[i], commit).text, &record, &fault) ==
+            PS_ERROR_MEMORY)
+            return false;
         if (json_object_is_type(ps_json_get(record, "files"), json_type_object))
-            files = json_object_get(ps_json_get(record, "files"));
+            *files = json_object_get(ps_json_get(record, "files"));
         json_object_put(record);
     }
-    return files;
+    return true;
 }
 
 /* ---- What a snapshot holds ---- */
@@ -173,14 +183,14 @@ static bool has_file(const char *folder, const char *name)
 }
 
 /* As in the loader, a single file comes before an index. */
-static bool has_weights(const char *snapshot)
+static ps_snapshot_state state_of_weights(const char *snapshot)
 {
     if (ps_path_exists(ps_path_join(snapshot, PS_HUB_WEIGHTS).text))
-        return has_file(snapshot, PS_HUB_WEIGHTS);
+        return has_file(snapshot, PS_HUB_WEIGHTS) ? PS_SNAPSHOT_COMPLETE : PS_SNAPSHOT_INCOMPLETE;
     json_object *shards;
-    ps_error ignored;
-    if (ps_hub_read_shards(snapshot, &shards, &ignored) != PS_OK)
-        return false;
+    ps_error fault;
+    if (ps_hub_read_shards(snapshot, &shards, &fault) != PS_OK)
+        return fault.code == PS_ERROR_MEMORY ? PS_SNAPSHOT_UNKNOWN : PS_SNAPSHOT_INCOMPLETE;
     bool has_all = true;
     json_object_iter shard;
     json_object_object_foreachC(shards, shard)
@@ -188,7 +198,7 @@ static bool has_weights(const char *snapshot)
         has_all = has_all && has_file(snapshot, shard.key);
     }
     json_object_put(shards);
-    return has_all;
+    return has_all ? PS_SNAPSHOT_COMPLETE : PS_SNAPSHOT_INCOMPLETE;
 }
 
 typedef struct {
@@ -217,12 +227,14 @@ ps_snapshot_state ps_hub_checkpoint_state(const ps_hub_repository *repository, c
 {
     commit_facts facts = {.snapshot = ps_hub_path(repository, "snapshots", commit),
                           .absences = ps_hub_path(repository, ".no_exist", commit)};
-    json_object *of_modules =
-        has_weights(facts.snapshot.text) ? ps_hub_module_files(facts.snapshot.text) : NULL;
-    if (!of_modules)
-        return PS_SNAPSHOT_INCOMPLETE;
-    facts.listed = read_record(repository, commit);
-    ps_snapshot_state state = PS_SNAPSHOT_COMPLETE;
+    ps_snapshot_state state = state_of_weights(facts.snapshot.text);
+    if (state != PS_SNAPSHOT_COMPLETE)
+        return state;
+    json_object *of_modules = ps_hub_module_files(facts.snapshot.text);
+    if (!of_modules || !read_record(repository, commit, &facts.listed)) {
+        json_object_put(of_modules);
+        return PS_SNAPSHOT_UNKNOWN;
+    }
     /* Earlier versions left no record of the extra files, which a model that generates seldom has.
      * Their downloads must still need no network. */
     const bool skips_extras =
@@ -242,13 +254,17 @@ ps_snapshot_state ps_hub_checkpoint_state(const ps_hub_repository *repository, c
 
 ps_cached_model ps_hub_find_cached(const ps_hub_repository *repository, const char *commit)
 {
-    ps_cached_model cached = {.path = ps_hub_path(repository, "snapshots", commit)};
+    ps_cached_model cached = {PS_SNAPSHOT_INCOMPLETE,
+                              .path = ps_hub_path(repository, "snapshots", commit)};
     if (!*repository->quant)
         cached.state = ps_hub_checkpoint_state(repository, commit);
     if (cached.state != PS_SNAPSHOT_INCOMPLETE)
         return cached;
-    json_object *listed = read_record(repository, commit);
-    json_object *present = ps_disk_list_files(cached.path.text);
+    json_object *listed;
+    json_object *present =
+        read_record(repository, commit, &listed) ? ps_disk_list_files(cached.path.text) : NULL;
+    if (!present)
+        cached.state = PS_SNAPSHOT_UNKNOWN;
     const char *gguf;
     ps_error ignored;
     if (present && ps_hub_choose(repository, listed ? listed : present, &gguf, &ignored) == PS_OK &&

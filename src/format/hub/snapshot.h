@@ -40,6 +40,7 @@ void ps_hub_record_files(const ps_hub_repository *repository, const char *commit
                          json_object *files);
 
 typedef enum {
+    PS_SNAPSHOT_UNKNOWN, /* for lack of memory */
     PS_SNAPSHOT_INCOMPLETE,
     /* Has what will do, but the commit may have more optional files or one that fits better. */
     PS_SNAPSHOT_UNCONFIRMED,

@@ -1,5 +1,6 @@
 #include "server/http/connection.h"
 
+#include <errno.h>
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
 #include <event2/bufferevent_ssl.h>
@@ -205,7 +206,9 @@ const char *ps_connection_header(const ps_connection *connection, const char *na
 
 void ps_connection_add_header(ps_connection *connection, const char *name, const char *value)
 {
-    evhttp_add_header(evhttp_request_get_output_headers(connection->request), name, value);
+    struct evkeyvalq *headers = evhttp_request_get_output_headers(connection->request);
+    errno = 0; /* a value with a line break in it is only left out */
+    connection->lacks_header |= evhttp_add_header(headers, name, value) != 0 && errno == ENOMEM;
 }
 
 void ps_connection_reply(ps_connection *connection, int status, const ps_buffer *body)
@@ -217,8 +220,9 @@ void ps_connection_reply(ps_connection *connection, int status, const ps_buffer 
     if (status != HTTP_NOCONTENT)
         ps_connection_add_header(connection, "Content-Length", length);
     connection->request = NULL;
-    if (size && evhttp_request_get_command(request) != EVHTTP_REQ_HEAD &&
-        evbuffer_add(connection->chunk, body->data, size))
+    if (connection->lacks_header ||
+        (size && evhttp_request_get_command(request) != EVHTTP_REQ_HEAD &&
+         evbuffer_add(connection->chunk, body->data, size)))
         evhttp_send_error(request, HTTP_SERVUNAVAIL, NULL);
     else
         evhttp_send_reply(request, status, NULL, connection->chunk);
@@ -231,7 +235,8 @@ void ps_connection_start_stream(ps_connection *connection)
         evhttp_remove_header(evhttp_request_get_input_headers(connection->request), "Connection");
     connection->backlog = 0;
     connection->progress_at = ps_system_seconds();
-    evhttp_send_reply_start(connection->request, HTTP_OK, NULL);
+    if (!connection->lacks_header) /* or else its first frames will close it */
+        evhttp_send_reply_start(connection->request, HTTP_OK, NULL);
 }
 
 bool ps_connection_send(ps_connection *connection, const ps_buffer *frames)
@@ -242,7 +247,8 @@ bool ps_connection_send(ps_connection *connection, const ps_buffer *frames)
     const double now = ps_system_seconds(), limit = connection->all->settings->idle_seconds.value;
     if (backlog < connection->backlog || !connection->backlog)
         connection->progress_at = now;
-    if (backlog > MAX_BACKLOG_BYTES || (limit > 0 && now - connection->progress_at > limit) ||
+    if (connection->lacks_header || backlog > MAX_BACKLOG_BYTES ||
+        (limit > 0 && now - connection->progress_at > limit) ||
         evbuffer_add(connection->chunk, frames->data, frames->size))
         return false;
     evhttp_send_reply_chunk(connection->request, connection->chunk);

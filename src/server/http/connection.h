@@ -37,6 +37,7 @@ struct ps_connection {
     struct evbuffer *chunk;
     evutil_socket_t socket;
     bool is_busy;
+    bool lacks_header; /* for want of memory, so the reply must not go out */
     size_t upload_bytes;
     size_t backlog;     /* bytes that were unsent after the last chunk */
     double progress_at; /* when the client was last seen to take some */

@@ -58,6 +58,8 @@ static ps_status resolve(const char *host, int64_t port, socket_address *address
     const struct addrinfo hints = {.ai_socktype = SOCK_STREAM};
     struct addrinfo *found;
     const int fault = getaddrinfo(host, NULL, &hints, &found);
+    if (fault == EAI_MEMORY)
+        return PS_FAIL_MEMORY(error);
     if (fault)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "--host %s: %s", host, gai_strerror(fault));
     const struct addrinfo *chosen = found;

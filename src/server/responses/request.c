@@ -75,9 +75,13 @@ static void read_function_call(ps_transcript *transcript, const ps_field *item)
 {
     const ps_text text = ps_field_required_text(item, "arguments");
     const ps_field field = ps_field_member(item, "arguments");
-    json_object *arguments = text.size ? ps_parse_object(text.text, text.size)
-                                       : ps_field_allocated(item, json_object_new_object());
-    if (!arguments)
+    json_object *arguments = NULL;
+    ps_error fault;
+    if (!text.size)
+        arguments = ps_field_allocated(item, json_object_new_object());
+    else if (ps_json_parse(text.text, text.size, &arguments, &fault) == PS_ERROR_MEMORY)
+        ps_field_allocated(item, NULL);
+    if (!json_object_is_type(arguments, json_type_object))
         ps_field_fail(&field, "must hold a JSON object");
     add_call(transcript, item, arguments);
 }
