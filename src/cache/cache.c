@@ -8,7 +8,7 @@
 #include <string.h>
 #include <sys/queue.h>
 
-#include "cache/windows.h"
+#include "cache/attachments.h"
 
 typedef struct cache_page {
     int32_t n_holders;
@@ -32,7 +32,7 @@ struct ps_cache {
     int32_t n_pages, n_free;
     ps_snapshots *snapshots;
     bool needs_snapshots;
-    ps_windows *windows;
+    ps_attachments *windows;
     bool needs_windows;
     int32_t n_earlier_pages; /* of a window; 0 unless it needs_windows */
 
@@ -53,7 +53,7 @@ ps_cache *ps_cache_create(const ps_limits *limits, int32_t window)
     cache->pages = calloc(n_pages, sizeof *cache->pages);
     cache->buckets = calloc(n_pages, sizeof *cache->buckets);
     cache->snapshots = ps_snapshots_create(limits->n_snapshots, n_pages);
-    cache->windows = ps_windows_create(limits->n_window_pages, n_pages);
+    cache->windows = ps_attachments_create(limits->n_window_pages, n_pages);
     if (!cache->pages || !cache->buckets || !cache->snapshots || !cache->windows) {
         ps_cache_destroy(cache);
         return NULL;
@@ -74,7 +74,7 @@ void ps_cache_destroy(ps_cache *cache)
     free(cache->pages);
     free(cache->buckets);
     ps_snapshots_destroy(cache->snapshots);
-    ps_windows_destroy(cache->windows);
+    ps_attachments_destroy(cache->windows);
     free(cache);
 }
 
@@ -90,7 +90,7 @@ int32_t ps_cache_free_pages(const ps_cache *cache)
 
 int32_t ps_cache_free_window_pages(const ps_cache *cache)
 {
-    return ps_windows_count_free(cache->windows);
+    return ps_attachments_count(cache->windows).n_free;
 }
 
 ps_snapshot_counts ps_cache_count_snapshots(const ps_cache *cache)
@@ -136,10 +136,11 @@ static void index_add(ps_cache *cache, cache_page *page, cache_page *parent, con
 static void index_remove(ps_cache *cache, cache_page *page)
 {
     assert(page->n_children == 0);
-    const int32_t snapshot = ps_snapshots_find(cache->snapshots, (int32_t)(page - cache->pages));
+    const int32_t index = (int32_t)(page - cache->pages);
+    const int32_t snapshot = ps_snapshots_find(cache->snapshots, index);
     if (snapshot != PS_NO_SNAPSHOT)
         ps_snapshots_drop(cache->snapshots, snapshot);
-    ps_windows_detach(cache->windows, (int32_t)(page - cache->pages));
+    ps_attachments_detach(cache->windows, ps_attachments_find(cache->windows, index));
     LIST_REMOVE(page, bucket_link);
     page->published = false;
     if (page->parent)
@@ -203,20 +204,21 @@ static int32_t first_visible(const ps_cache *cache, int32_t position)
 
 int32_t ps_cache_window_room(const ps_cache *cache, const ps_page_table *table)
 {
-    const int64_t n_pages = (int64_t)table->window_end + ps_windows_count_free(cache->windows);
+    const int64_t n_pages =
+        (int64_t)table->window_end + ps_attachments_count(cache->windows).n_free;
     return cache->needs_windows ? (int32_t)PS_MIN(n_pages * PS_PAGE_TOKENS, INT32_MAX) : INT32_MAX;
 }
 
 void ps_cache_reserve_window(ps_cache *cache, ps_page_table *table, int32_t n_positions)
 {
     while (cache->needs_windows && table->window_end < PS_CEIL_DIV(n_positions, PS_PAGE_TOKENS))
-        table->window_pages[table->window_end++] = ps_windows_take(cache->windows);
+        table->window_pages[table->window_end++] = ps_attachments_take(cache->windows);
 }
 
 static void offer_window_page(ps_cache *cache, const ps_page_table *table, int32_t index)
 {
     if (table->window_begin <= index && index < table->window_end)
-        ps_windows_attach(cache->windows, table->window_pages[index], table->pages[index]);
+        ps_attachments_attach(cache->windows, table->window_pages[index], table->pages[index]);
 }
 
 /* If the page had another's window page when it was published, it may have lost that since. */
@@ -224,7 +226,7 @@ static void let_go_of_window_page(ps_cache *cache, const ps_page_table *table, i
 {
     if (index < table->n_published)
         offer_window_page(cache, table, index);
-    ps_windows_let_go(cache->windows, table->window_pages[index]);
+    ps_attachments_let_go(cache->windows, table->window_pages[index]);
 }
 
 /* Of the published pages from `begin` to before `end`, keeps those that the branch needs. The last
@@ -234,8 +236,10 @@ static void keep_for_branch(ps_cache *cache, const ps_page_table *table, ps_bran
 {
     begin = PS_MAX(begin, first_visible(cache, branch.first));
     end = PS_MIN(PS_MIN(end, table->n_published), branch.last / PS_PAGE_TOKENS);
-    while (end > begin)
-        ps_windows_keep(cache->windows, table->pages[--end]);
+    while (end > begin) {
+        const int32_t id = ps_attachments_find(cache->windows, table->pages[--end]);
+        ps_attachments_mark(cache->windows, id, /*is_kept=*/true);
+    }
 }
 
 void ps_cache_slide_window(ps_cache *cache, ps_page_table *table, int32_t position)
@@ -256,8 +260,8 @@ static void hold_matched_window(ps_cache *cache, ps_page_table *table)
     table->window_begin = first_visible(cache, table->n_committed);
     table->window_end = table->n_pages;
     for (int32_t index = table->window_begin; index < table->window_end; index++) {
-        table->window_pages[index] = ps_windows_find(cache->windows, table->pages[index]);
-        ps_windows_hold(cache->windows, table->window_pages[index]);
+        table->window_pages[index] = ps_attachments_find(cache->windows, table->pages[index]);
+        ps_attachments_hold(cache->windows, table->window_pages[index]);
     }
 }
 
@@ -302,7 +306,7 @@ static int32_t count_usable(const ps_cache *cache, const ps_page_table *table)
     int32_t n_usable = 0, window_from = 0; /* no window page is missing from there on */
     for (int32_t n_pages = 1; n_pages <= table->n_pages; n_pages++) {
         const int32_t page = table->pages[n_pages - 1];
-        if (cache->needs_windows && ps_windows_find(cache->windows, page) == PS_NO_WINDOW_PAGE)
+        if (cache->needs_windows && ps_attachments_find(cache->windows, page) == PS_NO_ATTACHMENT)
             window_from = n_pages;
         if (window_from <= first_visible(cache, n_pages * PS_PAGE_TOKENS) &&
             (!cache->needs_snapshots ||
