@@ -58,6 +58,10 @@ static ps_status add_tensor(ps_checkpoint *checkpoint, const ps_shard *source, u
                             const char *name, json_object *entry, ps_error *error)
 {
     ps_tensor tensor = {.path = source->path, .file = source->file};
+    const size_t rank = ps_json_length(ps_json_get(entry, "shape"));
+    if (rank > PS_TENSOR_MAX_RANK)
+        return PS_FAIL(error, PS_ERROR_FORMAT, "%s: tensor %s has %zu axes, and the limit is %d",
+                       source->path, name, rank, PS_TENSOR_MAX_RANK);
     if (!parse_entry(entry, &tensor))
         return PS_FAIL(error, PS_ERROR_FORMAT,
                        "%s: tensor %s has no valid type, shape and offsets: %.200s", source->path,
@@ -116,8 +120,11 @@ static ps_status read_header(location from, const ps_shard *source, json_object 
     if (memcmp(&size, "version ", sizeof size) == 0)
         return PS_FAIL(error, PS_ERROR_FORMAT,
                        "%s: a Git LFS pointer, not the weights; run git lfs pull", source->path);
-    if (size == 0 || size > MAX_HEADER_BYTES)
+    if (size == 0 || (size > MAX_HEADER_BYTES && size > *file_size))
         return PS_FAIL(error, PS_ERROR_FORMAT, "%s: not a safetensors file", source->path);
+    if (size > MAX_HEADER_BYTES)
+        return PS_FAIL(error, PS_ERROR_FORMAT, "%s: the header is larger than the limit of %d MB",
+                       source->path, MAX_HEADER_BYTES / 1000000);
     *data_start = sizeof size + size;
     char *text = malloc(size);
     if (!text)

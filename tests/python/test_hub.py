@@ -493,3 +493,23 @@ def test_rm_frees_shared_content_with_its_last_user_and_nothing_else(hub, user):
     user.succeeds(PENSTOCK, "rm", "acme/other")
     assert not shared.exists()
     assert outside.exists()
+
+
+@pytest.mark.parametrize("start", ["a/", "a/b:", "a/b@"])
+def test_each_part_of_a_name_has_a_limit(user, start):
+    longest = start + "c" * (197 if start == "a/" else 199)
+    assert "not found on the hub" in user.download_error(longest)
+    assert "at most 199 bytes" in user.download_error(longest + "c")
+
+
+def test_a_list_of_files_has_a_limit(user):
+    user.hub.tamper = lambda _, reply: vars(reply).update(body=bytes((64 << 20) + 1))
+    assert "over 64 MiB" in user.download_error()
+
+
+def test_only_the_first_modules_are_fetched(user):
+    modules = [{"path": f"m{i}"} for i in range(65)]
+    files = {"m63/config.json": b"1", "m64/config.json": b"2"}
+    user.hub.publish(NAME, NEEDED | files | {"modules.json": json.dumps(modules).encode()})
+    snapshot = user.download()
+    assert [(snapshot / name).exists() for name in files] == [True, False]

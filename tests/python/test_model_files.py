@@ -239,7 +239,7 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, name, value, cause):
     [
         ({"shape": [2**62, 4]}, "no valid type"),
         ({"shape": [-61, -64]}, "no valid type"),
-        ({"shape": [1] * 9}, "no valid type"),
+        ({"shape": [1] * 9}, "9 axes, and the limit is 8"),
         ({"dtype": None}, "no valid type"),
         ({"data_offsets": [8, 0]}, "no valid type"),
         ({"data_offsets": [4, 4 + 61 * 64 * 4]}, "overlaps"),

@@ -106,7 +106,9 @@ ps_status ps_hub_locate(const ps_settings *settings, const char *text,
 {
     if (!parse_name(text, repository))
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
-                       "%.300s: not a hub name (OWNER/NAME, then any :QUANT and @REVISION)", text);
+                       "%.300s: not a hub name (OWNER/NAME, then any :QUANT and @REVISION, each of "
+                       "at most %zu bytes)",
+                       text, sizeof repository->name - 1);
     PS_TRY(ps_hub_cache_folder(settings, &repository->cache, error));
     const int owner_size = (int)strcspn(repository->name, "/");
     char folder[2 * sizeof repository->name + sizeof PS_HUB_REPOSITORY_PREFIX];
