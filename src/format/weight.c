@@ -5,9 +5,9 @@
 
 #include "base/memory.h"
 #include "format/block_types.h"
-#include "format/blocks.h"
+#include "format/checkpoint.h"
+#include "format/fp8_blocks.h"
 #include "format/random.h"
-#include "format/safetensors.h"
 
 enum { STAGING_ELEMENTS = 1 << 18 };
 
@@ -159,7 +159,7 @@ static ps_status read_consecutive(slice from, const ps_weight_rows *rows, ps_err
         return PS_OK;
     }
     if (part->block.rows)
-        return ps_blocks_read(part, from.columns, first_row, from.n_rows, rows, error);
+        return ps_fp8_blocks_read(part, from.columns, first_row, from.n_rows, rows, error);
     if (part->transposed_rows)
         return read_transposed(from, rows->values, error);
     if (!part->stored_columns)

@@ -6,7 +6,7 @@
 
 #include "base/memory.h"
 #include "format/block_types.h"
-#include "format/blocks.h"
+#include "format/fp8_blocks.h"
 #include "format/random.h"
 
 static const char *const DERIVED_SUFFIXES[] = {"rotary_emb.inv_freq", ".attn.bias",
@@ -204,7 +204,7 @@ static void find_fp8(ps_tensor_source *source, const char *module, ps_stored_sha
         return;
     }
     part->block = block;
-    part->format = ps_blocks_format(block, stored.columns);
+    part->format = ps_fp8_blocks_format(block, stored.columns);
     char reason[64];
     snprintf(reason, sizeof reason, "the config (blocks of %d by %d)", block.rows, block.columns);
     stored.rows = PS_CEIL_DIV(stored.rows, block.rows);

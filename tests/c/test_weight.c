@@ -10,7 +10,7 @@
 
 #include "base/memory.h"
 #include "format/block_types.h"
-#include "format/blocks.h"
+#include "format/fp8_blocks.h"
 #include "format/safetensors.h"
 
 enum { PART_ROWS = 40, ROWS = 2 * PART_ROWS, COLUMNS = 512 };
@@ -213,7 +213,7 @@ static void check_blocks(int32_t block_columns, int32_t expected_bits)
                               offsetof(block_file, scales),
                               .size = sizeof stored.scales};
     const ps_block_shape block = {BLOCK_ROWS, block_columns};
-    ps_weight_part whole = {2 * HEIGHT, ps_blocks_format(block, WIDTH), &codes, &scales,
+    ps_weight_part whole = {2 * HEIGHT, ps_fp8_blocks_format(block, WIDTH), &codes, &scales,
                             .block = block};
     assert_int_equal(whole.format.bits, expected_bits);
 

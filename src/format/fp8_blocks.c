@@ -1,13 +1,13 @@
-#include "format/blocks.h"
+#include "format/fp8_blocks.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/fp8.h"
 #include "base/memory.h"
-#include "format/safetensors.h"
+#include "format/checkpoint.h"
 
-ps_weight_format ps_blocks_format(ps_block_shape block, int32_t columns)
+ps_weight_format ps_fp8_blocks_format(ps_block_shape block, int32_t columns)
 {
     for (int32_t size = 128; ps_weight_group_is_valid(size); size /= 2)
         if (columns % size == 0 && block.columns % size == 0)
@@ -94,8 +94,8 @@ static void scale_row(const ps_weight_part *part, int32_t columns, const float *
     }
 }
 
-ps_status ps_blocks_read(const ps_weight_part *part, int32_t columns, size_t first_row,
-                         int32_t n_rows, const ps_weight_rows *rows, ps_error *error)
+ps_status ps_fp8_blocks_read(const ps_weight_part *part, int32_t columns, size_t first_row,
+                             int32_t n_rows, const ps_weight_rows *rows, ps_error *error)
 {
     const size_t n_scales = part->scales->shape[part->scales->rank - 1];
     const size_t staged_bytes = part->format.bits ? 0 : (size_t)n_rows * columns;
