@@ -4,7 +4,6 @@
 
 #include "backends/gpu/alone.h"
 #include "backends/gpu/memory.h"
-#include "backends/gpu/prompt_heads.h"
 #include "backends/ref/ref.h"
 #include "backends/sampling.h"
 #include "base/half.h"
@@ -83,7 +82,7 @@ typedef struct {
     ps_gpu_row rows[HEADS_ROWS];
     ps_gpu_span prompt;
     int32_t pages[2];
-    uint32_t arrivals[N_HEADS];
+    uint32_t n_tasks_drawn;
 } attention_arrays;
 
 static void run_attention(ps_gpu_device *device, const ps_attention_op *op,
@@ -104,7 +103,7 @@ static void run_attention(ps_gpu_device *device, const ps_attention_op *op,
         .cache = cache,
         .page_table = arrays->pages,
         .max_splits = 1,
-        .arrivals = arrays->arrivals,
+        .n_tasks_drawn = &arrays->n_tasks_drawn,
         .spans = &arrays->prompt,
         .n_spans = 1,
         .longest_span = HEADS_PROMPT,

@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "backends/gpu/amd.h"
-#include "backends/gpu/clusters.h"
 #include "backends/gpu/cupti.h"
 #include "backends/gpu/kernels/portable.cuh"
 #include "base/system.h"

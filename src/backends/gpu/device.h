@@ -114,6 +114,9 @@ typedef struct {
 
 /* For kernels/portable.cuh. Every kernel takes one struct, by value. */
 void ps_gpu_launch(ps_gpu_device *device, const void *kernel, ps_gpu_shape shape, void *argument);
+/* Likewise. A cluster, which only Hopper has, is `cluster_blocks` along the grid's x; 1 is none. */
+void ps_gpu_launch_clusters(ps_gpu_device *device, const void *kernel, ps_gpu_shape shape,
+                            uint32_t cluster_blocks, void *argument);
 
 #ifdef __cplusplus
 }

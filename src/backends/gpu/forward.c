@@ -1,8 +1,6 @@
 #include "backends/gpu/forward.h"
 
-#include "backends/gpu/mixer_prompt.h"
 #include "backends/gpu/pass.h"
-#include "backends/gpu/prompt_heads.h"
 
 static void embed(const pass *rows, const ps_op *op)
 {
@@ -177,7 +175,7 @@ static void attend(const pass *rows, const ps_op *op, unsigned stages)
         .page_table_pitch = memory->page_table_pitch,
         .max_splits = memory->max_splits,
         .split_results = memory->split_results,
-        .arrivals = memory->arrivals,
+        .n_tasks_drawn = memory->n_tasks_drawn,
         .spans = rows->step.spans,
         .n_spans = rows->shape.n_spans,
         .longest_span = rows->shape.longest_span,

@@ -63,11 +63,16 @@ typedef struct {
     ps_gpu_buffer scanned; /* gets y, in float32: Mamba's output, or scratch for a delta net */
     float *states;         /* this op's part of the first */
     size_t state_stride;   /* in floats */
-    /* Scratch, of the size that ps_gpu_mixer_scratch_floats gives */
-    float *convolved;
+    float *convolved;      /* scratch */
 } ps_gpu_mixer_args;
 
+/* What `convolved` must hold for a step of either kind. */
+size_t ps_gpu_mixer_scratch_floats(const ps_mixer_op *op, size_t n_rows, size_t n_spans);
+
 void ps_gpu_mix(ps_gpu_device *device, const ps_gpu_mixer_args *args, unsigned stages);
+/* For prompt rows. On NVIDIA's cards it scans Mamba-2 on the matrix units, and it leaves all else
+ * to ps_gpu_mix. */
+void ps_gpu_mix_prompt(ps_gpu_device *device, const ps_gpu_mixer_args *args, unsigned stages);
 
 /* ---- Attention ---- */
 
@@ -107,9 +112,9 @@ typedef struct {
     /* For generated rows */
     int32_t max_splits;
     float *split_results; /* [n_rows, n_heads, max_splits] results, zero between launches */
-    uint32_t *arrivals;   /* a counter of prompt rows' tasks, likewise */
 
     /* For prompt rows */
+    uint32_t *n_tasks_drawn; /* zero between launches */
     const ps_gpu_span *spans;
     int32_t n_spans, longest_span;
     uint16_t *queries; /* scratch, [n_rows, n_heads, padded head size] */
@@ -117,6 +122,8 @@ typedef struct {
 
 /* Writes the queries and the cache. Prompt rows need it first. */
 void ps_gpu_turn_heads(ps_gpu_device *device, const ps_gpu_attention_args *args);
+/* Likewise, but faster for many rows, and not with the bits of generated rows. */
+void ps_gpu_turn_prompt_heads(ps_gpu_device *device, const ps_gpu_attention_args *args);
 /* Turns the heads itself if `queries` is NULL. */
 void ps_gpu_attend_generated(ps_gpu_device *device, const ps_gpu_attention_args *args);
 void ps_gpu_attend_prompt(ps_gpu_device *device, const ps_gpu_attention_args *args);

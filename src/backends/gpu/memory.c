@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "backends/gpu/exchange.h"
-#include "backends/gpu/mixer_prompt.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
@@ -84,8 +83,7 @@ static bool is_bidirectional(const ps_op *op)
     return op->kind == PS_OP_ATTENTION && op->attention.bidirectional;
 }
 
-/* Bidirectional attention reads only what it has just stored, so an encoder's layers share pages.
- */
+/* Bidirectional attention reads only what it just stored, so an encoder's layers share pages. */
 static void carve_cache(carver *from, const ps_plan *plan, const ps_limits *limits,
                         ps_gpu_memory *memory)
 {
@@ -200,7 +198,7 @@ static void carve_attention_scratch(carver *from, const ps_plan *plan, const ps_
     memory->queries = carve(from, limits->max_rows * n_heads * head_size, sizeof(uint16_t));
     memory->split_results = carve(from, limits->max_outputs * n_heads * memory->max_splits,
                                   (head_size + PS_GPU_SPLIT_EXTRA_FLOATS) * sizeof(float));
-    memory->arrivals = carve(from, limits->max_outputs * n_heads, sizeof(uint32_t));
+    memory->n_tasks_drawn = carve(from, 1, sizeof(uint32_t));
     memory->page_table_pitch = PS_CEIL_DIV(limits->max_positions, PS_PAGE_TOKENS);
     const size_t n_entries = (size_t)limits->max_sequences * memory->page_table_pitch;
     memory->page_table = carve(from, n_entries, sizeof(int32_t));

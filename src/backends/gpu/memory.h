@@ -32,7 +32,7 @@ typedef struct {
     /* Scratch; kernels.h gives the shapes. */
     uint16_t *normed, *queries;
     float *partials, *split_results;
-    uint32_t *arrivals;
+    uint32_t *n_tasks_drawn;
     int32_t max_splits;
     uint16_t *head_inputs, *latent_queries, *split_means, *index_queries;
     float *split_weights, *index_weights, *index_scores;

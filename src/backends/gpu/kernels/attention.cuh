@@ -4,6 +4,7 @@
 #define PS_BACKENDS_GPU_ATTENTION_CUH
 
 #include "backends/gpu/kernels/attention_page.cuh"
+#include "backends/gpu/kernels/softmax.cuh"
 
 DEVICE_FN int first_visible(const ps_gpu_attention_args &args, int position)
 {

@@ -59,8 +59,7 @@ struct HeadSums {
     }
 };
 
-/* Shared memory. The rows of heads that a block lacks hold anything, and their results go nowhere.
- */
+/* Shared memory. Rows of heads that a block lacks hold anything, and their results go nowhere. */
 template <int SIZE>
 struct Board {
     uint4 queries[Chunk<SIZE>::GROUPS][TEAM], weights[Chunk<SIZE>::PAGES][TEAM]; /* operands */
@@ -143,8 +142,8 @@ struct HeldChunk {
     static constexpr int KEY_STEP = Keys::STORED_FRAGMENTS, VALUE_STEP = Values::STORED_FRAGMENTS;
 
     const RowPages<Page> &pages;
-    const unsigned team, key_page,
-        first_tile; /* its positions' page in the chunk, and place there */
+    const unsigned team;
+    const unsigned key_page, first_tile; /* its positions' page in the chunk, and place there */
     int value_numbers[PAGES];
     typename Keys::Reader key_readers[PS_CEIL_DIV(TILES, KEY_STEP)];
     typename Values::Reader value_reader;
@@ -283,8 +282,8 @@ struct NewHeads {
         const int head =
             job < 0 ? heads.first + team : args.n_heads + job * args.n_kv_heads + heads.kv_head;
         const auto *input_at =
-            reinterpret_cast<const float *>(settled(input_head(args, heads.row, head)));
-        auto *page = reinterpret_cast<uint16_t *>(settled(pages.page(last_number)));
+            reinterpret_cast<const float *>(settled_address(input_head(args, heads.row, head)));
+        auto *page = reinterpret_cast<uint16_t *>(settled_address(pages.page(last_number)));
         const uint32_t spot = settled(job < 0      ? query_place()
                                       : job == KEY ? Page::Keys::spot(pages.last % PAGE)
                                                    : Page::Values::spot(pages.last % PAGE));
@@ -479,7 +478,7 @@ void attend_generated(Launch launch)
     const ps_gpu_row row = args.rows[blockIdx.y];
     const float frequency = frequency_of(args, threadIdx.x);
     asm volatile("" ::: "memory"); /* or those loads would follow each other */
-    const unsigned team = of_whole_team(team_index()) % TEAMS;
+    const unsigned team = same_in_team<unsigned>(team_index()) % TEAMS;
     const BlockHeads heads(args, launch.group, launch.group_shift);
     const RowPages<Page> pages(args, row, heads.kv_head);
     HeldChunk<Page> held(pages, team);

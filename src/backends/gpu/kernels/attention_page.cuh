@@ -12,25 +12,6 @@ static_assert(PS_CACHE_GROUP == TEAM, "a team writes a group, with an element in
 
 constexpr int PIECE = 8; /* float16 values in the 16 bytes of one access */
 
-/* The value itself, for a whole team at once. NVIDIA's compiler must then work it out here and keep
- * it. Else it does so at each use, even past await_earlier_kernels, where each instruction delays
- * the step by some 4 cycles. */
-DEVICE_FN uint32_t settled(uint32_t value)
-{
-#ifdef __CUDA_ARCH__
-    value = __shfl_sync(~0u, value, team_lane());
-#endif
-    return value;
-}
-
-DEVICE_FN char *settled(const void *address)
-{
-#ifdef __CUDA_ARCH__
-    address = (const void *)__shfl_sync(~0u, (unsigned long long)address, team_lane());
-#endif
-    return static_cast<char *>(const_cast<void *>(address));
-}
-
 /* An order says where an element lies among the fragments and where a group's scale lies, and
  * gives a lane the scales of its part of a fragment.
  *
@@ -155,7 +136,8 @@ struct PageSide {
 
         DEVICE_FN void aim(const uint16_t *side, unsigned fragment)
         {
-            own = settled(&piece_of<SIZE, Order>(reinterpret_cast<const uint4 *>(side), fragment));
+            own = settled_address(
+                &piece_of<SIZE, Order>(reinterpret_cast<const uint4 *>(side), fragment));
         }
 
         DEVICE_FN Stored load(size_t page_bytes, int step, int /* n_wanted */) const
@@ -230,9 +212,9 @@ struct PageSide<SIZE, PS_CACHE_Q8, Order> {
 
         DEVICE_FN void aim(const uint16_t *side, unsigned fragment)
         {
-            codes = settled(reinterpret_cast<const uint2 *>(&find_codes(side, fragment)) +
-                            fragment % 2);
-            scales = settled(&Order::find_scales(side + CODE_HALVES, fragment));
+            codes = settled_address(reinterpret_cast<const uint2 *>(&find_codes(side, fragment)) +
+                                    fragment % 2);
+            scales = settled_address(&Order::find_scales(side + CODE_HALVES, fragment));
         }
 
         DEVICE_FN Stored load(size_t page_bytes, int step, int n_wanted) const

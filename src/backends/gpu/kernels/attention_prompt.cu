@@ -43,7 +43,7 @@ struct RunningAttention {
     float sums[SIZE / 8][4];
 
     DEVICE_FN RunningAttention()
-        : queries{}, first{}, last{}, largest{-1e30f, -1e30f}, total{}, sums{}
+        : queries{}, first{}, last{}, largest{NO_SCORE, NO_SCORE}, total{}, sums{}
     {
     }
 
@@ -61,28 +61,13 @@ struct RunningAttention {
         }
     }
 
-    /* Turns one query's scores into weights, and returns what its earlier sums shrink by. */
     DEVICE_FN float weigh(int which, float (&scores)[PAGE / 8][4], int page_position, float scale)
     {
-        float new_largest = largest[which];
-#pragma unroll
-        for (int i = 0; i < PAGE / 4; i++) {
-            const int position = page_position + i / 2 * 8 + team_lane() % 4 * 2 + i % 2;
-            float &score = scores[i / 2][which * 2 + i % 2];
-            score = position >= first[which] && position <= last[which] ? score * scale : -INFINITY;
-            new_largest = fmaxf(new_largest, score);
-        }
-        new_largest = reduce_lanes(new_largest, 4, Max());
-        const float shrink = fast_exp2(largest[which] - new_largest);
-        largest[which] = new_largest;
-        total[which] *= shrink;
-#pragma unroll
-        for (int i = 0; i < PAGE / 4; i++) {
-            float &score = scores[i / 2][which * 2 + i % 2];
-            score = fast_exp2(score - new_largest);
-            total[which] += score;
-        }
-        return shrink;
+        const auto is_seen = [&](int octet, int index) {
+            const int position = page_position + octet * 8 + team_lane() % 4 * 2 + index;
+            return position >= first[which] && position <= last[which];
+        };
+        return weigh_scores(scores, which, scale, largest[which], total[which], is_seen);
     }
 
     DEVICE_FN void add_page(const uint16_t *page, int page_position, float scale)
@@ -98,10 +83,7 @@ struct RunningAttention {
         const float shrink[2] = {weigh(0, scores, page_position, scale * LOG2_E),
                                  weigh(1, scores, page_position, scale * LOG2_E)};
         uint32_t weights[2][4];
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            weights[i / 4][i % 4] =
-                round_pair(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+        round_weights(scores, weights);
 #pragma unroll
         for (int octet = 0; octet < SIZE / 8; octet++) {
             const uint4 value = Page::Values::read(page + Page::Keys::HALVES, octet);

@@ -2,7 +2,6 @@
  * flight, and every access fills whole sectors. It takes float16 caches, and heads and ropes whose
  * sizes are multiples of 4. */
 #include "backends/gpu/kernels/attention_page.cuh"
-#include "backends/gpu/prompt_heads.h"
 
 namespace
 {

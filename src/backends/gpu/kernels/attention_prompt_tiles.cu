@@ -3,19 +3,18 @@
  * queries each and take turns at the matrix units, so that one's softmax runs beside another's
  * products. Tiles lie at fixed positions, so the way a prompt was cut changes no bit. */
 #include "backends/gpu/kernels/attention_tile.cuh"
-#include "backends/gpu/kernels/bulk.cuh"
 
 namespace
 {
 
-constexpr int GROUP_TEAMS = 4, GROUP_THREADS = GROUP_TEAMS * TEAM;
+constexpr int GROUP_TEAMS = WARPGROUP_TEAMS, GROUP_THREADS = GROUP_TEAMS * TEAM;
 constexpr int GROUP_QUERIES = GROUP_TEAMS * TEAM_QUERIES;
 
 /* Heads of 64 are bound by their softmax, and gain 10% from a third warpgroup on an H200. */
-template <class OfPage, int N_GROUPS = OfPage::SIZE == 64 && !OfPage::HAS_CODES ? 3 : 2>
+template <class OfPage>
 struct Tiling {
     using Page = OfPage;
-    static constexpr int SIZE = Page::SIZE, GROUPS = N_GROUPS;
+    static constexpr int SIZE = Page::SIZE, GROUPS = SIZE == 64 && !Page::HAS_CODES ? 3 : 2;
     static constexpr int PAGES = SIZE > 128 ? 2 : 4, STAGES = SIZE > 128 ? 2 : 3;
     static constexpr int THREADS = (GROUPS + 1) * GROUP_THREADS, QUERIES = GROUPS * GROUP_QUERIES;
     enum { FETCH_REGISTERS = GROUPS == 3 ? 32 : 88, ATTEND_REGISTERS = GROUPS == 3 ? 160 : 208 };
@@ -144,7 +143,7 @@ DEVICE_FN void fetch_quarter(const uint16_t *side, char *tile, Ring<T::STAGES> &
 #pragma unroll
         for (int i = 0; i < FRAGMENTS; i++)
             piece_of<T::SIZE, Order>(pieces, i) = Side::read(side, i, part * FRAGMENTS / 4);
-        publish_to_products();
+        publish_shared();
         sync_team();
         if (team_lane() == 0)
             arrive(filled);
@@ -193,7 +192,7 @@ DEVICE_FN void fetch_tiles(const ps_gpu_attention_args &args, Board<T> &board)
         /* Each number leads to one draw, so the last draw puts the counter back to 0. */
         await_earlier_kernels();
         if (threadIdx.x == 0)
-            board.drawn[draw] = gridDim.x + atomicInc(args.arrivals, n_tasks - 1);
+            board.drawn[draw] = gridDim.x + atomicInc(args.n_tasks_drawn, n_tasks - 1);
         sync_some(TASK_DRAWN, GROUP_THREADS);
         number = board.drawn[draw];
     }
@@ -211,9 +210,8 @@ struct Attender {
     bool has_queries; /* in the task that it took last */
     RunningTiles<T::SIZE, T::PAGES> running;
 
-    /* The shuffle shows the compiler that a team agrees, so products' addresses stay uniform. */
     DEVICE_FN Attender(const ps_gpu_attention_args &of, Board<T> &at)
-        : args(of), board(at), group(__shfl_sync(~0u, threadIdx.x / GROUP_THREADS - 1, 0))
+        : args(of), board(at), group(same_in_team(threadIdx.x / GROUP_THREADS - 1))
     {
     }
 
@@ -238,7 +236,7 @@ struct Attender {
     {
         board.task_ring.await_filled(task_use);
         const Task &task = board.tasks[task_use % 2];
-        const int n_tiles = __shfl_sync(~0u, task.n_tiles, 0);
+        const int n_tiles = same_in_team(task.n_tiles);
         has_queries = __all_sync(~0u, task.first_query + group * GROUP_QUERIES <= task.last_query);
         if (n_tiles == 0 || !has_queries)
             return n_tiles;
@@ -268,7 +266,7 @@ struct Attender {
         const char *queries = board.queries_from(group * GROUP_QUERIES);
         const float scale = args.scale * LOG2_E;
         await_copies<0>();
-        publish_to_products();
+        publish_shared();
         sync_some(QUERIES_CHANGE + group, GROUP_THREADS);
         board.keys.await_filled(use);
         running.start_scores(queries, board.key_tile(use));
@@ -276,7 +274,7 @@ struct Attender {
         await_older_products<0>();
         board.keys.release(use);
         running.weigh(position, scale);
-        running.round_weights();
+        running.keep_weights();
         board.values.await_filled(use);
 #pragma unroll 1
         for (const unsigned last_use = use + n_tiles - 1; use != last_use; use++) {
@@ -294,7 +292,7 @@ struct Attender {
             board.values.await_filled(use + 1);
             await_products(running.sums);
             board.values.release(use);
-            running.round_weights();
+            running.keep_weights();
         }
         running.shrink_sums();
     }

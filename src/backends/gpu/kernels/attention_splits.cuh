@@ -7,7 +7,6 @@
 #include "backends/gpu/kernels/attention.cuh"
 
 constexpr int TEAMS = 8, THREADS = TEAMS * TEAM, BLOCK_HEADS = 8;
-constexpr float NO_SCORE = -1e30f;
 
 /* Of a softmax: its largest score, in powers of two, and the sum of its weights relative to it. */
 struct Weighing {
@@ -76,23 +75,6 @@ struct alignas(16) Partial {
     PostedPair sums[SIZE / 2], weighing;
 };
 static_assert(sizeof(Partial<64>) == (64 + PS_GPU_SPLIT_EXTRA_FLOATS) * sizeof(float), "its size");
-
-/* One instruction, where Max takes two. It drops a NaN. */
-struct MaxOfNumbers {
-    DEVICE_FN float operator()(float a, float b) const
-    {
-        return fmaxf(a, b);
-    }
-};
-
-/* Like `settled`, and tells the compiler that the team's lanes agree. */
-DEVICE_FN unsigned of_whole_team(unsigned value)
-{
-#ifdef __CUDA_ARCH__
-    value = __shfl_sync(~0u, value, 0);
-#endif
-    return value;
-}
 
 /* A block's query heads, which its functions count from 0. */
 struct BlockHeads {

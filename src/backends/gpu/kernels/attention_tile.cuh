@@ -66,7 +66,7 @@ struct RunningTiles {
 
     DEVICE_FN void clear()
     {
-        largest[0] = largest[1] = -1e30f;
+        largest[0] = largest[1] = NO_SCORE;
         total[0] = total[1] = 0;
 #pragma unroll
         for (int i = 0; i < SIZE / 2; i++)
@@ -133,8 +133,7 @@ struct RunningTiles {
 #pragma unroll
             for (int i = 2; i < 2 * OCTETS; i++)
                 tops[i % 2] = fmaxf(tops[i % 2], scores[i / 2][which * 2 + i % 2]);
-            const float top = reduce_lanes(fmaxf(tops[0], tops[1]), 4,
-                                           [](float a, float b) { return fmaxf(a, b); });
+            const float top = reduce_lanes(fmaxf(tops[0], tops[1]), 4, MaxOfNumbers());
             const float new_largest = fmaxf(largest[which], top * scale);
             shrink[which] = fast_exp2(largest[which] - new_largest);
             largest[which] = new_largest;
@@ -149,12 +148,9 @@ struct RunningTiles {
         hold_registers(scores);
     }
 
-    DEVICE_FN void round_weights()
+    DEVICE_FN void keep_weights()
     {
-#pragma unroll
-        for (int i = 0; i < 2 * OCTETS; i++)
-            weights[i / 4][i % 4] =
-                round_pair(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+        round_weights(scores, weights);
         hold_registers(weights);
     }
 

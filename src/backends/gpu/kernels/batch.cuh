@@ -14,12 +14,11 @@
 #include "backends/gpu/kernels/tensor_map.cuh"
 #include "backends/gpu/kernels/warpgroup.cuh"
 
-constexpr int WARPGROUP_TEAMS = 4, MOST_BATCH_TEAMS = 20, FEEDING_TEAMS = 2;
+constexpr int MOST_BATCH_TEAMS = 20, FEEDING_TEAMS = 2;
 /* With two stages a ring runs dry. More than four only delay the kernel before this one. */
 constexpr int LEAST_STAGES = 3, MOST_STAGES = 4;
-constexpr int OCTET_INPUT_BYTES = 8 * TILE_COLUMNS * sizeof(uint16_t);
+constexpr int OCTET_INPUT_BYTES = 8 * B_ROW_BYTES;
 constexpr int OCTET_SUM_BYTES = TEAM * sizeof(float4);
-constexpr int INPUT_ALIGNMENT = 1024; /* what warpgroup.cuh's B needs */
 
 /* A stage of either ring holds a run of column tiles for each crew. A run starts at a multiple of
  * its length, and its inputs outside the slice are zeros, which change no bit of a sum. */
@@ -54,71 +53,10 @@ struct BatchGates {
 
 #if HAS_WARPGROUP_PRODUCTS
 
-/* Into the same place, and counted by the same gate, of the block of that rank. */
-DEVICE_FN void send_to_block(float4 *place, const float (&values)[4], Gate *gate, int rank)
-{
-    asm volatile("{ .reg .b32 place, gate; mapa.shared::cluster.u32 place, %0, %2;"
-                 "mapa.shared::cluster.u32 gate, %1, %2;"
-                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
-                 "[place], {%3,%4,%5,%6}, [gate]; }" ::"r"(shared_address(place)),
-                 "r"(shared_address(gate)), "r"(rank), "f"(values[0]), "f"(values[1]),
-                 "f"(values[2]), "f"(values[3])
-                 : "memory");
-}
-
-/* sync_cluster in two halves. It orders nothing but publish_gates. Without a cluster, the second
- * half is __syncthreads. */
-DEVICE_FN void pass_cluster()
-{
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-}
-
-DEVICE_FN void await_cluster()
-{
-    asm volatile("barrier.cluster.wait;" ::: "memory");
-}
-
-DEVICE_FN void copy_box_once(void *shared, const CUtensorMap &map, uint32_t byte, int row,
-                             Gate *gate)
-{
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".L2::cache_hint [%0], [%1, {%2, %3, 0}], [%4], %5;" ::"r"(shared_address(shared)),
-                 "l"(&map), "r"(byte / MAP_ELEMENT_BYTES), "r"(row), "r"(shared_address(gate)),
-                 "l"(policy)
-                 : "memory");
-}
-
 DEVICE_FN void prefetch_line(const void *global)
 {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
-
-/* Lane 0's, so that the compiler knows that all lanes agree. */
-DEVICE_FN int same_in_team(int value)
-{
-    return __shfl_sync(~0u, value, 0);
-}
-
-/* Keeps the compiler from working it out anew in each turn of a loop. */
-DEVICE_FN int kept(int value)
-{
-    return __shfl_sync(~0u, value, team_lane());
-}
-
-struct RingTurn {
-    int stage = 0;
-    uint32_t parity = 0;
-
-    DEVICE_FN void advance(int n_stages)
-    {
-        if (++stage == n_stages) {
-            stage = 0;
-            parity ^= 1;
-        }
-    }
-};
 
 template <class Tile, int OCTETS>
 struct BatchBlock {
@@ -135,7 +73,7 @@ struct BatchBlock {
 
     DEVICE_FN explicit BatchBlock(const BatchArgs &of)
         : args(of), layout(of.layout), matrix(of.product.matrix),
-          shared(dynamic_shared() + (-shared_address(dynamic_shared()) & (INPUT_ALIGNMENT - 1))),
+          shared(dynamic_shared() + (-shared_address(dynamic_shared()) & (B_ALIGNMENT - 1))),
           gates(*reinterpret_cast<BatchGates *>(shared + layout.gates_at)),
           team(same_in_team(team_index())), first_tile(blockIdx.y * layout.block_tiles),
           first_row((blockIdx.x >> layout.cluster_shift) * OCTETS * 8),
@@ -275,9 +213,9 @@ struct MultiplyingTeam : BatchBlock<Tile, OCTETS> {
     DEVICE_FN Reader start_reading() const
     {
         const int run_at = crew * layout.run_bytes;
-        return {kept(run_at + layout.weights_at + tile * RUN * Tile::code_bytes(matrix)),
-                kept(run_at + layout.records_at + tile * layout.run_record_bytes),
-                kept(run_at + layout.nests_at + tile * RECORD_BYTES),
+        return {settled(run_at + layout.weights_at + tile * RUN * Tile::code_bytes(matrix)),
+                settled(run_at + layout.records_at + tile * layout.run_record_bytes),
+                settled(run_at + layout.nests_at + tile * RECORD_BYTES),
                 describe_rows(shared + crew * RUN * Block::INPUT_BYTES, 0)};
     }
 

@@ -42,13 +42,6 @@ DEVICE_FN void arrive_expecting(Gate *gate, uint32_t n_bytes)
         : "memory");
 }
 
-/* Arrives once this thread's copy_async calls so far have ended. */
-DEVICE_FN void arrive_after_copies(Gate *gate)
-{
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(gate))
-                 : "memory");
-}
-
 /* Whether the round of this parity is over, after a short wait. Rounds count from 0, and for a
  * new gate round -1 is over. */
 DEVICE_FN bool has_opened(Gate *gate, uint32_t parity)
@@ -68,7 +61,31 @@ DEVICE_FN void await_gate(Gate *gate, uint32_t parity)
     }
 }
 
+/* A thread's place in a ring of stages, and the parity of the round that their gates are in. */
+struct RingTurn {
+    int stage = 0;
+    uint32_t parity = 0;
+
+    DEVICE_FN void advance(int n_stages)
+    {
+        if (++stage == n_stages) {
+            stage = 0;
+            parity ^= 1;
+        }
+    }
+};
+
 /* ---- Copies. One thread starts each. Addresses and sizes are multiples of 16. ---- */
+
+/* In one lane of a team whose lanes all ask, and always the same. Unlike a test of the lane's
+ * number, it tells the compiler that a copy's operands are uniform. */
+DEVICE_FN bool is_elected()
+{
+    uint32_t elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(elected));
+    return elected;
+}
 
 DEVICE_FN void copy_bulk(void *shared, const void *global, uint32_t n_bytes, Gate *gate)
 {
@@ -79,10 +96,16 @@ DEVICE_FN void copy_bulk(void *shared, const void *global, uint32_t n_bytes, Gat
 }
 
 /* For data that a step reads once, like load_once. */
-DEVICE_FN void copy_bulk_once(void *shared, const void *global, uint32_t n_bytes, Gate *gate)
+DEVICE_FN uint64_t evict_first_policy()
 {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE_FN void copy_bulk_once(void *shared, const void *global, uint32_t n_bytes, Gate *gate)
+{
+    const uint64_t policy = evict_first_policy();
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                  "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
                  "l"(global), "r"(n_bytes), "r"(shared_address(gate)), "l"(policy)
@@ -90,7 +113,7 @@ DEVICE_FN void copy_bulk_once(void *shared, const void *global, uint32_t n_bytes
 }
 
 /* Between plain accesses to shared memory and the barrier before copies or products that use it. */
-DEVICE_FN void publish_to_copies()
+DEVICE_FN void publish_shared()
 {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -125,24 +148,26 @@ DEVICE_FN void grow_registers()
 
 /* ---- Clusters ---- */
 
-DEVICE_FN int rank_in_cluster()
+/* The two halves of a cluster's barrier, which orders nothing but publish_gates. */
+DEVICE_FN void pass_cluster()
 {
-    int rank;
-    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-    return rank;
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
-DEVICE_FN void sync_cluster()
+DEVICE_FN void await_cluster()
 {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
-/* At the gate that lies at the same place in the block of that rank. */
-DEVICE_FN void arrive_in_block(Gate *gate, int rank)
+/* Into the same place, and counted by the same gate, of the block of that rank. */
+DEVICE_FN void send_to_block(float4 *place, const float (&values)[4], Gate *gate, int rank)
 {
-    asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
-                 "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(shared_address(gate)),
-                 "r"(rank)
+    asm volatile("{ .reg .b32 place, gate; mapa.shared::cluster.u32 place, %0, %2;"
+                 "mapa.shared::cluster.u32 gate, %1, %2;"
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+                 "[place], {%3,%4,%5,%6}, [gate]; }" ::"r"(shared_address(place)),
+                 "r"(shared_address(gate)), "r"(rank), "f"(values[0]), "f"(values[1]),
+                 "f"(values[2]), "f"(values[3])
                  : "memory");
 }
 

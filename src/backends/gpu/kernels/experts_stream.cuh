@@ -23,7 +23,7 @@ template <class T>
 DEVICE_FN T *pinned_shared(T *shared)
 {
 #if HAS_DEPENDENT_LAUNCH
-    return static_cast<T *>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(shared), 0)));
+    return static_cast<T *>(__cvta_shared_to_generic(same_in_team(shared_address(shared))));
 #else
     return shared;
 #endif

@@ -4,8 +4,7 @@
  *
  * Codes are multiplied as float16, which is exact. Every score is one fixed sum, whatever the size
  * of its group. All groups' pages are shared out evenly among blocks that stay for the whole
- * launch.
- */
+ * launch. */
 #include "backends/gpu/kernels/indexer.cuh"
 #include "backends/gpu/kernels/warpgroup.cuh"
 
@@ -15,8 +14,7 @@ namespace
 constexpr int TEAMS = 4, THREADS = TEAMS * TEAM, BLOCKS_AT_ONCE = 3;
 constexpr int TILES = PAGE / TILE_ROWS, OCTETS = HEAD_BLOCK / 8;
 /* A panel is a block of heads of one row: two halves of [32 heads, 64 elements]. */
-constexpr int HALF_PANEL_BYTES = HEAD_BLOCK * 128, PANEL_BYTES = 2 * HALF_PANEL_BYTES;
-constexpr int PANEL_ALIGNMENT = 1024;
+constexpr int HALF_PANEL_BYTES = HEAD_BLOCK * B_ROW_BYTES, PANEL_BYTES = 2 * HALF_PANEL_BYTES;
 
 /* The group that starts at a row. Its work is counted in turns, of a page for each team. */
 struct Group {
@@ -79,20 +77,20 @@ struct Panels {
     float *weights;
 
     DEVICE_FN explicit Panels(int most)
-        : queries(dynamic_shared() + -shared_address(dynamic_shared()) % PANEL_ALIGNMENT),
+        : queries(dynamic_shared() + -shared_address(dynamic_shared()) % B_ALIGNMENT),
           weights(reinterpret_cast<float *>(queries + most * PANEL_BYTES))
     {
     }
 
     static size_t bytes(int n_panels)
     {
-        return PANEL_ALIGNMENT + n_panels * (PANEL_BYTES + HEAD_BLOCK * sizeof(float));
+        return B_ALIGNMENT + n_panels * (PANEL_BYTES + HEAD_BLOCK * sizeof(float));
     }
 
     /* A piece is eight elements. */
     DEVICE_FN char *piece(int panel, int head, int index) const
     {
-        return queries + panel * PANEL_BYTES + index / 8 * HALF_PANEL_BYTES + head * 128 +
+        return queries + panel * PANEL_BYTES + index / 8 * HALF_PANEL_BYTES + head * B_ROW_BYTES +
                (index % 8 ^ head % 8) * 16;
     }
 
@@ -111,7 +109,7 @@ struct Panels {
             weights[fragment_slot(i)] = args.weights[first_head + i];
         await_copies<0>();
 #if HAS_WARPGROUP_PRODUCTS
-        publish_to_products();
+        publish_shared();
 #endif
         __syncthreads();
     }
@@ -294,8 +292,8 @@ void score_positions(ScoredRows rows)
 
 void launch_index_scores(ps_gpu_device *device, ScoredRows rows)
 {
-    constexpr int STATIC_BYTES =
-        1024; /* the kernel's own, and what a device keeps of each block's */
+    /* The kernel's own, and what a device keeps of each block's. */
+    constexpr int STATIC_BYTES = 1024;
     const int row_panels = padded_heads(rows.indexer) / HEAD_BLOCK;
     rows.group_rows =
         PS_MIN(PS_MIN(rows.indexer.longest_span, rows.indexer.native_rows), PS_SHORT_SPAN_ROWS);

@@ -5,6 +5,7 @@
  * the mean. A generated row's entries are cut into chunks, which are dealt out to splits by their
  * number alone, and a second kernel merges the splits in order. */
 #include "backends/gpu/kernels/latent.cuh"
+#include "backends/gpu/kernels/softmax.cuh"
 
 namespace
 {
@@ -84,7 +85,7 @@ struct HalfHeads {
     static constexpr int KEY_HALF = Shared::ENTRY / 2, VALUE_HALF = SIZE / 2;
     const uint32_t *query_pairs[2];
     uint32_t queries[KEY_HALF / 16][4]; /* RDNA lacks the registers, and reads them for each run */
-    float largest[2] = {-1e30f, -1e30f}, total[2] = {};
+    float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {};
     float sums[VALUE_HALF / 8][4] = {};
 
     static DEVICE_FN int half()
@@ -140,27 +141,12 @@ struct HalfHeads {
                 make_float4(scores[octet][0], scores[octet][1], scores[octet][2], scores[octet][3]);
     }
 
-    /* Turns one head's scores into weights, and returns what its earlier sums shrink by. */
     DEVICE_FN float weigh(int which, float (&scores)[RUN / 8][4], int n_real, float scale)
     {
-        float new_largest = largest[which];
-#pragma unroll
-        for (int i = 0; i < RUN / 4; i++) {
-            float &score = scores[i / 2][which * 2 + i % 2];
-            score = i / 2 * 8 + team_lane() % 4 * 2 + i % 2 < n_real ? score * scale : -INFINITY;
-            new_largest = fmaxf(new_largest, score);
-        }
-        new_largest = reduce_lanes(new_largest, 4, Max());
-        const float shrink = fast_exp2(largest[which] - new_largest);
-        largest[which] = new_largest;
-        total[which] *= shrink;
-#pragma unroll
-        for (int i = 0; i < RUN / 4; i++) {
-            float &score = scores[i / 2][which * 2 + i % 2];
-            score = fast_exp2(score - new_largest);
-            total[which] += score;
-        }
-        return shrink;
+        const auto is_seen = [&](int octet, int index) {
+            return octet * 8 + team_lane() % 4 * 2 + index < n_real;
+        };
+        return weigh_scores(scores, which, scale, largest[which], total[which], is_seen);
     }
 
     DEVICE_FN void add(const uint16_t *run, float (&scores)[RUN / 8][4], int n_real, float scale)
@@ -175,10 +161,7 @@ struct HalfHeads {
         }
         const float shrink[2] = {weigh(0, scores, n_real, scale), weigh(1, scores, n_real, scale)};
         uint32_t weights[2][4];
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            weights[i / 4][i % 4] =
-                round_pair(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+        round_weights(scores, weights);
 #pragma unroll
         for (int octet = 0; octet < VALUE_HALF / 8; octet++) {
             uint32_t values[4];

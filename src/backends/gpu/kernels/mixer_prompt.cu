@@ -8,8 +8,6 @@
  * changes no bit. A span leaves S at the start of its unfinished chunk, and that chunk's rows in
  * the ring. One launch prepares all that doesn't involve x or S. The next goes through the chunks.
  */
-#include "backends/gpu/mixer_prompt.h"
-
 #include "backends/gpu/kernels/mixer_chunks.cuh"
 
 #ifndef __HIP__

@@ -39,7 +39,7 @@ __host__ DEVICE_FN int most_replayed(const ps_gpu_mixer_shape &shape)
 /* Of 1 or more. CUDA's division would spend three instructions on subnormals. */
 DEVICE_FN float reciprocal(float x)
 {
-#if defined(__CUDACC__) && !defined(__HIP__)
+#ifdef __CUDACC__
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 #else

@@ -20,8 +20,7 @@ inline int count_narrow_blocks(const ps_gpu_matrix &matrix)
 
 /* One team's sums, [rows, 16 outputs], of its slice. Where teams share a wave, they all take as
  * many turns as the longest slice has tiles. A team with one less repeats its last and drops the
- * result.
- */
+ * result. */
 template <class Tile, int OCTETS>
 struct SliceStream {
     /* The inputs of two octets leave registers only for the smallest tiles' full depth. */

@@ -67,8 +67,8 @@ DEVICE_FN void spare_registers()
 #endif
 }
 
-/* threadIdx.x. RDNA's compiler can't work out what follows from it ahead of a loop, and spill it.
- */
+/* threadIdx.x, in a form that keeps RDNA's compiler from working out what follows from it ahead of
+ * a loop, which would spill. */
 DEVICE_FN unsigned thread_here()
 {
     unsigned thread = threadIdx.x;
@@ -76,6 +76,37 @@ DEVICE_FN unsigned thread_here()
     asm volatile("" : "+v"(thread));
 #endif
     return thread;
+}
+
+/* The value itself, for a whole team at once. NVIDIA's compiler must then work it out here and keep
+ * it. Else it does so at each use, in each turn of a loop and even past await_earlier_kernels,
+ * where each instruction delays the step by some 4 cycles. */
+template <class Integer>
+DEVICE_FN Integer settled(Integer value)
+{
+#ifdef __CUDA_ARCH__
+    value = __shfl_sync(~0u, value, team_lane());
+#endif
+    return value;
+}
+
+DEVICE_FN char *settled_address(const void *address)
+{
+#ifdef __CUDA_ARCH__
+    address = (const void *)settled((unsigned long long)address);
+#endif
+    return static_cast<char *>(const_cast<void *>(address));
+}
+
+/* Likewise for a value on which the team's lanes agree. The compiler then knows that they do, and
+ * can keep it in a uniform register. */
+template <class Integer>
+DEVICE_FN Integer same_in_team(Integer value)
+{
+#ifdef __CUDA_ARCH__
+    value = __shfl_sync(~0u, value, 0);
+#endif
+    return value;
 }
 
 DEVICE_FN int exponent_of(int power_of_two)

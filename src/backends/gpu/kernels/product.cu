@@ -1,8 +1,6 @@
 /* Chooses a product's kernel, and norms its input where that kernel doesn't. */
 #include "backends/gpu/kernels/product.cuh"
-#include "backends/gpu/kernels/product_batch.cuh"
 #include "backends/gpu/kernels/product_prompt.cuh"
-#include "backends/gpu/kernels/product_ring.cuh"
 
 namespace
 {

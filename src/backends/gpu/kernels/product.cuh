@@ -14,8 +14,11 @@ constexpr int FUSED_NORM_QUADS = 4;
 /* Neither takes any other input that needs a norm. */
 void launch_narrow_product(ps_gpu_device *device, const ps_gpu_product_args &args);
 void launch_wide_product(ps_gpu_device *device, const ps_gpu_product_args &args);
+/* Hopper's kernels in their places. False if one doesn't suit the device or the product. */
+bool launch_ring_product(ps_gpu_device *device, const ps_gpu_product_args &args);
+bool launch_batch_product(ps_gpu_device *device, const ps_gpu_product_args &args);
 
-/* A good size for its groups, when an expert gets `mean_rows`. */
+/* A good size for the wide one's groups, when an expert gets `mean_rows`. */
 int wide_group_rows(const ps_gpu_device *device, const ps_gpu_product_args &args, int mean_rows);
 
 inline bool is_short_row(const ps_gpu_buffer &input)
@@ -203,7 +206,7 @@ DEVICE_FN float times_sigmoid(float height, float logit)
     return __fdividef(height, 1 + fast_exp2(-LOG2_E * logit));
 }
 
-DEVICE_FN float activate(ps_activation activation, float x, float limit = 0)
+DEVICE_FN float activate(ps_activation activation, float x, float limit)
 {
     if (activation == PS_ACTIVATION_NONE)
         return x;

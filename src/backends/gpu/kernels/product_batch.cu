@@ -1,11 +1,10 @@
 /* The kernel of batch.cuh's product, and how a matrix is cut into its blocks. */
-#include "backends/gpu/kernels/product_batch.cuh"
+#include "backends/gpu/kernels/product.cuh"
 
-#if defined(__CUDACC__) && !defined(__HIP__)
+#ifdef __CUDACC__
 
 #include <array>
 
-#include "backends/gpu/clusters.h"
 #include "backends/gpu/kernels/batch.cuh"
 #include "backends/gpu/kernels/product_prompt.cuh"
 
@@ -84,7 +83,7 @@ struct Cut {
 
 int count_shared_bytes(const BatchLayout &layout)
 {
-    return INPUT_ALIGNMENT + layout.gates_at + sizeof(BatchGates);
+    return B_ALIGNMENT + layout.gates_at + sizeof(BatchGates);
 }
 
 int count_slice_runs(const ps_gpu_matrix &matrix, int run_tiles)

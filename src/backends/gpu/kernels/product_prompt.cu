@@ -16,9 +16,7 @@ namespace
 {
 
 constexpr int TEAMS = 8; /* that multiply. A third warpgroup has the two threads that copy. */
-constexpr int THREADS = (TEAMS + 4) * TEAM;
-constexpr int INPUT_ROW_BYTES = TILE_COLUMNS * sizeof(uint16_t);
-constexpr int RING_ALIGNMENT = 1024; /* what warpgroup.cuh's B needs */
+constexpr int THREADS = (TEAMS + WARPGROUP_TEAMS) * TEAM;
 constexpr int MAX_STAGES = 16;
 
 /* A team's parts on their way out take their room from the ring. */
@@ -43,7 +41,7 @@ struct StageLayout {
     int codes, records, nests, end;
 
     __host__ DEVICE_FN explicit StageLayout(const PromptArgs &args)
-        : codes(args.piece_rows * INPUT_ROW_BYTES),
+        : codes(args.piece_rows * B_ROW_BYTES),
           records(codes + TEAMS * TILES * Tile::code_bytes(args.product.matrix)),
           nests(records + TEAMS * TILES * Tile::record_bytes(args.product.matrix)),
           end(nests + TEAMS * TILES * Tile::nest_bytes(args.product.matrix))
@@ -58,28 +56,24 @@ struct Ring {
     const PromptArgs &args;
     Gates &gates;
     char *stages;
-    int stage = 0;
-    uint32_t parity = 0;
+    RingTurn turn = {};
 
     DEVICE_FN char *bytes() const
     {
-        return stages + stage * args.stage_bytes;
+        return stages + turn.stage * args.stage_bytes;
     }
 
     DEVICE_FN void advance()
     {
-        if (++stage == args.n_stages) {
-            stage = 0;
-            parity ^= 1;
-        }
+        turn.advance(args.n_stages);
     }
 
     /* Waits until the stage is free, and gives the gate for copies of so many bytes. */
     DEVICE_FN Gate *claim(uint32_t n_bytes) const
     {
-        await_gate(&gates.freed[stage], parity ^ 1);
-        arrive_expecting(&gates.filled[stage], n_bytes);
-        return &gates.filled[stage];
+        await_gate(&gates.freed[turn.stage], turn.parity ^ 1);
+        arrive_expecting(&gates.filled[turn.stage], n_bytes);
+        return &gates.filled[turn.stage];
     }
 };
 
@@ -126,10 +120,10 @@ DEVICE_FN void fetch_inputs(Ring &ring, const BlockWork &work)
     const int n_rows = PS_ROUND_UP(work.end_row - work.first_row, args.box_rows);
 #pragma unroll 1
     for (int column = 0; column < args.product.matrix.column_tiles; column++, ring.advance()) {
-        Gate *gate = ring.claim(n_rows * INPUT_ROW_BYTES);
+        Gate *gate = ring.claim(n_rows * B_ROW_BYTES);
 #pragma unroll 1
         for (int row = 0; row < n_rows; row += args.box_rows)
-            copy_box(ring.bytes() + row * INPUT_ROW_BYTES, args.inputs, column * INPUT_ROW_BYTES,
+            copy_box(ring.bytes() + row * B_ROW_BYTES, args.inputs, column * B_ROW_BYTES,
                      work.first_row + row, 0, gate);
         prefetch_residuals<TILES>(args, work, column);
     }
@@ -161,7 +155,7 @@ DEVICE_FN void load_tiles(const Ring &ring, int team, Tile (&tiles)[TILES])
 {
     const ps_gpu_matrix &matrix = ring.args.product.matrix;
     const StageLayout<Tile, TILES> at(ring.args);
-    await_gate(&ring.gates.filled[ring.stage], ring.parity);
+    await_gate(&ring.gates.filled[ring.turn.stage], ring.turn.parity);
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
         const int index = team * TILES + tile;
@@ -200,7 +194,7 @@ DEVICE_FN void multiply_rows(Ring &ring, int team, float (&results)[TILES][ALL_O
             start_product(sums[i % TILES], a[i / TILES][i % TILES],
                           describe_rows(ring.bytes(), 0) + 2 * (i / TILES));
         end_products();
-        Gate *freed = &ring.gates.freed[ring.stage];
+        Gate *freed = &ring.gates.freed[ring.turn.stage];
         ring.advance();
         if (--n_left > 0 && LOADS_AHEAD)
             load_tiles(ring, team, tiles);
@@ -231,12 +225,6 @@ DEVICE_FN void multiply_piece(Ring &ring, int team, const BlockWork &work, Outpu
     output.finish(sums, work);
 }
 
-/* The compiler then keeps the value in a uniform register, and doesn't work it out again. */
-DEVICE_FN uint32_t as_uniform(uint32_t value)
-{
-    return __shfl_sync(~0u, value, 0);
-}
-
 #endif
 
 template <class Tile, int TILES>
@@ -245,7 +233,7 @@ void prompt_product(const __grid_constant__ PromptArgs args)
 {
 #if HAS_WARPGROUP_PRODUCTS
     SHARED(Gates, gates);
-    const int team = as_uniform(team_index());
+    const int team = same_in_team(team_index());
     allow_next_kernel();
     if (threadIdx.x < MAX_STAGES) {
         make_gate(&gates.filled[threadIdx.x], 2);
@@ -258,10 +246,10 @@ void prompt_product(const __grid_constant__ PromptArgs args)
         prefetch_map(args.outputs);
     }
     __syncthreads();
-    const uint32_t stages = PS_ROUND_UP(shared_address(dynamic_shared()), RING_ALIGNMENT);
+    const uint32_t stages = PS_ROUND_UP(shared_address(dynamic_shared()), B_ALIGNMENT);
     Ring ring = {
-        args, *static_cast<Gates *>(__cvta_shared_to_generic(as_uniform(shared_address(&gates)))),
-        static_cast<char *>(__cvta_shared_to_generic(as_uniform(stages)))};
+        args, *static_cast<Gates *>(__cvta_shared_to_generic(same_in_team(shared_address(&gates)))),
+        static_cast<char *>(__cvta_shared_to_generic(same_in_team(stages)))};
     const bool fetches_weights = team == TEAMS;
     if (!fetches_weights || args.product.groups)
         await_earlier_kernels();
@@ -300,7 +288,7 @@ bool make_maps(PromptArgs &args)
     };
     const int code_bytes = Tile::code_bytes(matrix), record_bytes = Tile::record_bytes(matrix);
     if (!make_map({product.input.data, product.input.pitch * sizeof(uint16_t), n_rows, 0, 1,
-                   INPUT_ROW_BYTES, (uint32_t)args.box_rows, true},
+                   B_ROW_BYTES, (uint32_t)args.box_rows, true},
                   &args.inputs) ||
         !make_output_map<TILES>(product, &args.outputs) ||
         !map_tiles(matrix.codes, (size_t)matrix.column_tiles * code_bytes, code_bytes, &args.codes))
@@ -320,8 +308,8 @@ bool launch_pieces(ps_gpu_device *device, const ps_gpu_product_args &product, in
     args.n_row_pieces = product.groups ? product.n_groups : PS_CEIL_DIV(product.n_rows, piece_rows);
     args.n_column_pieces = PS_CEIL_DIV(product.matrix.row_tiles, TEAMS * TILES);
     const StageLayout<Tile, TILES> layout(args);
-    args.stage_bytes = PS_ROUND_UP(layout.end, RING_ALIGNMENT);
-    const int other_bytes = RING_ALIGNMENT + TEAMS * OUTPUT_SLOTS<Tile, TILES> * PART_BYTES<TILES>;
+    args.stage_bytes = PS_ROUND_UP(layout.end, B_ALIGNMENT);
+    const int other_bytes = B_ALIGNMENT + TEAMS * OUTPUT_SLOTS<Tile, TILES> * PART_BYTES<TILES>;
     const int ring_bytes = device->block_shared_bytes - (int)sizeof(Gates) - other_bytes;
     args.n_stages = PS_MIN(ring_bytes / args.stage_bytes, MAX_STAGES);
     if (!device->census && !make_maps<Tile, TILES>(args))

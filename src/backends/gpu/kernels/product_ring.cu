@@ -4,13 +4,13 @@
  * early, and fills its shared memory with weights while it waits. A block has consecutive rows of
  * tiles. A strip is one slice of such a row, and the teams take turns at the strips. Each team
  * copies its own, a run of tiles at a time, into a ring of slots. */
-#include "backends/gpu/kernels/product_ring.cuh"
+#include "backends/gpu/kernels/product.cuh"
 
-#if defined(__CUDACC__) && !defined(__HIP__)
+#ifdef __CUDACC__
 
 #include <type_traits>
 
-#include "backends/gpu/kernels/tensor_map.cuh"
+#include "backends/gpu/kernels/bulk.cuh"
 
 namespace
 {
@@ -65,22 +65,21 @@ struct TeamRing {
     static constexpr int HELD = HELD_TILES<Tile>;
     const RingArgs &args;
     const ps_gpu_matrix &matrix;
-    int team; /* from a shuffle, so that the compiler knows it as uniform */
+    int team;
     unsigned lane;
     int first_tile, n_strips;
     Gate *gates;
     char *slots;
     Strip to_copy, to_read;
-    int slot = 0, parity = 0; /* of the run that is being read */
-    TileParts run;            /* of the next tile to read */
-    int next_run;             /* its first tile, or -1 if the strip has no more */
+    RingTurn turn; /* the slot of the run that is being read */
+    TileParts run; /* of the next tile to read */
+    int next_run;  /* its first tile, or -1 if the strip has no more */
     Tile tiles[HELD];
 
     /* Making it fills the slots. */
     DEVICE_FN TeamRing(const RingArgs &of, int block_first_tile, int n_tiles)
-        : args(of), matrix(of.product.matrix), team(__shfl_sync(~0u, team_index(), 0)),
-          lane(team_lane()), first_tile(block_first_tile),
-          n_strips(team < of.n_teams ? n_tiles << of.slice_shift : 0),
+        : args(of), matrix(of.product.matrix), team(same_in_team(team_index())), lane(team_lane()),
+          first_tile(block_first_tile), n_strips(team < of.n_teams ? n_tiles << of.slice_shift : 0),
           gates(reinterpret_cast<Gate *>(block_memory()) + team * MOST_SLOTS),
           slots(block_memory() + of.ring_offset + team * of.n_slots * of.slot_bytes),
           to_copy(strip(team)), to_read(to_copy)
@@ -93,7 +92,7 @@ struct TeamRing {
 #pragma unroll 1
             for (int i = 0; i < args.n_slots; i++)
                 make_gate(gates + i, 1);
-        publish_to_copies();
+        publish_shared();
         sync_team();
 #pragma unroll 1
         for (int i = 0; i < args.n_slots && to_copy.index < n_strips; i++)
@@ -113,7 +112,7 @@ struct TeamRing {
             const int code_bytes = n_tiles * matrix.column_tiles * Tile::code_bytes(matrix);
             const int record_bytes = n_tiles * matrix.n_records * RECORD_BYTES;
             make_gate(gates, 1);
-            publish_to_copies();
+            publish_shared();
             arrive_expecting(gates, code_bytes + record_bytes);
             if (code_bytes)
                 copy_bulk_once(slots, row.first_codes, code_bytes, gates);
@@ -172,10 +171,10 @@ struct TeamRing {
     /* Waits for the run that starts where the strip is left. */
     DEVICE_FN void open_run()
     {
-        run = {codes_in(slot), records_in(slot), nullptr};
+        run = {codes_in(turn.stage), records_in(turn.stage), nullptr};
         next_run = to_read.column + args.run_tiles;
         next_run = next_run < to_read.end ? next_run : -1;
-        await_gate(gates + slot, parity);
+        await_gate(gates + turn.stage, turn.parity);
     }
 
     DEVICE_FN void open_whole()
@@ -192,14 +191,11 @@ struct TeamRing {
     {
         if (to_copy.index < n_strips) {
             sync_team();
-            fill(slot);
+            fill(turn.stage);
             if (to_copy.index >= n_strips)
                 look_ahead();
         }
-        if (++slot == args.n_slots) {
-            slot = 0;
-            parity ^= 1;
-        }
+        turn.advance(args.n_slots);
     }
 
     /* Reads go on past a strip's end, into shared memory that holds something else. */

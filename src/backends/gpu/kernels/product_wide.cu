@@ -13,8 +13,6 @@ namespace
 
 constexpr int TEAMS = 4, THREADS = TEAMS * TEAM;
 constexpr int TEAM_TILES = 2, BLOCK_TILES = TEAMS * TEAM_TILES;
-constexpr int INPUT_ROW_BYTES = TILE_COLUMNS * sizeof(uint16_t);
-constexpr int RING_ALIGNMENT = 1024; /* what warpgroup.cuh's B needs */
 constexpr int MIN_STAGES = 2, MAX_STAGES = 5;
 /* Blocks that share a multiprocessor fill the pauses in each other's products. */
 constexpr int BLOCKS_AT_ONCE = 2;
@@ -38,7 +36,7 @@ struct WideArgs {
 /* The 16-byte pieces of an input row are exchanged, so that 8 rows never share a bank. */
 DEVICE_FN int input_offset(int row, int piece)
 {
-    return row * INPUT_ROW_BYTES + (piece ^ row % 8) * 16;
+    return row * B_ROW_BYTES + (piece ^ row % 8) * 16;
 }
 
 template <class Tile>
@@ -50,7 +48,7 @@ __host__ DEVICE_FN int tile_bytes(const ps_gpu_matrix &matrix)
 /* The stages: each has 64 inputs of the block's rows, and the block's tiles for those inputs. */
 template <class Tile, int OCTETS>
 struct Ring {
-    static constexpr int INPUT_BYTES = OCTETS * 8 * INPUT_ROW_BYTES;
+    static constexpr int INPUT_BYTES = OCTETS * 8 * B_ROW_BYTES;
     const ps_gpu_matrix &matrix;
     TileRow<Tile> sources[TEAM_TILES];
     const uint16_t *own_input; /* this thread's piece of its first row */
@@ -87,7 +85,7 @@ struct Ring {
         char *to = input_stage(stage) + input_offset(threadIdx.x / 8, threadIdx.x % 8);
 #pragma unroll
         for (int row = 0; row < OCTETS * 8; row += ROWS_AT_ONCE)
-            copy_async(to + row * INPUT_ROW_BYTES,
+            copy_async(to + row * B_ROW_BYTES,
                        own_input + (row * pitch + column_tile * TILE_COLUMNS));
         const int code_bytes = Tile::code_bytes(matrix), own = team_lane() * 16;
 #pragma unroll
@@ -149,7 +147,7 @@ struct ByTeams {
             for (int octet = 0; octet < OCTETS; octet += 2) {
                 uint32_t b[4];
                 load_matrices(b, [&](int which, int row) {
-                    return ring.input_stage(stage) + (octet + which / 2) * 8 * INPUT_ROW_BYTES +
+                    return ring.input_stage(stage) + (octet + which / 2) * 8 * B_ROW_BYTES +
                            input_offset(row, step * 2 + which % 2);
                 });
 #pragma unroll
@@ -167,7 +165,7 @@ struct ByWarpgroup {
                                    float (&sums)[TEAM_TILES][OCTETS][4], Refill refill)
     {
 #if HAS_WARPGROUP_PRODUCTS
-        publish_to_products();
+        publish_shared();
         __syncthreads();
         const Tile tiles[TEAM_TILES] = {ring.read_tile(stage, 0), ring.read_tile(stage, 1)};
         uint32_t a[TEAM_TILES][TILE_STEPS][4];
@@ -275,7 +273,7 @@ void wide_product(WideArgs args)
     const int first_tile = work.index * BLOCK_TILES + team_index() * TEAM_TILES;
     const int begin = slice_start(matrix, blockIdx.z, gridDim.z);
     const int end = slice_start(matrix, blockIdx.z + 1, gridDim.z);
-    char *shared = dynamic_shared() + (-shared_address(dynamic_shared()) & (RING_ALIGNMENT - 1));
+    char *shared = dynamic_shared() + (-shared_address(dynamic_shared()) & (B_ALIGNMENT - 1));
     const Ring<Tile, OCTETS> ring(args, shared, work, first_tile);
 
     if (blockIdx.x == 0 && team_lane() == 0)
@@ -349,7 +347,7 @@ void launch_blocks(ps_gpu_device *device, const ps_gpu_product_args &product, in
 #else
     constexpr int OCTETS = WANTED_OCTETS;
 #endif
-    const int reserved_bytes = 1024 + RING_ALIGNMENT; /* the first is the driver's */
+    const int reserved_bytes = 1024 + B_ALIGNMENT; /* the first is the driver's */
     const int stage_bytes =
         Ring<Tile, OCTETS>::INPUT_BYTES + BLOCK_TILES * tile_bytes<Tile>(product.matrix);
     const int n_fit =
@@ -366,7 +364,7 @@ void launch_blocks(ps_gpu_device *device, const ps_gpu_product_args &product, in
                           ? dim3(product.n_groups * n_columns)
                           : dim3(PS_CEIL_DIV(product.n_rows, OCTETS * 8), n_columns, n_slices);
     launch(device, kernel, grid, THREADS,
-           PS_MAX(args.n_stages * stage_bytes, DRAIN_BYTES) + RING_ALIGNMENT, args);
+           PS_MAX(args.n_stages * stage_bytes, DRAIN_BYTES) + B_ALIGNMENT, args);
 }
 
 /* The most rows of a block that `suits` accepts, and whose two stages fit. */
@@ -380,7 +378,7 @@ int choose_block_rows(const ps_gpu_device *device, const ps_gpu_matrix &matrix, 
             block_rows = MOST_AMD_ROWS<decltype(tile)>;
     });
     const auto fits = [&] {
-        return MIN_STAGES * (block_rows * INPUT_ROW_BYTES + weight_bytes) + RING_ALIGNMENT <=
+        return MIN_STAGES * (block_rows * B_ROW_BYTES + weight_bytes) + B_ALIGNMENT <=
                device->block_shared_bytes;
     };
     while (block_rows > 32 && !(suits(block_rows) && fits()))

@@ -174,7 +174,7 @@ struct TeamOutput {
         await_stores_read<SLOTS - 1>();
         sync_team();
         put_part(part, upper, lower);
-        publish_to_copies();
+        publish_shared();
         sync_team();
         if (!is_elected())
             return;

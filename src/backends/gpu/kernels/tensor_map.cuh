@@ -8,8 +8,7 @@
 
 #include "backends/gpu/kernels/bulk.cuh"
 
-/* Planes of rows, and a box within one plane. Strides and a box's rows are multiples of 16 bytes.
- */
+/* Planes of rows, and a box in one plane. Strides and a box's rows are multiples of 16 bytes. */
 struct MapLayout {
     const void *data;
     uint32_t element_bytes; /* 2 or 4 for floats, 8 for anything */
@@ -83,8 +82,7 @@ DEVICE_FN void prefetch_map(const CUtensorMap &map)
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-/* `shared` is a multiple of 128, or of 1024 when swizzled. The gate counts the whole box's bytes.
- */
+/* `shared` is a multiple of 128, or of 1024 when swizzled. The gate counts all the box's bytes. */
 DEVICE_FN void copy_box(void *shared, const CUtensorMap &map, uint32_t byte, int row, int plane,
                         Gate *gate)
 {
@@ -92,6 +90,18 @@ DEVICE_FN void copy_box(void *shared, const CUtensorMap &map, uint32_t byte, int
                  "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(shared)),
                  "l"(&map), "r"(byte / MAP_ELEMENT_BYTES), "r"(row), "r"(plane),
                  "r"(shared_address(gate))
+                 : "memory");
+}
+
+/* Likewise from the first plane, for data that a step reads once. */
+DEVICE_FN void copy_box_once(void *shared, const CUtensorMap &map, uint32_t byte, int row,
+                             Gate *gate)
+{
+    const uint64_t policy = evict_first_policy();
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".L2::cache_hint [%0], [%1, {%2, %3, 0}], [%4], %5;" ::"r"(shared_address(shared)),
+                 "l"(&map), "r"(byte / MAP_ELEMENT_BYTES), "r"(row), "r"(shared_address(gate)),
+                 "l"(policy)
                  : "memory");
 }
 
@@ -134,16 +144,6 @@ template <int PENDING>
 DEVICE_FN void await_stores_read()
 {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
-}
-
-/* In one lane of a team whose lanes all ask, and always the same. Unlike a test of the lane's
- * number, it tells the compiler that a copy's operands are uniform. */
-DEVICE_FN bool is_elected()
-{
-    uint32_t elected;
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(elected));
-    return elected;
 }
 
 #endif

@@ -3,15 +3,21 @@
 #ifndef PS_BACKENDS_GPU_WARPGROUP_CUH
 #define PS_BACKENDS_GPU_WARPGROUP_CUH
 
-#include "backends/gpu/kernels/portable.cuh"
+#include "backends/gpu/kernels/bulk.cuh"
+
+constexpr int WARPGROUP_TEAMS = 4;
+
+/* B is rows of 64 float16 from a multiple of B_ALIGNMENT on, with the 16-byte pieces of a row
+ * exchanged as `piece ^ row % 8`. */
+constexpr int B_ROW_BYTES = 64 * sizeof(uint16_t), B_ALIGNMENT = 8 * B_ROW_BYTES;
 
 #if HAS_WARPGROUP_PRODUCTS
 
-/* B is rows of 64 float16 from a multiple of 1024 bytes on, with the 16-byte pieces of a row
- * exchanged as `piece ^ row % 8`. `step` picks 16 of the 64. */
+/* `step` picks 16 of a row's 64. */
 DEVICE_FN uint64_t describe_rows(const char *rows, int step)
 {
-    constexpr uint64_t SWIZZLE_128_BYTES = 1ull << 62, OCTET_STRIDE = uint64_t{1024 / 16} << 32;
+    constexpr uint64_t SWIZZLE_128_BYTES = 1ull << 62,
+                       OCTET_STRIDE = uint64_t{B_ALIGNMENT / 16} << 32;
     constexpr uint64_t UNUSED_STRIDE = 1 << 16;
     const uint32_t start = (shared_address(rows) & 0x3ffff) / 16 + 2 * step;
     return SWIZZLE_128_BYTES | OCTET_STRIDE | UNUSED_STRIDE | start;
@@ -70,12 +76,6 @@ DEVICE_FN void start_product(float (&c)[16][4], uint64_t a, uint64_t b, bool add
     asm volatile(WGMMA_OF_SHARED(128, FIRST_64, "%64, %65", "%66")
                  : FOUR_OCTETS(0), FOUR_OCTETS(4), FOUR_OCTETS(8), FOUR_OCTETS(12)
                  : "l"(a), "l"(b), "r"((int)adds));
-}
-
-/* Between writing shared memory and the barrier before products that read it. */
-DEVICE_FN void publish_to_products()
-{
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 /* Keeps the compiler from moving their writes below this point, or their reads above it. */
