@@ -85,8 +85,10 @@ int ncclCommAbort(communicator *own)
     return end(own, &mock.n_aborted);
 }
 
+/* The real one would wait, and for a graph without end. */
 int ncclCommDestroy(communicator *own)
 {
+    require(mock.count_held() == 0, "a communicator outlives its work and its graphs");
     return end(own, &mock.n_destroyed);
 }
 

@@ -10,6 +10,7 @@ typedef struct {
     mailboxes *mail;
     /* Runs the work now, or whenever the graph that `stream` is capturing runs. */
     void (*enqueue)(void *stream, void (*work)(void *), void *argument);
+    int (*count_held)(void); /* work that is running, or in a graph that still exists */
     int version;
     atomic_int connect_result, call_result, async_result;
     atomic_bool hangs_in_connect;

@@ -207,7 +207,7 @@ static void its_products_conform(void **state)
 {
     (void)state;
     const ps_settings settings = {.threads = 1, .log = hear};
-    const ps_conformance suite = {ps_gpu_open,      &settings,        .tolerance = 0.022f,
+    const ps_conformance suite = {ps_gpu_open,      &settings,        .tolerance = PS_GPU_TOLERANCE,
                                   .prompt_rows = 9, .cuts = {1, {5}}, .batch_sizes = {1, {2}}};
     const ps_test_model models[] = {
         {"odd", .format = {0, 0, .type = PS_BF16}, "gpt2", 40, 72, 16, 2, 2, 20},

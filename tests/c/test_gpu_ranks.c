@@ -20,7 +20,7 @@
 #include "plan/shard.h"
 #include "shard_models.h"
 
-static const float TOLERANCE = 0.022f; /* as for one rank, in test_gpu.c */
+static const float TOLERANCE = PS_GPU_TOLERANCE; /* as for one rank */
 static const ps_settings DEFAULTS = {.threads = 1};
 
 /* What the next ranks will do. */
@@ -36,12 +36,14 @@ static mock_nccl *mock; /* NULL on a real card */
 #ifdef MOCK_NCCL
 enum { IS_EMULATED = true };
 void enqueue_on_emulator(void *stream, void (*work)(void *), void *argument);
+int count_held_by_emulator(void);
 
 /* Once it is loaded, the back end finds it by its name. */
 static void prepare_rank(void)
 {
     assert_true(ps_system_load_library(MOCK_NCCL, &(ps_symbol){"mock", (void *)&mock}, 1));
-    *mock = (mock_nccl){&shared->of_library, enqueue_on_emulator, .version = 22809};
+    *mock = (mock_nccl){&shared->of_library, enqueue_on_emulator, count_held_by_emulator,
+                        .version = 22809};
     ps_gpu_emulate_chip(wave_size == 64 ? "gfx942" : "gfx1151");
 }
 #else

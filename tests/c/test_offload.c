@@ -120,9 +120,12 @@ static void windows_delta_nets_and_pools_conform(void **state)
 {
     (void)state;
     skip_without_gpu();
-    const ps_conformance suite = {open_split,          &(ps_settings){.threads = 1},
-                                  .tolerance = 0.022f, .prompt_rows = 9,
-                                  .cuts = {1, {5}},    .batch_sizes = {1, {3}}};
+    const ps_conformance suite = {open_split,
+                                  &(ps_settings){.threads = 1},
+                                  .tolerance = PS_GPU_TOLERANCE,
+                                  .prompt_rows = 9,
+                                  .cuts = {1, {5}},
+                                  .batch_sizes = {1, {3}}};
     ps_error error;
     shared.placement = (ps_placement){1, 2};
     assert_ok(ps_conformance_check(&suite, ps_test_model_named("gemma3-odd"), &error), &error);
