@@ -1,5 +1,5 @@
 # All targets are in one program, since linking is most of what each would cost.
-add_executable(fuzz chat.c files.c languages.c model.c request.c support.c targets.c)
+add_executable(fuzz chat.c files.c json.c languages.c model.c request.c support.c targets.c)
 target_link_options(fuzz PRIVATE LINKER:--wrap=ps_model_readout) # see model.c
 
 if(NOT PENSTOCK_LIBFUZZER)

@@ -22,6 +22,7 @@ enum { FUZZ_N_PARTS = 3 };
 const fuzz_target *fuzz_find_target(const char *name);
 bool fuzz_run(const fuzz_target *target, ps_slice input);
 
+bool fuzz_json(const ps_slice *parts);        /* text */
 bool fuzz_safetensors(const ps_slice *parts); /* header, data, index; or only a whole file */
 bool fuzz_gguf(const ps_slice *parts);        /* file */
 bool fuzz_tokenizer(const ps_slice *parts);   /* tokenizer.json, text */

@@ -2,15 +2,11 @@
 #include "fuzz.h"
 
 static const fuzz_target TARGETS[] = {
-    {"safetensors", fuzz_safetensors, 1000},
-    {"gguf", fuzz_gguf, 1000},
-    {"tokenizer", fuzz_tokenizer, 1000},
-    {"trace", fuzz_trace, 500},
-    {"jinja", fuzz_jinja, 3000},
-    {"grammar", fuzz_grammar, 500},
-    {"schema", fuzz_schema, 1000},
-    {"reply", fuzz_reply, 2000},
-    {"request", fuzz_request, 2000},
+    {"json", fuzz_json, 3000},      {"safetensors", fuzz_safetensors, 1000},
+    {"gguf", fuzz_gguf, 1000},      {"tokenizer", fuzz_tokenizer, 1000},
+    {"trace", fuzz_trace, 500},     {"jinja", fuzz_jinja, 3000},
+    {"grammar", fuzz_grammar, 500}, {"schema", fuzz_schema, 1000},
+    {"reply", fuzz_reply, 2000},    {"request", fuzz_request, 2000},
 };
 
 const fuzz_target *fuzz_find_target(const char *name)
