@@ -4,7 +4,7 @@
 # What the tests spend no time in compiles much sooner without optimisation.
 file(GLOB_RECURSE cold_sources src/*.c)
 list(FILTER cold_sources EXCLUDE REGEX
-     "/src/(backends/|base/pool|format/(block|encoding|random|weight))")
+     "/src/(backends/|base/pool|format/(block|fp8|random|weight))")
 set_property(SOURCE ${cold_sources} APPEND PROPERTY COMPILE_OPTIONS -O0)
 
 function(add_arm_tests)
