@@ -71,3 +71,19 @@ def test_a_reply_past_its_grammar_when_an_end_token_is_beyond_the_vocabulary(tin
     with Server(write_tiny_model(tmp_path, eos_token_id=[2_000_000_000, end])) as server:
         reply = server.post(COMPLETION, body | {"return_tokens": True})
         assert reply.json["tokens"] == [ord("b"), end, end, end]
+
+
+def test_only_a_real_zero_in_a_key_is_refused(scripted):
+    """The pass that sizes a body has to tell its strings from its structure."""
+    for text in [
+        rb'"\\u0000": 1',
+        rb'"a": "\u0000:", "b\"": "\\", "c": 1',
+        rb'"\ud800": "' + b"'\"",
+    ]:
+        assert scripted.post("/tokenize", b'{"content": "a", %b}' % text).status == 200
+    reply = scripted.post("/tokenize", rb'{"a\\": 1, "content\u0000x": "a"}')
+    assert reply.status == 400 and "U+0000" in reply.text
+    for cut in [b'{"', b'{"a\\', b'{"a\\u00', b"{'content': 'a'}"]:
+        assert "invalid JSON" in scripted.post("/tokenize", cut).text
+    halves = scripted.post("/tokenize", rb'{"content": "\ud83d\ude00\ud83d"}').json
+    assert halves["tokens"] == scripted.encode("😀\ufffd")

@@ -18,8 +18,8 @@ ps_status ps_body_reserve(ps_body_budget *budget, size_t bytes, size_t *held_byt
                           ps_fault *fault);
 void ps_body_release(ps_body_budget *budget, size_t held_bytes);
 
-/* Reserves what the object will take before it makes it. The text is overwritten. */
-ps_status ps_body_parse(char *text, size_t size, ps_body_budget *budget, size_t *held_bytes,
+/* Reserves what the object will take before it makes it. */
+ps_status ps_body_parse(const char *text, size_t size, ps_body_budget *budget, size_t *held_bytes,
                         json_object **object, ps_fault *fault);
 
 #endif

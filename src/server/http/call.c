@@ -279,7 +279,7 @@ static ps_status read_post(ps_call *call)
 {
     ps_exchange *exchange = &call->exchange;
     const size_t size = evbuffer_get_length(call->body);
-    char *text = (char *)evbuffer_pullup(call->body, -1);
+    const char *text = (const char *)evbuffer_pullup(call->body, -1);
     if (size && !text)
         return PS_FAIL_MEMORY(&exchange->fault.error);
     PS_TRY(ps_body_parse(text, size, &call->calls->bodies, &call->held_bytes, &exchange->body,
