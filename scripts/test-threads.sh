@@ -37,7 +37,8 @@ if ((${#python_tests[@]})); then
     # Of the kernels, only the portable ones are instrumented.
     $BUILD/penstock selftest --device cpu --kernels portable --threads 3 --quick \
         --check-timeout 3000 || status=1
-    scripts/python.sh test -m pytest -q "${python_tests[@]}" || status=1
+    # The test left out runs a trained model on `ref`, which would take minutes.
+    scripts/python.sh test -m pytest -q "${python_tests[@]}" -k 'not as_in_transformers' || status=1
 fi
 
 if [[ $(ls "$reports") ]]; then
