@@ -16,8 +16,9 @@ static bool add_member(json_object *object, const char *key, json_object *value)
         free(copy);
         return false;
     }
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc)
     json_object_get_object(object)->tail->k_is_constant = false;
-    return true; // NOLINT(clang-analyzer-unix.Malloc)
+    return true;
 }
 
 bool ps_json_add_or_null(json_object *container, const char *key, json_object *value)

@@ -17,9 +17,12 @@ static atomic_long n_numbered, n_held;
 _Thread_local bool allocator_spares;
 /* The C library keeps a block with each stack that it caches for later threads. */
 static _Thread_local bool is_in_thread_call;
+/* A sanitizer allocates in a new thread before the program does, and aborts if that fails. */
+static _Thread_local bool has_thread_begun;
 
 void allocator_set_judge(allocator_judge *judge)
 {
+    has_thread_begun = true;
     if (judge)
         n_numbered = 0;
     current_judge = judge;
@@ -28,7 +31,7 @@ void allocator_set_judge(allocator_judge *judge)
 bool allocator_fails(void)
 {
     allocator_judge *judge = current_judge;
-    if (!judge || allocator_spares || is_in_thread_call)
+    if (!judge || allocator_spares || is_in_thread_call || !has_thread_begun)
         return false;
     const int previous = errno;
     allocator_spares = true;
@@ -159,14 +162,31 @@ int __wrap_munmap(void *address, size_t size)
     return __real_munmap(address, size);
 }
 
+typedef struct {
+    void *(*run)(void *);
+    void *argument;
+} thread_start;
+
+static void *begin_thread(void *block)
+{
+    const thread_start start = *(thread_start *)block;
+    free(block);
+    has_thread_begun = true;
+    return start.run(start.argument);
+}
+
 int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *),
                           void *argument)
 {
-    if (allocator_fails())
+    thread_start *start = malloc(sizeof *start);
+    if (!start)
         return EAGAIN;
+    *start = (thread_start){run, argument};
     is_in_thread_call = true;
-    const int fault = __real_pthread_create(thread, attributes, run, argument);
+    const int fault = __real_pthread_create(thread, attributes, begin_thread, start);
     is_in_thread_call = false;
+    if (fault)
+        free(start);
     n_held += !fault;
     return fault;
 }

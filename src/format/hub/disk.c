@@ -1,7 +1,9 @@
 #include "format/hub/disk.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <ftw.h>
+#include <stdlib.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -25,20 +27,42 @@ FTS *ps_disk_open_walk(const char *folder)
     return fts_open(roots, FTS_PHYSICAL | FTS_COMFOLLOW | FTS_NOCHDIR, by_name);
 }
 
+static int by_entry_name(const struct dirent **a, const struct dirent **b)
+{
+    return strcmp((*a)->d_name, (*b)->d_name);
+}
+
+/* Adds what is in the folder `path`, by the paths' ends from byte `start` on. False without memory.
+ * Loading a model comes here, and glibc's fts_open may crash when memory runs out. */
+static bool add_files(ps_path *path, size_t start, json_object *files)
+{
+    struct dirent **entries;
+    const int count = scandir(path->text, &entries, NULL, by_entry_name);
+    if (count < 0)
+        return errno != ENOMEM;
+    const size_t size = strlen(path->text), room = sizeof path->text - size;
+    bool is_whole = true;
+    for (int i = 0; i < count; i++) {
+        const char *name = entries[i]->d_name;
+        struct stat status;
+        const bool is_there = strcmp(name, ".") != 0 && strcmp(name, "..") != 0 &&
+                              (size_t)snprintf(path->text + size, room, "/%s", name) < room &&
+                              lstat(path->text, &status) == 0;
+        if (is_there && S_ISDIR(status.st_mode))
+            is_whole &= add_files(path, start, files);
+        else if (is_there && ps_disk_file_size(path->text) >= 0)
+            is_whole &= ps_json_add_or_null(files, path->text + start, NULL);
+        free(entries[i]);
+    }
+    free((void *)entries);
+    return is_whole;
+}
+
 json_object *ps_disk_list_files(const char *folder)
 {
-    const ps_path root = ps_path_join(folder, ".");
+    ps_path path = ps_path_join(folder, ".");
     json_object *files = json_object_new_object();
-    FTS *walk = files ? ps_disk_open_walk(root.text) : NULL;
-    bool is_whole = walk;
-    for (FTSENT *entry; is_whole && (entry = fts_read(walk));)
-        is_whole = ps_disk_file_size(entry->fts_path) < 0
-                       ? entry->fts_errno != ENOMEM
-                       : ps_json_add_or_null(files, entry->fts_path + strlen(root.text) + 1, NULL);
-    is_whole &= errno != ENOMEM;
-    if (walk)
-        fts_close(walk);
-    if (is_whole)
+    if (add_files(&path, strlen(path.text) + 1, files))
         return files;
     json_object_put(files);
     return NULL;
