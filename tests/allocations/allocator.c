@@ -63,6 +63,14 @@ DECLARE_BEHIND(void *, realloc, void *, size_t);
 DECLARE_BEHIND(void *, memalign, size_t, size_t);
 DECLARE_BEHIND(void, free, void *);
 
+int __lsan_is_turned_off(void);
+
+/* Blocks are counted here. A sanitizer would take the dynamic linker's for the program's. */
+int __lsan_is_turned_off(void)
+{
+    return 1;
+}
+
 static void *counted(void *block)
 {
     n_held += block && !is_in_thread_call;
