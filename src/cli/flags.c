@@ -8,6 +8,7 @@
 
 #include "base/setting.h"
 #include "base/setting_llama.h"
+#include "cli/advice.h"
 
 /* One argument that starts with a dash: --name, --name=value, -n, -n=5 or -n5. */
 typedef struct {
@@ -58,33 +59,61 @@ static ps_setting_words nearest_flag(const ps_command *command, const char *name
     return nearest;
 }
 
-static ps_status find_flag(const ps_command *command, const char *label, const ps_setting **found,
-                           ps_error *error)
+/* The setting that a flag of llama-server's stands for, or NULL. */
+static const ps_setting *llama_setting(const ps_llama_flag *flag)
 {
-    const char *name = label + strspn(label, "-");
-    const ps_setting *named = name == label + 2 ? ps_setting_find(name) : NULL;
-    for (const ps_setting *row = ps_setting_table; row->name; row++) {
-        const bool is_short = row->short_flag && label[1] == row->short_flag && !label[2];
-        if ((row == named || is_short) && takes_flag(command, row)) {
-            *found = row;
-            return PS_OK;
-        }
-    }
+    if (flag->shared_with)
+        return ps_setting_find(flag->shared_with);
+    const ps_llama_rule *rule = flag->rules;
+    while (rule->values)
+        rule++;
+    return rule->effect == PS_LLAMA_SETS && !rule->text ? ps_setting_find(rule->setting) : NULL;
+}
+
+/* Says what to type instead. `named` is the setting that has this flag elsewhere, or NULL. */
+static ps_status refuse_flag(const ps_command *command, const char *label, const ps_setting *named,
+                             ps_error *error)
+{
     const ps_llama_flag *llama = ps_llama_flag_find(label);
-    if (llama && llama->shared_with)
-        named = ps_setting_find(llama->shared_with);
+    if (!named && llama)
+        named = llama_setting(llama);
+    if (named && takes_flag(command, named))
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown flag %s; did you mean --%s?", label,
+                       named->name);
+    if (named && named->commands && label[1] == named->short_flag && !label[2])
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "%s doesn't take %s (--%s), which is for: %s",
+                       command->name, label, named->name, named->commands);
     if (named && named->commands)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "%s doesn't take %s, which is for: %s",
                        command->name, label, named->commands);
     if (named)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown flag %s; did you mean the variable %s?",
                        label, named->variable);
-    const ps_setting_words nearest = nearest_flag(command, name);
+    const char *advice = ps_advice_flag(label);
+    if (advice)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown flag %s; %s", label, advice);
+    const ps_setting_words nearest = nearest_flag(command, label + strspn(label, "-"));
     if (*nearest.text)
         return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown flag %s; did you mean %s?", label,
                        nearest.text);
     return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown flag %s; see 'penstock %s --help'", label,
                    command->name);
+}
+
+static ps_status find_flag(const ps_command *command, const char *label, const ps_setting **found,
+                           ps_error *error)
+{
+    const ps_setting *named = strspn(label, "-") == 2 ? ps_setting_find(label + 2) : NULL;
+    for (const ps_setting *row = ps_setting_table; row->name; row++) {
+        const bool is_short = row->short_flag && label[1] == row->short_flag && !label[2];
+        if ((row == named || is_short) && takes_flag(command, row)) {
+            *found = row;
+            return PS_OK;
+        }
+        if (is_short && !named)
+            named = row;
+    }
+    return refuse_flag(command, label, named, error);
 }
 
 /* Unless it is attached, the value is the next argument, and the cursor moves on to it. */

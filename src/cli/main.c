@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/setting.h"
+#include "cli/advice.h"
 #include "cli/cli.h"
 #include "cli/flags.h"
 #include "cli/launch.h"
@@ -81,8 +82,12 @@ static void print_overview(FILE *stream)
 
 static ps_status find_command(const char *name, const ps_command **found, ps_error *error)
 {
-    /* Or the advice for `penstock -m MODEL` would be rm, which deletes it. */
-    if (*name == '-')
+    const char *meant = ps_advice_command(name);
+    if (meant)
+        return PS_FAIL(error, PS_ERROR_ARGUMENT, "unknown command %s; did you mean %s?", name,
+                       meant);
+    /* A flag or a model. The nearest command to `penstock -m MODEL` is rm, which deletes it. */
+    if (*name == '-' || strpbrk(name, "/."))
         return PS_FAIL(error, PS_ERROR_ARGUMENT,
                        "a command must come before %.200s; see 'penstock --help'", name);
     const ps_command *nearest = NULL;

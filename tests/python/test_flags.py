@@ -47,6 +47,25 @@ def test_help_lists_the_flags_that_the_page_gives_each_command(penstock):
         assert set(re.findall(r"^  (?:-\w,|   ) (--[\w-]+)", result.stdout, re.M)) == flags
 
 
+def test_other_engines_flags_get_the_advice_of_the_guide_to_moving(penstock):
+    guide = (ROOT / "docs/migrating.md").read_text()
+    rows = re.findall(r"^\| (`--.*?) \| (.*) \|$", guide, re.M)
+    assert len(rows) > 20
+    for theirs, ours in rows:
+        for flag in re.findall(r"`(--[\w-]+)", theirs):
+            if ours == "The same" or " with a " in theirs:  # Penstock has one of that name
+                assert "unknown flag" not in penstock("serve", flag).stderr
+                continue
+            advice = penstock("serve", flag).stderr.partition(f"unknown flag {flag}; ")[2]
+            if ours.startswith("Leave out"):
+                assert advice.startswith("leave it out"), flag
+            elif ours == "Missing":
+                assert "supported" in advice, flag
+            else:
+                words = re.findall(r"`(--[\w-]+|OWNER\S*(?=`))", ours)
+                assert words and all(word in advice for word in words), flag
+
+
 def test_version(penstock):
     version = re.search(r"penstock VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text())[1]
     assert penstock("--version").stdout == f"penstock {version}\n"
@@ -64,8 +83,16 @@ def test_version(penstock):
         ("generate --n-gpu-layer 9", "unknown flag --n-gpu-layer; did you mean --n-gpu-layers?"),
         ("generate --ngl 9", "unknown flag --ngl; did you mean -ngl?"),
         ("generate --context-size 9", "did you mean --ctx-size?"),
-        ("serve --max-model-len 9", "unknown flag --max-model-len; see"),
-        ("serve --served-model-name a", "unknown flag --served-model-name; see"),
+        ("serve --max-model-size 9", "unknown flag --max-model-size; see"),
+        ("serve --max_model_len=9", "unknown flag --max_model_len; use --ctx-size"),
+        ("pull a/b", "unknown command pull; did you mean download?"),
+        ("version", "unknown command version; did you mean --version?"),
+        ("model.gguf", "a command must come before model.gguf"),
+        ("generate --n-predict 9", "unknown flag --n-predict; did you mean --max-tokens?"),
+        ("run -hf a/b", "unknown flag -hf; did you mean --model?"),
+        ("run --offline", "did you mean the variable HF_HUB_OFFLINE?"),
+        ("run -np 4", "run doesn't take -np, which is for: serve,"),
+        ("run -p hello", "run doesn't take -p (--prompt), which is for: generate"),
         ("serve --num-threads 1", "did you mean --threads?"),
         ("serve --flash-atn", "unknown flag --flash-atn; did you mean --flash-attn?"),
         ("generate --headroom-factor 2", "did you mean the variable PENSTOCK_HEADROOM_FACTOR?"),
