@@ -18,11 +18,13 @@ typedef struct {
 
 static ps_status fail(const reader *self, const char *fault)
 {
-    size_t line = 1;
-    for (const char *c = self->start; c < self->at; c++)
+    size_t line = 1, column = 1; /* in characters; a request's body is usually one line */
+    for (const char *c = self->start; c < self->at; c++) {
         line += *c == '\n';
-    return PS_FAIL(self->error, PS_ERROR_FORMAT, "invalid JSON at line %zu: %s", line,
-                   self->at < self->end ? fault : "unexpected end of data");
+        column = *c == '\n' ? 1 : column + ((*c & 0xC0) != 0x80);
+    }
+    return PS_FAIL(self->error, PS_ERROR_FORMAT, "invalid JSON at line %zu, column %zu: %s", line,
+                   column, self->at < self->end ? fault : "unexpected end of data");
 }
 
 static ps_status made(const reader *self, json_object *created, json_object **value)

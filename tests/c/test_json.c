@@ -69,18 +69,20 @@ static void assert_gives(const char *text, const char *expected)
 static void faults_are_named_with_their_line(void **state)
 {
     (void)state;
-    assert_gives("[1,\n2,\n]", "invalid JSON at line 3: unexpected character");
-    assert_gives("{\"a\": 1,}", "invalid JSON at line 1: expected a key in double quotes");
-    assert_gives("{'a': 1}", "invalid JSON at line 1: expected a key in double quotes");
-    assert_gives("{\"a\" 1}", "invalid JSON at line 1: expected ':'");
-    assert_gives("[1 2]", "invalid JSON at line 1: expected ',' or ']'");
-    assert_gives("{} x", "invalid JSON at line 1: unexpected character");
-    assert_gives("True", "invalid JSON at line 1: unexpected character");
-    assert_gives("\"\\u12g4\"", "invalid JSON at line 1: a string has an invalid escape");
-    assert_gives("[\n", "invalid JSON at line 2: unexpected end of data");
+    assert_gives("[1,\n2,\n]", "invalid JSON at line 3, column 1: unexpected character");
+    assert_gives("{\"a\": 1,}",
+                 "invalid JSON at line 1, column 9: expected a key in double quotes");
+    assert_gives("{'a': 1}", "invalid JSON at line 1, column 2: expected a key in double quotes");
+    assert_gives("{\"a\" 1}", "invalid JSON at line 1, column 6: expected ':'");
+    assert_gives("[1 2]", "invalid JSON at line 1, column 4: expected ',' or ']'");
+    assert_gives("{} x", "invalid JSON at line 1, column 4: unexpected character");
+    assert_gives("[\"é語\" 2]", "invalid JSON at line 1, column 7: expected ',' or ']'");
+    assert_gives("True", "invalid JSON at line 1, column 1: unexpected character");
+    assert_gives("\"\\u12g4\"", "invalid JSON at line 1, column 3: a string has an invalid escape");
+    assert_gives("[\n", "invalid JSON at line 2, column 1: unexpected end of data");
     static const char *const numbers[] = {"01", "-", "-.5", "1e", "1.2.3", "1-2"};
     for (size_t i = 0; i < PS_COUNT(numbers); i++)
-        assert_gives(numbers[i], "invalid JSON at line 1: invalid number");
+        assert_gives(numbers[i], "invalid JSON at line 1, column 1: invalid number");
 }
 
 static void what_is_nearly_json_is_mended(void **state)
@@ -99,7 +101,7 @@ static void nesting_has_a_limit(void **state)
     char text[2 * PS_JSON_MAX_DEPTH + 3] = "";
     memset(text, '[', PS_JSON_MAX_DEPTH + 1);
     memset(text + PS_JSON_MAX_DEPTH + 1, ']', PS_JSON_MAX_DEPTH + 1);
-    assert_gives(text, "invalid JSON at line 1: nesting too deep");
+    assert_gives(text, "invalid JSON at line 1, column 129: nesting too deep");
     text[2 * PS_JSON_MAX_DEPTH + 1] = '\0';
     assert_gives(text + 1, text + 1);
 }
