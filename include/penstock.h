@@ -203,7 +203,7 @@ typedef enum {
     PS_FINISH_NONE = 0,
     PS_FINISH_STOP,   /* an end-of-sequence token */
     PS_FINISH_LENGTH, /* max_tokens, or a full context */
-    PS_FINISH_ERROR,  /* logits that aren't finite, or an empty mask */
+    PS_FINISH_ERROR,  /* logits that aren't finite, an empty mask, or no memory for the text */
 } ps_finish;
 
 /* How likely the model finds a token of the prompt, after those before it. */
