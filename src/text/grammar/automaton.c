@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/hash.h"
+
 /* The context of the items that follow a call made at this place in the text. It isn't known until
  * all such calls are. The other bits are the rule's rank. */
 #define UNSETTLED 0x80000000u
@@ -153,7 +155,7 @@ uint32_t ps_automaton_twin(ps_automaton *a, uint32_t state)
 static uint32_t *slot_of(const ps_automaton *a, ps_item item)
 {
     const size_t last = a->n_reached_slots - 1;
-    size_t slot = ps_intern_hash(a->states.seed, &item, sizeof item) & last;
+    size_t slot = ps_hash_bytes(a->states.seed, &item, sizeof item) & last;
     while (a->reached_slots[slot] &&
            compare_items(&a->reached.items[a->reached_slots[slot] - 1], &item))
         slot = (slot + 1) & last;

@@ -3,26 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/hash.h"
 #include "base/system.h"
-
-static uint64_t mix(uint64_t hash, uint64_t word)
-{
-    const __uint128_t product = (__uint128_t)(hash ^ word) * 0x9E3779B97F4A7C15u;
-    return (uint64_t)product ^ (uint64_t)(product >> 64);
-}
-
-uint32_t ps_intern_hash(uint64_t seed, const void *bytes, size_t size)
-{
-    const unsigned char *at = bytes;
-    uint64_t hash = seed + size, word;
-    for (; size >= sizeof word; size -= sizeof word, at += sizeof word) {
-        memcpy(&word, at, sizeof word);
-        hash = mix(hash, word);
-    }
-    for (word = 0; size; size--)
-        word = word << 8 | *at++;
-    return (uint32_t)mix(hash, word);
-}
 
 static bool grow_slots(ps_interner *interner)
 {
@@ -48,7 +30,7 @@ uint32_t ps_intern(ps_interner *interner, const void *bytes, size_t size)
 {
     if (2 * interner->count >= interner->n_slots && !grow_slots(interner))
         return PS_NO_ID;
-    const uint32_t hash = ps_intern_hash(interner->seed, bytes, size);
+    const uint32_t hash = ps_hash_bytes(interner->seed, bytes, size);
     size_t slot = hash & (interner->n_slots - 1);
     for (; interner->slots[slot]; slot = (slot + 1) & (interner->n_slots - 1)) {
         const uint32_t id = interner->slots[slot] - 1;

@@ -21,7 +21,6 @@ typedef struct {
     uint64_t seed; /* random, so that no input can be made to collide */
 } ps_interner;
 
-uint32_t ps_intern_hash(uint64_t seed, const void *bytes, size_t size);
 /* PS_NO_ID without memory. The string must not lie in the interner itself. */
 uint32_t ps_intern(ps_interner *interner, const void *bytes, size_t size);
 size_t ps_interner_bytes(const ps_interner *interner);

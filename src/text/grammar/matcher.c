@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "base/hash.h"
 #include "text/grammar.h"
 #include "text/grammar/automaton.h"
 
@@ -176,7 +177,7 @@ static ps_status find_grammar(ps_matcher *matcher, ps_slice gbnf, const char *st
     pthread_mutex_init(&g->lock, NULL);
     ps_buffer_append(&g->key, start, strlen(start) + 1);
     ps_slice_append(&g->key, gbnf);
-    g->key_hash = ps_intern_hash(0, g->key.data, g->key.size);
+    g->key_hash = ps_hash_bytes(0, g->key.data, g->key.size);
 
     ps_status status = g->key.failed ? PS_FAIL_MEMORY(error) : PS_OK;
     if (status == PS_OK && !(matcher->grammar = acquire(matcher->grammars, g))) {

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
+#include "base/hash.h"
+#include "base/system.h"
 #include "text/tokenizer/pipeline.h"
 
 ps_status ps_bpe_add_merge(ps_tokenizer *tokenizer, ps_slice joined, size_t left_size,
@@ -27,8 +29,8 @@ ps_status ps_bpe_add_merge(ps_tokenizer *tokenizer, ps_slice joined, size_t left
 /* The slot that holds the pair, or the empty one where it belongs. */
 static uint32_t *find_slot(const ps_bpe *bpe, int32_t left, int32_t right)
 {
-    const uint64_t hash = ((uint64_t)left << 22 ^ (uint64_t)right) * 0x9E3779B97F4A7C15;
-    for (size_t at = (hash >> 32) * bpe->n_slots >> 32;; at = at + 1 < bpe->n_slots ? at + 1 : 0) {
+    const uint64_t hash = (uint32_t)ps_hash_word(bpe->seed, (uint64_t)left << 22 ^ (uint64_t)right);
+    for (size_t at = hash * bpe->n_slots >> 32;; at = at + 1 < bpe->n_slots ? at + 1 : 0) {
         uint32_t *slot = &bpe->slots[at];
         if (!*slot ||
             (bpe->merges[*slot - 1].left == left && bpe->merges[*slot - 1].right == right))
@@ -43,6 +45,7 @@ ps_status ps_bpe_prepare(ps_tokenizer *tokenizer, ps_error *error)
     bpe->slots = calloc(bpe->n_slots, sizeof *bpe->slots);
     if (!bpe->slots)
         return PS_FAIL_MEMORY(error);
+    bpe->seed = ps_system_random();
     for (size_t rank = 0; rank < bpe->n_merges; rank++)
         *find_slot(bpe, bpe->merges[rank].left, bpe->merges[rank].right) = rank + 1;
     for (int32_t code = 0; code < PS_BYTE_LEVEL_CODES; code++) {

@@ -82,6 +82,7 @@ typedef struct {
     /* Made by ps_bpe_prepare: */
     uint32_t *slots; /* [n_slots], a hash table of rank + 1 by pair */
     size_t n_slots;
+    uint64_t seed; /* of its hash */
     int32_t character_ids[PS_BYTE_LEVEL_CODES];
 } ps_bpe;
 

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/hash.h"
 #include "base/system.h"
 
 /* Each token follows one unused byte, so that an offset of 0 marks an id without a token. */
@@ -25,10 +26,7 @@ ps_slice ps_vocabulary_token(const ps_vocabulary *vocabulary, int32_t id)
 /* The slot that holds `token`, or the empty one where it belongs. */
 static int32_t *find_slot(const ps_vocabulary *vocabulary, ps_slice token)
 {
-    uint64_t hash = 0xCBF29CE484222325; /* FNV-1a */
-    for (size_t i = 0; i < token.size; i++)
-        hash = (hash ^ (unsigned char)token.data[i]) * 0x100000001B3;
-    for (hash ^= hash >> 32;; hash++) {
+    for (size_t hash = ps_hash_bytes(vocabulary->seed, token.data, token.size);; hash++) {
         int32_t *slot = &vocabulary->slots[hash & (vocabulary->n_slots - 1)];
         if (!*slot)
             return slot;
@@ -57,6 +55,8 @@ bool ps_vocabulary_reserve(ps_vocabulary *vocabulary, size_t count)
         return false;
     vocabulary->slots = slots;
     vocabulary->n_slots = n_new;
+    if (!n_old)
+        vocabulary->seed = ps_system_random();
     for (size_t i = 0; i < n_old; i++)
         if (old[i])
             *find_slot(vocabulary, token_at(vocabulary, old[i] - 1)) = old[i];

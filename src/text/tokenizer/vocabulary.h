@@ -15,6 +15,7 @@ typedef struct {
     int32_t count;  /* of the ids that have a token */
     int32_t *slots; /* [n_slots], a hash table of id + 1 */
     size_t n_slots;
+    uint64_t seed; /* of its hash */
 } ps_vocabulary;
 
 /* Makes room for `count` tokens in all. False without memory. */
