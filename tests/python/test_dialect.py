@@ -386,6 +386,17 @@ def test_tools_past_a_limit_are_refused(ask, name, tools, words):
     assert words in ask(name, tools=tools, tool_choice="required", accepts=[])["error"]
 
 
+@pytest.mark.parametrize("name", ["chatml", "xml_calls"])
+def test_an_agents_many_tools_are_within_the_limits(ask, name):
+    fields = {
+        f"{key}{i}": field | {"description": "What it is for. " * 30}
+        for i in range(4)
+        for key, field in SCHEMA["properties"].items()
+    }
+    tools = tools_with(*[{"type": "object", "properties": fields}] * 256)
+    assert "error" not in ask(name, tools=tools, tool_choice="required", accepts=[])
+
+
 def xml_call(value):
     pair = f"<parameter=p0>\n{value}\n</parameter>\n"
     return f"<tool_call>\n<function=f0>\n{pair}</function>\n</tool_call>"
