@@ -81,3 +81,16 @@ const char *ps_json_format(json_object *value, int flags)
     }
     return "";
 }
+
+/* Likewise by errno. A second try has the memory that the first gave back. */
+json_object *ps_json_build(json_object *(*build)(const void *source), const void *source)
+{
+    for (int turn = 0; turn < 2; turn++) {
+        errno = 0;
+        json_object *value = build(source);
+        if (errno != ENOMEM)
+            return value;
+        json_object_put(value);
+    }
+    return NULL;
+}

@@ -12,6 +12,9 @@ bool ps_json_add_or_null(json_object *container, const char *key, json_object *v
 /* A deep copy, since a new reference to the caller's value would race with other threads. NULL
  * for null, and without memory. */
 json_object *ps_json_copy(json_object *value);
+/* What `build` makes of `source`, or NULL if memory ran out meanwhile. It may thus use
+ * ps_json_set_*, which leave out what they find no room for. It may be called twice. */
+json_object *ps_json_build(json_object *(*build)(const void *source), const void *source);
 /* As ps_json_text, with JSON_C_TO_STRING_ flags. Both give "" without memory. */
 const char *ps_json_format(json_object *value, int flags);
 

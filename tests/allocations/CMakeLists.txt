@@ -1,4 +1,4 @@
-add_executable(fail_allocations allocator.c engine.c server.c sweep.c
+add_executable(fail_allocations allocator.c engine.c profile.c server.c sweep.c
                $<TARGET_OBJECTS:penstock_gpu_host>)
 target_link_libraries(fail_allocations PRIVATE watched_gpu)
 target_compile_options(fail_allocations PRIVATE -fvisibility=default -fno-builtin)

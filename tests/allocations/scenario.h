@@ -17,6 +17,7 @@ void answer_error(answer *out, const ps_error *error);
 typedef struct {
     json_object *settings;
     const char *http;       /* a whole request for the server, or NULL for the C API */
+    const char *profile;    /* in place of either: a folder with run.json and trace.csv */
     ps_engine *engine;      /* loaded beforehand, or NULL if it is loading that is to fail */
     allocator_judge *judge; /* to set while allocations are to fail */
     answer *first, *second; /* the second is of the same request, after the failures have ended */
@@ -29,5 +30,7 @@ ps_status scenario_load(const scenario *self, ps_engine **engine, ps_error *erro
 /* These destroy the engine. */
 void scenario_use_c_api(scenario *self);
 void scenario_use_server(scenario *self);
+
+void scenario_store_profile(scenario *self);
 
 #endif

@@ -6,6 +6,7 @@
  *     name
  *     settings   names and values, as text
  *     http       a whole request for the server; without it the C API is used
+ *     profile    a folder, whose trace is imported in place of either; it needs `loads`
  *     loads      allocations fail while the model loads or the server starts, not in the request
  *
  * Without "all", an allocation fails only if its stack has a call that no failure has passed
@@ -99,7 +100,10 @@ static bool fail_in_turn(long number)
 static void play(scenario *self)
 {
     shared->first.size = shared->second.size = 0;
-    (self->http ? scenario_use_server : scenario_use_c_api)(self);
+    if (self->profile)
+        scenario_store_profile(self);
+    else
+        (self->http ? scenario_use_server : scenario_use_c_api)(self);
 }
 
 static void print_run(const char *name, int wait_status, long n_held_before)
@@ -149,6 +153,7 @@ static ps_status prepare(scenario *self, const json_object *description, ps_erro
 {
     *self = (scenario){.settings = ps_json_get(description, "settings"),
                        .http = ps_json_get_string(description, "http"),
+                       .profile = ps_json_get_string(description, "profile"),
                        .first = &shared->first,
                        .second = &shared->second};
     const bool loads = json_object_get_boolean(ps_json_get(description, "loads"));

@@ -14,6 +14,7 @@ from commands import penstock
 from paths import ROOT
 from safetensors.numpy import load_file, save_file
 from serving import HELLO, TEMPLATES, write_tiny_model
+from test_profile import STORED, rocprof_lines
 
 SEEDS = ROOT / "tests" / "fuzz" / "seeds"
 SETTINGS = {"device": "cpu", "threads": 1, "ctx-size": 512, "cache-tokens": 2048, "seed": 1}
@@ -315,6 +316,9 @@ def write_scenarios(root):
     found += [scenario("start", "dense", loads=True, http=http("/v1/models"))]
     for name, (request, settings) in requests().items():
         found += [scenario(f"serve {name}", "dense", settings, http=request)]
+    trace = {"run.json": (STORED / "run.json").read_text(), "trace.csv": "\n".join(rocprof_lines())}
+    profile = write_files(root / "profile", trace)
+    found += [{"name": "store a profile", "profile": str(profile), "loads": True}]
     rerank = {"query": "a", "documents": ["b", "ab"], "return_documents": True}
     found += [scenario("serve rerank", "reranker", http=http("/v1/rerank", rerank))]
     embed = {"input": ["a", "ab"], "encoding_format": "base64"}

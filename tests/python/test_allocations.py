@@ -79,7 +79,7 @@ def test_a_failed_allocation_gives_an_error_or_the_same_answer(tmp_path):
     untouched, faults, n_refused = {}, [], 0
     for run in sweep(scenarios, tmp_path / "scenarios.json", *options):
         if run["number"] == 0:
-            assert run["first"].startswith(("context ", "HTTP/1.1 200 ")), run
+            assert run["first"].startswith(("context ", "stored ", "HTTP/1.1 200 ")), run
             untouched[run["name"]] = run
         if fault := find_fault(run, untouched[run["name"]]):
             faults.append((run, fault))

@@ -31,9 +31,9 @@ json_object *ps_profile_describe(const ps_plain_run *plain)
     return object;
 }
 
-/* NULL without memory. */
-static json_object *plain_run_json(const ps_plain_run *plain)
+static json_object *plain_run_json(const void *source)
 {
+    const ps_plain_run *plain = source;
     json_object *object = ps_profile_describe(plain);
     json_object *window = ps_json_set_object(object, "window");
     ps_json_set_integer(window, "steps", plain->n_steps);
@@ -45,14 +45,11 @@ static json_object *plain_run_json(const ps_plain_run *plain)
         ps_json_set_integer(role, "bytes_per_step", llround(plain->roles[i].step_bytes));
     }
     json_object *step = json_object_new_array();
-    bool has_step = ps_json_add(object, "step", step);
-    for (int32_t i = 0; has_step && i < plain->n_dispatches; i++)
-        has_step = ps_json_add(step, NULL,
-                               json_object_new_string(plain->roles[plain->dispatch_roles[i]].name));
-    if (has_step)
-        return object;
-    json_object_put(object);
-    return NULL;
+    for (int32_t i = 0; i < plain->n_dispatches; i++)
+        ps_json_add(step, NULL,
+                    json_object_new_string(plain->roles[plain->dispatch_roles[i]].name));
+    ps_json_add(object, "step", step);
+    return object;
 }
 
 ps_status ps_profile_prepare_folder(const char *folder, ps_error *error)
@@ -85,7 +82,7 @@ ps_status ps_profile_store(const char *folder, const ps_profile *profile, json_o
                            ps_error *error)
 {
     ps_buffer text = {0};
-    json_object *plain = plain_run_json(&profile->plain);
+    json_object *plain = ps_json_build(plain_run_json, &profile->plain);
     append_json(&text, plain);
     json_object_put(plain);
     PS_TRY(store_text(folder, RUN_FILE, &text, error));

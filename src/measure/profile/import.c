@@ -189,6 +189,8 @@ static ps_status import_stream(FILE *stream, reader *file, ps_profile *profile, 
 ps_status ps_profile_import(const char *path, ps_profile *profile, ps_error *error)
 {
     FILE *stream = fopen(path, "re");
+    if (!stream && errno == ENOMEM)
+        return PS_FAIL_MEMORY(error);
     if (!stream)
         return PS_FAIL(error, PS_ERROR_FILE, "%s: %s", path, strerror(errno));
     reader *file = calloc(1, sizeof *file);

@@ -138,18 +138,9 @@ static void add_shares(const ps_profile *profile, const totals *all, json_object
     }
 }
 
-/* What the tables and the page can't do without. */
-static bool is_usable(const json_object *summary)
+static json_object *summarise(const void *source)
 {
-    static const char *const keys[] = {"model", "device", "unfused", "tracer", "units", "roles"};
-    for (size_t i = 0; i < PS_COUNT(keys); i++)
-        if (!ps_json_get(summary, keys[i]))
-            return false;
-    return true;
-}
-
-json_object *ps_profile_summary(const ps_profile *profile)
-{
+    const ps_profile *profile = source;
     const totals all = total_up(profile);
     json_object *summary = ps_profile_describe(&profile->plain);
     ps_verdict idle = profile->plain.idle;
@@ -165,8 +156,10 @@ json_object *ps_profile_summary(const ps_profile *profile)
     ps_json_set_real(summary, "gap_scale", all.gap_scale);
     ps_json_add(summary, "trace_slowed_kernels", json_object_new_boolean(all.busy > all.plain));
     add_shares(profile, &all, summary);
-    if (is_usable(summary))
-        return summary;
-    json_object_put(summary);
-    return NULL;
+    return summary;
+}
+
+json_object *ps_profile_summary(const ps_profile *profile)
+{
+    return ps_json_build(summarise, profile);
 }
