@@ -89,13 +89,36 @@ def test_work_stops_when_its_client_leaves(one_slot, stage, stream):
     assert after.json["choices"][0]["text"] == "la"
 
 
-def test_sigterm_lets_running_and_queued_requests_finish(tiny_model):
+@pytest.fixture
+def hangups():
+    """Sets what servers inherit for SIGHUP, since the tests themselves may run under nohup."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield lambda action: signal.signal(signal.SIGHUP, action)
+    signal.signal(signal.SIGHUP, before)
+
+
+def test_under_nohup_the_server_goes_on(tiny_model, hangups):
+    hangups(signal.SIG_IGN)
+    with Server(tiny_model, scripted=True) as server:
+        server.process.send_signal(signal.SIGHUP)
+        assert server.post(CHAT, LONG).status == 200 and server.get("/health").status == 200
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1:1234", "http://127.0.0.1", "[::1]:1234"])
+def test_a_host_is_no_url(tmp_path, host):
+    result = penstock("serve", "-m", tmp_path, "--host", host, "--port", 0)
+    assert result.returncode == 2 and b"the port with --port" in result.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_lets_running_and_queued_requests_finish(tiny_model, hangups, number):
     with Server(tiny_model, "--parallel", 1, scripted=True) as server:
         server.script("Hello", stalls=True)
         with server.stream(CHAT, LONG) as running, server.send("POST", CHAT, LONG) as queued:
             wait_for_load(server, 1, 1)
-            server.process.send_signal(signal.SIGTERM)
+            server.process.send_signal(number)
             server.wait_for(lambda: server.get("/health").status == 503)
+            server.process.send_signal(signal.SIGHUP)
             assert server.post(CHAT, LONG).status == 503
             server.script("Hello")
             assert list(running)[-1].data == "[DONE]"

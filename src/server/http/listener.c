@@ -78,6 +78,11 @@ ps_status ps_listener_open(const ps_settings *settings, struct event_base *loop,
     char host[NI_MAXHOST];
     const char *typed = settings->host + (*settings->host == '[');
     snprintf(host, sizeof host, "%.*s", (int)strcspn(typed, "]"), typed);
+    const char *colon = strchr(host, ':'); /* an IPv6 address has at least two */
+    if (strchr(host, '/') || (colon && !strchr(colon + 1, ':')) || strstr(typed, "]:"))
+        return PS_FAIL(error, PS_ERROR_ARGUMENT,
+                       "--host %.200s: give only a name or an address, and the port with --port",
+                       settings->host);
     socket_address address = {0};
     socklen_t size = sizeof address;
     PS_TRY(resolve(host, settings->port, &address, error));

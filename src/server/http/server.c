@@ -16,7 +16,15 @@ static const double ENDING_CHECK_SECONDS = 0.01;
 
 typedef enum { PHASE_SERVING, PHASE_DRAINING, PHASE_FLUSHING } server_phase;
 /* Those from EVENT_UPDATES on are always pending. */
-enum { EVENT_WATCHDOG, EVENT_ENDING, EVENT_UPDATES, EVENT_SIGTERM, EVENT_SIGINT, N_EVENTS };
+enum {
+    EVENT_WATCHDOG,
+    EVENT_ENDING,
+    EVENT_SIGHUP,
+    EVENT_UPDATES,
+    EVENT_SIGTERM,
+    EVENT_SIGINT,
+    N_EVENTS
+};
 
 /* Only the event loop's thread uses it, but for what `load` fills in. */
 typedef struct {
@@ -86,6 +94,8 @@ static void on_signal(evutil_socket_t number, short what, void *user)
     (void)what;
     http_server *server = user;
     const ps_settings *settings = server->calls.settings;
+    if (server->phase != PHASE_SERVING && number == SIGHUP)
+        return; /* a terminal that closes may send it twice */
     if (server->phase != PHASE_SERVING)
         _exit(128 + number); /* as a shell reports a death by this signal */
     ps_log(settings, "shutting down: %d requests have %g seconds to finish",
@@ -179,11 +189,16 @@ static ps_status create_events(http_server *server, ps_error *error)
         event_new(loop, server->updates.readable, EV_READ | EV_PERSIST, poll_runner, server);
     events[EVENT_WATCHDOG] = server->calls.watchdog = event_new(loop, -1, 0, check_step, server);
     events[EVENT_ENDING] = event_new(loop, -1, EV_PERSIST, check_ending, server);
+    events[EVENT_SIGHUP] = evsignal_new(loop, SIGHUP, on_signal, server);
     events[EVENT_SIGTERM] = evsignal_new(loop, SIGTERM, on_signal, server);
     events[EVENT_SIGINT] = evsignal_new(loop, SIGINT, on_signal, server);
     for (int i = 0; i < N_EVENTS; i++)
         if (!events[i] || (i >= EVENT_UPDATES && event_add(events[i], NULL)))
             return PS_FAIL_MEMORY(error);
+    struct sigaction hangup; /* under nohup it stays ignored */
+    sigaction(SIGHUP, NULL, &hangup);
+    if (hangup.sa_handler != SIG_IGN && event_add(events[EVENT_SIGHUP], NULL))
+        return PS_FAIL_MEMORY(error);
     signal(SIGPIPE, SIG_IGN);
     return PS_OK;
 }
