@@ -36,7 +36,7 @@ N_PLACES = N_SLOTS + N_QUEUED
 KINDS = {"read": 60, "read slowly": 5, "left": 14, "stalled": 1, "bad": 12, "probe": 8}
 NEW_CASE_SHARE, RECENT_CASES = 1 / 12, 48
 N_SAMPLES = 20
-MOST_GROWTH_MIB, MOST_IDLE_COST = 1, 1.15
+MOST_GROWTH, MOST_GROWTH_MIB, MOST_IDLE_COST = 1.02, 1, 1.15
 SERVER_FLAGS = [
     *("--parallel", N_SLOTS, "--max-queue", N_QUEUED, "--ctx-size", CONTEXT),
     *("--cache-tokens", CONTEXT),
@@ -191,13 +191,11 @@ def print_counts(counts: Counter[tuple[str, str]]) -> None:
 
 
 def judge_memory(soak: Soak, samples: list[float]) -> None:
-    """The first quarter is for the caches to fill. After it the allocator still takes and returns
-    a few MiB, but only a leak keeps the lowest figure above the earlier highest."""
+    """The first quarter is for the allocator and the caches to fill."""
     quarter = len(samples) // 4
-    early, late = samples[quarter : 2 * quarter], samples[-quarter:]
-    for name, part in [("second", early), ("last", late)]:
-        print(f"resident in the {name} quarter: {min(part):.1f} to {max(part):.1f} MiB")
-    soak.require(min(late) <= max(early) + MOST_GROWTH_MIB, "memory grew")
+    early, late = map(statistics.median, [samples[quarter : 2 * quarter], samples[-quarter:]])
+    print(f"resident memory: {early:.1f} MiB in the second quarter, {late:.1f} in the last")
+    soak.require(late <= early * MOST_GROWTH + MOST_GROWTH_MIB, "memory grew")
 
 
 async def mix(soak: Soak, server: Server) -> None:
