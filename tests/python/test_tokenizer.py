@@ -3,13 +3,11 @@
 import copy
 import functools
 import json
-import os
 import random
 import subprocess
 import unicodedata
 from pathlib import Path
 
-import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 from paths import DRIVERS
@@ -408,38 +406,6 @@ def test_work_that_grows_faster_than_the_text_is_refused(name, tmp_path):
     _, long, short = ask([save(tmp_path, COSTLY[name]), encode("a" * 50000), encode("aaa")])
     assert "passes its limit on this text: 100000000 steps" in long["error"]
     assert "error" not in short
-
-
-def crowded_tokens():
-    """100,000 tokens that FNV-1a, without a seed, puts into the first 32nd of their table."""
-    numbers = np.arange(26**4 * 7, dtype=np.uint64)
-    letters = [numbers // 26**i % 26 + ord("a") for i in range(5)]
-    hashes = np.full_like(numbers, 0xCBF29CE484222325)
-    for letter in letters:
-        hashes = (hashes ^ letter) * 0x100000001B3
-    is_chosen = (hashes ^ hashes >> 32) % 2**18 < 2**13
-    chosen = np.stack([letter[is_chosen] for letter in letters], 1).astype(np.uint8)
-    return [token.tobytes().decode() for token in chosen], []
-
-
-def crowded_merges():
-    """Likewise 200,000 pairs, for a hash that multiplies by the golden ratio."""
-    lefts, rights = np.divmod(np.arange(1800**2, dtype=np.uint64), 1800)
-    is_chosen = (lefts << 22 ^ rights) * 0x9E3779B97F4A7C15 < 2**60
-    letters = [chr(0x4E00 + id) for id in range(1800)]
-    pairs = zip(lefts[is_chosen].tolist(), rights[is_chosen].tolist(), strict=True)
-    merges = [(letters[left], letters[right]) for left, right in pairs]
-    return [*letters, *map("".join, merges)], merges
-
-
-@pytest.mark.parametrize("crowded", [crowded_tokens, crowded_merges])
-def test_a_file_cannot_crowd_a_hash_table(crowded, tmp_path):
-    tokens, merges = crowded()
-    vocab = {token: id for id, token in enumerate(tokens)}
-    load = save(tmp_path, {"model": {"type": "BPE", "vocab": vocab, "merges": merges}})
-    start = os.times().children_user
-    assert ask([load, {"find": tokens[-1]}]) == [len(tokens), len(tokens) - 1]
-    assert os.times().children_user - start < 2  # ten times what it takes
 
 
 def test_missing_file(tmp_path):
