@@ -14,7 +14,8 @@ enum { N_CHECKED_DESCRIPTORS = 64 };
 
 static allocator_judge *_Atomic current_judge;
 static atomic_long n_numbered, n_held;
-_Thread_local bool allocator_spares;
+/* While this is set, the thread's allocations get no number and never fail. */
+static _Thread_local bool is_spared;
 /* The C library keeps a block with each stack that it caches for later threads. */
 static _Thread_local bool is_in_thread_call;
 /* A sanitizer allocates in a new thread before the program does, and aborts if that fails. */
@@ -31,12 +32,12 @@ void allocator_set_judge(allocator_judge *judge)
 bool allocator_fails(void)
 {
     allocator_judge *judge = current_judge;
-    if (!judge || allocator_spares || is_in_thread_call || !has_thread_begun)
+    if (!judge || is_spared || is_in_thread_call || !has_thread_begun)
         return false;
     const int previous = errno;
-    allocator_spares = true;
+    is_spared = true;
     const bool fails = judge(++n_numbered);
-    allocator_spares = false;
+    is_spared = false;
     errno = fails ? ENOMEM : previous;
     return fails;
 }
@@ -138,9 +139,9 @@ void *__real__Znwm(size_t size), *__wrap__Znwm(size_t size);
 /* C++'s operator new, which only the emulation of a GPU uses, for its own books. */
 void *__wrap__Znwm(size_t size)
 {
-    allocator_spares = true;
+    is_spared = true;
     void *block = __real__Znwm(size);
-    allocator_spares = false;
+    is_spared = false;
     return block;
 }
 

@@ -12,8 +12,6 @@ typedef bool allocator_judge(long number);
 void allocator_set_judge(allocator_judge *judge);
 /* Numbers an allocation that is made in some other way, and sets errno if it is to fail. */
 bool allocator_fails(void);
-/* While this is set, the calling thread's allocations get no number and never fail. */
-extern _Thread_local bool allocator_spares;
 
 /* How many blocks, mappings, threads and file descriptors the process has. */
 long allocator_count_held(void);

@@ -15,9 +15,8 @@
 
 /* ---- libevent ---- */
 
-/* While it reads and writes HTTP it tells nobody of an allocation that fails. So none of its own
- * do, and the calls that can report a lack of memory fail as a whole. CMakeLists.txt lists them
- * too. */
+/* When its allocations fail it gets the server's reserve. As if that were used up too, the calls
+ * that can report a lack of memory also fail as a whole. CMakeLists.txt lists them. */
 #define MAY_FAIL(result, name, failure, parameters, ...)                                           \
     __typeof__(name) __real_##name, __wrap_##name;                                                 \
     result __wrap_##name parameters                                                                \
@@ -52,19 +51,6 @@ int __wrap_event_add(struct event *event, const struct timeval *delay)
 {
     const bool is_brief = delay && delay->tv_sec == 0 && delay->tv_usec <= 10000;
     return __real_event_add(event, is_brief ? &(struct timeval){.tv_usec = 100} : delay);
-}
-
-static void *spared_realloc(void *block, size_t size)
-{
-    allocator_spares = true;
-    block = realloc(block, size);
-    allocator_spares = false;
-    return block;
-}
-
-static void *spared_malloc(size_t size)
-{
-    return spared_realloc(NULL, size);
 }
 
 /* ---- The client ---- */
@@ -126,7 +112,6 @@ void scenario_use_server(scenario *self)
     run.scenario = self;
     run.has_engine = self->engine != NULL;
     run.has_client = false;
-    event_set_mem_functions(spared_malloc, spared_realloc, free);
     ps_settings *settings;
     ps_error error;
     ps_status status = scenario_create_settings(self, &settings, &error);

@@ -1,7 +1,8 @@
 #include "server/http/dispatch.h"
 
-#include <stdlib.h>
 #include <string.h>
+
+#include "server/http/reserve.h"
 
 enum { STATUS_REDIRECT = 307, STATUS_UNAUTHORIZED = 401, STATUS_FORBIDDEN = 403 };
 
@@ -160,5 +161,5 @@ void ps_dispatch_call(ps_calls *calls, const ps_keys *keys, const char *unavaila
     /* With a zero byte in it, the decoded path would be cut. */
     dispatch_path(calls, keys, unavailable, connection,
                   decoded && strlen(decoded) == size ? decoded : sent);
-    free(decoded);
+    ps_reserve_free(decoded);
 }

@@ -9,6 +9,7 @@
 #include "base/system.h"
 #include "engine/ranks/world.h"
 #include "server/http/dispatch.h"
+#include "server/http/reserve.h"
 
 /* After the last requests have been failed, their clients get this long to take the news. */
 static const double FLUSH_SECONDS = 2;
@@ -252,6 +253,7 @@ ps_status ps_server_run(const ps_settings *settings, ps_engine_loader *loader, p
         .connections = {.settings = settings, .requested = on_requested, .user = &server},
         .updates = {-1, -1},
         .loader = loader};
+    ps_reserve_lend_to_libevent();
     const ps_status status = serve(&server, error);
     if (settings->world)
         ps_world_set_alarm(settings->world, NULL, NULL);
