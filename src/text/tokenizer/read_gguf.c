@@ -330,10 +330,12 @@ static ps_status read_all(gguf_reader *reader)
         [PS_GGUF_UNIGRAM] = set_up_unigram,
     };
     PS_TRY(ps_gguf_read_keys(reader->gguf, &reader->keys, reader->error));
-    reader->tokenizer->unknown_id = reader->keys.unknown;
     reader->tokenizer->added.are_plain_text = true;
     reader->strips_after_added = strips_after_added_tokens(reader);
     PS_TRY(read_tokens(reader));
+    /* One in the padding after the last token counts as none, like one beyond the list. */
+    const int32_t unknown = reader->keys.unknown;
+    reader->tokenizer->unknown_id = unknown < reader->tokenizer->vocabulary.size ? unknown : -1;
     PS_TRY(set_up[reader->keys.model](reader));
     PS_TRY(read_frames(reader));
     PS_TRY(find_stop_ids(reader));
