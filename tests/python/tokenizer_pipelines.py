@@ -24,7 +24,7 @@ typedef struct gate_reading {
     uint64_t timestamp_ns;
     double   pressure[2];    /* upstream, downstream */
     float    flow, **history;
-    _Bool    isJammed;       // TODO(ann): debounce?
+    _Bool    isJammed;       // SWITCH(b): is it shut?
 } GateReading;
 
 static inline size_t round_up(size_t bytes, size_t alignment)
