@@ -94,3 +94,10 @@ json_object *ps_json_build(json_object *(*build)(const void *source), const void
     }
     return NULL;
 }
+
+void ps_json_append(ps_buffer *text, json_object *value)
+{
+    const char *written = value ? ps_json_text(value) : "";
+    text->failed |= !*written;
+    ps_buffer_append_text(text, written);
+}

@@ -3,6 +3,7 @@
 #define PS_BASE_JSON_EDIT_H
 
 #include "base/json.h"
+#include "base/memory.h"
 
 /* Adds `value`, taken over, to an object or, without a key, to an array. False if either is NULL
  * or memory is short. */
@@ -17,5 +18,7 @@ json_object *ps_json_copy(json_object *value);
 json_object *ps_json_build(json_object *(*build)(const void *source), const void *source);
 /* As ps_json_text, with JSON_C_TO_STRING_ flags. Both give "" without memory. */
 const char *ps_json_format(json_object *value, int flags);
+/* Appends the value on one line. NULL stands for one that found no memory, and fails the text. */
+void ps_json_append(ps_buffer *text, json_object *value);
 
 #endif

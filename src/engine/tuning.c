@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/json_edit.h"
 #include "format/config.h"
 #include "format/hub/disk.h"
 
@@ -60,13 +61,6 @@ ps_status ps_tuning_read(const char *path, const char *device, int32_t *cap, ps_
     return error->code;
 }
 
-static void append_json(ps_buffer *text, json_object *value)
-{
-    const char *written = ps_json_text(value);
-    text->failed |= !*written;
-    ps_buffer_append_text(text, written);
-}
-
 ps_status ps_tuning_write(const char *path, const char *device, int32_t cap, const char *idle,
                           json_object *cells, ps_error *error)
 {
@@ -74,15 +68,15 @@ ps_status ps_tuning_write(const char *path, const char *device, int32_t cap, con
     json_object *name = json_object_new_string(device);
     ps_buffer text = {0};
     ps_buffer_printf(&text, "{\"version\": %d, \"device\": ", PS_TUNING_VERSION);
-    append_json(&text, name);
+    ps_json_append(&text, name);
     ps_buffer_printf(&text, ", \"cap\": %d, \"idle\": \"%s\", \"cells\": [", cap, idle);
     for (size_t i = 0; i < ps_json_length(cells); i++) {
         ps_buffer_append_text(&text, i ? ",\n" : "\n");
-        append_json(&text, json_object_array_get_idx(cells, i));
+        ps_json_append(&text, json_object_array_get_idx(cells, i));
     }
     ps_buffer_append_text(&text, "\n]}\n");
     const ps_status status =
-        name && !text.failed ? ps_file_replace(path, text.data, error) : PS_FAIL_MEMORY(error);
+        text.failed ? PS_FAIL_MEMORY(error) : ps_file_replace(path, text.data, error);
     ps_buffer_free(&text);
     json_object_put(name);
     return status;

@@ -71,24 +71,17 @@ static ps_status store_text(const char *folder, const char *name, ps_buffer *tex
     return status;
 }
 
-static void append_json(ps_buffer *text, json_object *value)
-{
-    const char *json = value ? ps_json_text(value) : "";
-    text->failed |= !*json;
-    ps_buffer_append_text(text, json);
-}
-
 ps_status ps_profile_store(const char *folder, const ps_profile *profile, json_object *summary,
                            ps_error *error)
 {
     ps_buffer text = {0};
     json_object *plain = ps_json_build(plain_run_json, &profile->plain);
-    append_json(&text, plain);
+    ps_json_append(&text, plain);
     json_object_put(plain);
     PS_TRY(store_text(folder, RUN_FILE, &text, error));
     if (!summary)
         return PS_OK;
-    append_json(&text, summary);
+    ps_json_append(&text, summary);
     PS_TRY(store_text(folder, SUMMARY_FILE, &text, error));
     ps_profile_write_page(profile, summary, &text);
     PS_TRY(store_text(folder, "profile.html", &text, error));
